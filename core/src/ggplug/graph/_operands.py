@@ -1,0 +1,142 @@
+"""The three things that an op can read: tensors, weights and caches."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ggplug.errors import ModelError
+from ggplug.graph._dtypes import DType
+
+Array = NDArray[Any]
+
+
+class Extent(StrEnum):
+    """A row count that varies between steps: compiled for a capacity, run with a live count."""
+
+    TOKENS = "tokens"
+    OUTPUTS = "outputs"
+    SEQUENCES = "sequences"
+    COPIES = "copies"
+
+
+Counts = Mapping[Extent, int]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An F32 or I32 value that lives for one step: `rows` rows, each of shape `row_shape`."""
+
+    name: str
+    dtype: DType
+    rows: Extent
+    row_shape: tuple[int, ...] = ()
+
+    @property
+    def width(self) -> int:
+        """The values in one row."""
+        return prod(self.row_shape)
+
+    @property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        """The type of the arrays that carry this tensor in and out of a device."""
+        return np.dtype(np.int32 if self.dtype is DType.I32 else np.float32)
+
+    def shape(self, counts: Counts) -> tuple[int, ...]:
+        """The shape at a capacity or a live count."""
+        return (counts[self.rows], *self.row_shape)
+
+    def nbytes(self, counts: Counts) -> int:
+        """The size at a capacity or a live count."""
+        return self.dtype.nbytes(counts[self.rows] * self.width)
+
+
+@dataclass(frozen=True)
+class FileRange:
+    """Where a weight's bytes start."""
+
+    path: str
+    offset: int
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A constant, described by its source so that each device reads only what it needs.
+
+    The shape is in NumPy's order: a matrix is (outputs, inputs), and blocks run along its rows.
+    """
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    source: FileRange | bytes = field(repr=False)
+
+    @classmethod
+    def from_floats(cls, name: str, values: ArrayLike) -> "Weight":
+        """An F32 weight that is held in memory."""
+        array = np.asarray(values, np.float32)
+        return cls(name, DType.F32, array.shape, array.tobytes())
+
+    @property
+    def row_count(self) -> int:
+        """The rows that `read` can give. A vector is one row."""
+        return prod(self.shape[:-1])
+
+    @property
+    def row_bytes(self) -> int:
+        """The stored size of one row."""
+        return self.dtype.nbytes(self.shape[-1])
+
+    @property
+    def nbytes(self) -> int:
+        """The stored size of the whole weight."""
+        return self.row_count * self.row_bytes
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
+        """The stored bytes of rows `start` to `stop`, as (rows, row_bytes). Safe on any thread.
+
+        Files are read, not mapped: what a device repacks is then never in memory twice, and a
+        file that shrinks gives an error, not a bus fault.
+        """
+        start, stop, _ = slice(start, stop).indices(self.row_count)
+        offset, count = start * self.row_bytes, (stop - start) * self.row_bytes
+        if isinstance(self.source, bytes):
+            data = np.frombuffer(self.source, np.uint8, count, offset)
+        else:
+            data = np.fromfile(self.source.path, np.uint8, count, offset=self.source.offset + offset)
+            if data.size < count:
+                raise ModelError(f"{self.source.path} was cut short while {self.name} was read")
+        return data.reshape(stop - start, self.row_bytes)
+
+    def floats(self) -> NDArray[np.float32]:
+        """The whole weight as float32, in its own shape."""
+        if self.dtype is DType.F32:
+            return self.read().view(np.float32).reshape(self.shape)
+        import gguf
+
+        values = gguf.quants.dequantize(self.read(), gguf.GGMLQuantizationType(self.dtype.value))
+        return values.reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """Keys and values that outlive a step, in `pages` pages of `page_size` positions each.
+
+    The layout inside a page is the device's own. A position holds anything until it is written.
+    """
+
+    name: str
+    pages: int
+    page_size: int
+    heads: int
+    key_size: int
+    value_size: int
+    key_type: DType = DType.F16
+    value_type: DType = DType.F16
+
+
+Operand = Tensor | Weight | KVCache
