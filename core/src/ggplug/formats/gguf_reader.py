@@ -32,7 +32,7 @@ MAX_ALIGNMENT = 1 << 20
 _DEFAULT_ALIGNMENT = 32
 _STRING, _ARRAY = 8, 9
 # Value type -> its code in both `struct` and NumPy.
-_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}  # fmt: skip
+_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LEGACY_MAGICS = {b"lmgg": "ggml", b"fmgg": "ggmf", b"tjgg": "ggjt", b"algg": "ggla"}
 
 

@@ -1,0 +1,141 @@
+"""Writes a GGUF file a few rows at a time, so that it appears whole or not at all."""
+
+import os
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggplug.errors import InputError, ModelError
+from ggplug.graph import DType
+
+_ALIGNMENT = 32
+
+
+@dataclass(frozen=True)
+class PendingWeight:
+    """A weight that is made while it is written: `chunks` gives its stored bytes, in order."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    chunks: Iterable[NDArray[Any]]
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.nbytes(prod(self.shape))
+
+
+def write_gguf(
+    out: str | os.PathLike[str],
+    metadata: Mapping[str, Any],
+    weights: Sequence[PendingWeight],
+    *,
+    inputs: Iterable[Path] = (),
+    progress: bool = False,
+) -> None:
+    """Writes or replaces `out`, which may not be one of `inputs`.
+
+    A metadata value is a str, bool, int (stored as u32), float (f32), list of str or NumPy array.
+    """
+    try:
+        _check_output(Path(out), inputs)
+        with (
+            _replacing(Path(out).resolve()) as partial,
+            _progress_bar(Path(out).name, sum(w.nbytes for w in weights), progress) as advance,
+        ):
+            _write_header(partial, metadata, weights)
+            _append_data(partial, weights, advance)
+    except OSError as error:
+        raise ModelError(f"cannot write {out}: {error.strerror or error}") from error
+
+
+def _check_output(out: Path, inputs: Iterable[Path]) -> None:
+    if not out.exists():
+        return
+    if not out.is_file():
+        raise InputError(f"the output {out} is a folder or a device; give a file's name")
+    if any(path.exists() and path.samefile(out) for path in inputs):
+        raise InputError(f"the output {out} is one of the input files; give another name")
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """A private file beside `path`, which takes its place if the block finishes."""
+    partial = path.with_name(f"ggplug-{uuid.uuid4().hex}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _progress_bar(name: str, total: int, shown: bool) -> Iterator[Callable[[int], None]]:
+    if not shown:
+        yield lambda count: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(
+        progress.TextColumn("Writing {task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        console=Console(stderr=True),
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task(name, total=total)
+        yield lambda count: bar.advance(task, count)
+
+
+def _write_header(
+    path: Path, metadata: Mapping[str, Any], weights: Sequence[PendingWeight]
+) -> None:
+    import gguf
+
+    kinds = gguf.GGUFValueType
+    scalars = {str: kinds.STRING, bool: kinds.BOOL, int: kinds.UINT32, float: kinds.FLOAT32}
+    with closing(gguf.GGUFWriter(path, metadata["general.architecture"])) as writer:
+        for key, value in metadata.items():
+            if isinstance(value, np.ndarray):
+                if value.size:
+                    item_kind = kinds[value.dtype.name.upper()]
+                    writer.add_key_value(key, value.tolist(), kinds.ARRAY, item_kind)
+            elif isinstance(value, list):
+                writer.add_array(key, value)
+            elif key != "general.architecture":
+                writer.add_key_value(key, value, scalars[type(value)])
+        for weight in weights:
+            # With any NumPy type but bytes, the writer takes the shape as a count of values.
+            stored_type = gguf.GGMLQuantizationType(weight.dtype.value)
+            writer.add_tensor_info(
+                weight.name, weight.shape, np.dtype(np.float32), weight.nbytes, stored_type
+            )
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+
+
+def _append_data(
+    path: Path, weights: Sequence[PendingWeight], advance: Callable[[int], None]
+) -> None:
+    # The gguf package would want each tensor whole, and reports a full disk without its cause.
+    with path.open("ab") as file:
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        for weight in weights:
+            start = file.tell()
+            for chunk in weight.chunks:
+                advance(file.write(np.ascontiguousarray(chunk).data))
+            if (written := file.tell() - start) != weight.nbytes:
+                raise ModelError(f"{weight.name} needs {weight.nbytes} bytes, but gave {written}")
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+        file.flush()
+        os.fsync(file.fileno())

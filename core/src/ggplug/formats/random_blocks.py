@@ -1,0 +1,81 @@
+"""Random weights in any stored type, made as blocks rather than by quantizing floats.
+
+Every bit of a block is random, apart from its f16 scale and minimum, which set the values' size.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggplug.errors import InputError
+from ggplug.graph import DType, Weight
+
+
+@dataclass(frozen=True)
+class _Scales:
+    """The byte offsets of a block's f16 fields, and the minimum that centres a scale of one."""
+
+    scale_at: int = 0
+    minimum_at: int | None = None
+    centring_minimum: float = 0.0
+
+
+_SCALES = {
+    DType.Q8_0: _Scales(),
+    DType.Q4_0: _Scales(),
+    DType.Q4_1: _Scales(minimum_at=2, centring_minimum=-7.5),
+    DType.Q5_0: _Scales(),
+    DType.Q5_1: _Scales(minimum_at=2, centring_minimum=-15.5),
+    DType.Q4_K: _Scales(minimum_at=2, centring_minimum=7.5),
+    DType.Q5_K: _Scales(minimum_at=2, centring_minimum=15.5),
+    DType.Q6_K: _Scales(scale_at=208),
+    DType.IQ4_NL: _Scales(),
+    DType.IQ4_XS: _Scales(),
+}
+RANDOM_TYPES = (DType.F32, DType.F16, DType.BF16, *_SCALES)
+
+
+def random_rows(
+    dtype: DType, shape: tuple[int, int], rng: np.random.Generator, std: float
+) -> NDArray[np.uint8]:
+    """The bytes, as (rows, row_bytes), of a matrix with mean zero and standard deviation `std`."""
+    rows, width = shape
+    if dtype not in RANDOM_TYPES:
+        known = ", ".join(known.name for known in RANDOM_TYPES)
+        raise InputError(f"cannot make random {dtype.name} weights; the known types are {known}")
+    if width % dtype.block_size:
+        raise InputError(f"{dtype.name} needs rows in multiples of {dtype.block_size}, not {width}")
+    if dtype in _SCALES:
+        blocks = _blocks(dtype, rows * width // dtype.block_size, rng, std / _unit_std(dtype))
+        return blocks.reshape(rows, dtype.nbytes(width))
+    values = rng.standard_normal(shape, np.float32) * np.float32(std)
+    if dtype is DType.BF16:
+        return ((values.view(np.uint32) + 0x8000) >> 16).astype(np.uint16).view(np.uint8)
+    return values.astype(np.float16 if dtype is DType.F16 else np.float32).view(np.uint8)
+
+
+def _blocks(dtype: DType, count: int, rng: np.random.Generator, scale: float) -> NDArray[np.uint8]:
+    size = count * dtype.block_bytes
+    words = rng.integers(0, 1 << 64, size // 8 + 1, np.uint64)
+    blocks = words.view(np.uint8)[:size].reshape(count, dtype.block_bytes)
+    halves, layout = blocks.view(np.float16), _SCALES[dtype]
+    scales = rng.uniform(0.5, 1.5, count) * scale
+    if layout.minimum_at is None:
+        # Quantizers give these types scales of either sign, which also evens out lopsided codes.
+        scales *= rng.choice((-1, 1), count)
+    else:
+        minimums = scales * layout.centring_minimum * rng.uniform(0.8, 1.2, count)
+        halves[:, layout.minimum_at // 2] = minimums
+    halves[:, layout.scale_at // 2] = scales
+    return blocks
+
+
+@cache
+def _unit_std(dtype: DType) -> float:
+    """The standard deviation of blocks whose scale is near one."""
+    count = 2048
+    sample = _blocks(dtype, count, np.random.default_rng(0), 1.0)
+    values = Weight("sample", dtype, (count, dtype.block_size), sample.tobytes()).floats()
+    return float(values.std(dtype=np.float64))
