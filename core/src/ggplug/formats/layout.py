@@ -1,7 +1,6 @@
 """The metadata and tensors that a decoder has in a GGUF file, in llama.cpp's conventions."""
 
 from dataclasses import dataclass, fields
-from math import inf
 from typing import Any
 
 from ggplug.errors import InputError
@@ -58,7 +57,7 @@ class Shape:
             limit = _MAX_LAYERS if field.name == "layers" else 2**31 - 1
             if field.type is int and not (type(value) is int and 0 < value <= limit):
                 raise InputError(f"{field.name} must be from 1 to {limit}, not {value!r}")
-            if field.type is float and not (type(value) in (int, float) and 0 < value < inf):
+            if field.type is float and not (type(value) in (int, float) and 0 < value < 1e38):
                 raise InputError(f"{field.name} must be a positive number, not {value!r}")
         if self.heads % self.kv_heads:
             raise InputError(f"{self.heads} heads cannot share {self.kv_heads} KV heads evenly")
