@@ -1,4 +1,4 @@
-"""Every error that ggplug raises on purpose. Each message names the cause and, if any, the remedy."""
+"""Every error that ggplug raises on purpose. Each message names the cause and any remedy."""
 
 
 class Error(Exception):

@@ -1,3 +1,36 @@
-from ggplug.graph._dtypes import DType as DType
-from ggplug.graph._operands import FileRange as FileRange
-from ggplug.graph._operands import Weight as Weight
+"""What a model computes, as an immutable list of ops that any device can read."""
+
+from ggplug.graph import ops
+from ggplug.graph._dtypes import DType
+from ggplug.graph._graph import Builder, Fused, Graph, Node, Op, Primitive
+from ggplug.graph._operands import (
+    Array,
+    Counts,
+    Extent,
+    FileRange,
+    KVArrays,
+    KVCache,
+    Operand,
+    Tensor,
+    Weight,
+)
+
+__all__ = [
+    "Array",
+    "Builder",
+    "Counts",
+    "DType",
+    "Extent",
+    "FileRange",
+    "Fused",
+    "Graph",
+    "KVArrays",
+    "KVCache",
+    "Node",
+    "Op",
+    "Operand",
+    "Primitive",
+    "Tensor",
+    "Weight",
+    "ops",
+]

@@ -107,7 +107,9 @@ class Weight:
         if isinstance(self.source, bytes):
             data = np.frombuffer(self.source, np.uint8, count, offset)
         else:
-            data = np.fromfile(self.source.path, np.uint8, count, offset=self.source.offset + offset)
+            data = np.fromfile(
+                self.source.path, np.uint8, count, offset=self.source.offset + offset
+            )
             if data.size < count:
                 raise ModelError(f"{self.source.path} was cut short while {self.name} was read")
         return data.reshape(stop - start, self.row_bytes)
@@ -137,6 +139,24 @@ class KVCache:
     value_size: int
     key_type: DType = DType.F16
     value_type: DType = DType.F16
+
+
+@dataclass(frozen=True)
+class KVArrays:
+    """A cache as the NumPy references see it: each array is (pages, page_size, heads, size)."""
+
+    keys: Array
+    values: Array
+
+    @classmethod
+    def zeros(cls, cache: KVCache) -> "KVArrays":
+        """Arrays of the cache's own types, so that a write rounds as a device's does."""
+        types = {DType.F32: np.float32, DType.F16: np.float16}
+        slots = (cache.pages, cache.page_size, cache.heads)
+        return cls(
+            np.zeros((*slots, cache.key_size), types[cache.key_type]),
+            np.zeros((*slots, cache.value_size), types[cache.value_type]),
+        )
 
 
 Operand = Tensor | Weight | KVCache
