@@ -1,0 +1,51 @@
+"""The plugin interface. A backend needs nothing from ggplug but this package and `ggplug.graph`."""
+
+from ggplug.backend._hooks import hookimpl
+from ggplug.backend._interface import (
+    INTERFACE_VERSION,
+    Backend,
+    Device,
+    DeviceInfo,
+    DeviceKind,
+    Executable,
+    Finished,
+    Memory,
+    Option,
+    Pending,
+    Precision,
+    Support,
+    Ticket,
+    host_memory,
+)
+from ggplug.backend._op_device import OpDevice
+from ggplug.backend._work import Bindings, Part, Scratch, Slot, WeightSet
+from ggplug.errors import DeviceError, DeviceLost, InputError, OutOfMemory, Unavailable
+
+__all__ = [
+    "INTERFACE_VERSION",
+    "Backend",
+    "Bindings",
+    "Device",
+    "DeviceError",
+    "DeviceInfo",
+    "DeviceKind",
+    "DeviceLost",
+    "Executable",
+    "Finished",
+    "InputError",
+    "Memory",
+    "OpDevice",
+    "Option",
+    "OutOfMemory",
+    "Part",
+    "Pending",
+    "Precision",
+    "Scratch",
+    "Slot",
+    "Support",
+    "Ticket",
+    "Unavailable",
+    "WeightSet",
+    "hookimpl",
+    "host_memory",
+]

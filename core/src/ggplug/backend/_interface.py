@@ -1,0 +1,233 @@
+"""What a plugin implements.
+
+Core calls a device from one thread at a time, though not always the same one.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+
+from ggplug.backend._work import Bindings, Part, Scratch, WeightSet
+from ggplug.graph import Array, Counts, KVCache, Node, Tensor
+
+INTERFACE_VERSION = 1
+
+
+class DeviceKind(StrEnum):
+    """What a device is. `auto` picks a GPU, else a CPU, and never a software or remote device."""
+
+    GPU = "gpu"
+    CPU = "cpu"
+    SOFTWARE = "software"
+    REMOTE = "remote"
+
+
+class Precision(StrEnum):
+    """The coarsest form that a node's activations take on a device. Sums are f32 or int32."""
+
+    F32 = "f32"
+    TF32 = "tf32"
+    F16 = "f16"
+    BF16 = "bf16"
+    INT8 = "int8"
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A device's bytes. `free` is what ggplug may take, with any driver reserve left out."""
+
+    total: int
+    free: int
+
+
+def host_memory() -> Memory:
+    """This machine's memory, for devices that use it. A twentieth stays with the system."""
+    import psutil
+
+    memory = psutil.virtual_memory()
+    return Memory(memory.total, memory.available - memory.available // 20)
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """A device, before it is opened."""
+
+    description: str
+    kind: DeviceKind
+    memory: Memory
+
+
+@dataclass(frozen=True)
+class Option:
+    """A backend's setting: the keyword `name` of `ggplug.load`, and `flags` on the command line.
+
+    `type` is int, float, str or bool. An option that the user left out is not passed on.
+    """
+
+    name: str
+    flags: tuple[str, ...]
+    type: type
+    help: str
+
+
+@dataclass(frozen=True)
+class Support:
+    """Whether a device runs a node. Make one with `yes` or `no`."""
+
+    refusal: str | None
+    precision: Precision = Precision.F32
+
+    @classmethod
+    def yes(cls, precision: Precision = Precision.F32) -> "Support":
+        """The device runs the node, and is held to this precision."""
+        return cls(None, precision)
+
+    @classmethod
+    def no(cls, reason: str) -> "Support":
+        """The device does not run the node. The user is shown the reason."""
+        return cls(reason)
+
+    def __bool__(self) -> bool:
+        return self.refusal is None
+
+
+class Ticket(ABC):
+    """A run that was queued. A device finishes its tickets in the order that it gave them."""
+
+    @abstractmethod
+    def result(self) -> Mapping[Tensor, Array]:
+        """Waits, then gives the live rows of the wanted outputs, or raises what went wrong.
+
+        May be called many times, and later runs do not change the arrays.
+        """
+
+
+@dataclass(frozen=True)
+class Finished(Ticket):
+    """The ticket of a device that does its work inside `run`."""
+
+    outputs: Mapping[Tensor, Array]
+
+    def result(self) -> Mapping[Tensor, Array]:
+        return self.outputs
+
+
+@dataclass(frozen=True)
+class Pending:
+    """An output of an earlier ticket, perhaps another device's, given as an input.
+
+    `numpy.asarray` waits for it. A device that knows the ticket may copy without the host.
+    """
+
+    ticket: Ticket
+    tensor: Tensor
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.ticket.result()[self.tensor], dtype, copy=copy)
+
+
+class Executable(ABC):
+    """A compiled part. It is built once and run for every step."""
+
+    @abstractmethod
+    def run(
+        self, inputs: Mapping[Tensor, Array | Pending], live: Counts, wanted: Collection[Tensor]
+    ) -> Ticket:
+        """Queues one run over the first `live` rows of each extent, which may be none.
+
+        Inputs hold just their live rows, and the caller may reuse the arrays once this returns.
+        Rows past the live count never touch a cache. `wanted` is a subset of the part's outputs.
+        """
+
+
+class Device(ABC):
+    """An open device. It owns all that it allocates, until `free` or `close`."""
+
+    ops: Mapping[str, Collection[str]]
+    """The ops that the device knows, by name, each with the arguments that it understands. Core
+    offers no node that sets another. Write the names out: they must not grow when ggplug does."""
+
+    alignment: int = 64
+    """Every slot starts at a multiple of this."""
+
+    max_arena_bytes: int | None = None
+    """The largest buffer that the device can make, if there is a limit."""
+
+    @abstractmethod
+    def supports(self, node: Node) -> Support:
+        """Whether the device runs this node at every capacity. Never raises."""
+
+    @abstractmethod
+    def footprint(self, thing: WeightSet | KVCache | Scratch | Part) -> int:
+        """The bytes that `load`, `allocate` or `compile` would take. Allocates nothing."""
+
+    @abstractmethod
+    def load(self, weights: WeightSet) -> Any:
+        """Reads the weights into any layout, and returns a handle. May raise `OutOfMemory`."""
+
+    @abstractmethod
+    def allocate(self, spec: KVCache | Scratch) -> Any:
+        """Makes a cache or the arenas, and returns a handle. May raise `OutOfMemory`."""
+
+    @abstractmethod
+    def compile(self, part: Part, bindings: Bindings) -> Executable:
+        """Prepares a part whose nodes the device said that it supports."""
+
+    @abstractmethod
+    def allocated(self) -> int:
+        """The bytes that the device holds now."""
+
+    @abstractmethod
+    def free(self, handle: Any) -> None:
+        """Releases what `load`, `allocate` or `compile` returned, once queued runs are over."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Waits for queued runs and releases everything. May be called again."""
+
+    def capacities(self, limit: int) -> Sequence[int]:
+        """The row counts, up to `limit`, to compile for. A run takes the smallest that holds it.
+
+        `limit` itself is always used, and is enough where rows past the live count cost nothing.
+        """
+        return (limit,)
+
+    def workspace(self, node: Node, capacity: Counts) -> int:
+        """The scratch bytes that the node needs while it runs, beside its inputs and outputs."""
+        return 0
+
+    def read_bandwidth(self) -> float | None:
+        """Measures the bytes per second that the device reads from its memory, if it can."""
+        return None
+
+    def offer(self, node: Node) -> Support:
+        """How core asks about a node: `supports`, if it stays within `ops`. Do not override."""
+        understood = self.ops.get(node.op.name)
+        if understood is None:
+            return Support.no(f"it has no {node.op.name} op")
+        if unknown := [name for name in node.op.arguments() if name not in understood]:
+            return Support.no(f"its {node.op.name} op lacks the argument {', '.join(unknown)}")
+        return self.supports(node)
+
+
+class Backend(ABC):
+    """A family of devices. Users name them `name:index`, or `name` for the first."""
+
+    name: str
+
+    interface_versions: Collection[int]
+    """The versions of this interface that the backend speaks, as literal numbers."""
+
+    options: Sequence[Option] = ()
+
+    @abstractmethod
+    def devices(self, options: Mapping[str, Any]) -> Sequence[DeviceInfo]:
+        """Lists the devices, the best first, or raises `Unavailable`."""
+
+    @abstractmethod
+    def open(self, index: int, options: Mapping[str, Any]) -> Device:
+        """Opens one of the listed devices. `options` holds this backend's own, where given."""

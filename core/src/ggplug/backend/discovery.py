@@ -1,0 +1,182 @@
+"""Finds the installed plugins and turns a user's device names into devices. Not for plugins."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+import pluggy
+
+from ggplug.backend import _hooks
+from ggplug.backend._interface import (
+    INTERFACE_VERSION,
+    Backend,
+    Device,
+    DeviceInfo,
+    DeviceKind,
+    Option,
+)
+from ggplug.backend._reference import ReferenceBackend
+from ggplug.errors import Error, InputError, Unavailable
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """An entry point and what came of loading it: a backend, or the problem."""
+
+    name: str
+    distribution: str
+    backend: Backend | None = None
+    problem: Unavailable | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A device that can be opened."""
+
+    name: str
+    info: DeviceInfo
+    backend: Backend
+    index: int
+    options: Mapping[str, Any]
+
+    def open(self) -> Device:
+        try:
+            return self.backend.open(self.index, self.options)
+        except Error:
+            raise
+        except Exception as error:
+            raise _broken(self.name, "failed to open", error) from error
+
+
+def discover(points: Iterable[EntryPoint] | None = None) -> list[Plugin]:
+    """Loads each entry point on its own, so that a broken one costs only itself."""
+    plugins: list[Plugin] = []
+    for point in entry_points(group=_hooks.PROJECT) if points is None else points:
+        plugin = _load(point)
+        twin = next((it for it in plugins if it.backend and it.name == plugin.name), None)
+        if twin and plugin.backend:
+            problem = Unavailable(
+                f"{twin.distribution} and {plugin.distribution} both provide {plugin.name!r}",
+                f"Uninstall one of them; until then {twin.distribution} is used.",
+            )
+            plugin = replace(plugin, backend=None, problem=problem)
+        plugins.append(plugin)
+    return plugins
+
+
+def _load(point: EntryPoint) -> Plugin:
+    plugin = Plugin(point.name, f"{point.dist.name} {point.dist.version}" if point.dist else "?")
+    try:
+        manager = pluggy.PluginManager(_hooks.PROJECT)
+        manager.add_hookspecs(_hooks)
+        manager.register(point.load())
+        backends = manager.hook.ggplug_backend()
+        if not backends or not isinstance(backends[0], Backend):
+            raise TypeError("it has no ggplug_backend hook that returns a Backend")
+        backend = backends[0]
+        plugin = replace(plugin, name=backend.name)
+        if INTERFACE_VERSION not in backend.interface_versions:
+            raise Unavailable(
+                f"the plugin {plugin.name} speaks interface versions "
+                f"{list(backend.interface_versions)} and this ggplug speaks {INTERFACE_VERSION}",
+                f"Upgrade ggplug or {plugin.distribution}.",
+            )
+    except Unavailable as problem:
+        return replace(plugin, problem=problem)
+    except (Exception, SystemExit) as error:
+        return replace(plugin, problem=_broken(plugin.name, "failed to load", error))
+    return replace(plugin, backend=backend)
+
+
+def _broken(name: str, failure: str, error: BaseException) -> Unavailable:
+    return Unavailable(
+        f"{name} {failure}: {type(error).__name__}: {error}",
+        "Reinstall its plugin, or report this to the plugin's authors.",
+    )
+
+
+class Catalog:
+    """The plugins, with the options that the user gave them."""
+
+    def __init__(self, plugins: Sequence[Plugin], options: Mapping[str, Any]) -> None:
+        known = [option.name for option in declared_options(plugins)]
+        if unknown := [name for name in options if name not in known]:
+            raise InputError(
+                f"unknown option {unknown[0]!r}; the installed plugins' options are: "
+                + (", ".join(known) or "none")
+            )
+        self.plugins = plugins
+        self._options = {name: value for name, value in options.items() if value is not None}
+
+    def devices(self, plugin: Plugin) -> list[Choice]:
+        """A plugin's devices, or `Unavailable` with the reason that it has none."""
+        backend = plugin.backend
+        if backend is None:
+            assert plugin.problem
+            raise plugin.problem
+        own = {
+            it.name: self._options[it.name] for it in backend.options if it.name in self._options
+        }
+        try:
+            infos = backend.devices(own)
+        except Error:
+            raise
+        except Exception as error:
+            raise _broken(plugin.name, "failed to list its devices", error) from error
+        if not infos:
+            raise Unavailable(f"{plugin.name} found no device", "Check its driver.")
+        # A machine has one host, so its devices need no number.
+        lone_host = len(infos) == 1 and (
+            infos[0].kind is DeviceKind.CPU or isinstance(backend, ReferenceBackend)
+        )
+        return [
+            Choice(plugin.name if lone_host else f"{plugin.name}:{i}", info, backend, i, own)
+            for i, info in enumerate(infos)
+        ]
+
+    def select(self, names: str) -> list[Choice]:
+        """The devices of a comma list such as `cuda:0,cpu`, or the best one for `auto`."""
+        if names == "auto":
+            gpus = [it for it in self._usable if it.info.kind is DeviceKind.GPU]
+            return [*gpus, *self.fallbacks()][:1]
+        choices = [self._named(name.strip()) for name in names.split(",")]
+        return list({choice.name: choice for choice in choices}.values())
+
+    def fallbacks(self) -> list[Choice]:
+        """Where a node goes that the selected devices refuse: a CPU, then the reference."""
+        cpus = [it for it in self._usable if it.info.kind is DeviceKind.CPU]
+        return [*cpus[:1], *self.devices(Plugin("reference", "", ReferenceBackend()))]
+
+    @cached_property
+    def _usable(self) -> list[Choice]:
+        choices = []
+        for plugin in self.plugins:
+            try:
+                choices += self.devices(plugin)
+            except Unavailable:
+                continue
+        return choices
+
+    def _named(self, name: str) -> Choice:
+        backend, _, index = name.partition(":")
+        plugin = next((it for it in self.plugins if it.name.lower() == backend.lower()), None)
+        if plugin is None:
+            installed = ", ".join(it.name for it in self.plugins)
+            raise Unavailable(
+                f"no installed plugin provides the device {name!r} (installed: {installed})",
+                "Install the plugin for it; `ggplug devices` lists what this machine has.",
+            )
+        choices = self.devices(plugin)
+        for choice in choices:
+            if str(choice.index) == (index or "0"):
+                return choice
+        names = ", ".join(choice.name for choice in choices)
+        raise Unavailable(f"there is no device {name!r}", f"Choose one of: {names}.")
+
+
+def declared_options(plugins: Iterable[Plugin]) -> list[Option]:
+    """Every plugin's options. Plugins that declare the same name share its value."""
+    options = (option for it in plugins if it.backend for option in it.backend.options)
+    return list({option.name: option for option in options}.values())
