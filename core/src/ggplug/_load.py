@@ -1,0 +1,43 @@
+"""The Python entry."""
+
+import os
+from typing import Any
+
+from ggplug.backend.discovery import Catalog, discover
+from ggplug.engine.model import Model
+from ggplug.engine.startup import Settings, start_runner
+from ggplug.formats.gguf_reader import read_gguf
+from ggplug.tools.locate import locate_model
+
+
+def load(
+    path: str | os.PathLike[str] | None = None,
+    *,
+    hf: str | None = None,
+    device: str = "auto",
+    context: int | None = None,
+    micro_batch: int = Settings.micro_batch,
+    cache_type_k: str = Settings.cache_type_k,
+    cache_type_v: str = Settings.cache_type_v,
+    progress: bool = False,
+    **options: Any,
+) -> Model:
+    """Loads a model. Use it in a `with` block, or call its `close`.
+
+    Args:
+        path: A GGUF file, any shard of one, or a safetensors folder.
+        hf: In place of `path`, a hub repository as `REPO[:QUANT]`.
+        device: `auto`, or a comma list such as `cpu`, the most preferred first.
+        context: The positions that the cache holds. By default the most that fit, up to the
+            model's own.
+        micro_batch: The most tokens in one step.
+        cache_type_k: The type of cached keys.
+        cache_type_v: The type of cached values.
+        progress: Whether to show downloads and conversions on stderr.
+        options: The plugins' own options, such as `threads`.
+    """
+    settings = Settings(device, context, micro_batch, cache_type_k, cache_type_v)
+    catalog = Catalog(discover(), options)
+    catalog.select(device)  # A wrong device should not cost a download.
+    file = read_gguf(locate_model(path, hf, progress=progress))
+    return Model(file.metadata, start_runner(file, settings, catalog))

@@ -1,0 +1,1 @@
+"""Feeds sequences through a program: pages, micro-batches, sampling and replies."""

@@ -1,0 +1,20 @@
+"""Range checks for the numbers that users pass."""
+
+from math import inf
+from numbers import Integral, Real
+
+from ggplug.errors import InputError
+
+
+def require_integer(name: str, value: object, least: float, most: float = inf) -> None:
+    if not (isinstance(value, Integral) and least <= int(value) <= most):
+        raise InputError(f"{name} must be a whole number {_span(least, most)}, not {value!r}")
+
+
+def require_number(name: str, value: object, least: float, most: float) -> None:
+    if not (isinstance(value, Real) and least <= float(value) <= most):
+        raise InputError(f"{name} must be a number {_span(least, most)}, not {value!r}")
+
+
+def _span(least: float, most: float) -> str:
+    return f"from {least:,} " + ("up" if most == inf else f"to {most:,}")
