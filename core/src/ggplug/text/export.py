@@ -168,7 +168,7 @@ def _sentencepiece(
         "pre": "default",
         "scores": np.array([-ranks.get(text, len(ranks)) for text in tokens], np.float32),
         "add_space_prefix": scheme != "never",
-        "metaspace_prepend_scheme": scheme,
+        "metaspace.prepend_scheme": scheme,
     }
 
 

@@ -13,6 +13,7 @@ from ggplug.errors import ModelError
 from ggplug.formats.metadata import Metadata
 
 MAX_TOKENS = 1 << 22
+MAX_TOKEN_LENGTH = 4096
 SPACE_MARK = "▁"
 BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
@@ -50,6 +51,8 @@ class Vocabulary:
     roles: dict[str, int]
     """The ids that the file names, by the word in their key: "bos", "eos", "unknown" and so on."""
     stop_tokens: frozenset[int]
+    longest: int
+    """The characters in the longest token."""
 
     def of_type(self, *types: TokenType) -> dict[str, int]:
         ids = np.flatnonzero(np.isin(self.types, types)).tolist()
@@ -60,6 +63,10 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
     tokens = metadata.strings("tokenizer.ggml.tokens")
     if not 0 < len(tokens) <= MAX_TOKENS:
         raise damaged(f"it has {len(tokens):,} tokens, not between 1 and {MAX_TOKENS:,}")
+    if (longest := max(map(len, tokens))) > MAX_TOKEN_LENGTH:
+        raise damaged(
+            f"a token of {longest:,} characters is over the limit of {MAX_TOKEN_LENGTH:,}"
+        )
     ids = dict(zip(tokens, range(len(tokens)), strict=True))
     # Empty tokens are placeholders, and may repeat.
     if ids.pop("", None) is not None or len(ids) < len(tokens):
@@ -72,9 +79,12 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
     spelled -= {_STOP_EXCEPTIONS.get(text) for text in spelled}
     stop_tokens = [ids[text] for text in spelled]
     types = per_token(metadata, "token_type", len(tokens), TokenType.NORMAL)
+    for id_ in np.flatnonzero(types == TokenType.BYTE):
+        if not BYTE_TOKEN.fullmatch(tokens[id_]):
+            raise damaged(f"the byte token {tokens[id_]!r:.60} is not of the form <0x0A>")
     types[stop_tokens] = TokenType.CONTROL
     stop_tokens += [roles[role] for role in _STOP_ROLES if role in roles]
-    return Vocabulary(tokens, ids, types, roles, frozenset(stop_tokens))
+    return Vocabulary(tokens, ids, types, roles, frozenset(stop_tokens), longest)
 
 
 def per_token(metadata: Metadata, name: str, size: int, default: float) -> NDArray[Any]:

@@ -1,0 +1,124 @@
+"""Text to token ids and back, with the vocabulary in a GGUF file."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+
+from ggplug.errors import InputError, ModelError
+from ggplug.formats.metadata import Metadata
+from ggplug.text.vocabulary import TokenType, read_vocabulary
+
+Part = str | int
+"""A stretch of text, or a token that is already chosen."""
+
+
+def has_vocabulary(metadata: Metadata) -> bool:
+    return metadata.text("tokenizer.ggml.model", "none") not in ("none", "no_vocab")
+
+
+class Tokenizer:
+    """Gives llama.cpp's ids. One may be shared between threads."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        from ggplug.text.bpe import ByteLevelBpe, SentencePieceBpe
+
+        if not has_vocabulary(metadata):
+            raise ModelError("the model has no vocabulary, so it takes token ids but not text")
+        kind = metadata.text("tokenizer.ggml.model")
+        if kind not in ("gpt2", "llama"):
+            raise ModelError(f"unknown tokenizer model {kind!r:.60}; ggplug knows gpt2 and llama")
+        self._vocabulary = vocabulary = read_vocabulary(metadata)
+        self._bpe = (ByteLevelBpe if kind == "gpt2" else SentencePieceBpe)(metadata, vocabulary)
+        self._user_defined = vocabulary.of_type(TokenType.USER_DEFINED)
+        scheme = metadata.text("tokenizer.ggml.metaspace.prepend_scheme", "always")
+        self._chat_spaces_every_text = scheme != "first"
+        adds_bos = metadata.flag("tokenizer.ggml.add_bos_token", self._bpe.adds_bos)
+
+        self.size = len(vocabulary.tokens)
+        self.bos = vocabulary.roles.get("bos") if adds_bos else None
+        """The token that starts every text, or None where the model wants none."""
+        self.stop_tokens = vocabulary.stop_tokens
+        """Every token that ends a reply."""
+        self.control_tokens = vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN)
+        """The tokens that ordinary text never makes, by their spelling."""
+        self.adds_space = self._bpe.adds_space
+        """Whether `encode` puts a space before a text, which `decode` takes off again."""
+
+    def encode(self, text: str, *, add_bos: bool = True, special: bool = False) -> list[int]:
+        """`add_bos` gives one BOS where the model wants one; `special` reads control tokens."""
+        check_text(text)
+        parts = self.split_controls(text) if special else [text]
+        return self._encode(parts, add_bos, spaces_every_text=True)
+
+    def encode_chat(self, parts: Sequence[Part]) -> list[int]:
+        """The ids of a rendered chat, whose control tokens are already chosen."""
+        return self._encode(parts, add_bos=True, spaces_every_text=self._chat_spaces_every_text)
+
+    def split_controls(self, text: str) -> list[Part]:
+        return _split(text, self.control_tokens)
+
+    def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
+        """The text of a whole sequence; `special` spells out control tokens."""
+        data = b"".join(self.piece(token, special=special) for token in ids)
+        text = data.decode(errors="replace")
+        return text.removeprefix(" ") if self.adds_space else text
+
+    def piece(self, token: int, *, special: bool = False) -> bytes:
+        """A token's bytes, which may be part of a character. A control token has none."""
+        if not isinstance(token, Integral) or not 0 <= token < self.size:
+            raise InputError(f"{token!r:.40} is not a token id; they go from 0 to {self.size - 1}")
+        text = self._vocabulary.tokens[token]
+        match self._vocabulary.types.item(token):
+            case TokenType.NORMAL:
+                return self._bpe.piece(text)
+            case TokenType.BYTE:
+                return bytes.fromhex(text[3:5])
+            case TokenType.USER_DEFINED:
+                return text.encode()
+            case TokenType.CONTROL | TokenType.UNKNOWN if special:
+                return text.encode()
+        return b""
+
+    def spelling(self, role: str) -> str:
+        """The text of the "bos", "eos", "unknown" or "padding" token; empty if there is none."""
+        token = self._vocabulary.roles.get(role)
+        return "" if token is None else self._vocabulary.tokens[token]
+
+    def _encode(self, parts: Sequence[Part], add_bos: bool, spaces_every_text: bool) -> list[int]:
+        parts = [
+            inner
+            for part in parts
+            for inner in (_split(part, self._user_defined) if isinstance(part, str) else [part])
+        ]
+        texts = [
+            " " + part if self.adds_space and (spaces_every_text or index == 0) else part
+            for index, part in enumerate(parts)
+            if isinstance(part, str)
+        ]
+        encoded = iter(self._bpe.encode(texts))
+        ids = []
+        if add_bos and self.bos is not None and parts[:1] != [self.bos]:
+            ids.append(self.bos)
+        for part in parts:
+            ids += next(encoded) if isinstance(part, str) else [part]
+        return ids
+
+
+def check_text(text: str) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"text must be a string, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"the text is not valid Unicode: it has the lone surrogate {text[error.start]!r} at "
+            f"position {error.start}; check the encoding that it was read with"
+        ) from None
+
+
+def _split(text: str, tokens: Mapping[str, int]) -> list[Part]:
+    """`text` with the spellings of `tokens` replaced by their ids, longest first."""
+    # A pattern of all of a thousand reserved tokens would take longer to compile than this search.
+    present = sorted(filter(text.__contains__, tokens), key=len, reverse=True)
+    cuts = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
+    return [tokens[cut] if index % 2 else cut for index, cut in enumerate(cuts) if cut]
