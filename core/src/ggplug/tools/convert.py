@@ -38,7 +38,7 @@ _MODULES = {
     "ffn_down": "mlp.down_proj",
 }
 _EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _CHUNK_ROWS = 512
 
 
@@ -70,7 +70,7 @@ def convert(
 
     metadata = model_metadata(shape, name or folder.name, dtype.name)
     metadata |= {f"{shape.architecture}.{key}": value for key, value in recipe.settings.items()}
-    if any((folder / file).exists() for file in _VOCABULARY_FILES):
+    if any((folder / file).exists() for file in VOCABULARY_FILES):
         from ggplug.text.export import vocabulary_metadata
 
         metadata |= vocabulary_metadata(folder)

@@ -1,0 +1,179 @@
+"""Finds the GGUF file for `-m` or `-hf`, and downloads or converts it the first time.
+
+What is cached is found with a few file checks: no network, and none of the heavy imports.
+"""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import quote
+
+from ggplug.errors import HubError, InputError, ModelError
+from ggplug.formats import hub
+from ggplug.formats.safetensors_reader import INDEX_FILE, SINGLE_FILE, indexed_files
+from ggplug.formats.shards import shard_names
+from ggplug.tools.convert import DEFAULT_TYPE, TYPES, VOCABULARY_FILES, convert, parse_type
+from ggplug.tools.convert_config import read_recipe
+
+DEFAULT_QUANT = "Q4_K_M"
+
+# Raise this whenever the cache's layout or what `convert` writes changes.
+_CACHE_VERSION = "v1"
+_REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+# What a conversion reads besides config.json and the weights.
+_TEXT_FILES = (
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    *VOCABULARY_FILES,
+)
+
+
+def locate_model(
+    path: str | os.PathLike[str] | None = None, hf: str | None = None, *, progress: bool = False
+) -> Path:
+    """The GGUF file for a `path` (a file or a safetensors folder) or for `hf`, REPO[:QUANT]."""
+    if hf is not None and path is None:
+        return _from_hub(hf, progress)
+    if path is None or hf is not None:
+        raise InputError("give one model: a path (-m) or a hub repository (-hf)")
+    with _naming_file_errors():
+        local = Path(path).absolute()
+        if not local.exists():
+            raise ModelError(f"{path}: no such file or folder; for a model on the hub, use -hf")
+        return _from_folder(local, progress) if local.is_dir() else local
+
+
+def fetch_safetensors(repo: str, *, progress: bool = False) -> Path:
+    """Downloads what `convert` needs of a repository, and gives the folder."""
+    return _fetch_safetensors(hub.list_repository(_checked_name(repo)), progress)
+
+
+def cache_folder() -> Path:
+    """Where conversions, and the paths of downloads, are kept."""
+    import platformdirs
+
+    return platformdirs.user_cache_path("ggplug", appauthor=False) / _CACHE_VERSION
+
+
+def _from_folder(folder: Path, progress: bool) -> Path:
+    files = sorted(file for file in folder.iterdir() if file.is_file())
+    if not (folder / "config.json").exists():
+        found = "".join(f"\n  {file}" for file in files if file.suffix == ".gguf")
+        remedy = f"; give one of its GGUF files:{found}" if found else ""
+        raise ModelError(f"{folder} has no config.json, so it is not a safetensors folder{remedy}")
+    stats = [(f.name, f.stat()) for f in files if f.suffix in (".jinja", ".json", ".safetensors")]
+    # A copy can keep a file's size and modification time, but not its change time.
+    version = _digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
+    converted = cache_folder() / "folders" / _digest(folder.resolve()) / f"{version}.gguf"
+    if not converted.exists():
+        with _locked(converted.parent):
+            if not converted.exists():
+                convert(folder, converted, progress=progress)
+                for outdated in set(converted.parent.glob("*.gguf")) - {converted}:
+                    outdated.unlink()
+    return converted
+
+
+def _from_hub(source: str, progress: bool) -> Path:
+    name, _, quant = source.partition(":")
+    entry = cache_folder() / "hub" / _checked_name(name).replace("/", "--")
+    record = entry / f"{quote(quant.upper(), safe='') or 'default'}.path"
+    with _naming_file_errors():
+        if cached := _recorded_model(record):
+            return cached
+        repository = hub.list_repository(name)
+        with _locked(entry):
+            model = _fetch_model(repository, quant, entry, progress)
+            partial = record.with_suffix(".partial")
+            partial.write_bytes(os.fsencode(model))
+            partial.replace(record)
+    return model
+
+
+def _recorded_model(record: Path) -> Path | None:
+    """The model whose path is in `record`, unless someone has since removed a part of it."""
+    if not record.exists():
+        return None
+    model = Path(os.fsdecode(record.read_bytes()))
+    whole = all((model.parent / name).is_file() for name in shard_names(model.name))
+    return model if whole else None
+
+
+def _fetch_model(repository: hub.Repository, quant: str, entry: Path, progress: bool) -> Path:
+    models = hub.gguf_models(repository)
+    matches = hub.gguf_models(repository, quant or DEFAULT_QUANT)
+    if not quant and len(models) == 1:
+        matches = models
+    if len(matches) == 1:
+        shards = shard_names(matches[0])
+        paths = [hub.download(repository, shard, progress=progress) for shard in shards]
+        return paths[0]
+
+    if not models and not _has_safetensors(repository):
+        raise HubError(f"{repository.name} holds neither a GGUF model nor a safetensors one")
+    type_name = quant.upper() or DEFAULT_TYPE
+    if not models or (not matches and type_name in TYPES and _has_safetensors(repository)):
+        converted = entry / f"{parse_type(type_name).name}.gguf"
+        if not converted.exists():
+            folder = _fetch_safetensors(repository, progress)
+            convert(folder, converted, type_name, name=repository.name, progress=progress)
+        return converted
+    raise HubError(
+        f"{repository.name} has {len(matches) or 'no'} models that match {quant or DEFAULT_QUANT}; "
+        "after the colon, give the type or the whole name of one of these:"
+        + "".join(f"\n  {model}" for model in matches or models)
+    )
+
+
+def _has_safetensors(repository: hub.Repository) -> bool:
+    return SINGLE_FILE in repository.files or INDEX_FILE in repository.files
+
+
+def _fetch_safetensors(repository: hub.Repository, progress: bool) -> Path:
+    if not _has_safetensors(repository):
+        raise HubError(f"{repository.name} has no {SINGLE_FILE} or {INDEX_FILE} to convert")
+    config = hub.download(repository, "config.json")
+    read_recipe(config)  # refuses a model that cannot be converted before its weights are fetched
+    if SINGLE_FILE in repository.files:
+        weights = [SINGLE_FILE]
+    else:
+        weights = indexed_files(hub.download(repository, INDEX_FILE))
+    for file in [*(file for file in _TEXT_FILES if file in repository.files), *weights]:
+        hub.download(repository, file, progress=progress)
+    return config.parent
+
+
+def _checked_name(name: str) -> str:
+    if not _REPOSITORY.fullmatch(name) or "--" in name or ".." in name:
+        raise InputError(f"{name!r} is not a repository's name, which looks like OWNER/MODEL")
+    return name
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+@contextmanager
+def _locked(entry: Path) -> Iterator[None]:
+    """Makes one process at a time fill a cache entry, and clears what a killed one left there."""
+    from filelock import FileLock
+
+    entry.mkdir(parents=True, exist_ok=True)
+    with FileLock(entry / "lock"):
+        for partial in entry.glob("*.partial"):
+            partial.unlink()
+        yield
+
+
+@contextmanager
+def _naming_file_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ModelError(f"cannot use {error.filename or 'the cache'}: {error.strerror}") from error
