@@ -218,7 +218,7 @@ class _Cursor:
     def integer(self, code: str) -> int:
         return int(self._number(code))
 
-    def string(self, limit: int = MAX_STRING_BYTES) -> str:
+    def string(self, limit: int) -> str:
         length = self.integer("Q")
         if length > limit:
             raise ModelError(f"a string declares {length:,} bytes; the limit is {limit:,}")
@@ -226,7 +226,7 @@ class _Cursor:
 
     def value(self, kind: int, depth: int = 0) -> Any:
         if kind == _STRING:
-            return self.string()
+            return self.string(MAX_STRING_BYTES)
         if kind != _ARRAY:
             return self._number(_number_code(kind))
         if depth == MAX_NESTING:
@@ -265,7 +265,7 @@ class _Cursor:
                 strings.append(data[start:end].decode("utf-8", "replace"))
                 position = end
         self.position = position
-        strings.extend(self.string() for _ in range(count - len(strings)))
+        strings.extend(self.string(MAX_STRING_BYTES) for _ in range(count - len(strings)))
         return strings
 
 

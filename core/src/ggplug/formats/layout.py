@@ -28,7 +28,7 @@ _FILE_TYPE_NAMES = {
     "Q5_K": "MOSTLY_Q5_K_S",
     "MXFP4": "MOSTLY_MXFP4_MOE",
 }
-_MAX_LAYERS = 4096
+_LIMITS = {"layers": 4096, "head_size": 4096}
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Shape:
             raise InputError(f"unknown architecture {self.architecture!r}; the known are {known}")
         for field in fields(self):
             value = getattr(self, field.name)
-            limit = _MAX_LAYERS if field.name == "layers" else 2**31 - 1
+            limit = _LIMITS.get(field.name, 2**31 - 1)
             if field.type is int and not (type(value) is int and 0 < value <= limit):
                 raise InputError(f"{field.name} must be from 1 to {limit}, not {value!r}")
             if field.type is float and not (type(value) in (int, float) and 0 < value < 1e38):

@@ -38,9 +38,18 @@ RANDOM_TYPES = (DType.F32, DType.F16, DType.BF16, *_SCALES)
 
 
 def random_rows(
-    dtype: DType, shape: tuple[int, int], rng: np.random.Generator, std: float
+    dtype: DType,
+    shape: tuple[int, int],
+    rng: np.random.Generator,
+    std: float,
+    *,
+    centred: bool = False,
 ) -> NDArray[np.uint8]:
-    """The bytes, as (rows, row_bytes), of a matrix with mean zero and standard deviation `std`."""
+    """The bytes, as (rows, row_bytes), of a matrix with mean zero and standard deviation `std`.
+
+    Random minimums shift whole blocks, so the product of two such matrices comes out large.
+    `centred` makes each minimum follow its scale, as in real weights.
+    """
     rows, width = shape
     if dtype not in RANDOM_TYPES:
         known = ", ".join(known.name for known in RANDOM_TYPES)
@@ -48,7 +57,8 @@ def random_rows(
     if width % dtype.block_size:
         raise InputError(f"{dtype.name} needs rows in multiples of {dtype.block_size}, not {width}")
     if dtype in _SCALES:
-        blocks = _blocks(dtype, rows * width // dtype.block_size, rng, std / _unit_std(dtype))
+        count, scale = rows * width // dtype.block_size, std / _unit_std(dtype, centred)
+        blocks = _blocks(dtype, count, rng, scale, centred)
         return blocks.reshape(rows, dtype.nbytes(width))
     values = rng.standard_normal(shape, np.float32) * np.float32(std)
     if dtype is DType.BF16:
@@ -56,7 +66,9 @@ def random_rows(
     return values.astype(np.float16 if dtype is DType.F16 else np.float32).view(np.uint8)
 
 
-def _blocks(dtype: DType, count: int, rng: np.random.Generator, scale: float) -> NDArray[np.uint8]:
+def _blocks(
+    dtype: DType, count: int, rng: np.random.Generator, scale: float, centred: bool
+) -> NDArray[np.uint8]:
     size = count * dtype.block_bytes
     words = rng.integers(0, 1 << 64, size // 8 + 1, np.uint64)
     blocks = words.view(np.uint8)[:size].reshape(count, dtype.block_bytes)
@@ -66,16 +78,20 @@ def _blocks(dtype: DType, count: int, rng: np.random.Generator, scale: float) ->
         # Quantizers give these types scales of either sign, which also evens out lopsided codes.
         scales *= rng.choice((-1, 1), count)
     else:
-        minimums = scales * layout.centring_minimum * rng.uniform(0.8, 1.2, count)
-        halves[:, layout.minimum_at // 2] = minimums
+        shifts = 1.0 if centred else rng.uniform(0.8, 1.2, count)
+        halves[:, layout.minimum_at // 2] = scales * layout.centring_minimum * shifts
+    if centred and dtype in (DType.Q4_K, DType.Q5_K):
+        # Sub-blocks' scales are in bytes 4-7 and the low nibbles of 12-15; minimums, in the rest.
+        blocks[:, 8:12] = blocks[:, 4:8]
+        blocks[:, 12:16] = (blocks[:, 12:16] & 0x0F) * 0x11
     halves[:, layout.scale_at // 2] = scales
     return blocks
 
 
 @cache
-def _unit_std(dtype: DType) -> float:
+def _unit_std(dtype: DType, centred: bool) -> float:
     """The standard deviation of blocks whose scale is near one."""
     count = 2048
-    sample = _blocks(dtype, count, np.random.default_rng(0), 1.0)
+    sample = _blocks(dtype, count, np.random.default_rng(0), 1.0, centred)
     values = Weight("sample", dtype, (count, dtype.block_size), sample.tobytes()).floats()
     return float(values.std(dtype=np.float64))

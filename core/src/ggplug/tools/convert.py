@@ -68,7 +68,8 @@ def convert(
         chunks = _encode(weight, stored, head_size)
         weights.append(PendingWeight(tensor, stored, weight.shape, chunks))
 
-    metadata = model_metadata(shape, name or folder.name, dtype.name)
+    name = name or os.fsencode(folder.name).decode(errors="replace")
+    metadata = model_metadata(shape, name, dtype.name)
     metadata |= {f"{shape.architecture}.{key}": value for key, value in recipe.settings.items()}
     if any((folder / file).exists() for file in VOCABULARY_FILES):
         from ggplug.text.export import vocabulary_metadata

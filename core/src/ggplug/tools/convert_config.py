@@ -33,12 +33,17 @@ _FAMILIES = {
         "llama",
         interleaves_heads=True,
         has_window=True,
-        defaults={"max_position_embeddings": 131_072, "sliding_window": 4096},
+        defaults={"max_position_embeddings": 131_072},
     ),
     "Qwen2ForCausalLM": _Family("qwen2"),
     "Qwen3ForCausalLM": _Family("qwen3", defaults={"head_dim": 128}),
 }
-_DEFAULTS = {"max_position_embeddings": 32_768, "rms_norm_eps": 1e-6, "rope_theta": 10_000.0}
+_DEFAULTS = {
+    "max_position_embeddings": 32_768,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10_000.0,
+    "sliding_window": 4096,
+}
 # A key -> the values, besides null, at which it changes nothing.
 _NEUTRAL: Mapping[str, tuple[Any, ...]] = {
     "attention_bias": (False,),

@@ -77,10 +77,12 @@ def _draw(
         yield rng.normal(mean, _VECTOR_STD, size).astype(np.float32)
         return
     rows, inputs = size
+    embedding = tensor == "token_embd.weight"
     std = inputs**-0.5  # unit inputs give unit outputs
     if tensor.endswith(("attn_output.weight", "ffn_down.weight")):
         std *= shape.layers**-0.5  # every layer adds to the residual stream
-    elif tensor == "token_embd.weight" and not shape.tied_output:
+    elif embedding and not shape.tied_output:
         std = 1.0
     for start in range(0, rows, _CHUNK_ROWS):
-        yield random_rows(dtype, (min(_CHUNK_ROWS, rows - start), inputs), rng, std)
+        chunk = min(_CHUNK_ROWS, rows - start), inputs
+        yield random_rows(dtype, chunk, rng, std, centred=embedding)

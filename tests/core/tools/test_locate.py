@@ -1,0 +1,264 @@
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from huggingface_hub import constants
+
+from ggplug.errors import HubError, InputError, ModelError
+from ggplug.formats.gguf_reader import read_gguf
+from ggplug.graph import DType
+from ggplug.tools import locate
+from ggplug.tools.locate import cache_folder, fetch_safetensors, locate_model
+from support.llama_programs import run_llama
+from support.mock_hub import MockHub
+from support.safetensors_folder import save_folder, tiny_tensors
+
+GGUF_FILES = [
+    "m-Q4_K_M.gguf",
+    "m-Q6_K.gguf",
+    "m-Q6_K_L.gguf",
+    "m-BF16.gguf",
+    "m.f16.gguf",
+    "m-IQ4_XS.gguf",
+    "m-UD-IQ4_XS.gguf",
+    "Q8_0/m-00001-of-00002.gguf",
+    "Q8_0/m-00002-of-00002.gguf",
+    "mmproj-F16.gguf",
+    "mmproj-F32.gguf",
+    "m-imatrix.gguf",
+    "README.md",
+]
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    assert cache_folder().is_relative_to(tmp_path)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = MockHub()
+    folder = save_folder(tmp_path / "published", shards=2)
+    extras = {"consolidated.safetensors": b"unused", "pytorch_model.bin": b"unused"}
+    server.repositories["a/plain"] = {f.name: f.read_bytes() for f in folder.iterdir()} | extras
+    server.repositories["a/gguf"] = {name: name.encode() for name in GGUF_FILES}
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    # The library read its environment when it was imported.
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf/hub"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    yield server
+    server.stop()
+
+
+def output_type(path):
+    return read_gguf(path).weights["output.weight"].dtype
+
+
+def test_a_file_is_itself(tmp_path):
+    (tmp_path / "m.gguf").touch()
+    assert locate_model(str(tmp_path / "m.gguf")) == tmp_path / "m.gguf"
+
+
+def test_what_is_not_a_model_is_refused(tmp_path):
+    with pytest.raises(ModelError, match=r"no such file or folder.*-hf"):
+        locate_model(tmp_path / "absent")
+    (tmp_path / "m.gguf").touch()
+    with pytest.raises(ModelError, match=r"give one of its GGUF files:\n.*m\.gguf"):
+        locate_model(tmp_path)
+    for arguments in [(None, None), (tmp_path, "a/b")]:
+        with pytest.raises(InputError, match="give one model"):
+            locate_model(*arguments)
+
+
+def test_a_folder_converts_once_and_again_when_it_changes(tmp_path):
+    folder = save_folder(tmp_path / "model")
+    first = locate_model(folder)
+    identity, content = first.stat().st_ino, first.read_bytes()
+    assert output_type(first) is DType.Q8_0
+    (folder / "train.log").touch()
+    assert locate_model(folder).stat().st_ino == identity
+
+    # New weights of the same size and date, as `cp -p` can leave them.
+    weights, earlier = folder / "model.safetensors", (folder / "model.safetensors").stat()
+    other = save_folder(tmp_path / "other", tensors=tiny_tensors(seed=1))
+    weights.write_bytes((other / weights.name).read_bytes())
+    os.utime(weights, ns=(earlier.st_atime_ns, earlier.st_mtime_ns))
+    (first.parent / "left-by-a-kill.partial").touch()
+    second = locate_model(folder)
+    assert second.read_bytes() != content
+    assert {path.name for path in second.parent.iterdir()} - {"lock"} == {second.name}
+
+
+@pytest.mark.parametrize("source", ["folder", "hub"])
+def test_callers_at_once_share_one_conversion(hub, tmp_path, monkeypatch, source):
+    conversions, convert = [], locate.convert
+    monkeypatch.setattr(locate, "convert", lambda *a, **k: conversions.append(convert(*a, **k)))
+    arguments = {"path": tmp_path / "published"} if source == "folder" else {"hf": "a/plain"}
+    with ThreadPoolExecutor(3) as pool:
+        (path,) = set(pool.map(lambda _: locate_model(**arguments), range(3)))
+    assert (len(conversions), output_type(path)) == (1, DType.Q8_0)
+
+
+def test_a_cache_that_cannot_be_made_is_named(tmp_path):
+    (tmp_path / "cache").touch()
+    with pytest.raises(ModelError, match=r"cannot use .*cache.*: Not a directory"):
+        locate_model(save_folder(tmp_path / "model"))
+
+
+@pytest.mark.parametrize(
+    ("quant", "files"),
+    [
+        ("", ["m-Q4_K_M.gguf"]),
+        (":q6_k", ["m-Q6_K.gguf"]),
+        (":F16", ["m.f16.gguf"]),
+        (":UD-IQ4_XS", ["m-UD-IQ4_XS.gguf"]),
+        (":m-IQ4_XS.gguf", ["m-IQ4_XS.gguf"]),
+        (":Q8_0", ["Q8_0/m-00001-of-00002.gguf", "Q8_0/m-00002-of-00002.gguf"]),
+    ],
+)
+def test_a_quant_fetches_its_files_and_no_others(hub, quant, files):
+    assert locate_model(hf=f"a/gguf{quant}").read_text() == files[0]
+    assert hub.downloads == files
+
+
+def test_a_repositorys_only_model_is_its_default(hub):
+    hub.repositories["a/one"] = {"m-Q8_0.gguf": b"model", "mmproj-Q4_K_M.gguf": b"projector"}
+    assert locate_model(hf="a/one").read_text() == "model"
+
+
+def test_an_ambiguous_or_absent_quant_lists_the_candidates(hub):
+    with pytest.raises(HubError, match="has 2 models that match IQ4_XS") as ambiguous:
+        locate_model(hf="a/gguf:IQ4_XS")
+    assert str(ambiguous.value).split("\n  ")[1:] == ["m-IQ4_XS.gguf", "m-UD-IQ4_XS.gguf"]
+    with pytest.raises(HubError, match="has no models that match F32") as absent:
+        locate_model(hf="a/gguf:F32")
+    assert str(absent.value).split("\n  ")[1:] == sorted(GGUF_FILES[:8])
+    assert hub.downloads == []
+
+
+def test_a_shard_that_the_repository_lacks_is_named(hub):
+    del hub.repositories["a/gguf"]["Q8_0/m-00002-of-00002.gguf"]
+    with pytest.raises(HubError, match="lacks the file Q8_0/m-00002-of-00002"):
+        locate_model(hf="a/gguf:Q8_0")
+
+
+def test_a_shard_removed_from_the_cache_is_fetched_again(hub):
+    second = locate_model(hf="a/gguf:Q8_0").with_name("m-00002-of-00002.gguf")
+    second.resolve().unlink()
+    locate_model(hf="a/gguf:Q8_0")
+    assert second.read_text() == "Q8_0/m-00002-of-00002.gguf"
+
+
+def test_a_safetensors_repository_is_converted_once_for_each_type(hub):
+    default = locate_model(hf="a/plain")
+    identity = default.stat().st_ino
+    assert output_type(default) is DType.Q8_0
+    assert read_gguf(default).metadata["general.name"] == "a/plain"
+    assert locate_model(hf="a/plain:q8_0").stat().st_ino == identity
+    assert output_type(locate_model(hf="a/plain:f16")) is DType.F16
+    assert sorted(hub.downloads) == sorted(
+        path.name for path in fetch_safetensors("a/plain").iterdir()
+    )
+    assert "consolidated.safetensors" not in hub.downloads
+
+
+def test_a_repository_with_both_converts_what_it_has_no_file_for(hub):
+    hub.repositories["a/plain"]["m-Q4_K_M.gguf"] = b"ready"
+    assert locate_model(hf="a/plain").read_text() == "ready"
+    assert output_type(locate_model(hf="a/plain:F16")) is DType.F16
+
+
+def test_what_cannot_be_converted_is_refused_before_its_weights_are_fetched(hub):
+    with pytest.raises(InputError, match="cannot convert to 'Q4_K_M'"):
+        locate_model(hf="a/plain:Q4_K_M")
+    hub.repositories["a/plain"]["config.json"] = b'{"architectures": ["BertModel"]}'
+    with pytest.raises(ModelError, match="BertModel"):
+        locate_model(hf="a/plain")
+    hub.repositories["a/old"] = {"config.json": b"{}", "pytorch_model.bin": b"pickle"}
+    with pytest.raises(HubError, match="neither a GGUF model nor a safetensors one"):
+        locate_model(hf="a/old")
+    assert hub.downloads == ["config.json"]
+
+
+def test_removing_a_cache_entry_fetches_the_new_version(hub):
+    old = locate_model(hf="a/gguf")
+    hub.repositories["a/gguf"]["m-Q4_K_M.gguf"] = b"new"
+    assert locate_model(hf="a/gguf") == old
+    shutil.rmtree(cache_folder() / "hub/a--gguf")
+    assert locate_model(hf="a/gguf").read_text() == "new"
+
+
+def test_a_cached_model_needs_no_network_and_no_heavy_import(hub, tmp_path):
+    folder = tmp_path / "published"
+    paths = [locate_model(hf="a/gguf"), locate_model(hf="a/plain"), locate_model(folder)]
+    hub.stop()
+    script = """
+import sys
+from ggplug.tools.locate import locate_model as find
+print(find(hf="a/gguf"), find(hf="a/plain"), find(sys.argv[1]), sep="\\n")
+print({"filelock", "gguf", "huggingface_hub", "rich", "safetensors"} & sys.modules.keys())
+"""
+    output = subprocess.check_output([sys.executable, "-c", script, folder], text=True)
+    assert output.splitlines() == [*map(str, paths), "set()"]
+
+
+@pytest.mark.parametrize("refused", ["/api/", "/resolve/"])
+@pytest.mark.parametrize(
+    ("status", "headers", "message"),
+    [
+        (401, {"X-Error-Message": "Invalid credentials in Authorization header"}, "credentials"),
+        (401, {"X-Error-Code": "GatedRepo"}, "accept its terms"),
+        (403, {"X-Error-Message": "Not for this token"}, "Not for this token.*HF_TOKEN"),
+        (404, {"X-Error-Code": "RepoNotFound"}, "Check the name"),
+        (404, {}, "Check the name"),
+    ],
+)
+def test_the_hubs_refusal_is_the_cause_given(hub, refused, status, headers, message):
+    hub.refusals[refused] = status, headers
+    with pytest.raises(HubError, match=f"a/gguf: the hub answered {status} .*{message}") as error:
+        locate_model(hf="a/gguf")
+    assert "connection" not in str(error.value)
+
+
+def test_offline_mode_and_an_unreachable_hub_are_told_apart(hub, monkeypatch):
+    hub.stop()
+    with pytest.raises(HubError, match=f"the request to {hub.url} failed.*refused"):
+        locate_model(hf="a/gguf")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(HubError, match="HF_HUB_OFFLINE is set"):
+        locate_model(hf="a/gguf")
+
+
+@pytest.mark.parametrize("name", ["", "..", "../x", "/x", "a/b/c", "a--b", "a/b c"])
+def test_a_malformed_name_is_refused(hub, name):
+    with pytest.raises(InputError, match="OWNER/MODEL"):
+        locate_model(hf=name)
+
+
+def test_progress_goes_to_stderr_only_when_asked_for(hub, capsys):
+    locate_model(hf="a/gguf")
+    assert capsys.readouterr() == ("", "")
+    locate_model(hf="a/plain", progress=True)
+    stdout, stderr = capsys.readouterr()
+    assert stdout == ""
+    assert "model-00002-of-00002.safetensors: 100%" in stderr
+    assert "Writing Q8_0.gguf" in stderr
+
+
+def test_llama_cpp_answers_from_the_converted_smollm2():
+    path = locate_model(hf="HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert "<|im_start|>" in read_gguf(path).metadata.text("tokenizer.chat_template")
+    options = ["-n", 2, "--temp", 0, "-no-cnv", "-t", 1, "-c", 64, "--no-warmup"]
+    assert "Paris" in run_llama(
+        "llama-completion", "-m", path, "-p", "The capital of France is", *options
+    )

@@ -1,0 +1,118 @@
+import json
+from dataclasses import replace
+from math import prod
+
+import pytest
+
+from ggplug.errors import InputError
+from ggplug.formats.gguf_reader import read_gguf
+from ggplug.formats.layout import tensor_shapes
+from ggplug.tools.synth import SHAPES, TYPES, Shape, synth
+from support.llama_programs import llama_bench, run_llama
+
+TINY = Shape("llama", 1, 256, 256, 4, 2, 64, 600)
+
+
+def tensor_types(path):
+    return {name: weight.dtype.name for name, weight in read_gguf(path).weights.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("smollm2-135m", 134_515_008),
+        ("llama3.2-1b", 1_235_814_400),
+        ("llama2-7b", 6_738_415_616),
+        ("qwen3-8b", 8_190_735_360),
+    ],
+)
+def test_named_shapes_have_the_real_models_parameter_counts(name, published):
+    assert sum(map(prod, tensor_shapes(SHAPES[name]).values())) == published
+
+
+def test_llama_cpp_runs_every_type_and_architecture(tmp_path):
+    cases = [(TINY, type_name) for type_name in TYPES]
+    cases += [(replace(TINY, architecture=name), "Q4_K_M") for name in ("qwen2", "qwen3")]
+    paths = [tmp_path / f"{index}.gguf" for index in range(len(cases))]
+    for path, (shape, type_name) in zip(paths, cases, strict=True):
+        synth(shape, path, type_name)
+    rows = json.loads(llama_bench(*paths))
+    assert {row["model_filename"] for row in rows if row["avg_ts"] > 0} == set(map(str, paths))
+
+
+@pytest.mark.parametrize("type_name", [name for name in TYPES if not name.endswith("_M")])
+def test_a_plain_type_holds_for_every_matrix(tmp_path, type_name):
+    synth(TINY, tmp_path / "m.gguf", type_name.lower())
+    for weight in read_gguf(tmp_path / "m.gguf").weights.values():
+        assert weight.dtype.name == (type_name if len(weight.shape) == 2 else "F32")
+
+
+@pytest.mark.parametrize(
+    ("mix", "shape"),
+    [
+        ("Q4_K_M", replace(TINY, layers=16, tied_output=True)),
+        ("Q5_K_M", replace(TINY, layers=9)),
+        ("Q4_K_M", replace(TINY, layers=30, width=96)),
+        ("Q5_K_M", replace(TINY, layers=4, width=96, tied_output=True)),
+    ],
+)
+def test_a_mix_has_the_types_that_llama_quantize_chooses(tmp_path, mix, shape):
+    synth(shape, tmp_path / "ours.gguf", mix)
+    synth(shape, tmp_path / "f16.gguf", "F16")
+    run_llama("llama-quantize", tmp_path / "f16.gguf", tmp_path / "theirs.gguf", mix, 1)
+    assert tensor_types(tmp_path / "ours.gguf") == tensor_types(tmp_path / "theirs.gguf")
+
+
+def test_the_seed_decides_the_file(tmp_path):
+    def written(seed):
+        synth(TINY, tmp_path / "m.gguf", "Q4_K_M", seed=seed)
+        return (tmp_path / "m.gguf").read_bytes()
+
+    assert written(1) == written(1) != written(2)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "vector", "mean"),
+    [
+        ("llama", "ffn_norm.weight", 1),
+        ("qwen2", "attn_k.bias", 0),
+        ("qwen3", "attn_q_norm.weight", 1),
+    ],
+)
+def test_vectors_are_random_and_matrices_keep_unit_size(tmp_path, architecture, vector, mean):
+    synth(replace(TINY, architecture=architecture), tmp_path / "m.gguf", "Q4_K_M")
+    weights = read_gguf(tmp_path / "m.gguf").weights
+    values = weights[f"blk.0.{vector}"].floats()
+    assert (values.mean(), values.std()) == pytest.approx((mean, 0.25), abs=0.1)
+    x = weights["token_embd.weight"].floats()
+    y = x @ weights["blk.0.ffn_up.weight"].floats().T
+    assert (x.std(), y.std()) == pytest.approx((1, 1), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "type_name", "seed", "message"),
+    [
+        ("gpt-5", "F16", 0, "unknown shape 'gpt-5'.*llama3.2-1b"),
+        (TINY, "Q2_K", 0, "cannot write the type 'Q2_K'.*Q4_K_M"),
+        (TINY, "F16", -1, "seed must not be negative"),
+    ],
+)
+def test_bad_arguments_are_refused(tmp_path, shape, type_name, seed, message):
+    with pytest.raises(InputError, match=message):
+        synth(shape, tmp_path / "m.gguf", type_name, seed=seed)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"architecture": "mamba"}, "unknown architecture 'mamba'"),
+        ({"layers": 0}, "layers must be from 1"),
+        ({"rope_base": float("nan")}, "rope_base must be a positive number"),
+        ({"kv_heads": 3}, "4 heads cannot share 3"),
+        ({"head_size": 7}, "even head size"),
+    ],
+)
+def test_an_impossible_shape_is_refused(change, message):
+    with pytest.raises(InputError, match=message):
+        replace(TINY, **change)

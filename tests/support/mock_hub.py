@@ -1,0 +1,61 @@
+"""A Hugging Face hub on loopback that serves repositories from memory."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+class MockHub(ThreadingHTTPServer):
+    """`repositories` is name -> file -> bytes. `refusals` is URL part -> (status, headers)."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}
+        self.refusals = {}
+        self.downloads = []
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+    def commit(self, name):
+        return hashlib.sha1(repr(self.repositories[name]).encode()).hexdigest()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        for part, (status, headers) in hub.refusals.items():
+            if part in path:
+                return self._answer(status, headers)
+        name, _, file = path.removeprefix("/api/models")[1:].partition("/resolve/")
+        if name not in hub.repositories:
+            return self._answer(404, {"X-Error-Code": "RepoNotFound"})
+        files, commit = hub.repositories[name], hub.commit(name)
+        if not file:
+            info = {"id": name, "sha": commit, "siblings": [{"rfilename": f} for f in files]}
+            return self._answer(200, {}, json.dumps(info).encode())
+        file = file.removeprefix(f"{commit}/")
+        if file not in files:
+            return self._answer(404, {"X-Error-Code": "EntryNotFound"})
+        if self.command == "GET":
+            hub.downloads.append(file)
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[file]).hexdigest()}
+        return self._answer(200, headers, files[file])
+
+    do_HEAD = do_GET
+
+    def _answer(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
