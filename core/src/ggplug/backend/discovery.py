@@ -1,5 +1,6 @@
 """Finds the installed plugins and turns a user's device names into devices. Not for plugins."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,6 +20,9 @@ from ggplug.backend._interface import (
 )
 from ggplug.backend._reference import ReferenceBackend
 from ggplug.errors import Error, InputError, Unavailable
+
+NAME_RULE = "a letter a-z, then a-z, 0-9 and single inner - or _, and not 'auto'"
+_NAME = re.compile("[a-z]([-_]?[a-z0-9])*")
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,11 @@ def discover(points: Iterable[EntryPoint] | None = None) -> list[Plugin]:
     return plugins
 
 
+def is_backend_name(name: object) -> bool:
+    """Whether a name keeps to `NAME_RULE`, so that a device list can hold it."""
+    return isinstance(name, str) and bool(_NAME.fullmatch(name)) and name != "auto"
+
+
 def _load(point: EntryPoint) -> Plugin:
     plugin = Plugin(point.name, f"{point.dist.name} {point.dist.version}" if point.dist else "?")
     try:
@@ -76,6 +85,8 @@ def _load(point: EntryPoint) -> Plugin:
         if not backends or not isinstance(backends[0], Backend):
             raise TypeError("it has no ggplug_backend hook that returns a Backend")
         backend = backends[0]
+        if not is_backend_name(backend.name):
+            raise TypeError(f"a backend's name must be {NAME_RULE}, but is {backend.name!r}")
         plugin = replace(plugin, name=backend.name)
         if INTERFACE_VERSION not in backend.interface_versions:
             raise Unavailable(
@@ -83,6 +94,8 @@ def _load(point: EntryPoint) -> Plugin:
                 f"{list(backend.interface_versions)} and this ggplug speaks {INTERFACE_VERSION}",
                 f"Upgrade ggplug or {plugin.distribution}.",
             )
+        if not all(isinstance(option, Option) for option in backend.options):
+            raise TypeError("a backend's options must be Option objects")
     except Unavailable as problem:
         return replace(plugin, problem=problem)
     except (Exception, SystemExit) as error:
@@ -120,17 +133,16 @@ class Catalog:
             it.name: self._options[it.name] for it in backend.options if it.name in self._options
         }
         try:
-            infos = backend.devices(own)
-        except Error:
+            infos = list(backend.devices(own))
+            kinds = [info.kind for info in infos]
+        except (Unavailable, InputError):
             raise
         except Exception as error:
             raise _broken(plugin.name, "failed to list its devices", error) from error
         if not infos:
             raise Unavailable(f"{plugin.name} found no device", "Check its driver.")
         # A machine has one host, so its devices need no number.
-        lone_host = len(infos) == 1 and (
-            infos[0].kind is DeviceKind.CPU or isinstance(backend, ReferenceBackend)
-        )
+        lone_host = kinds == [DeviceKind.CPU] or isinstance(backend, ReferenceBackend)
         return [
             Choice(plugin.name if lone_host else f"{plugin.name}:{i}", info, backend, i, own)
             for i, info in enumerate(infos)
@@ -161,14 +173,14 @@ class Catalog:
 
     def _named(self, name: str) -> Choice:
         backend, _, index = name.partition(":")
-        plugin = next((it for it in self.plugins if it.name.lower() == backend.lower()), None)
-        if plugin is None:
+        plugins = [it for it in self.plugins if it.name.lower() == backend.lower()]
+        if not plugins:
             installed = ", ".join(it.name for it in self.plugins)
             raise Unavailable(
                 f"no installed plugin provides the device {name!r} (installed: {installed})",
                 "Install the plugin for it; `ggplug devices` lists what this machine has.",
             )
-        choices = self.devices(plugin)
+        choices = self.devices(next((it for it in plugins if it.backend), plugins[0]))
         for choice in choices:
             if str(choice.index) == (index or "0"):
                 return choice
