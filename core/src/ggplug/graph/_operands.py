@@ -102,17 +102,19 @@ class Weight:
         Files are read, not mapped: what a device repacks is then never in memory twice, and a
         file that shrinks gives an error, not a bus fault.
         """
-        start, stop, _ = slice(start, stop).indices(self.row_count)
-        offset, count = start * self.row_bytes, (stop - start) * self.row_bytes
+        rows = range(self.row_count)[start:stop]
+        offset, count = rows.start * self.row_bytes, len(rows) * self.row_bytes
         if isinstance(self.source, bytes):
             data = np.frombuffer(self.source, np.uint8, count, offset)
         else:
-            data = np.fromfile(
-                self.source.path, np.uint8, count, offset=self.source.offset + offset
-            )
+            path = self.source.path
+            try:
+                data = np.fromfile(path, np.uint8, count, offset=self.source.offset + offset)
+            except OSError as error:
+                raise ModelError(f"cannot read {self.name} in {path}: {error.strerror}") from error
             if data.size < count:
-                raise ModelError(f"{self.source.path} was cut short while {self.name} was read")
-        return data.reshape(stop - start, self.row_bytes)
+                raise ModelError(f"{path} was cut short while {self.name} was read")
+        return data.reshape(len(rows), self.row_bytes)
 
     def floats(self) -> NDArray[np.float32]:
         """The whole weight as float32, in its own shape."""
