@@ -32,10 +32,15 @@ def place(graph: Graph, devices: Mapping[str, Device]) -> list[Placed]:
     def takes_some(name: str, node: Node) -> bool:
         return any(offer(name, piece) or takes_some(name, piece) for piece in node.pieces())
 
+    def why_not_first(node: Node) -> str:
+        # Fusing is optional, so the reasons that matter are those for refusing the pieces.
+        refusals = (offer(first, piece).refusal for piece in node.primitives())
+        return ", ".join(dict.fromkeys(filter(None, refusals)))
+
     def assign(node: Node, candidates: Sequence[str]) -> Iterator[Placed]:
         for rank, name in enumerate(candidates):
             if offer(name, node):
-                yield Placed(node, name, None if name == first else offer(first, node).refusal)
+                yield Placed(node, name, None if name == first else why_not_first(node))
                 return
             # A node is broken up only for a device that gains by it; the next may take it whole.
             if takes_some(name, node):
