@@ -21,6 +21,8 @@ BASE_STEPS = 200_000
 BASE_SIZE = 1 << 21
 MAX_INTEGER = 1 << 64
 MAX_WIDTH = 1024
+# Hashing a tuple recurses in C, with no check of its own.
+MAX_DEPTH = 128
 
 
 class Budget:
@@ -29,7 +31,7 @@ class Budget:
     def __init__(self, characters: int, strings: int, messages: int) -> None:
         # Templates scan the messages once for each message, and grow a string piece by piece.
         reading = strings + characters // CHARACTERS_PER_STEP
-        self._steps = BASE_STEPS + (500 + 4 * messages) * reading
+        self._steps = BASE_STEPS + (200 + 2 * messages) * reading
         self._max_size = self._output_left = BASE_SIZE + 16 * (characters + ITEM * strings)
 
     def spend(self, steps: int) -> None:
@@ -54,20 +56,23 @@ class Budget:
 
     def weigh(self, value: object) -> int:
         """Pay for reading all of `value`, with shared parts once for each use. Gives its size."""
-        size, pending = 0, [value]
-        while pending:
-            item = pending.pop()
-            if isinstance(item, str):
-                size += len(item)
-            elif isinstance(item, int):
-                if abs(item) > MAX_INTEGER:
-                    raise TemplateError("the chat template makes an integer of over 64 bits")
-            elif children := _children(item):
-                self.spend(len(children))
-                size += ITEM * len(children)
-                pending += children
-        self.reserve(size)
-        return size
+        size, level = 0, [value]
+        for _ in range(MAX_DEPTH):
+            below: list[object] = []
+            for item in level:
+                if isinstance(item, str):
+                    size += len(item)
+                elif isinstance(item, int):
+                    if abs(item) > MAX_INTEGER:
+                        raise TemplateError("the chat template makes an integer of over 64 bits")
+                elif children := _children(item):
+                    self.spend(len(children))
+                    below += children
+            if not below:
+                self.reserve(size)
+                return size
+            size, level = size + ITEM * len(below), below
+        raise TemplateError(f"the chat template makes a value nested over {MAX_DEPTH} deep")
 
 
 def _children(value: object) -> Collection[object]:
@@ -141,7 +146,7 @@ def _serialized(
 ) -> int:
     between, indentation = sum(map(_width, separators or ())), _width(indent)
     size, depth, level = 0, 0, [value]
-    while (between or indentation) and level and depth < MAX_WIDTH:
+    while (between or indentation) and level:
         size += len(level) * (between + depth * indentation)
         depth, level = depth + 1, [child for item in level for child in _children(item)]
     return size

@@ -1,7 +1,7 @@
 """Tokens to text as they arrive, without showing half a character or part of a stop string."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ggplug.errors import InputError
 from ggplug.text.tokenizer import Tokenizer
@@ -17,7 +17,9 @@ class TextStream:
     def __init__(
         self, tokenizer: Tokenizer, stop: Sequence[str] = (), *, starts_text: bool = False
     ) -> None:
-        self._stop = (stop,) if isinstance(stop, str) else tuple(stop)
+        self._stop = (
+            tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
+        )
         if not all(isinstance(text, str) and text for text in self._stop):
             raise InputError(f"stop strings must be strings and not empty, but got {stop!r:.100}")
         self._tokenizer = tokenizer

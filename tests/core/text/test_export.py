@@ -1,0 +1,137 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tokenizers
+
+from ggplug.errors import ModelError
+from ggplug.formats.metadata import Metadata
+from ggplug.text.export import vocabulary_metadata
+from ggplug.text.template import CHATML
+from ggplug.text.tokenizer import Tokenizer
+from ggplug.text.vocabulary import TokenType
+
+BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+QWEN2 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+LLAMA3 = QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+
+
+@pytest.fixture
+def copy(byte_level_folder, tmp_path):
+    return shutil.copytree(byte_level_folder, tmp_path / "model")
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
+
+
+def split_by(pattern):
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def test_ids_equal_those_of_the_folder(folder, tokenizer, mixed_text):
+    original = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    # With Llama 2's normalizer, the library finds this added token only after a space.
+    text = mixed_text.replace("<think>", "<|im_end|>")
+    assert tokenizer.encode(text, special=True) == original.encode(text).ids
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_llama_cpp_tokenizes_the_export_as_we_do(
+    keys, tokenizer, mixed_text, llama_tokenize, special
+):
+    text = f"{mixed_text}<|im_end|>\n<|im_start|> a"
+    options = [] if special else ["--no-parse-special"]
+    assert tokenizer.encode(text, special=special) == llama_tokenize(keys, text, *options)
+
+
+def test_smollm2_equals_its_own_tokenizer(mixed_text):
+    from huggingface_hub import try_to_load_from_cache
+
+    path = try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
+    if not isinstance(path, str):
+        pytest.skip("SmolLM2-135M-Instruct is not in the Hugging Face cache")
+    keys = vocabulary_metadata(Path(path).parent)
+    tokenizer = Tokenizer(Metadata(keys))
+    assert (keys["tokenizer.ggml.pre"], tokenizer.size, tokenizer.bos) == ("smollm", 49152, None)
+    original = tokenizers.Tokenizer.from_file(path)
+    for text in ("<|im_start|>user\nHello, 12 llamas!<|im_end|>", mixed_text * 4):
+        assert tokenizer.encode(text, special=True) == original.encode(text).ids
+
+
+def test_tokens_are_typed_and_padded(folder, keys):
+    size = json.loads((folder / "config.json").read_text())["vocab_size"]
+    types = dict(zip(keys["tokenizer.ggml.tokens"], keys["tokenizer.ggml.token_type"], strict=True))
+    assert len(types) == size
+    assert types[f"[PAD{size - 1}]"] == TokenType.UNUSED
+    assert types["<|im_start|>"] == TokenType.CONTROL
+    assert types["<think>"] == TokenType.USER_DEFINED
+
+
+@pytest.mark.parametrize(
+    ("steps", "whole_words", "name"),
+    [
+        ([split_by(QWEN2), BYTES], False, "qwen2"),
+        ([split_by(LLAMA3), BYTES], True, "llama-bpe"),
+        ([split_by(LLAMA3), BYTES], False, "smaug-bpe"),
+        (
+            [{"type": "Digits", "individual_digits": True}, BYTES | {"use_regex": True}],
+            False,
+            "smollm",
+        ),
+    ],
+)
+def test_pre_tokenizer_is_identified(copy, mixed_text, steps, whole_words, name):
+    path = copy / "tokenizer.json"
+    model = json.loads(path.read_bytes())["model"] | {"ignore_merges": whole_words}
+    edit(path, model=model, pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
+    keys = vocabulary_metadata(copy)
+    assert keys["tokenizer.ggml.pre"] == name
+    expected = tokenizers.Tokenizer.from_file(str(path)).encode(mixed_text).ids
+    assert Tokenizer(Metadata(keys)).encode(mixed_text) == expected
+
+
+def test_every_end_of_reply_token_is_kept(copy):
+    (copy / "generation_config.json").write_text('{"eos_token_id": [2, 6, 300]}')
+    assert {2, 6, 300} <= Tokenizer(Metadata(vocabulary_metadata(copy))).stop_tokens
+
+
+def test_templates_come_from_the_file_or_the_settings(copy):
+    assert vocabulary_metadata(copy)["tokenizer.chat_template"] == CHATML
+    named = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}]
+    edit(copy / "tokenizer_config.json", chat_template=named)
+    keys = vocabulary_metadata(copy)
+    assert (keys["tokenizer.chat_template"], keys["tokenizer.chat_template.tool_use"]) == ("a", "b")
+    (copy / "chat_template.jinja").write_bytes("é\r\n".encode("utf-8-sig"))
+    assert vocabulary_metadata(copy)["tokenizer.chat_template"] == "é\n"
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "cause"),
+    [
+        ("tokenizer.json", {"pre_tokenizer": {"type": "Whitespace"}}, "unknown pre-tokenizer"),
+        ("tokenizer.json", {"pre_tokenizer": BYTES}, "unknown pre-tokenizer.*knows llama-bpe"),
+        ("tokenizer.json", {"normalizer": {"type": "Lowercase"}}, "Lowercase"),
+        ("tokenizer.json", {"model": {"type": "Unigram"}}, "Unigram"),
+        ("tokenizer.json", {"model": {"type": "BPE"}}, "malformed"),
+        ("config.json", {"vocab_size": 100}, "vocab_size is 100"),
+        ("config.json", {"vocab_size": 2**40}, "over the limit"),
+    ],
+)
+def test_unusable_folders_are_named(copy, file, changes, cause):
+    edit(copy / file, **changes)
+    with pytest.raises(ModelError, match=cause):
+        vocabulary_metadata(copy)
+
+
+def test_missing_or_cut_tokenizer_file(copy):
+    (copy / "tokenizer.json").write_text('{"model": ')
+    with pytest.raises(ModelError, match="not valid JSON"):
+        vocabulary_metadata(copy)
+    (copy / "tokenizer.json").unlink()
+    with pytest.raises(ModelError, match=r"has no tokenizer\.json"):
+        vocabulary_metadata(copy)
