@@ -1,0 +1,5 @@
+import sys
+
+from ggplug.cli import main
+
+sys.exit(main())

@@ -1,0 +1,99 @@
+"""Shows replies, and holds a conversation on the terminal."""
+
+import io
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from importlib import import_module
+
+from ggplug.cli.terminal import note, stream
+from ggplug.engine.reply import Reply
+from ggplug.errors import InputError
+
+Messages = list[dict[str, str]]
+Answer = Callable[[Messages], Reply]
+
+
+def show(reply: Reply, max_tokens: int | None) -> None:
+    """Streams the reply to stdout, then its timings to stderr."""
+    with reply:
+        try:
+            stream(reply)
+        finally:
+            print(flush=True)
+    if reply.finish_reason == "length" and reply.completion_tokens != max_tokens:
+        note("note: the reply ends here because the context (-c) is full")
+    computed = reply.prompt_tokens - reply.cached_tokens
+    note(
+        f"prompt: {reply.prompt_tokens:,} tokens ({reply.cached_tokens:,} cached)"
+        f"{_rate(computed, reply.prompt_seconds)}; reply: {reply.completion_tokens:,} tokens"
+        f"{_rate(reply.completion_tokens - 1, reply.generation_seconds)}"
+    )
+
+
+def chat(answer: Answer, opening: Messages, context: int, max_tokens: int | None) -> int:
+    """Answers each line of stdin. `opening` starts every prompt, and is never left out.
+
+    Gives the exit status, which tells a script if one of its lines was refused.
+    """
+    longest_prompt = context - min(context // 4, max_tokens or context)
+    history: Messages = []
+    status = 0
+    for line in _lines():
+        if line == "/exit":
+            break
+        if line == "/clear":
+            history = []
+            continue
+        question = {"role": "user", "content": line}
+        try:
+            reply, kept = _fitting_reply(answer, opening, [*history, question], longest_prompt)
+        except InputError as error:
+            note(f"error: {error}")
+            status = 0 if sys.stdin.isatty() else 1
+            continue
+        if dropped := (len(history) + 1 - len(kept)) // 2:
+            note(f"note: the context (-c) is full, so the model forgets {dropped} earlier turn(s)")
+        with suppress(KeyboardInterrupt):
+            show(reply, max_tokens)
+        history = [*kept, {"role": "assistant", "content": reply.text}]
+    return status
+
+
+def _fitting_reply(
+    answer: Answer, opening: Messages, turns: Messages, longest_prompt: int
+) -> tuple[Reply, Messages]:
+    """The reply to as many of the latest turns as leave it room, and those turns."""
+    while len(turns) > 1:
+        # An error that is not about length comes again when only the question is left.
+        with suppress(InputError):
+            reply = answer([*opening, *turns])
+            if reply.prompt_tokens <= longest_prompt:
+                return reply, turns
+            reply.close()
+        turns = turns[2:]
+    return answer([*opening, *turns]), turns
+
+
+def _lines() -> Iterator[str]:
+    typed = sys.stdin.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        # The tokenizer then names undecodable bytes, and the chat goes on.
+        encoding = None if typed else "utf-8-sig"
+        sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)
+    edited = typed and sys.stdout.isatty()
+    if edited:
+        with suppress(ImportError):
+            import_module("readline")
+    if typed:
+        note("Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves.")
+    with suppress(EOFError):
+        while True:
+            if typed and not edited:
+                print("> ", end="", file=sys.stderr, flush=True)
+            if (line := input("> " if edited else "")).strip():
+                yield line
+
+
+def _rate(tokens: int, seconds: float) -> str:
+    return f", {tokens / seconds:,.1f} tokens/s" if seconds else ""

@@ -1,0 +1,24 @@
+"""Reads the text files that users name."""
+
+import io
+from pathlib import Path
+
+from ggplug.errors import InputError
+
+
+def read_exact(path: str) -> str:
+    """The text of a file in UTF-8, or in UTF-16 with a byte-order mark."""
+    import webencodings
+
+    try:
+        return webencodings.decode(Path(path).read_bytes(), "utf-8", errors="strict")[0]
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path} is not valid {error.encoding.upper()} ({error.reason} near byte "
+            f"{error.start:,}); save it as UTF-8"
+        ) from None
+
+
+def read_text(path: str) -> str:
+    """The text with plain newlines, and as in llama.cpp without the one that ends the file."""
+    return io.StringIO(read_exact(path), newline=None).read().removesuffix("\n")

@@ -1,0 +1,111 @@
+"""Streams the reply to a prompt, or chats."""
+
+import json
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from functools import partial
+from typing import Any
+
+from ggplug.cli import options
+from ggplug.cli.chat import chat, show
+from ggplug.cli.files import read_text
+from ggplug.engine.checks import require_integer
+from ggplug.engine.model import Model, SamplingOptions
+from ggplug.engine.sampling import Sampling
+from ggplug.errors import InputError
+
+_SAMPLERS = {
+    "temperature": (("--temp", "--temperature"), float, "0 takes the likeliest token"),
+    "top_k": (("--top-k",), int, "0 turns it off"),
+    "top_p": (("--top-p",), float, "1 turns it off"),
+    "min_p": (("--min-p",), float, "0 turns it off"),
+    "repeat_penalty": (("--repeat-penalty",), float, "1 turns it off"),
+    "presence_penalty": (("--presence-penalty",), float, "0 turns it off"),
+}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    prompt = parser.add_mutually_exclusive_group().add_argument
+    prompt("-p", "--prompt", metavar="TEXT", help="without this or -f, ggplug chats")
+    prompt("-f", "--file", help="a file that holds the prompt")
+    add = parser.add_argument
+    add("-sys", "--system-prompt", metavar="TEXT", help="the system message")
+    add("--raw", "-no-cnv", action="store_true", help="continue the text, with no chat template")
+    add("--parse-special", action="store_true", help="with --raw, read control tokens' spellings")
+    add("--chat-template-file", metavar="FILE", help="Jinja to use in place of the model's own")
+    add("--chat-template-kwargs", type=_json_object, metavar="JSON", help="template variables")
+    add("-n", "--predict", "--n-predict", type=int, default=-1, metavar="N", help="the most tokens")
+    add("--stop", action="append", default=[], metavar="TEXT", help="ends the reply; may repeat")
+
+    add = parser.add_argument_group("sampling").add_argument
+    for name, (flags, kind, meaning) in _SAMPLERS.items():
+        default = getattr(Sampling, name)
+        add(
+            *flags,
+            dest=name,
+            type=kind,
+            default=default,
+            metavar="N",
+            help=f"{meaning} ({default})",
+        )
+    add("-s", "--seed", type=int, default=-1, metavar="N", help="-1 draws one (-1)")
+    options.add_model_arguments(parser)
+
+
+def main(args: Namespace) -> int:
+    prompt = args.prompt if args.file is None else read_text(args.file)
+    template = None if args.chat_template_file is None else read_text(args.chat_template_file)
+    _check_mode(args, prompt)
+    # llama.cpp's -1 and -2 both come to "until the context is full".
+    require_integer("-n", args.predict, -2)
+    limit = None if args.predict < 0 else args.predict
+    sampling = _sampling(args)
+
+    file, settings, catalog = options.prepare(args)
+    with Model(file.metadata, options.start(file, settings, catalog)) as model:
+        if args.raw:
+            ids = model.tokenize(prompt, special=args.parse_special)
+            show(model.complete(ids, max_tokens=limit, stop=args.stop, **sampling), limit)
+            return 0
+        answer = partial(
+            model.chat,
+            max_tokens=limit,
+            stop=args.stop,
+            chat_template=template,
+            chat_template_kwargs=args.chat_template_kwargs,
+            **sampling,
+        )
+        system = args.system_prompt
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        if prompt is None:
+            return chat(answer, opening, model.context, limit)
+        show(answer([*opening, {"role": "user", "content": prompt}]), limit)
+        return 0
+
+
+def _check_mode(args: Namespace, prompt: str | None) -> None:
+    templated = (args.system_prompt, args.chat_template_file, args.chat_template_kwargs)
+    if args.raw and prompt is None:
+        raise InputError("--raw needs a text to continue; give -p or -f")
+    if args.raw and any(it is not None for it in templated):
+        raise InputError("--raw uses no chat template; leave out -sys and --chat-template-*")
+    if args.parse_special and not args.raw:
+        raise InputError("--parse-special needs --raw: in a chat, only the template makes controls")
+
+
+def _sampling(args: Namespace) -> SamplingOptions:
+    values: Any = {name: getattr(args, name) for name in _SAMPLERS}
+    values["top_k"] = max(args.top_k, 0)  # Model cards give -1 for "off".
+    values["seed"] = None if args.seed == -1 else args.seed
+    Sampling(**values)  # A wrong value should not cost a download.
+    checked: SamplingOptions = values
+    return checked
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ArgumentTypeError(f"this is not JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise ArgumentTypeError('give a JSON object, such as {"enable_thinking": false}')
+    return value
