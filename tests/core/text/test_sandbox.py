@@ -95,6 +95,7 @@ REFUSED = {
         "{% for i in x %}" * 30 + "{% endfor %}" * 30,
         "{% break %}",
     ],
+    "syntax nodes": ["{{ [" + "1," * 25_000 + "] }}"],
     "the limit is": ["a" * 300_000],
 }
 CASES = [(cause, source) for cause, sources in REFUSED.items() for source in sources]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from itertools import repeat
+from itertools import filterfalse, repeat
 
 import numpy as np
 import tokenizers
@@ -95,10 +95,7 @@ class ByteLevelBpe(Bpe):
         self._pre = pre_tokenizer_named(metadata.text("tokenizer.ggml.pre", "") or "default")
         self.adds_bos = self._pre.adds_bos
         self._merges = metadata.strings("tokenizer.ggml.merges")
-        known = vocabulary.ids
-        for left, _, right in map(str.partition, self._merges, repeat(" ")):
-            if left not in known or right not in known or left + right not in known:
-                raise damaged(f"the merge of {left!r:.40} and {right!r:.40} needs a missing token")
+        _check_merges(self._merges, vocabulary.ids)
         cuts = [pre_tokenizers.Split(tokenizers.Regex(p), "isolated") for p in self._pre.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         self._cutter = pre_tokenizers.Sequence([*cuts, to_bytes])
@@ -160,6 +157,15 @@ class SentencePieceBpe(Bpe):
         return tokenizers.Tokenizer(
             models.BPE(ids | self._fallbacks, merges, unk_token=self._unknown, byte_fallback=True)
         )
+
+
+def _check_merges(merges: list[str], ids: Ids) -> None:
+    """Every load pays for this, so the loops stay in C."""
+    if "".join(merges).count(" ") != len(merges):
+        raise damaged("a merge is not two tokens with a space between them")
+    made = map(str.replace, merges, repeat(" "), repeat(""))
+    for token in filterfalse(ids.__contains__, made):
+        raise damaged(f"a merge makes {token!r:.60}, which is not a token")
 
 
 def _splits(ids: Ids) -> Merges:

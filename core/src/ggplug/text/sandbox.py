@@ -31,6 +31,7 @@ from ggplug.text.budget import (
 )
 
 MAX_SOURCE_LENGTH = 1 << 18
+MAX_NODES = 25_000
 _NODES_PER_STEP = 16
 
 # The budget of the rendering in progress. Jinja's hooks have no argument that could carry it.
@@ -45,6 +46,8 @@ def compile_template(source: str) -> jinja2.Template:
     sandbox = _Sandbox()
     try:
         tree = sandbox.parse(source)
+        if _count_nodes(tree) > MAX_NODES:
+            raise TemplateError(f"the chat template has over {MAX_NODES:,} syntax nodes")
         _Meter().visit(tree).set_environment(sandbox)
         return sandbox.from_string(tree)
     except jinja2.TemplateSyntaxError as error:
@@ -184,7 +187,7 @@ class _Meter(NodeTransformer):
 
     def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         if isinstance(node, nodes.For | nodes.Macro | nodes.CallBlock | nodes.Block):
-            steps = 1 + sum(1 for _ in node.find_all(nodes.Node)) // _NODES_PER_STEP
+            steps = 1 + _count_nodes(node) // _NODES_PER_STEP
             charge = _hook(_spend, nodes.Const(steps, lineno=node.lineno))
         self.generic_visit(node)
         match node:
@@ -208,6 +211,10 @@ class _Meter(NodeTransformer):
             case nodes.Call() | nodes.Filter() | nodes.Test():
                 node.dyn_args = node.dyn_args and _hook(_unpack, node.dyn_args)
         return node
+
+
+def _count_nodes(tree: nodes.Node) -> int:
+    return sum(1 for _ in tree.find_all(nodes.Node))
 
 
 def _hook(hook: Callable[[Any], Any], value: nodes.Expr) -> nodes.Expr:
