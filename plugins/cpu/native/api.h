@@ -1,0 +1,166 @@
+// All that Python calls. cffi parses this file too, so it holds declarations and nothing else.
+//
+// Python checks every size against the op's shape rule. Kernels check the indices that are data.
+// A `rows` field points at a live count, which changes between runs. Activations are dense f32.
+
+typedef struct Pool Pool;
+
+// A weight in the panel layout of kernels/formats.h. `type` is a GGUF id.
+typedef struct {
+    uint8_t *panels;
+    int32_t type, rows, columns;
+} Matrix;
+
+typedef struct {
+    const int32_t *rows;
+    Matrix table;
+    const int32_t *ids;
+    float *y;
+} Lookup;
+
+// y = x · weightᵀ + addend. A bias has `addend_stride` 0.
+typedef struct {
+    Matrix weight;
+    const float *addend;
+    int32_t addend_stride;
+    float *y;
+} Projection;
+
+// Projections of one input, after a norm if there is one. With `gate`, the one projection's
+// result is multiplied by silu(x · gateᵀ).
+typedef struct {
+    const int32_t *rows;
+    const float *x, *norm;
+    float eps;
+    const Projection *projections;
+    int32_t projection_count;
+    const Matrix *gate;
+    uint8_t *workspace;
+} Linear;
+
+typedef struct {
+    const int32_t *rows;
+    const float *x, *weight;
+    float *y;
+    int32_t width, run;
+    float eps;
+} Norm;
+
+// For add and glu. A bias has `b_stride` 0.
+typedef struct {
+    const int32_t *rows;
+    const float *a, *b;
+    float *y;
+    int32_t width, b_stride;
+} Binary;
+
+typedef struct {
+    const int32_t *rows, *x_rows, *ids;
+    const float *x;
+    float *y;
+    int32_t width;
+} Gather;
+
+// For top_k and log_sum_exp.
+typedef struct {
+    const int32_t *rows;
+    const float *x;
+    float *y;
+    int32_t *ids;
+    int32_t width, k;
+} Reduction;
+
+typedef struct {
+    const float *x, *norm;
+    float *y;
+    int32_t heads;
+} RopeTarget;
+
+// Q and K share the sines and cosines. An unused target has no heads.
+typedef struct {
+    const int32_t *rows, *positions;
+    const float *frequencies;
+    RopeTarget targets[2];
+    int32_t head_size, pairs;
+    bool interleaved;
+    float eps;
+} Rope;
+
+typedef struct {
+    uint8_t *data;
+    int32_t pages, heads, key_size, value_size, key_type, value_type;
+} Cache;
+
+typedef struct {
+    const int32_t *rows, *positions, *sequences, *table, *table_rows;
+    int32_t table_width;
+} Addresses;
+
+typedef struct {
+    Cache cache;
+    Addresses at;
+    const float *k, *v;
+} KVWrite;
+
+// `group` is the query heads for each of the cache's. A `window` of 0 is none.
+typedef struct {
+    Cache cache;
+    Addresses at;
+    const float *q;
+    float *y;
+    int32_t group, window;
+    float scale;
+    uint8_t *workspace;
+} Attention;
+
+typedef struct {
+    Cache cache;
+    const int32_t *rows, *sources, *targets;
+} CopyPages;
+
+// Takes one of the structs above. Returns false, with nothing written, if an index is out of range.
+typedef bool (*Kernel)(Pool *pool, const void *arguments);
+
+typedef struct {
+    Kernel kernel;
+    const void *arguments;
+} Step;
+
+// The kernels of one instruction set. Layouts and workspaces differ from one set to the next.
+typedef struct {
+    const char *name;
+    int32_t panel_rows, page_size;
+
+    // Fills the panels of `count` rows from `first`, a multiple of `panel_rows`.
+    void (*repack)(const Matrix *matrix, const uint8_t *rows, int32_t first, int32_t count);
+    size_t (*page_bytes)(const Cache *cache);
+    size_t (*linear_workspace)(int32_t columns, int32_t rows, int32_t threads);
+    size_t (*attention_workspace)(const Cache *cache, int32_t group, int32_t table_width,
+                                  int32_t rows, int32_t threads);
+
+    Kernel lookup, linear, norm, add, glu, gather, top_k, log_sum_exp;
+    Kernel rope, kv_write, attention, copy_pages;
+
+    // The ceilings. `sweep` reads a buffer; `spin` returns how many int8 operations it did.
+    void (*sweep)(Pool *pool, const uint8_t *buffer, size_t bytes);
+    double (*spin)(Pool *pool);
+} Kernels;
+
+// The instruction sets that this processor runs, the best first, and then NULL.
+const Kernels *ggplug_kernels(int32_t rank);
+
+// Runs the steps in order. Returns the index of the one that refused its indices, or -1.
+int32_t ggplug_run(Pool *pool, const Step *steps, int32_t count);
+
+// `threads` counts the caller. NULL if the system gives no more threads.
+Pool *ggplug_pool_create(int32_t threads);
+void ggplug_pool_destroy(Pool *pool);
+
+// The physical cores that this process may use, within its container's quota. `root` is put before
+// the paths of the system's files, and is empty outside tests.
+int32_t ggplug_usable_cores(const char *root);
+
+// Zeroed, page-aligned memory that costs nothing until it is touched, or NULL. `dense` says that
+// all of it will be, so that huge pages waste nothing.
+uint8_t *ggplug_allocate(size_t bytes, bool dense);
+void ggplug_free(uint8_t *memory, size_t bytes);

@@ -1,0 +1,41 @@
+// Compiled once for each instruction set, with ISA set to its name. Each file builds on those
+// above it, and all of them inline into one table.
+#define QUOTE(text) #text
+#define STRING(text) QUOTE(text)
+#define JOIN(a, b) a##b
+#define TABLE_NAME(isa) JOIN(isa, _kernels)
+#define ISA_HEADER STRING(ISA.h)
+
+#include "kernels/rows.c"
+#include "kernels/rope.c"
+#include "kernels/weights.c"
+#include "kernels/float_tile.c"
+#include "kernels/int_tile.c"
+#include "kernels/linear.c"
+#include "kernels/cache.c"
+#include "kernels/attention.c"
+#include "kernels/ceilings.c"
+
+const Kernels TABLE_NAME(ISA) = {
+    .name = STRING(ISA),
+    .panel_rows = PANEL_ROWS,
+    .page_size = PAGE_SLOTS,
+    .repack = repack,
+    .page_bytes = page_bytes,
+    .linear_workspace = linear_workspace,
+    .attention_workspace = attention_workspace,
+    .lookup = lookup,
+    .linear = linear,
+    .norm = norm,
+    .add = add,
+    .glu = glu,
+    .gather = gather,
+    .top_k = top_k,
+    .log_sum_exp = log_sum_exp,
+    .rope = rope,
+    .kv_write = kv_write,
+    .attention = attention,
+    .copy_pages = copy_pages,
+    .sweep = sweep,
+    .spin = spin,
+};

@@ -1,0 +1,247 @@
+// Flash attention over the pages of cache.c.
+//
+// A query row is one head of one token. The rows that share a cache head are numbered token by
+// token, and cut into bands of up to FLOAT_TOKENS, so that they read its keys and values together.
+// A task is one band of one cache head. With few tokens, it is one chunk of that.
+//
+// Positions are taken in fixed chunks. Each chunk's softmax is computed on its own and merged in
+// order, so a row's result is the same however rows are banded and however work is shared out.
+//
+// Workspace: [each thread's queries, scores and two partials][split partials][bands].
+#include "formats.h"
+
+enum {
+    CHUNK = 128,
+    // Up to this many tokens, there are too few bands to keep all threads busy.
+    SPLIT_TOKENS = 4,
+};
+
+// Rows from `first`, which between them read positions `start` to `end` of one sequence.
+typedef struct {
+    int64_t first;
+    int rows, start, end;
+} Band;
+
+// A row's softmax over some positions: the largest score, and Σ exp(score − peak) times 1 and
+// times the values.
+typedef struct {
+    float peak, total;
+    _Alignas(CACHE_LINE) float sums[];
+} Partial;
+
+typedef struct {
+    const Attention *op;
+    Band *bands;
+    int64_t band_count;
+    int chunks;
+    uint8_t *split_partials;
+} AttentionJob;
+
+INLINE size_t partial_bytes(const Cache *cache) {
+    return sizeof(Partial) + round_up(cache->value_size * sizeof(float), 2 * CACHE_LINE);
+}
+
+INLINE Partial *partial_at(const Cache *cache, uint8_t *partials, int64_t index) {
+    return (Partial *)(partials + index * partial_bytes(cache));
+}
+
+typedef struct {
+    float *scores, *queries;
+    uint8_t *chunk_partials, *merged_partials;
+} ThreadSpace;
+
+INLINE size_t thread_space_bytes(const Cache *cache) {
+    size_t floats = round_up((CHUNK + cache->key_size) * sizeof(float), CACHE_LINE);
+    return FLOAT_TOKENS * (2 * partial_bytes(cache) + floats);
+}
+
+INLINE ThreadSpace thread_space(const Attention *op, int thread) {
+    uint8_t *space = op->workspace + thread * thread_space_bytes(&op->cache);
+    size_t partials = FLOAT_TOKENS * partial_bytes(&op->cache);
+    float *scores = (float *)(space + 2 * partials);
+    return (ThreadSpace){scores, scores + FLOAT_TOKENS * CHUNK, space, space + partials};
+}
+
+INLINE size_t split_bytes(const Cache *cache, int group, int table_width, int tokens) {
+    size_t rows = (size_t)MIN(tokens, SPLIT_TOKENS) * group * cache->heads;
+    return rows * ceil_div((int64_t)table_width * PAGE_SLOTS, CHUNK) * partial_bytes(cache);
+}
+
+static size_t attention_workspace(const Cache *cache, int32_t group, int32_t table_width,
+                                  int32_t rows, int32_t threads) {
+    return threads * thread_space_bytes(cache) + split_bytes(cache, group, table_width, rows) +
+           rows * ceil_div(group, FLOAT_TOKENS) * sizeof(Band);
+}
+
+INLINE int end_of(const Attention *op, int64_t row) {
+    return op->at.positions[row / op->group] + 1;
+}
+
+INLINE int start_of(const Attention *op, int64_t row) {
+    return op->window ? MAX(end_of(op, row) - op->window, 0) : 0;
+}
+
+// The row's place among all the query heads of all the tokens.
+INLINE int64_t head_index(const Attention *op, int64_t row, int head) {
+    return (row / op->group * op->cache.heads + head) * op->group + row % op->group;
+}
+
+// A band spans tokens only where they follow each other in one sequence. False for a bad page.
+static bool cut_bands(AttentionJob *job) {
+    const Attention *op = job->op;
+    const Addresses *at = &op->at;
+    for (int token = 0, next; token < *at->rows; token = next) {
+        for (next = token + 1; next < *at->rows; next++)
+            if (at->sequences[next] != at->sequences[token] ||
+                at->positions[next] - at->positions[token] != next - token)
+                break;
+        int64_t first = (int64_t)token * op->group, stop = (int64_t)next * op->group;
+        int page = start_of(op, first) / PAGE_SLOTS, end = end_of(op, stop - 1);
+        if (!all_below(pages_of(at, token) + page, ceil_div(end, PAGE_SLOTS) - page,
+                       op->cache.pages))
+            return false;
+        job->chunks = MAX(job->chunks, ceil_div(end, CHUNK));
+        for (; first < stop; first += FLOAT_TOKENS) {
+            int rows = MIN(stop - first, FLOAT_TOKENS);
+            job->bands[job->band_count++] =
+                (Band){first, rows, start_of(op, first), end_of(op, first + rows - 1)};
+        }
+    }
+    return true;
+}
+
+static void load_queries(const Attention *op, Band band, int head, float *restrict queries) {
+    int size = op->cache.key_size;
+    for (int r = 0; r < band.rows; r++) {
+        const float *q = op->q + head_index(op, band.first + r, head) * size;
+        for (int i = 0; i < size; i++) queries[r * size + i] = q[i] * op->scale;
+    }
+}
+
+// Turns scores[from, to) into exp(score − peak), with zeros outside [start, end). Both `from` and
+// `to` are multiples of LANES. A row that reads none of these positions gets a total of 0.
+INLINE void soften(float *scores, int from, int to, int start, int end, Partial *partial) {
+    for (int i = from; i < MIN(start, to); i++) scores[i] = -INFINITY;
+    for (int i = MAX(end, from); i < to; i++) scores[i] = -INFINITY;
+    vfloat peaks = vsplat(-FLT_MAX), totals = {0};
+    for (int i = from; i < to; i += LANES) peaks = vmax(peaks, load(scores + i));
+    float peak = max_lanes(peaks);
+    for (int i = from; i < to; i += LANES) {
+        vfloat shares = vexp(load(scores + i) - peak);
+        store(scores + i, shares);
+        totals += shares;
+    }
+    partial->peak = peak;
+    partial->total = sum_lanes(totals);
+}
+
+// Writes one partial for each of the band's rows, over a chunk that the band reads some of.
+static void attend_chunk(const Attention *op, Band band, int head, int chunk, ThreadSpace space,
+                         uint8_t *partials) {
+    const Cache *cache = &op->cache;
+    int base = chunk * CHUNK, start = MAX(band.start - base, 0), end = MIN(band.end - base, CHUNK);
+    int from = start / PANEL_ROWS * PANEL_ROWS, to = round_up(end, PANEL_ROWS);
+    const int32_t *pages = pages_of(&op->at, band.first / op->group) + base / PAGE_SLOTS;
+
+    FloatTile keys = {space.queries, cache->key_size, .depth = cache->key_size, .y_stride = CHUNK};
+    for (int i = from; i < to; i += PANEL_ROWS) {
+        keys.panel = head_at(cache, pages[i / PAGE_SLOTS], head) +
+                     i % PAGE_SLOTS / PANEL_ROWS * key_panel_bytes(cache);
+        keys.y = space.scores + i;
+        float_tile(cache->key_type, band.rows, &keys);
+    }
+
+    for (int r = 0; r < band.rows; r++)
+        soften(space.scores + r * CHUNK, from, to, start_of(op, band.first + r) - base,
+               end_of(op, band.first + r) - base, partial_at(cache, partials, r));
+
+    // Only written positions are read: a share of zero would not cancel a stale NaN.
+    FloatTile values = {.x_stride = CHUNK, .y_stride = partial_bytes(cache) / sizeof(float)};
+    for (int i = start; i < end; i += values.depth, values.accumulate = true) {
+        values.x = space.scores + i;
+        values.depth = MIN(end - i, PAGE_SLOTS - i % PAGE_SLOTS);
+        const uint8_t *slot = head_at(cache, pages[i / PAGE_SLOTS], head) + keys_bytes(cache) +
+                              i % PAGE_SLOTS * (value_panel_bytes(cache) / PAGE_SLOTS);
+        for (int column = 0; column < cache->value_size; column += PANEL_ROWS) {
+            values.panel = slot + column / PANEL_ROWS * value_panel_bytes(cache);
+            values.y = ((Partial *)partials)->sums + column;
+            float_tile(cache->value_type, band.rows, &values);
+        }
+    }
+}
+
+static void merge(Partial *restrict into, const Partial *restrict next, int size) {
+    if (next->total == 0) return;
+    if (into->total == 0) {
+        memcpy(into, next, sizeof *next + round_up(size, LANES) * sizeof(float));
+        return;
+    }
+    float shrink = expf(-fabsf(next->peak - into->peak));
+    bool rises = next->peak > into->peak;
+    float old_weight = rises ? shrink : 1, new_weight = rises ? 1 : shrink;
+    into->peak = rises ? next->peak : into->peak;
+    into->total = into->total * old_weight + next->total * new_weight;
+    for (int i = 0; i < size; i += LANES)
+        store(into->sums + i, load(into->sums + i) * old_weight + load(next->sums + i) * new_weight);
+}
+
+INLINE uint8_t *split_partials(const AttentionJob *job, Band band, int head, int chunk) {
+    const Attention *op = job->op;
+    int64_t rows = (int64_t)*op->at.rows * op->group;
+    int64_t index = ((int64_t)head * job->chunks + chunk) * rows + band.first;
+    return job->split_partials + index * partial_bytes(&op->cache);
+}
+
+static void split_task(const void *context, int64_t task, int thread) {
+    const AttentionJob *job = context;
+    Band band = job->bands[task % job->band_count];
+    int chunk = task / job->band_count % job->chunks, head = task / job->band_count / job->chunks;
+    if (chunk < band.start / CHUNK || chunk * CHUNK >= band.end) return;
+    ThreadSpace space = thread_space(job->op, thread);
+    load_queries(job->op, band, head, space.queries);
+    attend_chunk(job->op, band, head, chunk, space, split_partials(job, band, head, chunk));
+}
+
+static void band_task(const void *context, int64_t task, int thread) {
+    const AttentionJob *job = context;
+    const Attention *op = job->op;
+    const Cache *cache = &op->cache;
+    Band band = job->bands[task % job->band_count];
+    int head = task / job->band_count, size = cache->value_size;
+    ThreadSpace space = thread_space(op, thread);
+
+    if (!job->split_partials) load_queries(op, band, head, space.queries);
+    for (int r = 0; r < band.rows; r++) partial_at(cache, space.merged_partials, r)->total = 0;
+    for (int chunk = band.start / CHUNK; chunk < ceil_div(band.end, CHUNK); chunk++) {
+        uint8_t *partials = space.chunk_partials;
+        if (job->split_partials)
+            partials = split_partials(job, band, head, chunk);
+        else
+            attend_chunk(op, band, head, chunk, space, partials);
+        for (int r = 0; r < band.rows; r++)
+            merge(partial_at(cache, space.merged_partials, r), partial_at(cache, partials, r), size);
+    }
+    for (int r = 0; r < band.rows; r++) {
+        const Partial *row = partial_at(cache, space.merged_partials, r);
+        float *y = op->y + head_index(op, band.first + r, head) * size, share = 1 / row->total;
+        for (int i = 0; i < size; i++) y[i] = row->sums[i] * share;
+    }
+}
+
+static bool attention(Pool *pool, const void *arguments) {
+    const Attention *op = arguments;
+    const Cache *cache = &op->cache;
+    int tokens = *op->at.rows;
+    uint8_t *split = op->workspace + pool_threads(pool) * thread_space_bytes(cache);
+    AttentionJob job = {op};
+    job.bands = (Band *)(split + split_bytes(cache, op->group, op->at.table_width, tokens));
+    if (!tokens_in_range(&op->at) || !cut_bands(&job)) return false;
+
+    int64_t tasks = job.band_count * cache->heads;
+    if (tokens <= SPLIT_TOKENS && job.chunks > 1) {
+        job.split_partials = split;
+        parallel_for(pool, tasks * job.chunks, split_task, &job);
+    }
+    parallel_for(pool, tasks, band_task, &job);
+    return true;
+}

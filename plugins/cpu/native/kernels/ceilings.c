@@ -1,0 +1,39 @@
+// The two limits that benchmarks are read against: memory bandwidth and the int8 rate.
+#include "formats.h"
+
+enum { SWEEP_BYTES = 1 << 20, SPIN_STEPS = 1 << 20, SPIN_SUMS = 12, SPIN_TASKS_PER_THREAD = 16 };
+
+static void sweep_task(const void *buffer, int64_t task, int thread) {
+    const uint8_t *bytes = (const uint8_t *)buffer + task * SWEEP_BYTES;
+    vuint sum = {0};
+    for (int line = 0; line < SWEEP_BYTES; line += CACHE_LINE) {
+        prefetch(bytes, line + PREFETCH_BYTES);
+        UNROLL
+        for (size_t i = 0; i < CACHE_LINE; i += sizeof sum) sum ^= (vuint)load(bytes + line + i);
+    }
+    volatile vuint kept = sum;
+    (void)kept;
+}
+
+static void sweep(Pool *pool, const uint8_t *buffer, size_t bytes) {
+    parallel_for(pool, bytes / SWEEP_BYTES, sweep_task, buffer);
+}
+
+static void spin_task(const void *context, int64_t task, int thread) {
+    // Volatile, so that no product is hoisted out of the loop or shared between sums.
+    volatile vuint w[SPIN_SUMS] = {0}, x = {0};
+    vint sums[SPIN_SUMS] = {0};
+    for (int step = 0; step < SPIN_STEPS; step++) {
+        vuint values = x;
+        UNROLL
+        for (int i = 0; i < SPIN_SUMS; i++) sums[i] = dot_step(sums[i], values, w[i], 4);
+    }
+    UNROLL
+    for (int i = 0; i < SPIN_SUMS; i++) w[i] = (vuint)sums[i];
+}
+
+static double spin(Pool *pool) {
+    int tasks = pool_threads(pool) * SPIN_TASKS_PER_THREAD;
+    parallel_for(pool, tasks, spin_task, NULL);
+    return 2.0 * tasks * SPIN_STEPS * SPIN_SUMS * sizeof(vuint);
+}

@@ -1,0 +1,189 @@
+// Weight formats, and the one place where each is unpacked.
+//
+// Layout. A matrix is a run of panels of PANEL_ROWS rows, the last one padded with zeros. A panel is
+// a run of blocks, and holds each row's GGUF block with the rows interleaved: first each 16-bit
+// scale of all the rows, then each 32-bit word of all the rows. So a vector load gives the same
+// field of LANES rows, a lane only ever sums its own row, and the size is that of the file.
+//
+// A quantized value is scale × q + offset, where a group of 16 or 32 values shares the scale and
+// the offset. A format gives `quants`, values 4i to 4i + 3 of the block as the bytes of each lane,
+// and `scales` for group g. To add a format, write those two and add a line to QUANT_FORMATS.
+#pragma once
+
+#include "../vector/vector.h"
+
+// X(name, GGUF id, values in a block, values in a group, bits of q, halves, words, the byte of the
+// GGUF block at which its halves start)
+#define QUANT_FORMATS(X)                                                                           \
+    X(q4_0, 2, 32, 32, 4, 1, 4, 0)                                                                 \
+    X(q4_1, 3, 32, 32, 4, 2, 4, 0)                                                                 \
+    X(q5_0, 6, 32, 32, 5, 1, 5, 0)                                                                 \
+    X(q5_1, 7, 32, 32, 5, 2, 5, 0)                                                                 \
+    X(q8_0, 8, 32, 32, 8, 1, 8, 0)                                                                 \
+    X(q4_k, 12, 256, 32, 4, 2, 35, 0)                                                              \
+    X(q5_k, 13, 256, 32, 5, 2, 43, 0)                                                              \
+    X(q6_k, 14, 256, 16, 6, 1, 52, 208)                                                            \
+    X(iq4_nl, 20, 32, 32, 8, 1, 4, 0)                                                              \
+    X(iq4_xs, 23, 256, 32, 8, 2, 33, 0)
+
+// A float is a block of one value.
+#define FLOAT_FORMATS(X)                                                                           \
+    X(f32, 0, 1, 1, 32, 0, 1, 0)                                                                   \
+    X(f16, 1, 1, 1, 16, 1, 0, 0)                                                                   \
+    X(bf16, 30, 1, 1, 16, 1, 0, 0)
+
+#define AS_ID(name, id, ...) TYPE_##name = id,
+enum { QUANT_FORMATS(AS_ID) FLOAT_FORMATS(AS_ID) TYPE_unpacked = -1 };
+
+// Kernels take a Format as a constant and are always inlined, so each compiles to its own code.
+typedef struct {
+    int type, size, group, bits, halves, words, halves_at;
+} Format;
+
+INLINE Format format_of(int type) {
+#define AS_FORMAT(name, ...)                                                                       \
+    case TYPE_##name: return (Format){__VA_ARGS__};
+    switch (type) { QUANT_FORMATS(AS_FORMAT) FLOAT_FORMATS(AS_FORMAT) }
+    __builtin_unreachable();
+}
+
+// What a GEMM expands a panel to, once for all its tokens: 32 values as bytes, then a float scale
+// and a float offset for each group.
+INLINE Format unpacked(int group, int bits) {
+    return (Format){TYPE_unpacked, 32, group, bits, 0, 8 + 2 * (32 / group), 0};
+}
+
+INLINE bool is_float(Format f) { return f.size == 1; }
+INLINE bool has_offset(Format f) { return f.bits < 8 || BYTE_BIAS; }
+INLINE size_t block_bytes(Format f) { return (2 * f.halves + 4 * f.words) * PANEL_ROWS; }
+
+INLINE uint8_t *panel_at(const Matrix *matrix, Format f, int64_t panel) {
+    return matrix->panels + panel * (matrix->columns / f.size) * block_bytes(f);
+}
+
+// One vector's rows of one block.
+typedef struct {
+    const uint8_t *halves, *words;
+} Block;
+
+INLINE Block block_at(Format f, const uint8_t *block, int vector) {
+    return (Block){block + vector * LANES * 2,
+                   block + f.halves * PANEL_ROWS * 2 + vector * LANES * 4};
+}
+
+INLINE vuint word(Block b, int i) { return (vuint)load(b.words + i * PANEL_ROWS * 4); }
+INLINE vfloat half(Block b, int i) { return load_f16(b.halves + i * PANEL_ROWS * 2); }
+
+typedef struct {
+    vfloat scale, offset;
+} Scales;
+
+INLINE Scales centred(vfloat scale, float centre) { return (Scales){scale, scale * -centre}; }
+
+INLINE vuint each_byte(uint8_t value) { return (vuint){0} + value * 0x01010101u; }
+INLINE vuint nibbles(vuint x, int high) { return x >> 4 * high & each_byte(15); }
+
+// `count` bits of every byte, moved from bit `from` to bit 4.
+INLINE vuint high_bits(vuint x, int from, int count) {
+    return (from < 4 ? x << (4 - from) : x >> (from - 4)) & each_byte(((1 << count) - 1) << 4);
+}
+
+// Four words hold 32 values: the low nibbles, then the high.
+INLINE vuint nibbles_of_32(Block b, int first_word, int i) {
+    return nibbles(word(b, first_word + i % 4), i / 4);
+}
+
+INLINE vuint q4_0_quants(Block b, int i) { return nibbles_of_32(b, 0, i); }
+INLINE Scales q4_0_scales(Block b, int g) { return centred(half(b, 0), 8); }
+
+INLINE vuint q4_1_quants(Block b, int i) { return nibbles_of_32(b, 0, i); }
+INLINE Scales q4_1_scales(Block b, int g) { return (Scales){half(b, 0), half(b, 1)}; }
+
+// The file has value n's fifth bit at bit n. Repacking moves it to bit n / 4 of byte n % 4.
+INLINE uint32_t spread_fifth_bits(uint32_t bits) {
+    uint32_t spread = 0;
+    UNROLL
+    for (int i = 0; i < 8; i++) spread |= ((bits >> 4 * i & 15) * 0x00204081 & 0x01010101) << i;
+    return spread;
+}
+
+INLINE vuint q5_0_quants(Block b, int i) {
+    return nibbles_of_32(b, 1, i) | high_bits(word(b, 0), i, 1);
+}
+INLINE Scales q5_0_scales(Block b, int g) { return centred(half(b, 0), 16); }
+
+INLINE vuint q5_1_quants(Block b, int i) { return q5_0_quants(b, i); }
+INLINE Scales q5_1_scales(Block b, int g) { return q4_1_scales(b, g); }
+
+INLINE vuint q8_0_quants(Block b, int i) { return word(b, i) ^ each_byte(BYTE_BIAS); }
+INLINE Scales q8_0_scales(Block b, int g) { return centred(half(b, 0), BYTE_BIAS); }
+
+// Eight words hold two groups: the low nibbles, then the high.
+INLINE vuint nibbles_of_256(Block b, int first_word, int i) {
+    return nibbles(word(b, first_word + i / 16 * 8 + i % 8), i / 8 % 2);
+}
+
+// Words 0 and 1 hold the 6-bit scales and minimums of groups 0 to 3, a byte each. Those of groups
+// 4 to 7 have their low bits in word 2, and their high bits in what words 0 and 1 leave over.
+INLINE vfloat six_bits(Block b, int is_minimum, int g) {
+    vuint bytes = word(b, is_minimum);
+    if (g >= 4) bytes = nibbles(word(b, 2), is_minimum) | high_bits(bytes, 6, 2);
+    return to_floats((vint)(bytes >> g % 4 * 8 & 63));
+}
+
+INLINE vuint q4_k_quants(Block b, int i) { return nibbles_of_256(b, 3, i); }
+INLINE Scales q4_k_scales(Block b, int g) {
+    return (Scales){half(b, 0) * six_bits(b, 0, g), -half(b, 1) * six_bits(b, 1, g)};
+}
+
+INLINE vuint q5_k_quants(Block b, int i) {
+    return nibbles_of_256(b, 11, i) | high_bits(word(b, 3 + i % 8), i / 8, 1);
+}
+INLINE Scales q5_k_scales(Block b, int g) { return q4_k_scales(b, g); }
+
+// Each half of the block has 16 words of nibbles and 8 words of 2-bit tops.
+INLINE vuint q6_k_quants(Block b, int i) {
+    int side = i / 32, quarter = i / 8 % 4;
+    return nibbles(word(b, side * 16 + i % 16), quarter / 2) |
+           high_bits(word(b, 32 + side * 8 + i % 8), 2 * quarter, 2);
+}
+INLINE Scales q6_k_scales(Block b, int g) {
+    vint signed_byte = (vint)(word(b, 48 + g / 4) << (24 - g % 4 * 8)) >> 24;
+    return centred(half(b, 0) * to_floats(signed_byte), 32);
+}
+
+INLINE vuint iq4_levels(vuint indices) {
+    static const int8_t levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                      1,    13,   25,  38,  53,  69,  89,  113};
+    return lookup_bytes(levels, indices) ^ each_byte(BYTE_BIAS);
+}
+
+INLINE vuint iq4_nl_quants(Block b, int i) { return iq4_levels(nibbles_of_32(b, 0, i)); }
+INLINE Scales iq4_nl_scales(Block b, int g) { return q8_0_scales(b, g); }
+
+INLINE vuint iq4_xs_quants(Block b, int i) {
+    return iq4_levels(nibbles_of_32(b, 1 + i / 8 * 4, i % 8));
+}
+INLINE Scales iq4_xs_scales(Block b, int g) {
+    vuint low = word(b, 0) >> 4 * g & 15, high = load_halves(b.halves + PANEL_ROWS * 2) >> 2 * g & 3;
+    return centred(half(b, 0) * to_floats((vint)(low | high << 4) - 32), BYTE_BIAS);
+}
+
+INLINE vuint quants(Format f, Block b, int i) {
+#define AS_QUANTS(name, ...)                                                                       \
+    case TYPE_##name: return name##_quants(b, i);
+    switch (f.type) { QUANT_FORMATS(AS_QUANTS) }
+    return word(b, i);
+}
+
+INLINE Scales scales(Format f, Block b, int g) {
+#define AS_SCALES(name, ...)                                                                       \
+    case TYPE_##name: return name##_scales(b, g);
+    switch (f.type) { QUANT_FORMATS(AS_SCALES) }
+    return (Scales){(vfloat)word(b, 8 + 2 * g), (vfloat)word(b, 9 + 2 * g)};
+}
+
+INLINE vfloat float_value(Format f, Block b) {
+    if (f.type == TYPE_f32) return (vfloat)word(b, 0);
+    return f.type == TYPE_f16 ? half(b, 0) : (vfloat)(load_halves(b.halves) << 16);
+}

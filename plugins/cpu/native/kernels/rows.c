@@ -1,0 +1,110 @@
+// Ops on dense f32 rows. A task is one row.
+#include "../vector/vector.h"
+
+static bool all_below(const int32_t *indices, int count, int64_t limit) {
+    for (int i = 0; i < count; i++)
+        if (indices[i] < 0 || indices[i] >= limit) return false;
+    return true;
+}
+
+static void rms_norm(const float *x, const float *weight, float eps, int count, float *y) {
+    vfloat squares = {0};
+    for (int i = 0; i < count; i += LANES) {
+        vfloat values = load_some(x + i, count - i);
+        squares = vfma(values, values, squares);
+    }
+    float scale = 1 / sqrtf(sum_lanes(squares) / count + eps);
+    for (int i = 0; i < count; i++) y[i] = x[i] * scale * weight[i];
+}
+
+static void norm_row(const void *context, int64_t row, int thread) {
+    const Norm *op = context;
+    for (int64_t i = row * op->width; i < (row + 1) * op->width; i += op->run)
+        rms_norm(op->x + i, op->weight, op->eps, op->run, op->y + i);
+}
+
+static bool norm(Pool *pool, const void *arguments) {
+    parallel_for(pool, *((const Norm *)arguments)->rows, norm_row, arguments);
+    return true;
+}
+
+static void add_row(const void *context, int64_t row, int thread) {
+    const Binary *op = context;
+    const float *a = op->a + row * op->width, *b = op->b + row * op->b_stride;
+    float *y = op->y + row * op->width;
+    for (int i = 0, width = op->width; i < width; i++) y[i] = a[i] + b[i];
+}
+
+static bool add(Pool *pool, const void *arguments) {
+    parallel_for(pool, *((const Binary *)arguments)->rows, add_row, arguments);
+    return true;
+}
+
+static void glu_row(const void *context, int64_t row, int thread) {
+    const Binary *op = context;
+    for (int64_t i = row * op->width, end = i + op->width; i < end; i += LANES) {
+        vfloat gate = load_some(op->a + i, end - i), up = load_some(op->b + i, end - i);
+        store_some(op->y + i, vsilu(gate) * up, end - i);
+    }
+}
+
+static bool glu(Pool *pool, const void *arguments) {
+    parallel_for(pool, *((const Binary *)arguments)->rows, glu_row, arguments);
+    return true;
+}
+
+static bool gather(Pool *pool, const void *arguments) {
+    const Gather *op = arguments;
+    if (!all_below(op->ids, *op->rows, *op->x_rows)) return false;
+    size_t width = op->width;
+    for (int row = 0; row < *op->rows; row++)
+        memcpy(op->y + row * width, op->x + op->ids[row] * width, width * sizeof(float));
+    return true;
+}
+
+// Insertion: once the list has settled, almost every value fails the first comparison.
+static void top_k_row(const void *context, int64_t row, int thread) {
+    const Reduction *op = context;
+    const float *x = op->x + row * op->width;
+    float *values = op->y + row * op->k, smallest = 0;
+    int32_t *ids = op->ids + row * op->k;
+    for (int id = 0, k = op->k, width = op->width; id < width; id++) {
+        if (id >= k && !(x[id] > smallest)) continue;
+        int place = MIN(id, k - 1);
+        for (; place > 0 && x[id] > values[place - 1]; place--) {
+            values[place] = values[place - 1];
+            ids[place] = ids[place - 1];
+        }
+        values[place] = x[id];
+        ids[place] = id;
+        smallest = values[MIN(id, k - 1)];
+    }
+}
+
+static bool top_k(Pool *pool, const void *arguments) {
+    parallel_for(pool, *((const Reduction *)arguments)->rows, top_k_row, arguments);
+    return true;
+}
+
+// A row's last values, with -∞ in the lanes past its end.
+INLINE vfloat load_logits(const float *x, int count) {
+    vfloat values = load_some(x, count);
+    for (int lane = count; lane < LANES; lane++) values[lane] = -INFINITY;
+    return values;
+}
+
+static void log_sum_exp_row(const void *context, int64_t row, int thread) {
+    const Reduction *op = context;
+    const float *x = op->x + row * op->width;
+    int width = op->width;
+    vfloat peaks = vsplat(-INFINITY), sums = {0};
+    for (int i = 0; i < width; i += LANES) peaks = vmax(peaks, load_logits(x + i, width - i));
+    float peak = max_lanes(peaks);
+    for (int i = 0; i < width; i += LANES) sums += vexp(load_logits(x + i, width - i) - peak);
+    op->y[row] = peak + logf(sum_lanes(sums));
+}
+
+static bool log_sum_exp(Pool *pool, const void *arguments) {
+    parallel_for(pool, *((const Reduction *)arguments)->rows, log_sum_exp_row, arguments);
+    return true;
+}

@@ -1,0 +1,57 @@
+// Into the panel layout of formats.h, and one row back out of it. A task is one token's row.
+#include "formats.h"
+
+INLINE void repack_as(Format f, const Matrix *matrix, const uint8_t *rows, int first, int count) {
+    size_t blocks = matrix->columns / f.size, stored = block_bytes(f) / PANEL_ROWS;
+    int words_at = f.halves_at ? 0 : 2 * f.halves;
+    for (int top = 0; top < count; top += PANEL_ROWS) {
+        uint8_t *to = panel_at(matrix, f, (first + top) / PANEL_ROWS);
+        int height = MIN(count - top, PANEL_ROWS);
+        for (size_t block = 0; block < blocks; block++, to += block_bytes(f))
+            for (int row = 0; row < height; row++) {
+                const uint8_t *from = rows + ((top + row) * blocks + block) * stored;
+                for (int i = 0; i < f.halves; i++)
+                    memcpy(to + (i * PANEL_ROWS + row) * 2, from + f.halves_at + 2 * i, 2);
+                for (int i = 0; i < f.words; i++) {
+                    uint32_t bits;
+                    memcpy(&bits, from + words_at + 4 * i, 4);
+                    if (i == 0 && (f.type == TYPE_q5_0 || f.type == TYPE_q5_1))
+                        bits = spread_fifth_bits(bits);
+                    memcpy(to + f.halves * PANEL_ROWS * 2 + (i * PANEL_ROWS + row) * 4, &bits, 4);
+                }
+            }
+    }
+}
+
+static void repack(const Matrix *matrix, const uint8_t *rows, int32_t first, int32_t count) {
+#define AS_REPACK(name, id, ...)                                                                   \
+    case id: repack_as(format_of(id), matrix, rows, first, count); break;
+    switch (matrix->type) { QUANT_FORMATS(AS_REPACK) FLOAT_FORMATS(AS_REPACK) }
+}
+
+static void lookup_row(const void *context, int64_t token, int thread) {
+    const Lookup *op = context;
+    Format f = format_of(op->table.type);
+    int id = op->ids[token], vector = id % PANEL_ROWS / LANES, lane = id % LANES;
+    const uint8_t *block = panel_at(&op->table, f, id / PANEL_ROWS);
+    float *y = op->y + token * op->table.columns, *end = y + op->table.columns;
+    for (; y < end; block += block_bytes(f)) {
+        Block b = block_at(f, block, vector);
+        if (is_float(f)) *y++ = float_value(f, b)[lane];
+        for (int i = 0; i < f.size / 4; i++) {
+            Scales s = scales(f, b, i * 4 / f.group);
+            uint32_t bytes = quants(f, b, i)[lane];
+            for (int byte = 0; byte < 4; byte++, bytes >>= 8) {
+                int q = BYTE_BIAS ? (uint8_t)bytes : (int8_t)bytes;
+                *y++ = s.scale[lane] * q + (has_offset(f) ? s.offset[lane] : 0);
+            }
+        }
+    }
+}
+
+static bool lookup(Pool *pool, const void *arguments) {
+    const Lookup *op = arguments;
+    if (!all_below(op->ids, *op->rows, op->table.rows)) return false;
+    parallel_for(pool, *op->rows, lookup_row, op);
+    return true;
+}

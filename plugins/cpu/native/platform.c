@@ -1,0 +1,302 @@
+// All that is particular to Linux, macOS and Windows.
+#define _GNU_SOURCE
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#ifdef _WIN32
+#include <windows.h>
+#else
+#include <pthread.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+#endif
+#if defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
+#endif
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+#undef MIN
+#undef MAX
+#include "platform.h"
+
+// Threads and time
+
+struct Thread {
+    void (*body)(void *);
+    void *argument;
+#ifdef _WIN32
+    HANDLE handle;
+#else
+    pthread_t handle;
+#endif
+};
+
+#ifdef _WIN32
+struct Bell {
+    SRWLOCK lock;
+    CONDITION_VARIABLE rung;
+};
+
+static DWORD WINAPI enter(void *thread) {
+    ((Thread *)thread)->body(((Thread *)thread)->argument);
+    return 0;
+}
+
+static bool spawn(Thread *thread) {
+    thread->handle = CreateThread(NULL, 0, enter, thread, 0, NULL);
+    return thread->handle != NULL;
+}
+
+void thread_join(Thread *thread) {
+    WaitForSingleObject(thread->handle, INFINITE);
+    CloseHandle(thread->handle);
+    free(thread);
+}
+
+void thread_yield(void) { SwitchToThread(); }
+
+double seconds_now(void) {
+    LARGE_INTEGER count, frequency;
+    QueryPerformanceCounter(&count);
+    QueryPerformanceFrequency(&frequency);
+    return (double)count.QuadPart / frequency.QuadPart;
+}
+
+Bell *bell_create(void) { return calloc(1, sizeof(Bell)); }
+
+void bell_wait(Bell *bell, bool (*condition)(void *), void *argument) {
+    AcquireSRWLockExclusive(&bell->lock);
+    while (!condition(argument)) SleepConditionVariableSRW(&bell->rung, &bell->lock, INFINITE, 0);
+    ReleaseSRWLockExclusive(&bell->lock);
+}
+
+void bell_ring(Bell *bell) {
+    AcquireSRWLockExclusive(&bell->lock);
+    WakeAllConditionVariable(&bell->rung);
+    ReleaseSRWLockExclusive(&bell->lock);
+}
+#else
+struct Bell {
+    pthread_mutex_t lock;
+    pthread_cond_t rung;
+};
+
+static void *enter(void *thread) {
+    ((Thread *)thread)->body(((Thread *)thread)->argument);
+    return NULL;
+}
+
+static bool spawn(Thread *thread) { return !pthread_create(&thread->handle, NULL, enter, thread); }
+
+void thread_join(Thread *thread) {
+    pthread_join(thread->handle, NULL);
+    free(thread);
+}
+
+void thread_yield(void) { sched_yield(); }
+
+double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
+Bell *bell_create(void) {
+    Bell *bell = malloc(sizeof *bell);
+    if (bell) *bell = (Bell){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+    return bell;
+}
+
+void bell_wait(Bell *bell, bool (*condition)(void *), void *argument) {
+    pthread_mutex_lock(&bell->lock);
+    while (!condition(argument)) pthread_cond_wait(&bell->rung, &bell->lock);
+    pthread_mutex_unlock(&bell->lock);
+}
+
+void bell_ring(Bell *bell) {
+    pthread_mutex_lock(&bell->lock);
+    pthread_cond_broadcast(&bell->rung);
+    pthread_mutex_unlock(&bell->lock);
+}
+#endif
+
+Thread *thread_start(void (*body)(void *), void *argument) {
+    Thread *thread = malloc(sizeof *thread);
+    if (thread) *thread = (Thread){.body = body, .argument = argument};
+    if (thread && spawn(thread)) return thread;
+    free(thread);
+    return NULL;
+}
+
+void bell_destroy(Bell *bell) { free(bell); }
+
+// Memory
+
+#if defined(GGPLUG_SANITIZE)
+// AddressSanitizer guards the ends of heap blocks, and not those of mappings.
+uint8_t *ggplug_allocate(size_t bytes, bool dense) {
+    void *memory;
+    return posix_memalign(&memory, CACHE_LINE, bytes) ? NULL : memset(memory, 0, bytes);
+}
+
+void ggplug_free(uint8_t *memory, size_t bytes) { free(memory); }
+#elif defined(_WIN32)
+uint8_t *ggplug_allocate(size_t bytes, bool dense) {
+    return VirtualAlloc(NULL, bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
+}
+
+void ggplug_free(uint8_t *memory, size_t bytes) { VirtualFree(memory, 0, MEM_RELEASE); }
+#else
+uint8_t *ggplug_allocate(size_t bytes, bool dense) {
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return NULL;
+#ifdef MADV_HUGEPAGE
+    madvise(memory, bytes, dense ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+#endif
+    return memory;
+}
+
+void ggplug_free(uint8_t *memory, size_t bytes) { munmap(memory, bytes); }
+#endif
+
+// Cores
+
+#if defined(__linux__)
+enum { PATH_BYTES = 4096 };
+
+// The first two numbers of a file, or fewer: returns how many.
+static int read_numbers(const char *folder, const char *name, long numbers[2]) {
+    char path[2 * PATH_BYTES];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    FILE *file = fopen(path, "r");
+    if (!file) return 0;
+    int count = fscanf(file, "%ld %ld", &numbers[0], &numbers[1]);
+    fclose(file);
+    return count;
+}
+
+// The tightest quota from a control group up to its mount, in whole cores. Rounding up would make
+// spinning threads use up the quota and stall.
+static long quota_cores(const char *root, const char *mount, const char *group, long cores) {
+    char folder[PATH_BYTES];
+    int top = snprintf(folder, sizeof folder, "%s%s", root, mount);
+    snprintf(folder, sizeof folder, "%s%s%s/", root, mount, group);
+    for (char *end; (end = strrchr(folder, '/')) && end - folder >= top;) {
+        *end = 0;
+        long limit[3];
+        bool found = read_numbers(folder, "cpu.max", limit) == 2 ||
+                     (read_numbers(folder, "cpu.cfs_quota_us", limit) == 1 &&
+                      read_numbers(folder, "cpu.cfs_period_us", limit + 1) == 1);
+        if (found && limit[0] > 0 && limit[1] > 0) cores = MIN(cores, limit[0] / limit[1]);
+    }
+    return cores;
+}
+
+static long physical_cores(const char *root) {
+    cpu_set_t allowed, cores;
+    if (sched_getaffinity(0, sizeof allowed, &allowed)) return sysconf(_SC_NPROCESSORS_ONLN);
+    CPU_ZERO(&cores);
+    for (long cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+        if (!CPU_ISSET(cpu, &allowed)) continue;
+        char folder[PATH_BYTES];
+        snprintf(folder, sizeof folder, "%s/sys/devices/system/cpu/cpu%ld/topology", root, cpu);
+        long siblings[2] = {cpu};
+        read_numbers(folder, "thread_siblings_list", siblings);
+        CPU_SET(siblings[0], &cores);
+    }
+    return CPU_COUNT(&cores);
+}
+
+int32_t ggplug_usable_cores(const char *root) {
+    long cores = physical_cores(root);
+    char line[PATH_BYTES];
+    snprintf(line, sizeof line, "%s/proc/self/cgroup", root);
+    FILE *groups = fopen(line, "r");
+    // A line is "0::GROUP" in version 2, and "N:cpu,cpuacct:GROUP" in version 1.
+    while (groups && fgets(line, sizeof line, groups)) {
+        line[strcspn(line, "\n")] = 0;
+        char *group = strchr(line, '/');
+        if (group && strstr(line, "::/")) cores = quota_cores(root, "/sys/fs/cgroup", group, cores);
+        if (group && (strstr(line, ":cpu,") || strstr(line, "cpu:/")))
+            cores = quota_cores(root, "/sys/fs/cgroup/cpu", group, cores);
+    }
+    if (groups) fclose(groups);
+    return MAX(cores, 1);
+}
+#elif defined(__APPLE__)
+static int32_t system_number(const char *name) {
+    int32_t value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, NULL, 0) ? 0 : value;
+}
+
+int32_t ggplug_usable_cores(const char *root) {
+    int32_t fast = system_number("hw.perflevel0.physicalcpu");
+    return fast ? fast : MAX(system_number("hw.physicalcpu"), 1);
+}
+#elif defined(_WIN32)
+int32_t ggplug_usable_cores(const char *root) {
+    SYSTEM_LOGICAL_PROCESSOR_INFORMATION entries[512];
+    DWORD bytes = sizeof entries;
+    DWORD_PTR allowed, all;
+    int32_t cores = 0;
+    if (GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all) &&
+        GetLogicalProcessorInformation(entries, &bytes))
+        for (size_t i = 0; i < bytes / sizeof *entries; i++)
+            cores += entries[i].Relationship == RelationProcessorCore &&
+                     (entries[i].ProcessorMask & allowed);
+    return MAX(cores, 1);
+}
+#else
+int32_t ggplug_usable_cores(const char *root) { return MAX(sysconf(_SC_NPROCESSORS_ONLN), 1); }
+#endif
+
+// The processor
+
+#if defined(__x86_64__)
+void cpu_relax(void) { __builtin_ia32_pause(); }
+
+// Whether the processor has all these bits of leaf 7, and the system saves these registers.
+static bool x86_has(unsigned leaf7_b, unsigned leaf7_c, unsigned saved_registers) {
+    const unsigned basics = bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C;
+    unsigned a, b, c, d;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || (c & basics) != basics) return false;
+    __asm__("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+    if ((a & saved_registers) != saved_registers) return false;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & leaf7_b) == leaf7_b &&
+           (c & leaf7_c) == leaf7_c;
+}
+
+bool cpu_has_avx2(void) { return x86_has(bit_AVX2, 0, 0x06); }
+
+bool cpu_has_avx512_vnni(void) {
+#ifdef GGPLUG_SIMDE
+    return cpu_has_avx2();
+#else
+    return x86_has(bit_AVX512F | bit_AVX512BW | bit_AVX512VL | bit_AVX512DQ, bit_AVX512VNNI, 0xe6);
+#endif
+}
+#elif defined(__aarch64__)
+void cpu_relax(void) { __asm__ volatile("yield"); }
+
+bool cpu_has_neon_dot(void) {
+#if defined(__linux__)
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__)
+    return true;
+#elif defined(_WIN32)
+    return IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE);
+#else
+    return false;
+#endif
+}
+#else
+void cpu_relax(void) {}
+#endif

@@ -1,0 +1,20 @@
+// Chooses an instruction set and walks a plan. Compiled for the baseline processor.
+#include "platform.h"
+
+extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;
+
+const Kernels *ggplug_kernels(int32_t rank) {
+#if defined(__x86_64__)
+    if (cpu_has_avx512_vnni() && rank-- == 0) return &avx512_kernels;
+    if (cpu_has_avx2() && rank-- == 0) return &avx2_kernels;
+#elif defined(__aarch64__)
+    if (cpu_has_neon_dot() && rank-- == 0) return &neon_kernels;
+#endif
+    return rank == 0 ? &portable_kernels : NULL;
+}
+
+int32_t ggplug_run(Pool *pool, const Step *steps, int32_t count) {
+    for (int32_t i = 0; i < count; i++)
+        if (!steps[i].kernel(pool, steps[i].arguments)) return i;
+    return -1;
+}

@@ -1,0 +1,36 @@
+// AVX2 with FMA and F16C. Tiles are sized for 16 registers, and were measured on Zen 3.
+#include <immintrin.h>
+
+DECLARE_VECTORS(32);
+enum { PANEL_VECTORS = 2, INT_TOKENS = 4, FLOAT_TOKENS = 6, BYTE_BIAS = 0 };
+
+INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vfloat vmax(vfloat a, vfloat b) { return _mm256_max_ps(a, b); }
+INLINE __m128i load_128(const void *p) { return _mm_loadu_si128((const __m128i *)p); }
+INLINE vuint load_halves(const uint8_t *p) { return (vuint)_mm256_cvtepu16_epi32(load_128(p)); }
+INLINE vfloat load_f16(const uint8_t *p) { return _mm256_cvtph_ps(load_128(p)); }
+
+INLINE vuint lookup_bytes(const int8_t table[16], vuint indices) {
+    __m256i both_halves = _mm256_broadcastsi128_si256(load_128(table));
+    return (vuint)_mm256_shuffle_epi8(both_halves, (__m256i)indices);
+}
+
+INLINE __m256i widen(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
+
+// Narrow weights sum in 16 bits for as long as that is safe. Full bytes would saturate at once, so
+// their signs move over to the activations, and each step is widened.
+INLINE vint dot_step(vint sum, vuint w, vuint x, int bits) {
+    __m256i weights = (__m256i)w, values = (__m256i)x;
+    if (bits < 8) {
+        sum = (vint)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16(weights, values));
+    } else {
+        __m256i sizes = _mm256_abs_epi8(weights);
+        sum += (vint)widen(_mm256_maddubs_epi16(sizes, _mm256_sign_epi8(values, weights)));
+    }
+    // Without this, compilers reorder the sums into a tree, and spill.
+    __asm__("" : "+x"(sum));
+    return sum;
+}
+
+INLINE int dot_run(int bits) { return bits < 8 ? 8 >> (bits - 4) : 8; }
+INLINE vint dot_finish(vint sum, int bits) { return bits < 8 ? (vint)widen((__m256i)sum) : sum; }

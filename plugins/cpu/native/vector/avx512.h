@@ -1,0 +1,33 @@
+// AVX-512 with VNNI. Tiles are sized for 32 registers.
+#ifdef GGPLUG_SIMDE
+#include "avx512_simde.h"
+#else
+#include <immintrin.h>
+#endif
+
+DECLARE_VECTORS(64);
+enum { PANEL_VECTORS = 2, INT_TOKENS = 6, FLOAT_TOKENS = 8, BYTE_BIAS = 128 };
+
+INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vfloat vmax(vfloat a, vfloat b) { return _mm512_max_ps(a, b); }
+INLINE __m256i load_256(const void *p) { return _mm256_loadu_si256((const __m256i *)p); }
+INLINE vuint load_halves(const uint8_t *p) { return (vuint)_mm512_cvtepu16_epi32(load_256(p)); }
+INLINE vfloat load_f16(const uint8_t *p) { return _mm512_cvtph_ps(load_256(p)); }
+
+INLINE vuint lookup_bytes(const int8_t table[16], vuint indices) {
+    __m512i all_quarters = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)table));
+    return (vuint)_mm512_shuffle_epi8(all_quarters, (__m512i)indices);
+}
+
+INLINE vint dot_step(vint sum, vuint w, vuint x, int bits) {
+#if defined(__clang__) || defined(GGPLUG_SIMDE)
+    return (vint)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
+#else
+    // With the intrinsic, GCC copies the sum around every instruction, which halves the rate.
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
+#endif
+}
+
+INLINE int dot_run(int bits) { return 8; }
+INLINE vint dot_finish(vint sum, int bits) { return sum; }

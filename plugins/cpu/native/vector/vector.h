@@ -1,0 +1,125 @@
+// The vector layer. Arithmetic, shifts and comparisons are the compiler's own vector operators.
+// An instruction set's header adds its tuning numbers and the few operations that have none:
+//
+//   LANES           32-bit lanes in a vector
+//   PANEL_VECTORS   vectors across a register tile; a panel has that many × LANES rows
+//   INT_TOKENS      tokens down a register tile of integer dot products
+//   FLOAT_TOKENS    the same for floats
+//   BYTE_BIAS       what dot_step needs added to a signed 8-bit weight
+//
+//   vfma(a, b, c)              a × b + c
+//   vmax(a, b)                 either one, if one is NaN
+//   load_halves(p)             LANES 16-bit integers, widened
+//   load_f16(p)                LANES half floats, widened
+//   lookup_bytes(table, i)     table[i] for every byte of i, each below 16
+//   dot_step(sum, w, x, bits)  adds the four products of each lane's bytes, for signed x and for w
+//                              of that many bits, unsigned if they are under 8
+//   dot_run(bits)              how many steps a sum can take, starting from 0
+//   dot_finish(sum, bits)      that sum as an int32 per lane
+#pragma once
+
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+#include "../pool.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline))
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
+
+#define DECLARE_VECTORS(bytes)                                                                     \
+    typedef float vfloat __attribute__((vector_size(bytes)));                                      \
+    typedef int32_t vint __attribute__((vector_size(bytes)));                                      \
+    typedef uint32_t vuint __attribute__((vector_size(bytes)));                                    \
+    typedef uint16_t vhalves __attribute__((vector_size(bytes / 2)));                              \
+    enum { LANES = bytes / 4 }
+
+#include ISA_HEADER
+
+enum { PANEL_ROWS = PANEL_VECTORS * LANES };
+
+// Subtracting zero keeps every value, -0 too, so this compiles to a plain broadcast.
+INLINE vfloat vsplat(float x) { return x - (vfloat){0}; }
+INLINE vfloat to_floats(vint x) { return __builtin_convertvector(x, vfloat); }
+
+INLINE vfloat vselect(vint mask, vfloat yes, vfloat no) {
+    return (vfloat)((mask & (vint)yes) | (~mask & (vint)no));
+}
+
+// Loads the first `count` lanes, or all if there are fewer, and makes the rest zero.
+INLINE vfloat load_some(const float *p, int64_t count) {
+    vfloat x = {0};
+    count >= LANES ? memcpy(&x, p, sizeof x) : memcpy(&x, p, count * sizeof *p);
+    return x;
+}
+
+INLINE void store_some(float *p, vfloat x, int64_t count) {
+    count >= LANES ? memcpy(p, &x, sizeof x) : memcpy(p, &x, count * sizeof *p);
+}
+
+INLINE vfloat load(const void *p) { return load_some(p, LANES); }
+INLINE void store(void *p, vfloat x) { store_some(p, x, LANES); }
+
+INLINE float sum_lanes(vfloat x) {
+    float sum = x[0];
+    for (int i = 1; i < LANES; i++) sum += x[i];
+    return sum;
+}
+
+INLINE float max_lanes(vfloat x) {
+    float largest = x[0];
+    for (int i = 1; i < LANES; i++) largest = MAX(largest, x[i]);
+    return largest;
+}
+
+// Adding this to a small float rounds it to an integer, which the low bits then hold.
+static const float ROUNDER = 0x1.8p23f;
+
+// exp(x) for x ≤ 0, to 2e-7. Gives exactly 0 far below, and NaN for NaN.
+INLINE vfloat vexp(vfloat x) {
+    const float ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f, log2e = 0x1.715476p0f;
+    vfloat rounded = vfma(x, vsplat(log2e), vsplat(ROUNDER)), n = rounded - ROUNDER;
+    vfloat r = vfma(n, vsplat(-ln2_low), vfma(n, vsplat(-ln2_high), x));
+    const float taylor[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+    vfloat series = vsplat(1.f / 720);
+    UNROLL
+    for (int i = 0; i < 6; i++) series = vfma(series, r, vsplat(taylor[i]));
+    vfloat power = (vfloat)(((vuint)rounded + 127) << 23);
+    return vselect(x < -80.f, vsplat(0), series * power);
+}
+
+INLINE vfloat vsilu(vfloat x) {
+    vfloat decay = vexp((vfloat)((vuint)x | 0x80000000u));
+    return vselect(x < 0.f, x * decay, x) / (1 + decay);
+}
+
+// Rounds to half floats, to nearest even.
+INLINE vhalves to_f16(vfloat x) {
+    vint size = (vint)x & 0x7fffffff;
+    vuint normal = ((vuint)size - (112 << 23) + 0xfff + ((vuint)size >> 13 & 1)) >> 13;
+    vuint subnormal = (vuint)((vfloat)size + 0.5f) - (vuint)vsplat(0.5f);
+    vint too_large = 0x7c00 | ((size > 0x7f800000) & 0x200);
+    vfloat bits = vselect(size < 113 << 23, (vfloat)subnormal, (vfloat)normal);
+    bits = vselect(size >= 143 << 23, (vfloat)too_large, bits);
+    return __builtin_convertvector((vuint)bits | ((vuint)x >> 16 & 0x8000), vhalves);
+}
+
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Expands to `case 1: CALL(1)` and so on up to `most`, so that each count gets unrolled code.
+#define SWITCH_COUNT(count, most, CALL)                                                            \
+    switch (count) {                                                                               \
+        COUNT_CASE(1, most, CALL) COUNT_CASE(2, most, CALL) COUNT_CASE(3, most, CALL);             \
+        COUNT_CASE(4, most, CALL) COUNT_CASE(5, most, CALL) COUNT_CASE(6, most, CALL);             \
+        COUNT_CASE(7, most, CALL) COUNT_CASE(8, most, CALL);                                       \
+    }
+#define COUNT_CASE(n, most, CALL)                                                                  \
+    case n:                                                                                        \
+        if (n <= most) CALL(MIN(n, most));                                                         \
+        break;

@@ -1,0 +1,196 @@
+"""The CPU as a device. A run is one native call, made on the caller's thread without the GIL."""
+
+import os
+import time
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ggplug.backend import (
+    Bindings,
+    Device,
+    DeviceError,
+    Executable,
+    Finished,
+    InputError,
+    Part,
+    Pending,
+    Precision,
+    Scratch,
+    Support,
+    Ticket,
+    WeightSet,
+)
+from ggplug.graph import Array, Counts, DType, KVCache, Node, Tensor, Weight
+from ggplug_cpu._lowering import LINEAR_OPS, OPS, Lowering, cache_struct, workspace_bytes
+from ggplug_cpu._native import Block, ffi, lib
+from ggplug_cpu._weights import ALIGNMENT, MATRIX_TYPES, Weights, lay_out
+
+CACHE_TYPES = (DType.F16, DType.F32)
+# Kernels count rows, columns and positions in 32 bits, with room to round up.
+MAX_SIZE = 2**30
+# Larger than any processor's caches.
+SWEEP_BYTES = 1 << 30
+CEILING_ROUNDS = 5
+
+
+@dataclass(eq=False)
+class _Held:
+    blocks: list[Block] = field(default_factory=list)
+    value: Any = None
+
+
+class CpuDevice(Device):
+    ops = OPS
+    alignment = ALIGNMENT
+
+    def __init__(self, kernels: Any, threads: int) -> None:
+        self._kernels = kernels
+        self._threads = threads
+        self._held: set[_Held] = set()
+        self._pool = ffi.NULL
+        self._pool_process = 0
+
+    def supports(self, node: Node) -> Support:
+        op = node.op
+        weights = op.operands(Weight)
+        sizes = [size for it in weights for size in it.shape]
+        sizes += [it.width for it in op.operands(Tensor)]
+        for weight in weights:
+            if weight.dtype not in MATRIX_TYPES:
+                return Support.no(f"it has no {weight.dtype.name} weights")
+        for cache in op.operands(KVCache):
+            for dtype in (cache.key_type, cache.value_type):
+                if dtype not in CACHE_TYPES:
+                    return Support.no(f"it has no {dtype.name} cache")
+            if cache.page_size != self._kernels.page_size:
+                return Support.no(f"its pages hold {self._kernels.page_size} positions")
+            tables = [it.width for it in op.operands(Tensor) if it.dtype is DType.I32]
+            sizes += [pages * cache.page_size for pages in (cache.pages, *tables)]
+            sizes += [cache.heads * size for size in (cache.key_size, cache.value_size)]
+        if max(sizes) > MAX_SIZE:
+            return Support.no(f"its sizes stop at {MAX_SIZE:,}")
+        quantized = any(len(it.shape) == 2 and it.dtype.block_size > 1 for it in weights)
+        rounds = quantized and isinstance(op, LINEAR_OPS)
+        return Support.yes(Precision.INT8 if rounds else Precision.F32)
+
+    def workspace(self, node: Node, capacity: Counts) -> int:
+        return workspace_bytes(node, capacity, self._kernels, self._threads)
+
+    def footprint(self, thing: WeightSet | KVCache | Scratch | Part) -> int:
+        if isinstance(thing, WeightSet):
+            return lay_out(thing.uses, self._kernels)[1]
+        if isinstance(thing, KVCache):
+            return thing.pages * int(self._kernels.page_bytes(cache_struct(thing)))
+        return sum(thing.arenas) if isinstance(thing, Scratch) else 0
+
+    def load(self, weights: WeightSet) -> Any:
+        offsets, nbytes = lay_out(weights.uses, self._kernels)
+        with ExitStack() as undo:
+            held = self._hold([nbytes], dense=True)
+            undo.callback(self.free, held)
+            held.value = Weights(held.blocks[0], offsets)
+            held.value.fill(self._kernels, self._threads)
+            undo.pop_all()
+        return held
+
+    def allocate(self, spec: KVCache | Scratch) -> Any:
+        sizes = spec.arenas if isinstance(spec, Scratch) else [self.footprint(spec)]
+        return self._hold(sizes, dense=False)
+
+    def compile(self, part: Part, bindings: Bindings) -> Executable:
+        return _Plan(self, part, bindings, Lowering(part, bindings, self._kernels))
+
+    def allocated(self) -> int:
+        return sum(block.nbytes for held in self._held for block in held.blocks)
+
+    def free(self, handle: Any) -> None:
+        if handle in self._held:
+            self._held.remove(handle)
+            for block in handle.blocks:
+                block.close()
+
+    def close(self) -> None:
+        for held in list(self._held):
+            self.free(held)
+        if self._pool_process == os.getpid():
+            lib.ggplug_pool_destroy(self._pool)
+        self._pool_process = 0
+
+    def read_bandwidth(self) -> float:
+        with closing(Block(SWEEP_BYTES, dense=True)) as block:
+            # Untouched pages would all read from the one page of zeros.
+            np.frombuffer(ffi.buffer(block.pointer, SWEEP_BYTES), np.uint8).fill(1)
+
+            def sweep() -> float:
+                self._kernels.sweep(self.pool(), block.pointer, SWEEP_BYTES)
+                return SWEEP_BYTES
+
+            return _best_rate(sweep)
+
+    def int8_rate(self) -> float:
+        """Measures the 8-bit multiplications and additions per second, on registers alone."""
+        return _best_rate(lambda: self._kernels.spin(self.pool()))
+
+    def pool(self) -> Any:
+        """The threads, started at first use, and again after a fork has left them behind."""
+        if self._pool_process != os.getpid():
+            self._pool = lib.ggplug_pool_create(self._threads)
+            if not self._pool:
+                raise DeviceError(f"the system refused to start {self._threads} threads; lower -t")
+            self._pool_process = os.getpid()
+        return self._pool
+
+    def holds(self, handles: Collection[Any]) -> bool:
+        return self._held.issuperset(handles)
+
+    def _hold(self, sizes: Collection[int], *, dense: bool) -> _Held:
+        with ExitStack() as undo:
+            held = _Held([undo.enter_context(closing(Block(it, dense=dense))) for it in sizes])
+            undo.pop_all()
+        self._held.add(held)
+        return held
+
+
+class _Plan(Executable):
+    def __init__(
+        self, device: CpuDevice, part: Part, bindings: Bindings, lowering: Lowering
+    ) -> None:
+        self._device = device
+        self._part = part
+        self._handles = {bindings.weights, bindings.scratch, *bindings.caches.values()}
+        self._lowering = lowering
+        self._arrays = {it: self._view(it) for it in (*part.inputs, *part.outputs)}
+
+    def run(
+        self, inputs: Mapping[Tensor, Array | Pending], live: Counts, wanted: Collection[Tensor]
+    ) -> Ticket:
+        lowering = self._lowering
+        if not self._device.holds(self._handles):
+            raise DeviceError("the memory of this executable has been freed")
+        for extent, capacity in self._part.capacity.items():
+            if not 0 <= live[extent] <= capacity:
+                raise InputError(f"{live[extent]} {extent} do not fit a capacity of {capacity}")
+            lowering.live[extent][0] = live[extent]
+        for tensor in self._part.inputs:
+            self._arrays[tensor][: live[tensor.rows]] = np.asarray(inputs[tensor])
+        refused = lib.ggplug_run(self._device.pool(), lowering.steps, len(lowering.steps))
+        if refused >= 0:
+            raise InputError(f"{lowering.nodes[refused].name} was given an index out of range")
+        return Finished({it: self._arrays[it][: live[it.rows]].copy() for it in wanted})
+
+    def _view(self, tensor: Tensor) -> Array:
+        slot = self._part.slots[tensor]
+        data = ffi.buffer(self._lowering.address(slot), slot.nbytes)
+        return np.ndarray(tensor.shape(self._part.capacity), tensor.numpy_dtype, data)
+
+
+def _best_rate(work: Callable[[], float]) -> float:
+    def rate() -> float:
+        started = time.perf_counter()
+        return work() / (time.perf_counter() - started)
+
+    return max(rate() for _ in range(CEILING_ROUNDS))

@@ -1,0 +1,55 @@
+"""The compiled library, and the choices that it offers. native/api.h documents its calls."""
+
+from itertools import count, takewhile
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from ggplug.backend import InputError, OutOfMemory, host_memory
+from ggplug_cpu._ffi import ffi as ffi
+
+MAX_THREADS = 1024
+
+lib = ffi.dlopen(str(Path(__file__).with_name("libkernels.so")))
+# cffi unloads a library with its last reference, which at exit would be under the pool's threads.
+ffi.dlopen(str(Path(__file__).with_name("libkernels.so")))
+
+
+def instruction_sets() -> dict[str, Any]:
+    """The kernel tables that this processor can run, by name, the best first."""
+    tables = takewhile(bool, map(lib.ggplug_kernels, count()))
+    return {ffi.string(table.name).decode(): table for table in tables}
+
+
+def choose_kernels(isa: str | None) -> tuple[str, Any]:
+    tables = instruction_sets()
+    name = str(isa or next(iter(tables))).lower()
+    if name not in tables:
+        raise InputError(f"this processor runs {', '.join(tables)}, and not {isa!r}")
+    return name, tables[name]
+
+
+def choose_threads(threads: int | None) -> int:
+    """As in llama.cpp, 0 and -1 ask for the default."""
+    if threads in (None, 0, -1):
+        return int(lib.ggplug_usable_cores(b""))
+    if not (isinstance(threads, Integral) and 0 < threads <= MAX_THREADS):
+        raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+    return int(threads)
+
+
+class Block:
+    """Zeroed memory that is freed by `close` alone, since kernels hold bare pointers to it."""
+
+    def __init__(self, nbytes: int, *, dense: bool) -> None:
+        # A system that overcommits would say yes now, and kill the process later.
+        fits = nbytes <= host_memory().total
+        self.pointer = lib.ggplug_allocate(max(nbytes, 1), dense) if fits else ffi.NULL
+        if not self.pointer:
+            raise OutOfMemory(f"the system has no room for {nbytes:,} more bytes")
+        self.nbytes = nbytes
+
+    def close(self) -> None:
+        if self.pointer:
+            lib.ggplug_free(self.pointer, max(self.nbytes, 1))
+            self.pointer = ffi.NULL
