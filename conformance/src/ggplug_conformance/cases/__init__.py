@@ -1,0 +1,38 @@
+"""Every case, in the order in which they run."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from functools import cache
+
+from ggplug.errors import InputError
+from ggplug_conformance.cases import caches, contracts, matrices, models, rows
+from ggplug_conformance.trial import Case, OpCase
+
+TIERS = ("quick", "full")
+
+
+@cache
+def op_cases() -> tuple[OpCase, ...]:
+    found = (*rows.cases(), *matrices.cases(), *caches.cases())
+    return tuple(sorted(found, key=lambda it: it.id.partition("/")[0]))
+
+
+@cache
+def all_cases() -> dict[str, Case | OpCase]:
+    found: tuple[Case | OpCase, ...] = (*op_cases(), *contracts.cases(op_cases()), *models.cases())
+    return {it.id: it for it in found}
+
+
+def select(tier: str, patterns: Sequence[str] = ()) -> list[str]:
+    """The tier's ids that match any pattern. A whole id selects that case alone, in any tier."""
+    cases = all_cases()
+    in_tier = [it.id for it in cases.values() if it.quick or tier == "full"]
+    chosen: set[str] = set()
+    for pattern in map(str.lower, patterns or [""]):
+        found = [it for it in in_tier if fnmatchcase(it, f"*{pattern}*")]
+        if not found and pattern not in cases:
+            raise InputError(
+                f"no case of the {tier} tier matches {pattern!r}; --list shows the ids"
+            )
+        chosen.update([pattern] if pattern in cases else found)
+    return [it for it in cases if it in chosen]

@@ -1,0 +1,284 @@
+"""The interface's promises beyond arithmetic.
+
+They are tried on the quick op cases that the device claims, so a backend with one op is held to
+them too.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ggplug.backend import Finished, Pending, Scratch, Support, WeightSet
+from ggplug.errors import OutOfMemory
+from ggplug.graph import Builder, DType, FileRange, KVCache, Node, Operand, Weight, ops
+from ggplug_conformance.cases.caches import Pages
+from ggplug_conformance.cases.grid import WEIGHT_TYPES
+from ggplug_conformance.draw import Draw, floats, indices
+from ggplug_conformance.rig import Rig, copied
+from ggplug_conformance.scenario import Run, Scenario, Unsupported, graph_of, require
+from ggplug_conformance.trial import Case, Finding, OpCase, Trial
+
+Samples = Sequence[OpCase]
+
+
+def _claimed(trial: Trial, samples: Samples, *, each_type: bool = False) -> list[Scenario]:
+    """The first scenario that the device claims of each op, or of each op and type."""
+    found: dict[tuple[str, ...], Scenario] = {}
+    for sample in samples:
+        key = tuple(sample.id.split("/")[: 1 + each_type])
+        if key not in found and key[0] in trial.device.ops:
+            scenario = sample.build(Draw(trial.rng))
+            if trial.refusal(scenario) is None:
+                found[key] = scenario
+    if not found:
+        raise Unsupported("it claims none of the quick op cases")
+    return list(found.values())
+
+
+def claims(trial: Trial, samples: Samples) -> None:
+    scenarios = (it.build(Draw(trial.rng)) for it in samples)
+    require(any(trial.refusal(it) is None for it in scenarios), "the device claims nothing")
+
+
+def supports(trial: Trial, samples: Samples) -> None:
+    """It answers for any type, with a reason for a refusal, and neither reads nor allocates."""
+    device, before = trial.device, trial.device.allocated()
+    for sample in {it.id.split("/")[0]: it for it in reversed(samples)}.values():
+        (node,) = sample.build(Draw(trial.rng)).subject.nodes
+        for dtype in DType:
+            arguments = node.op.arguments(partial(_retyped, dtype))
+            answer = device.offer(replace(node, op=replace(node.op, **arguments)))
+            asked = f"{node.op.name} in {dtype.name}"
+            require(isinstance(answer, Support), f"the answer for {asked} is {answer!r}")
+            require(answer.refusal != "", f"{asked} is refused without a reason")
+    require(device.allocated() == before, "supports allocated memory")
+
+
+def _retyped(dtype: DType, operand: Operand) -> Operand:
+    if isinstance(operand, KVCache):
+        return replace(operand, key_type=dtype, value_type=dtype)
+    if isinstance(operand, Weight):
+        return replace(operand, dtype=dtype, source=FileRange(os.devnull, 0))
+    return operand
+
+
+def footprint(trial: Trial, samples: Samples) -> None:
+    """Each allocation takes what `footprint` said, runs take nothing, and `free` gives all back."""
+    device = trial.device
+    for scenario in _claimed(trial, samples, each_type=True):
+        name, before = scenario.subject.nodes[0].op.name, device.allocated()
+        with Rig(device, scenario.checked, audit=True) as rig:
+            planned = device.allocated()
+            rig.play()
+            grown = device.allocated() - planned
+            require(not grown, f"running {name} took {grown:,} bytes that were not planned")
+        left = device.allocated() - before
+        require(not left, f"{left:,} bytes are still held after all of {name} was freed")
+
+
+def replay(trial: Trial, samples: Samples) -> None:
+    """An executable reads its inputs afresh, though they come in the same arrays as before."""
+    for scenario in _claimed(trial, samples):
+        runs, observed = [], []
+        with Rig(trial.device, scenario.checked) as rig:
+            for run in scenario.checked:
+                arrays = {it: run.inputs[it].copy() for it in run.inputs}
+                for version in (run, _varied(run)):
+                    for tensor, array in arrays.items():
+                        array[:] = version.inputs[tensor]
+                    runs.append(version)
+                    observed.append(copied(rig.queue(version, arrays).result()))
+        trial.judge(replace(scenario, runs=tuple(runs)), observed)
+
+
+def _varied(run: Run) -> Run:
+    """Other activations, and other indices unless they address a cache, in the same shapes."""
+    inputs = dict(run.inputs)
+    for tensor, array in run.inputs.items():
+        if tensor.dtype is DType.F32:
+            inputs[tensor] = np.roll(array, 1) / -2
+        elif not run.graph.operands(KVCache):
+            inputs[tensor] = array // 2
+    return Run(run.graph, inputs)
+
+
+def tickets(trial: Trial, samples: Samples) -> None:
+    """Queued runs take effect in order, have consumed their inputs, and keep their results."""
+    for scenario in _claimed(trial, samples):
+        runs = tuple(it for run in scenario.checked for it in (run, _varied(run)))
+        with Rig(trial.device, runs) as rig:
+            queued = []
+            for run in runs:
+                arrays = {it: run.inputs[it].copy() for it in run.inputs}
+                queued.append(rig.queue(run, arrays))
+                for array in arrays.values():
+                    array[:] = 0
+            for _ in range(2):
+                observed = [ticket.result() for ticket in reversed(queued)][::-1]
+                trial.judge(replace(scenario, runs=runs), observed)
+
+
+def pending(trial: Trial, samples: Samples) -> None:
+    """An input may be the output of another device's ticket, or of the device's own."""
+    for scenario in _claimed(trial, samples):
+        runs, observed = [], []
+        with Rig(trial.device, scenario.checked) as rig:
+            for run in scenario.checked:
+                foreign = Finished(copied(run.inputs))
+                ticket = rig.queue(run, {it: Pending(foreign, it) for it in run.inputs})
+                own = {
+                    x: Pending(ticket, y)
+                    for x in run.graph.inputs
+                    for y in run.graph.outputs
+                    if replace(y, name=x.name) == x
+                }
+                chained = rig.queue(run, {**copied(run.inputs), **own})
+                runs += [run, Run(run.graph, {**run.inputs, **{x: np.array(own[x]) for x in own}})]
+                observed += [copied(ticket.result()), copied(chained.result())]
+        trial.judge(replace(scenario, runs=tuple(runs)), observed)
+
+
+def wanted(trial: Trial, samples: Samples) -> None:
+    """A ticket gives just the wanted outputs, and a run that wants none still writes its cache."""
+    for scenario in _claimed(trial, samples):
+        *earlier, last = scenario.checked
+        with Rig(trial.device, scenario.checked) as rig:
+            for run in earlier:
+                given = list(rig.queue(run, wanted=()).result())
+                require(not given, f"no output was wanted, and the ticket gave {given}")
+            outputs = {it: rig.queue(last, wanted=[it]).result()[it] for it in last.graph.outputs}
+        unread = (replace(run, graph=replace(run.graph, outputs=())) for run in earlier)
+        trial.judge(replace(scenario, runs=(*unread, last)), [*[{}] * len(earlier), outputs])
+
+
+def threads(trial: Trial, samples: Samples) -> None:
+    """Core calls from one thread at a time, but not always from the one that opened the device."""
+    for scenario in _claimed(trial, samples):
+        with Rig(trial.device, scenario.checked) as rig, ThreadPoolExecutor(1) as other:
+            trial.judge(scenario, other.submit(rig.play).result())
+
+
+def out_of_memory(trial: Trial, samples: Samples) -> None:
+    """A petabyte raises `OutOfMemory` and takes nothing, and the device goes on."""
+    device, scenarios = trial.device, _claimed(trial, samples)
+    requests: list[tuple[Callable[[Any], Any], Scratch | KVCache | WeightSet]] = []
+    if device.max_arena_bytes is None:
+        requests.append((device.allocate, Scratch((4096, 2**50))))
+    for node in _enormous(trial):
+        requests += [(device.allocate, cache) for cache in node.op.operands(KVCache)]
+        requests += [(device.load, WeightSet({it: (node,)})) for it in node.op.operands(Weight)]
+    requests = [it for it in requests if device.footprint(it[1]) > trial.choice.info.memory.total]
+    if not requests:
+        raise Unsupported("it claims nothing that is too large for it")
+    for make, thing in requests:
+        before, kind = device.allocated(), type(thing).__name__
+        try:
+            device.free(make(thing))
+        except OutOfMemory:
+            require(device.allocated() == before, f"a refused {kind} still holds memory")
+        else:
+            require(False, f"a {kind} of {device.footprint(thing):,} bytes did not raise")
+    trial.check(scenarios[0])
+
+
+def _enormous(trial: Trial) -> list[Node]:
+    """Claimed nodes that need more than a 48-bit address space can map, however lazily."""
+    pages = Pages(Draw(trial.rng), (DType.F16, DType.F16), (1,), 2**12, 128, 128)
+    candidates = [
+        ops.KVWrite(replace(pages.cache, pages=2**24), pages.k, pages.v, *pages.addresses)
+    ]
+    weights = (Weight("huge", it, (2**26, 2**24), FileRange(os.devnull, 0)) for it in WEIGHT_TYPES)
+    graph = graph_of(*candidates, *(ops.Matmul(floats("x", 2**24), it) for it in weights))
+    return [node for node in graph.nodes if trial.device.offer(node)][:2]
+
+
+def close(trial: Trial, samples: Samples) -> None:
+    """It finishes queued runs, frees everything, may be repeated, and spares other devices."""
+    scenarios, device = _claimed(trial, samples), trial.choice.open()
+    try:
+        rigs = [(it, Rig(device, it.checked)) for it in scenarios]
+        queued = [(it, [rig.queue(run) for run in it.checked]) for it, rig in rigs]
+    finally:
+        device.close()
+    require(not device.allocated(), f"{device.allocated():,} bytes are still held after close")
+    device.close()
+    for scenario, given in queued:
+        trial.judge(scenario, [ticket.result() for ticket in given])
+    trial.check(scenarios[0])
+
+
+def state(trial: Trial) -> Finding:
+    """Two caches of one shape stay apart, and outlast other allocations between their steps."""
+    draw, types = Draw(trial.rng), (DType.F16, DType.F16)
+    both = [Pages(draw, types, (35,), 2, 64, 64, name) for name in ("first", "second")]
+    steps = [(0, 31), (31, 1), (32, 1), (33, 2)]
+    runs = tuple(
+        pages.run(graph, pages.tokens([start], [count]))
+        for start, count in steps
+        for pages in both
+        for graph in (pages.writer, pages.reader())
+    )
+    scenario = Scenario(both[0].writer, runs)
+    trial.require_claimed(scenario)
+    observed = []
+    with Rig(trial.device, runs) as rig:
+        for run in runs:
+            observed.append(copied(rig.queue(run).result()))
+            with Rig(trial.device, [both[0].poison(both[0].writer)]) as bystander:
+                bystander.play()
+    return Finding(error=trial.judge(scenario, observed))
+
+
+def tied(trial: Trial, dtype: DType) -> Finding:
+    """One weight serves lookup and matmul."""
+    draw, g, ids = Draw(trial.rng), Builder(), indices("ids")
+    table = draw.matrix(dtype, 101, 256)
+    rows = g(ops.Lookup(table, ids))
+    graph = g.finish(rows, g(ops.Matmul(floats("x", 256), table)))
+    chosen = draw.rng.permutation(101).astype(np.int32)
+    return trial.check(draw.replays(graph, (1, 40), given=lambda n: {ids: chosen[:n]}))
+
+
+def reuse(trial: Trial, dtype: DType) -> Finding:
+    """Fused ops in a chain get slots that others have left, and leave alone what is read later."""
+    draw, g, x = Draw(trial.rng), Builder(), floats("x", 256)
+    for hidden in (512, 256):
+        gate, up = (draw.matrix(dtype, hidden, 256) for _ in range(2))
+        wide = g(ops.NormGlu(x, draw.vector(256), 1e-5, gate, up))
+        x = g(ops.MatmulAdd(wide, draw.matrix(dtype, 256, hidden), x))
+    siblings = (draw.matrix(dtype, 256, 256), draw.matrix(dtype, 40, 256))
+    first, second = g.add(ops.NormProject(x, draw.vector(256), 1e-5, siblings))
+    graph = g.finish(second, g(ops.Add(first, x)))
+    return trial.check_placed(draw.replays(graph, (1, 29, 4)))
+
+
+def top_k_of_nan(trial: Trial) -> None:
+    """The ids stay in range, and the other rows are right."""
+    x = floats("logits", 521)
+    graph, rows = graph_of(ops.TopK(x, 64)), Draw(trial.rng).rows(4, 521)
+    rows[1], rows[2, ::3] = np.nan, np.nan
+    clean = Scenario(graph, (Run(graph, {x: rows[::3]}),))
+    trial.require_claimed(clean)
+    with Rig(trial.device, [Run(graph, {x: rows})], exact=True) as rig:
+        (outputs,) = rig.play()
+    ids = outputs[graph.outputs[1]]
+    require(bool(((ids >= 0) & (ids < 521)).all()), f"ids run from {ids.min()} to {ids.max()}")
+    trial.judge(clean, [{tensor: array[::3] for tensor, array in outputs.items()}])
+
+
+def cases(op_cases: Samples) -> Iterator[Case]:
+    yield Case("top_k/f32/width=521,k=64,values=nan", True, top_k_of_nan)
+    samples = [it for it in op_cases if it.quick]
+    general = (claims, supports, footprint, replay, tickets, pending, wanted, threads)
+    for contract in (*general, out_of_memory, close):
+        yield Case(f"contract/{contract.__name__}", True, partial(contract, samples=samples))
+    yield Case("contract/state", True, state)
+    for dtype in WEIGHT_TYPES:
+        name, usual = dtype.name.lower(), dtype in (DType.F32, DType.Q4_K)
+        yield Case(f"contract/tied/{name}", True, partial(tied, dtype=dtype))
+        yield Case(f"contract/reuse/{name}", usual, partial(reuse, dtype=dtype))

@@ -1,0 +1,33 @@
+"""Makes op cases from a function and its arguments, with ids that spell the arguments out."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ggplug.graph import DType
+from ggplug_conformance.scenario import Scenario
+from ggplug_conformance.trial import OpCase
+
+WEIGHT_TYPES = tuple(
+    DType[name]
+    for name in "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split()  # noqa: SIM905
+)
+CACHE_TYPES = (DType.F16, DType.F32)
+
+
+def case(quick: bool, build: Callable[..., Scenario], types: Any, **arguments: Any) -> OpCase:
+    """`build(draw, types, **arguments)`, whose name is the op's, as `op/types/name=value,…`."""
+    details = ",".join(f"{name}={_spelled(value)}" for name, value in arguments.items())
+    bound = partial(build, **arguments)
+    return OpCase(
+        f"{build.__name__}/{_spelled(types)}/{details}", quick, lambda it: bound(it, types)
+    )
+
+
+def _spelled(value: Any) -> str:
+    """Needs no quoting in a shell."""
+    if isinstance(value, range):
+        return f"{value[0]}..{value[-1]}"
+    if isinstance(value, tuple):
+        return "+".join(map(_spelled, value))
+    return str(value.name if isinstance(value, DType) else value).lower()

@@ -1,0 +1,142 @@
+"""Cases of the ops that need neither a matrix nor a cache."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ggplug.graph import Array, DType, Extent, Weight, ops
+from ggplug_conformance.cases.grid import case
+from ggplug_conformance.draw import Draw, Pattern, floats, indices
+from ggplug_conformance.scenario import Arrays, Scenario, graph_of
+from ggplug_conformance.trial import OpCase
+
+F32 = DType.F32
+WIDTHS = (1, 7, 15, 16, 17, 211, 576, 1025, 4096, 12_288)
+QUICK_WIDTHS = (1, 211, 4096)
+HEAD_SIZES = (64, 80, 96, 100, 128, 256, 512)
+TOKENS = (1, 0, 7, 37)
+
+
+def add(draw: Draw, dtype: DType, width: int, addend: str, t: Sequence[int] = TOKENS) -> Scenario:
+    other = draw.vector(width, dtype) if addend == "bias" else floats(addend, width)
+    return draw.replays(graph_of(ops.Add(floats("x", width), other)), t)
+
+
+def glu(draw: Draw, dtype: DType, width: int, values: Pattern = "normal") -> Scenario:
+    graph = graph_of(ops.Glu(floats("gate", width), floats("up", width)))
+    return draw.replays(graph, TOKENS, values)
+
+
+def rms_norm(
+    draw: Draw,
+    dtype: DType,
+    width: int,
+    runs: int = 1,
+    values: Pattern = "normal",
+    eps: float = 1e-5,
+) -> Scenario:
+    op = ops.RmsNorm(floats("x", width * runs), draw.vector(width, dtype), eps)
+    return draw.replays(graph_of(op), TOKENS, values)
+
+
+def gather(draw: Draw, dtype: DType, width: int) -> Scenario:
+    x, picked = floats("x", width), indices("rows", Extent.OUTPUTS)
+
+    def given(rows: int) -> Arrays:
+        """From more rows than are picked: the last, then others in any order, some twice."""
+        chosen = [rows + 1, *draw.rng.integers(rows + 2, size=rows)][:rows]
+        return {x: draw.rows(rows + 2, width), picked: np.array(chosen, np.int32)}
+
+    return draw.replays(graph_of(ops.Gather(x, picked)), TOKENS, given=given)
+
+
+def frequencies(pairs: int) -> Weight:
+    return Weight.from_floats("frequencies", 10_000.0 ** -(np.arange(pairs) / pairs))
+
+
+def rope(
+    draw: Draw, dtype: DType, size: int, interleaved: bool, pairs: int = 0, below: int = 4096
+) -> Scenario:
+    x, positions = floats("x", 3 * size), indices("positions")
+    op = ops.Rope(x, positions, frequencies(pairs or size // 2), size, interleaved)
+
+    def given(rows: int) -> Arrays:
+        chosen = [below - 1, 0, *draw.rng.integers(below, size=rows)][:rows]
+        return {positions: np.array(chosen, np.int32)}
+
+    return draw.replays(graph_of(op), TOKENS, given=given)
+
+
+def _logits(draw: Draw, rows: int, width: int, values: str) -> Array:
+    x, rng = 4 * draw.rows(rows, width), draw.rng
+    # The last place, where a loop's remainder falls, holds the first row's largest value.
+    x[:1, -1] = x[:1].max(initial=0) + 1
+    match values:
+        case "ties":
+            x = np.round(x / 4) + np.float32(0)  # Adding zero turns −0 into 0.
+        case "equal":
+            x[:] = -3
+        case "rising":
+            x.sort(axis=1)
+        case "large":
+            x = 30 * x + np.float32(5000) * rng.choice(np.array([-1, 1], np.float32), (rows, 1))
+        case "masked":
+            x[:, :-2][rng.random((rows, width - 2)) < 0.9] = -np.inf
+        case "nan" | "inf":
+            odd = np.arange(0, rows, 2)
+            x[odd, [width - 1, 0, *rng.integers(width, size=rows)][: len(odd)]] = float(values)
+    return x
+
+
+def top_k(draw: Draw, dtype: DType, width: int, k: int, values: str = "normal") -> Scenario:
+    x = floats("logits", width, Extent.OUTPUTS)
+    return draw.replays(
+        graph_of(ops.TopK(x, k)), (1, 0, 5), given=lambda n: {x: _logits(draw, n, width, values)}
+    )
+
+
+def log_sum_exp(draw: Draw, dtype: DType, width: int, values: str = "normal") -> Scenario:
+    x = floats("logits", width, Extent.OUTPUTS)
+    return draw.replays(
+        graph_of(ops.LogSumExp(x)), (1, 0, 7), given=lambda n: {x: _logits(draw, n, width, values)}
+    )
+
+
+def cases() -> Iterator[OpCase]:
+    for width in WIDTHS:
+        quick = width in QUICK_WIDTHS
+        yield case(quick, add, F32, width=width, addend="residual")
+        yield case(quick, add, F32, width=width, addend="bias")
+        yield case(quick, glu, F32, width=width)
+        yield case(quick, rms_norm, F32, width=width)
+        yield case(quick, gather, F32, width=width)
+    yield case(True, add, F32, width=100, addend="x")
+    yield case(False, add, F32, width=3, addend="bias", t=(65_537,))
+    for dtype in (DType.F16, DType.BF16):
+        yield case(False, add, dtype, width=211, addend="bias")
+        yield case(False, rms_norm, dtype, width=211)
+    for values in ("outliers", "large", "tiny", "zeros"):
+        yield case(True, glu, F32, width=211, values=values)
+        yield case(True, rms_norm, F32, width=576, values=values)
+    yield case(True, rms_norm, F32, width=576, values="tiny", eps=1e-6)
+
+    for size in HEAD_SIZES:
+        yield case(size in (100, 128), rms_norm, F32, width=size, runs=5)
+        for interleaved in (False, True):
+            yield case(size in (64, 100), rope, F32, size=size, interleaved=interleaved)
+    for interleaved in (False, True):
+        yield case(True, rope, F32, size=80, interleaved=interleaved, pairs=13)
+        yield case(True, rope, F32, size=128, interleaved=interleaved, below=131_072)
+        yield case(False, rope, F32, size=2, interleaved=interleaved)
+
+    for width in (1, 17, 64, 1031, 49_152, 151_936):
+        quick = width in (1, 17, 1031, 49_152)
+        yield case(quick, log_sum_exp, F32, width=width)
+        for k in sorted({1, min(width, 64)}):
+            yield case(quick and (k > 1 or width < 2000), top_k, F32, width=width, k=k)
+    for values in ("ties", "equal", "rising", "large", "masked"):
+        yield case(True, top_k, F32, width=521, k=64, values=values)
+        yield case(False, top_k, F32, width=32_000, k=40, values=values)
+    for values in ("equal", "rising", "large", "masked", "nan", "inf"):
+        yield case(True, log_sum_exp, F32, width=521, values=values)
+        yield case(False, log_sum_exp, F32, width=32_000, values=values)

@@ -1,0 +1,93 @@
+"""Checks all that a device claims, against float64 NumPy.
+
+Exits with 0 only if some case passed and none failed.
+"""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from datetime import date
+from importlib.metadata import version
+
+from ggplug.cli.options import add_plugin_arguments, plugin_options
+from ggplug.cli.terminal import note, one_line
+from ggplug.engine.checks import require_integer, require_number
+from ggplug_conformance.cases import TIERS, select
+from ggplug_conformance.reports import files
+from ggplug_conformance.reports.results import Outcome, Report, Result, tally
+from ggplug_conformance.reports.terminal import failure_text, print_summary
+from ggplug_conformance.session import Request, Session, repeat_command
+from ggplug_conformance.worker import DEFAULT_TIMEOUT, Worker
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-dev", "--device", default="auto", help="auto, or a name from `ggplug devices`")
+    add(
+        "--tier", choices=TIERS, default="full", help="quick reaches every op, type and path (full)"
+    )
+    add(
+        "-k",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="only ids with TEXT; * is a wildcard",
+    )
+    add("--seed", type=int, default=0, metavar="N", help="for all random values (0)")
+    add("--list", action="store_true", help="print the ids, and run nothing")
+    add("--require-all", action="store_true", help="count an unsupported case as a failure")
+    add("--perf", action="store_true", help="also time each op case")
+    add(
+        "--timeout", type=float, default=DEFAULT_TIMEOUT, metavar="S", help="per case (%(default)s)"
+    )
+    add("--in-process", action="store_true", help="for debuggers: no worker, and no timeout")
+    add("--json", metavar="FILE", help="write the report as JSON")
+    add("--html", metavar="FILE", help="write the report as one web page")
+    add("--note", default="", metavar="TEXT", help="shown beside the hardware, such as 'emulated'")
+    add_plugin_arguments(parser)
+
+
+def main(args: Namespace) -> int:
+    require_integer("the seed", args.seed, 0)
+    require_number("the timeout", args.timeout, 0.01, 10**6)
+    ids, paths = select(args.tier, args.k), files.outputs(args)
+    if args.list:
+        print("\n".join(ids))
+        return 0
+
+    request = Request(args.device, plugin_options(args), args.seed, args.perf)
+    runner = Session(request, args.plugins) if args.in_process else Worker(request, args.timeout)
+    with closing(runner):
+        subject = replace(runner.subject, note=args.note)
+        note(f"{len(ids):,} cases on {one_line(f'{subject.title} ({subject.hardware})')}")
+        results = tuple(_run(runner, request, ids, args.require_all))
+        suite, today = version("ggplug-conformance"), str(date.today())
+        files.write(paths, [Report(subject, suite, today, args.tier, args.seed, results)])
+        print_summary(results)
+
+    failed = any(it.command for it in results)
+    passed = not failed and any(it.outcome is Outcome.PASSED for it in results)
+    print(f"{'PASSED' if passed else 'FAILED'}: {tally(results)}")
+    return 0 if passed else 1
+
+
+def _run(
+    runner: Session | Worker, request: Request, ids: Sequence[str], require_all: bool
+) -> Iterator[Result]:
+    for index, id in enumerate(ids):
+        _progress(f"{index:,} of {len(ids):,}: {id.partition('/')[0]}")
+        result = runner.run(id)
+        _progress("")
+        if result.outcome.failed or (require_all and result.outcome is Outcome.UNSUPPORTED):
+            result = replace(result, command=repeat_command(runner.subject, request, id))
+            print(failure_text(result), flush=True)
+        elif result.microseconds:
+            print(f"{id}: {result.figures}", flush=True)
+        yield result
+
+
+def _progress(text: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,49 @@
+"""Runs a model on a device, and names the first node that strays from the reference."""
+
+from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack, closing
+
+import numpy as np
+
+from ggplug.cli import options
+from ggplug.cli.terminal import note, printable
+from ggplug.engine.checks import require_integer
+from ggplug.errors import InputError
+from ggplug.graph import DType
+from ggplug.models import CacheSettings, build_step, open_checkpoint
+from ggplug.models.step import PAGE_SIZE
+from ggplug_conformance.divergence import first_divergence, steps_of
+
+RANDOM_TOKENS = 40
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-p", "--prompt", metavar="TEXT", help=f"by default, {RANDOM_TOKENS} random tokens")
+    add("-n", "--decode", type=int, default=2, metavar="N", help="the last N tokens go singly (2)")
+    options.add_model_arguments(parser)
+
+
+def main(args: Namespace) -> int:
+    require_integer("-n", args.decode, 0)
+    file, settings, catalog = options.prepare(args)
+    model, rng = open_checkpoint(file), np.random.default_rng(0)
+    if args.prompt is None:
+        tokens = rng.integers(model.vocabulary, size=RANDOM_TOKENS).tolist()
+    else:
+        from ggplug.text.tokenizer import Tokenizer
+
+        tokens = Tokenizer(file.metadata).encode(args.prompt, add_bos=True, special=False)
+    if not tokens or max(tokens) >= model.vocabulary:
+        raise InputError("the prompt needs at least one token, and only ones that the model has")
+    types = DType.parse(settings.cache_type_k), DType.parse(settings.cache_type_v)
+    step = build_step(model, CacheSettings(-(-len(tokens) // PAGE_SIZE), *types))
+    runs = steps_of(step, tokens, args.decode, settings.micro_batch)
+
+    choices = {it.name: it for it in (*catalog.select(settings.device), *catalog.fallbacks())}
+    note(f"{len(tokens):,} tokens in {len(runs)} steps on {next(iter(choices))}")
+    with ExitStack() as owned:
+        devices = {name: owned.enter_context(closing(it.open())) for name, it in choices.items()}
+        verdict = first_divergence(runs, devices, rng)
+    print(printable(verdict.text))
+    return int(verdict.diverged)

@@ -1,0 +1,108 @@
+"""Finds the first node of a model that a device gets wrong.
+
+Each node is judged on the inputs that the device itself gave it. So rounding does not pile up over
+the layers, and the last node is held to as tight a tolerance as the first.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from ggplug.backend import Device
+from ggplug.graph import Graph, KVCache, Node, Weight
+from ggplug.models import StepGraph
+from ggplug.models.step import OUTPUT_ROWS, POSITIONS, SEQUENCES, TOKENS
+from ggplug.scheduler import Program, make_plan
+from ggplug.scheduler.place import place
+from ggplug_conformance.oracle import judge
+from ggplug_conformance.rig import copied
+from ggplug_conformance.scenario import Arrays, Run, Wrong, limits_of
+
+MAX_OUTPUT_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Verdict:
+    diverged: bool
+    text: str
+
+
+def steps_of(step: StepGraph, tokens: Sequence[int], decode: int, micro_batch: int) -> list[Run]:
+    """One sequence: micro-batches of prefill, then its last `decode` tokens one at a time."""
+    prefill = max(len(tokens) - decode, 0)
+    # Near ties may swap the top ids, so those are judged only on the device's own logits.
+    graph = replace(step.graph, outputs=(step.logits,))
+    runs = []
+    edges = [*range(0, prefill, micro_batch), *range(prefill, len(tokens) + 1)]
+    for start, stop in pairwise(edges):
+        inputs = {
+            TOKENS: tokens[start:stop],
+            POSITIONS: range(start, stop),
+            SEQUENCES: [0] * (stop - start),
+            OUTPUT_ROWS: range(stop - start)[-MAX_OUTPUT_ROWS:],
+            step.page_table: [range(step.page_table.width)],
+        }
+        runs.append(Run(graph, {it: np.array(inputs[it], np.int32) for it in inputs}))
+    return runs
+
+
+def first_divergence(
+    runs: Sequence[Run], devices: Mapping[str, Device], rng: np.random.Generator
+) -> Verdict:
+    """`devices` is in order of preference."""
+    homes = {it.node: it.device for it in place(runs[0].graph, devices)}
+    precisions = {node: devices[name].offer(node).precision for node, name in homes.items()}
+    nodes = tuple(homes)
+
+    def play(graph: Graph) -> list[Arrays]:
+        with Program(make_plan(graph, devices, limits_of(runs)), devices) as program:
+            return [{**run.inputs, **program.run(copied(run.inputs)).result()} for run in runs]
+
+    def check(graph: Graph, values: Sequence[Arrays]) -> float:
+        fed = [Run(graph, {it: step[it] for it in graph.inputs}) for step in values]
+        return judge(fed, values, precisions.__getitem__, rng)
+
+    exposed = play(Graph(nodes, tuple(it for node in nodes for it in node.outputs)))
+    errors = {}
+    for index, node in enumerate(nodes):
+        caches = set(node.op.operands(KVCache))
+        writers = [it for it in nodes[:index] if caches.intersection(it.op.operands(KVCache))]
+        try:
+            # The writers' outputs are left out, so that the node reads the device's, not theirs.
+            silent = [_silenced(it) for it in writers]
+            precisions.update(zip(silent, map(precisions.__getitem__, writers), strict=True))
+            errors[node] = check(Graph((*silent, node), node.outputs), exposed)
+        except Wrong as wrong:
+            lines = [f"{_described(node)} diverges on {homes[node]}, at {precisions[node]}", wrong]
+            lines += [f"the fault may be in {it.name}, which wrote its cache" for it in writers]
+            return Verdict(True, "\n    ".join(map(str, lines)))
+
+    whole = Graph(nodes, runs[0].graph.outputs)
+    try:
+        check(whole, play(whole))
+    except Wrong as wrong:
+        return Verdict(
+            True,
+            "every node is right while all results are kept, but the logits diverge when they are "
+            f"not; suspect reused slots, or fusion across nodes\n    {wrong}",
+        )
+    closest, first = max(errors, key=errors.__getitem__), next(iter(devices))
+    return Verdict(
+        False,
+        f"no node diverges; {list(homes.values()).count(first)} of {len(nodes)} ran on {first}, "
+        f"and {_described(closest)} came closest, with {errors[closest]:.0%} of its tolerance",
+    )
+
+
+def _silenced(node: Node) -> Node:
+    return replace(
+        node, outputs=tuple(replace(it, name=f"{it.name} unread") for it in node.outputs)
+    )
+
+
+def _described(node: Node) -> str:
+    layer = [] if node.layer is None else [f"layer {node.layer}"]
+    weights = [f"{it.name} {it.dtype.name} {it.shape}" for it in node.op.operands(Weight)]
+    return f"{node.name} ({', '.join(layer + weights) or 'after the layers'})"

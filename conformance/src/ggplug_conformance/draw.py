@@ -1,0 +1,117 @@
+"""Seeded weights and activations, ordinary and awkward."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count, product
+from typing import Literal
+
+import numpy as np
+
+from ggplug.formats.random_blocks import random_rows
+from ggplug.graph import Array, DType, Extent, Graph, Tensor, Weight
+from ggplug_conformance.scenario import Arrays, Run, Scenario
+
+Pattern = Literal["normal", "outliers", "large", "tiny", "spikes", "zeros", "extreme"]
+
+SPIKE_SPACING = 256
+_EXTREME_BYTES = (0xFF, 0x00, 0x80, 0x7F)
+# The bytes of a block that hold its quants, and those that hold its sub-blocks' scales.
+_QUANT_BYTES = {
+    DType.Q4_1: slice(4, None),
+    DType.Q5_1: slice(4, None),
+    DType.Q4_K: slice(16, None),
+    DType.Q5_K: slice(16, None),
+    DType.Q6_K: slice(0, 192),
+    DType.IQ4_XS: slice(8, None),
+}
+_SUB_SCALE_BYTES = {
+    DType.Q4_K: slice(4, 16),
+    DType.Q5_K: slice(4, 16),
+    DType.Q6_K: slice(192, 208),
+    DType.IQ4_XS: slice(2, 8),
+}
+
+
+def floats(name: str, width: int, rows: Extent = Extent.TOKENS) -> Tensor:
+    return Tensor(name, DType.F32, rows, (width,))
+
+
+def indices(name: str, rows: Extent = Extent.TOKENS) -> Tensor:
+    return Tensor(name, DType.I32, rows)
+
+
+@dataclass(frozen=True)
+class Draw:
+    rng: np.random.Generator
+    _serial: Iterator[int] = field(default_factory=count)
+
+    def rows(self, rows: int, width: int, pattern: Pattern = "normal") -> Array:
+        """Activations. They stay within f16's range, and each row has a size of its own."""
+        rng = self.rng
+        x = rng.standard_normal((rows, width)) * rng.uniform(0.5, 2, (rows, 1))
+        row, column = np.ogrid[:rows, :width]
+        match pattern:
+            case "outliers":
+                x[:, rng.integers(width, size=3)] *= 200
+            case "large":
+                x *= 3000
+            case "tiny":
+                x *= 0.002
+            case "spikes":
+                # Zeros round exactly, so each weight is read back alone, from the last column on.
+                spike = (width - 1 - column - 37 * row) % SPIKE_SPACING == 0
+                x = np.where(spike, x + np.sign(x), 0)
+            case "zeros":
+                x[((column // 32 + row) % 3 == 0) | (row == 1)] = 0
+            case "extreme":
+                # All at full scale: in one sign, in the other, and with signs that take turns.
+                x = 2000.0 * (-1) ** (row + column // (1 + row // 4) * (row // 2 % 2))
+        return x.astype(np.float32)
+
+    def matrix(self, dtype: DType, rows: int, width: int, pattern: Pattern = "normal") -> Weight:
+        """A weight that keeps activations near their size."""
+        data = random_rows(dtype, (rows, width), self.rng, width**-0.5)
+        blocks = data.reshape(rows, -1, dtype.block_bytes)
+        if pattern == "zeros":
+            blocks[self.rng.random(blocks.shape[:2]) < 0.3] = 0
+            blocks[rows // 2] = 0
+        if pattern == "extreme" and dtype.block_size > 1:
+            for row, (scales, quants) in enumerate(product(_EXTREME_BYTES, repeat=2)):
+                blocks[row::16, :, _QUANT_BYTES.get(dtype, slice(2, None))] = quants
+                blocks[row::16, :, _SUB_SCALE_BYTES.get(dtype, slice(0))] = scales
+        return Weight(f"weight{next(self._serial)}", dtype, (rows, width), data.tobytes())
+
+    def vector(self, width: int, dtype: DType = DType.F32) -> Weight:
+        """A norm's weight, or a bias."""
+        data = random_rows(dtype, (1, width), self.rng, 1.0)
+        return Weight(f"vector{next(self._serial)}", dtype, (width,), data.tobytes())
+
+    def replays(
+        self,
+        graph: Graph,
+        tokens: Sequence[int],
+        pattern: Pattern = "normal",
+        *,
+        given: Callable[[int], Arrays] = lambda rows: {},
+        spare: int = 3,
+    ) -> Scenario:
+        """A run for each row count, after a poison run that has `spare` rows more than any.
+
+        Inputs that are not `given` are activations.
+        """
+
+        def inputs(rows: int) -> Arrays:
+            own = given(rows)
+            return {
+                it: own[it] if it in own else self.rows(rows, it.width, pattern)
+                for it in graph.inputs
+            }
+
+        runs = [Run(graph, inputs(rows)) for rows in tokens]
+        return Scenario(graph, (poisoned(graph, inputs(max(tokens) + spare)), *runs))
+
+
+def poisoned(graph: Graph, inputs: Arrays) -> Run:
+    """A run at the same indices, with NaN for all activations."""
+    nans = {it: np.full_like(inputs[it], np.nan) for it in inputs if it.dtype is DType.F32}
+    return Run(graph, {**inputs, **nans}, poison=True)

@@ -1,0 +1,193 @@
+"""The right answer, and how far from it a device of a declared precision may land.
+
+The answer is the primitives' references in float64. For the tolerance they run again, with every
+value nudged by about twice what the precision's rounding would do to it. The spread of those
+answers is each output's σ. So no op needs an error formula, and errors travel through fused ops,
+caches and whole models as they do on a device.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggplug.backend import Precision
+from ggplug.graph import Array, DType, KVArrays, KVCache, Node, Operand, Primitive, Tensor, Weight
+from ggplug.graph.ops import KVWrite
+from ggplug_conformance.scenario import Arrays, Run, Wrong, require
+
+SIGMAS = 6
+# A few nudged answers settle nearly every case. A near miss gets more, as its σ may be too low.
+NUDGES_PER_ROUND = 3
+MAX_ROUNDS = 16
+BEYOND_DOUBT = 100
+
+# A nudge as a share of the value. F32's also covers long sums and approximated functions.
+RELATIVE_NUDGE = {
+    Precision.F32: 2.0**-18,
+    Precision.TF32: 2.0**-11,
+    Precision.F16: 2.0**-11,
+    Precision.BF16: 2.0**-8,
+    Precision.INT8: 2.0**-11,
+}
+SMALLEST_NORMAL_F16 = 2.0**-14
+# Rounding to a step errs by 0.29 steps. Taking a weight type's offset out in float doubles that.
+INT8_NUDGE_STEPS = 0.6
+INT8_BLOCK = 256
+CACHE_PRECISION = {DType.F32: Precision.F32, DType.F16: Precision.F16}
+
+PrecisionOf = Callable[[Node], Precision]
+
+
+def judge(
+    runs: Sequence[Run],
+    observed: Sequence[Arrays],
+    precision_of: PrecisionOf,
+    rng: np.random.Generator,
+) -> float:
+    """The largest error as a share of its tolerance. Raises `Wrong` if that is above one."""
+    exact, *nudged = _evaluate(runs, precision_of, [None, *[rng] * NUDGES_PER_ROUND])
+    makers = {it: node for run in runs for node in run.graph.nodes for it in node.outputs}
+    worst, where = 0.0, ""
+    for index, run in enumerate(runs):
+        for tensor in run.graph.outputs:
+            place = f"{tensor.name} in run {index + 1} of {len(runs)}"
+            got, expected = _checked(observed[index], tensor, run, place), exact[index][tensor]
+            while got.size:
+                samples = [world[index][tensor] for world in nudged]
+                allowed = _tolerance(expected, samples, precision_of(makers[tensor]))
+                share, description = _largest_error(got, expected, allowed)
+                if share > worst and 1 < share < BEYOND_DOUBT and _rounds(nudged) < MAX_ROUNDS:
+                    nudged += _evaluate(runs, precision_of, [rng] * NUDGES_PER_ROUND)
+                    continue
+                if share > worst:
+                    worst, where = share, f"{place}: {description}"
+                break
+    if worst > 1:
+        raise Wrong(where)
+    return worst
+
+
+def _rounds(nudged: Sequence[object]) -> int:
+    return len(nudged) // NUDGES_PER_ROUND
+
+
+def _checked(outputs: Arrays, tensor: Tensor, run: Run, place: str) -> Array:
+    require(tensor in outputs, f"{place} is missing from the ticket's result")
+    got, due = outputs[tensor], (tensor.shape(run.live), tensor.numpy_dtype)
+    require(isinstance(got, np.ndarray), f"{place} is a {type(got).__name__}, not a NumPy array")
+    require((got.shape, got.dtype) == due, f"{place} is {got.shape, got.dtype}, not {due}")
+    return got
+
+
+def _tolerance(expected: Array, samples: Sequence[Array], precision: Precision) -> Array:
+    if expected.dtype.kind == "i":
+        return np.zeros(expected.shape)
+    with np.errstate(invalid="ignore"):
+        variance = np.mean([(it - expected) ** 2 for it in samples], axis=0)
+        variance = np.nan_to_num(variance + _nudge_size(expected, precision) ** 2, posinf=0)
+    # A value that is small by cancellation carries the rounding of its row's typical value.
+    return SIGMAS * np.sqrt(np.maximum(variance, variance.mean(axis=1, keepdims=True)))  # type: ignore[no-any-return]
+
+
+def _largest_error(got: Array, expected: Array, allowed: Array) -> tuple[float, str]:
+    finite = np.isfinite(expected)
+    with np.errstate(all="ignore"):
+        shares = np.abs(got - expected.astype(np.float64)) / np.maximum(allowed, 1e-30)
+    shares[~finite] = 0
+    shares[finite != np.isfinite(got)] = np.inf
+    row, column = at = np.unravel_index(shares.argmax(), shares.shape)
+    rows, columns = np.nonzero(shares > 1)
+    spread = (
+        f"; {len(rows):,} of {got.size:,} values are off, in rows {rows.min()} to {rows.max()} "
+        f"and columns {columns.min()} to {columns.max()} of {got.shape}"
+        if len(rows)
+        else ""
+    )
+    return float(shares[at]), (
+        f"row {row}, column {column} is {got[at]:.7g}, not {expected[at]:.7g} "
+        f"± {allowed[at]:.2g}{spread}"
+    )
+
+
+def _nudge_size(x: Array, precision: Precision) -> Array:
+    size = np.abs(x)
+    if precision in (Precision.F16, Precision.INT8):
+        size = np.where(x == 0, 0, np.maximum(size, SMALLEST_NORMAL_F16))
+    return size * RELATIVE_NUDGE[precision]  # type: ignore[no-any-return]
+
+
+def _int8_nudge_size(x: Array) -> Array:
+    size, width = np.abs(x), x.shape[1]
+    largest = np.maximum.reduceat(size, np.arange(0, width, INT8_BLOCK), axis=1)
+    step = np.repeat(largest / 127, INT8_BLOCK, axis=1)[:, :width]
+    # What rounds to zero loses no more than itself.
+    return np.minimum(INT8_NUDGE_STEPS * step, 2 * size)  # type: ignore[no-any-return]
+
+
+def _input_nudge_size(op: Primitive, tensor: Tensor, x: Array, precision: Precision) -> Array:
+    if isinstance(op, KVWrite):
+        stored = op.cache.key_type if tensor == op.k else op.cache.value_type
+        return np.maximum(_nudge_size(x, CACHE_PRECISION[stored]), _nudge_size(x, precision))
+    multiplies = op.operands(KVCache) or any(len(it.shape) > 1 for it in op.operands(Weight))
+    if precision is Precision.INT8 and multiplies:
+        return _int8_nudge_size(x)
+    return _nudge_size(x, precision)
+
+
+@dataclass(frozen=True)
+class _World:
+    """One evaluation: exact, or nudged by `rng`."""
+
+    rng: np.random.Generator | None
+    tensors: dict[Tensor, Array]
+    caches: dict[KVCache, KVArrays]
+
+    def apply(self, node: Node, weights: dict[Weight, Array], precision: Precision) -> None:
+        op = node.op
+        assert isinstance(op, Primitive)
+
+        def value(operand: Operand) -> Array | KVArrays:
+            if isinstance(operand, Weight):
+                return weights[operand]
+            if isinstance(operand, KVCache):
+                return self._cache(operand)
+            if operand.dtype is DType.I32:
+                return self.tensors[operand]
+            x = np.asarray(self.tensors[operand], np.float64)
+            if self.rng is None:
+                return x
+            size = np.nan_to_num(_input_nudge_size(op, operand, x, precision), posinf=0)
+            return x + np.where(self.rng.integers(2, size=x.shape, dtype=bool), size, -size)
+
+        result = type(op).reference(**op.arguments(value))
+        results = result if isinstance(result, tuple) else (result,) * len(node.outputs)
+        self.tensors.update(zip(node.outputs, results, strict=True))
+
+    def _cache(self, cache: KVCache) -> KVArrays:
+        if cache not in self.caches:
+            slots = (cache.pages, cache.page_size, cache.heads)
+            sizes = (cache.key_size, cache.value_size)
+            self.caches[cache] = KVArrays(*(np.full((*slots, size), np.nan) for size in sizes))
+        return self.caches[cache]
+
+
+def _evaluate(
+    runs: Sequence[Run], precision_of: PrecisionOf, rngs: Sequence[np.random.Generator | None]
+) -> list[list[Arrays]]:
+    """Each world's outputs of each run. The worlds move together, to unpack a weight once."""
+    worlds = [_World(rng, {}, {}) for rng in rngs]
+    outputs: list[list[Arrays]] = [[] for _ in worlds]
+    for run in runs:
+        for world in worlds:
+            world.tensors.update(run.inputs)
+        for node in run.graph.nodes:
+            precision = precision_of(node)
+            for piece in node.primitives():
+                weights = {it: it.floats().astype(np.float64) for it in piece.op.operands(Weight)}
+                with np.errstate(all="ignore"):
+                    for world in worlds:
+                        world.apply(piece, weights, precision)
+        for world, found in zip(worlds, outputs, strict=True):
+            found.append({it: world.tensors[it] for it in run.graph.outputs})
+    return outputs

@@ -1,0 +1,85 @@
+"""One page that needs no other file and no script."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+from importlib.resources import files
+from itertools import groupby
+
+from ggplug.cli.terminal import printable
+from ggplug_conformance.reports.matrix import LEGEND, Cell, Column, merge
+from ggplug_conformance.reports.results import Outcome, Report, Result, tally
+
+
+class _Markup(str):
+    """Text that `_tag` made. Any other is escaped, so a plugin's words cannot become markup."""
+
+
+def _tag(name: str, *content: str | Iterable[str], **attributes: str) -> _Markup:
+    parts = (it for part in content for it in ([part] if isinstance(part, str) else part))
+    inner = "".join(it if isinstance(it, _Markup) else escape(printable(it)) for it in parts)
+    spelled = "".join(f' {key.rstrip("_")}="{escape(it)}"' for key, it in attributes.items())
+    return _Markup(f"<{name}{spelled}>{inner}</{name}>")
+
+
+def html_page(reports: Sequence[Report]) -> str:
+    rows, columns = merge(reports)
+    bodies = []
+    for op, own in groupby(rows, key=lambda row: row[0]):
+        lines = [
+            [_tag("th", row[1]), *(_cell(it.cells.get(row, Cell())) for it in columns)]
+            for row in own
+        ]
+        lines[0].insert(0, _tag("th", op, rowspan=str(len(lines))))
+        bodies.append(_tag("tbody", (_tag("tr", line) for line in lines)))
+    devices = _heading("Device", "Result", "Hardware", "Plugin", "Run")
+    body = _tag(
+        "body",
+        _tag("h1", "ggplug conformance"),
+        _tag("table", devices, _tag("tbody", map(_device, columns))),
+        _tag("p", LEGEND, " Open a cell for its cases."),
+        _tag("table", _heading("Op", "Type", *(it.subject.title for it in columns)), bodies),
+    )
+    style = (files(__package__) / "page.css").read_text(encoding="utf-8")
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>ggplug conformance</title><style>\n{style}</style></head>{body}</html>\n"
+    )
+
+
+def _heading(*titles: str) -> _Markup:
+    return _tag("thead", _tag("tr", (_tag("th", it) for it in titles)))
+
+
+def _device(column: Column) -> _Markup:
+    it = column.subject
+    return _tag(
+        "tr",
+        _tag("th", it.title),
+        _tag("td", tally(column.results), class_=Cell(column.results).status),
+        _tag("td", "; ".join(filter(None, (it.hardware, it.machine, it.note)))),
+        _tag("td", it.plugin),
+        _tag("td", column.runs),
+    )
+
+
+def _cell(cell: Cell) -> _Markup:
+    if not cell.results:
+        return _tag("td", cell.label, class_=cell.status)
+    worst_first = sorted(cell.results, key=lambda it: -list(Outcome).index(it.outcome))
+    summary = _tag("summary", cell.label, " ", _tag("small", cell.precisions))
+    details = _tag("details", summary, _tag("ul", map(_case, worst_first)))
+    return _tag("td", details, class_=cell.status)
+
+
+def _case(result: Result) -> _Markup:
+    return _tag(
+        "li",
+        _tag("b", result.outcome),
+        " ",
+        _tag("code", result.id),
+        " ",
+        _tag("small", result.figures),
+        [_tag("pre", result.detail)] if result.detail else [],
+        [_tag("pre", result.command, class_="command")] if result.command else [],
+    )

@@ -1,0 +1,44 @@
+"""The coverage page."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from ggplug.cli.terminal import one_line
+from ggplug_conformance.reports.matrix import LEGEND, Cell, merge
+from ggplug_conformance.reports.results import Report, tally
+
+
+def markdown_page(reports: Sequence[Report]) -> str:
+    rows, columns = merge(reports)
+    devices = [
+        (it.title, it.hardware, it.machine, it.note, it.plugin, column.runs, tally(column.results))
+        for column in columns
+        for it in [column.subject]
+    ]
+    cells = [
+        (*row, *(f"{it.label} {it.precisions}" for it in found))
+        for row in rows
+        for found in [[column.cells.get(row, Cell()) for column in columns]]
+    ]
+    paragraphs = (
+        "# Coverage",
+        "What each device passed in the conformance suite, not what it claims. "
+        "`ggplug conformance-report` writes this page from JSON reports.",
+        "## Devices",
+        _table(("Device", "Hardware", "Machine", "Note", "Plugin", "Run", "Result"), devices),
+        "## Cases",
+        LEGEND,
+        _table(("Op", "Type", *(it.subject.title for it in columns)), cells),
+    )
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = (head, ["---"] * len(head), *rows)
+    return "\n".join(f"| {' | '.join(map(_text, line))} |" for line in lines)
+
+
+def _text(text: str) -> str:
+    """Escapes what could start markup or a link. An underscore inside a word cannot."""
+    special = r"[\\`*\[\]<>|&~!$@#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\."
+    return re.sub(special, r"\\\g<0>", one_line(text.strip()))

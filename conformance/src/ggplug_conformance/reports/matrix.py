@@ -1,0 +1,74 @@
+"""Merges reports into one table: a row for each op and type, and a column for each subject."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ggplug_conformance.reports.results import Outcome, Report, Result, Subject
+
+Row = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Cell:
+    results: Sequence[Result] = ()
+
+    @property
+    def status(self) -> str:
+        outcomes = {it.outcome for it in self.results}
+        if any(it.failed for it in outcomes):
+            return "failed"
+        return "partial" if len(outcomes) > 1 else str(next(iter(outcomes), "absent"))
+
+    @property
+    def label(self) -> str:
+        passed = sum(it.outcome is Outcome.PASSED for it in self.results)
+        marks = {"passed": "✓", "partial": "◐", "unsupported": "○", "failed": "✗"}
+        return f"{marks[self.status]} {passed}/{len(self.results)}" if self.results else "not run"
+
+    @property
+    def precisions(self) -> str:
+        return ", ".join(sorted({it.precision for it in self.results} - {""}))
+
+
+@dataclass(frozen=True)
+class Column:
+    subject: Subject
+    runs: str
+    results: Sequence[Result]
+    cells: dict[Row, Cell]
+
+
+LEGEND = (
+    "Each cell counts the cases that passed, of those that ran: ✓ all passed, ◐ the others are "
+    "unsupported, ○ all are unsupported, ✗ some failed. Beside it is the precision that the device "
+    "declared and was held to."
+)
+
+
+def merge(reports: Sequence[Report]) -> tuple[list[Row], list[Column]]:
+    """Where reports on one subject share a case, its worst outcome stands."""
+    columns = [
+        _column(subject, [it for it in reports if it.subject == subject])
+        for subject in dict.fromkeys(it.subject for it in reports)
+    ]
+    rows = dict.fromkeys(row for column in columns for row in column.cells)
+    return sorted(rows, key=lambda row: (row[0] in ("contract", "model"), row[0])), columns
+
+
+def cells_of(results: Iterable[Result], depth: int = 2) -> dict[Row, Cell]:
+    """The results by op and type, or with a `depth` of one by op alone."""
+    groups: dict[Row, list[Result]] = {}
+    for result in results:
+        op, kind, *_ = *result.id.split("/")[:depth], ""
+        groups.setdefault((op, kind), []).append(result)
+    return {row: Cell(group) for row, group in groups.items()}
+
+
+def _column(subject: Subject, reports: Sequence[Report]) -> Column:
+    worst: dict[str, Result] = {}
+    for result in (it for report in reports for it in report.results):
+        rivals = (result, worst.get(result.id, result))
+        worst[result.id] = max(rivals, key=lambda it: list(Outcome).index(it.outcome))
+    runs = (f"{it.tier} tier of suite {it.suite}, seed {it.seed}, {it.date}" for it in reports)
+    results = list(worst.values())
+    return Column(subject, "; ".join(dict.fromkeys(runs)), results, cells_of(results))

@@ -1,0 +1,125 @@
+"""What came of a run, and its JSON form."""
+
+import json
+import platform
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, Self
+
+from ggplug.errors import InputError
+
+FORMAT = "ggplug-conformance"
+VERSION = 1
+
+
+class Outcome(StrEnum):
+    """From the best to the worst."""
+
+    PASSED = "passed"
+    UNSUPPORTED = "unsupported"
+    WRONG = "wrong"
+    CRASHED = "crashed"
+    TIMED_OUT = "timed out"
+
+    @property
+    def failed(self) -> bool:
+        return self not in (Outcome.PASSED, Outcome.UNSUPPORTED)
+
+
+@dataclass(frozen=True)
+class Result:
+    """`error` is the largest share of a tolerance used. `command` repeats a failure."""
+
+    id: str
+    outcome: Outcome
+    detail: str = ""
+    command: str = ""
+    precision: str = ""
+    error: float | None = None
+    microseconds: float | None = None
+    gb_per_s: float | None = None
+    gflop_per_s: float | None = None
+
+    @property
+    def figures(self) -> str:
+        error = [] if self.error is None else [f"{self.error:.0%} of the tolerance"]
+        speeds = {"µs": self.microseconds, "GB/s": self.gb_per_s, "GFLOP/s": self.gflop_per_s}
+        return ", ".join(error + [f"{it:,.1f} {unit}" for unit, it in speeds.items() if it])
+
+    def to_json(self) -> str:
+        return json.dumps({name: it for name, it in vars(self).items() if it not in ("", None)})
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        return cls(**_known(cls, {**data, "outcome": Outcome(data["outcome"])}))
+
+
+def _this_machine() -> str:
+    return f"{platform.system()} {platform.machine()}"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What was tested. Reports on one subject share a column."""
+
+    device: str
+    hardware: str
+    plugin: str
+    flags: str = ""
+    machine: str = field(default_factory=_this_machine)
+    note: str = ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.device} {self.flags}".strip()
+
+
+@dataclass(frozen=True)
+class Report:
+    subject: Subject
+    suite: str
+    date: str
+    tier: str
+    seed: int
+    results: tuple[Result, ...]
+
+    def to_json(self) -> str:
+        """With one case on each line, so that two reports can be compared with diff."""
+        head = {"format": FORMAT, "version": VERSION, **asdict(self), "results": []}
+        results = ",\n".join(it.to_json() for it in self.results)
+        return json.dumps(head, indent=1).removesuffix("]\n}") + f"\n{results}\n]}}\n"
+
+
+def read_report(path: str | Path) -> Report:
+    try:
+        data = json.loads(Path(path).read_bytes())
+        if data["format"] != FORMAT:
+            raise ValueError(f"its format is {data['format']!r}")
+        if data["version"] != VERSION:
+            raise ValueError(f"it has version {data['version']!r}, and this suite reads {VERSION}")
+        data["subject"] = Subject(**_known(Subject, data["subject"]))
+        data["results"] = tuple(map(Result.from_json, data["results"]))
+        return Report(**_known(Report, data))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(
+            f"{path} is not a usable report ({cause}); write one with `ggplug conformance --json`"
+        ) from None
+
+
+def _known(kind: type, data: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that are fields of `kind`, since a version may gain keys."""
+    present = [it for it in fields(kind) if it.name in data]
+    for it in present:
+        due = {str: str, int: int, float | None: float | int | None}.get(it.type, object)
+        if not isinstance(data[it.name], due):
+            raise TypeError(f"its {it.name} is {data[it.name]!r:.40}")
+    return {it.name: data[it.name] for it in present}
+
+
+def tally(results: Iterable[Result]) -> str:
+    counts = Counter(it.outcome for it in results)
+    return ", ".join(f"{counts[it]:,} {it}" for it in Outcome if counts[it])

@@ -1,0 +1,119 @@
+"""A case, the device that it is tried on, and the usual way to try a scenario."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggplug.backend import Device, Precision
+from ggplug.backend._reference import ReferenceDevice
+from ggplug.backend.discovery import Choice
+from ggplug.graph import Graph
+from ggplug.scheduler import Program, make_plan
+from ggplug_conformance.draw import Draw
+from ggplug_conformance.oracle import judge
+from ggplug_conformance.perf import Speed, measure
+from ggplug_conformance.rig import Rig, copied
+from ggplug_conformance.scenario import Arrays, Run, Scenario, Unsupported, Wrong, limits_of
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a case that passed has to add. `error` is the largest share of a tolerance used."""
+
+    precision: Precision | None = None
+    error: float | None = None
+    speed: Speed | None = None
+
+
+@dataclass(frozen=True)
+class Trial:
+    choice: Choice
+    device: Device
+    rng: np.random.Generator
+    perf: bool = False
+
+    def refusal(self, scenario: Scenario) -> str | None:
+        for node in scenario.nodes:
+            if (reason := self.device.offer(node).refusal) is not None:
+                own = node in scenario.subject.nodes
+                return reason if own else f"the check needs {node.op.name}, and {reason}"
+        return None
+
+    def require_claimed(self, scenario: Scenario) -> None:
+        if (reason := self.refusal(scenario)) is not None:
+            raise Unsupported(reason)
+
+    def judge(self, scenario: Scenario, observed: list[Arrays]) -> float:
+        return judge(
+            scenario.checked, observed, lambda it: self.device.offer(it).precision, self.rng
+        )
+
+    def check(self, scenario: Scenario) -> Finding:
+        """Plays the scenario in fresh memory of exact size, then in planned and poisoned memory."""
+        self.require_claimed(scenario)
+        with Rig(self.device, scenario.checked, exact=True) as rig:
+            fresh = rig.play()
+        error = self.judge(scenario, fresh)
+        with Rig(self.device, scenario.runs) as rig:
+            poisoned = rig.play()
+            speed = measure(rig, scenario) if self.perf else None
+        if not _identical(fresh, poisoned):
+            try:
+                error = max(error, self.judge(scenario, poisoned))
+            except Wrong as wrong:
+                raise Wrong(f"right in fresh memory, but not after a run on NaN: {wrong}") from None
+        return Finding(self.device.offer(scenario.subject.nodes[0]).precision, error, speed)
+
+    def check_placed(self, scenario: Scenario) -> Finding:
+        """Plays one graph as core would, in pieces or on the reference where the device refuses.
+
+        It can be wrong with any share of the nodes on the device, but passes only with all.
+        """
+        with closing(ReferenceDevice()) as reference:
+            devices = {"the device": self.device, "the reference": reference}
+            plan = make_plan(scenario.subject, devices, limits_of(scenario.runs))
+            if "the device" not in plan.shares:
+                raise Unsupported(plan.fallbacks()[0])
+            with Program(plan, devices) as program:
+                results = {run: program.run(copied(run.inputs)).result() for run in scenario.runs}
+            precisions = {
+                it.node: devices[it.device].offer(it.node).precision for it in plan.placed
+            }
+        placed = Graph(tuple(precisions), scenario.subject.outputs)
+        runs = [Run(placed, run.inputs) for run in scenario.checked]
+        observed = [results[run] for run in scenario.checked]
+        error = judge(runs, observed, precisions.__getitem__, self.rng)
+        if fallbacks := plan.fallbacks():
+            raise Unsupported(f"right, but with {'; '.join(fallbacks)}")
+        return Finding(max(precisions.values(), key=list(Precision).index), error)
+
+
+@dataclass(frozen=True)
+class Case:
+    """The id is `op/type/details`. Its first two parts are the case's row in a report."""
+
+    id: str
+    quick: bool
+    run: Callable[[Trial], Finding | None]
+
+
+@dataclass(frozen=True)
+class OpCase:
+    """A case that is only data, so that contracts can borrow it."""
+
+    id: str
+    quick: bool
+    build: Callable[[Draw], Scenario]
+
+    def run(self, trial: Trial) -> Finding:
+        return trial.check(self.build(Draw(trial.rng)))
+
+
+def _identical(first: list[Arrays], second: list[Arrays]) -> bool:
+    return all(
+        tensor in b and np.array_equal(a[tensor], b[tensor], equal_nan=True)
+        for a, b in zip(first, second, strict=True)
+        for tensor in a
+    )
