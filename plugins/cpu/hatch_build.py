@@ -65,11 +65,16 @@ def build(folder: Path) -> None:
 
 class NativeHook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        build(Path(self.root, "src", "ggplug_cpu"))
         platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-        build_data["tag"] = f"py3-none-{platform}"
-        build_data["pure_python"] = False
-        build_data["artifacts"] += [LIBRARY, BINDINGS]
+        build_data.update(tag=f"py3-none-{platform}", pure_python=False)
+        if version == "editable":
+            build(Path(self.root, "src", "ggplug_cpu"))
+            return
+        # Apart from the sources, so that building a wheel leaves an editable install alone.
+        self._output = tempfile.TemporaryDirectory()
+        build(Path(self._output.name))
+        for file in Path(self._output.name).iterdir():
+            build_data["force_include"][str(file)] = f"ggplug_cpu/{file.name}"
 
 
 if __name__ == "__main__":

@@ -89,7 +89,7 @@ void parallel_for(Pool *pool, int64_t count, Task task, const void *context) {
     atomic_store(&pool->unclaimed, count);
     if (atomic_load(&pool->sleepers)) bell_ring(pool->bell);
     work(pool, 0);
-    while (!spin_for(is_finished, pool)) {}
+    while (!spin_for(is_finished, pool)) continue;
 }
 
 int pool_threads(const Pool *pool) { return pool->threads; }

@@ -182,7 +182,8 @@ static void merge(Partial *restrict into, const Partial *restrict next, int size
     into->peak = rises ? next->peak : into->peak;
     into->total = into->total * old_weight + next->total * new_weight;
     for (int i = 0; i < size; i += LANES)
-        store(into->sums + i, load(into->sums + i) * old_weight + load(next->sums + i) * new_weight);
+        store(into->sums + i,
+              load(into->sums + i) * old_weight + load(next->sums + i) * new_weight);
 }
 
 INLINE uint8_t *split_partials(const AttentionJob *job, Band band, int head, int chunk) {
@@ -197,6 +198,7 @@ static void split_task(const void *context, int64_t task, int thread) {
     Band band = job->bands[task % job->band_count];
     int chunk = task / job->band_count % job->chunks, head = task / job->band_count / job->chunks;
     if (chunk < band.start / CHUNK || chunk * CHUNK >= band.end) return;
+    TRACK_KERNEL("split_attention", (Format){0}, 0);
     ThreadSpace space = thread_space(job->op, thread);
     load_queries(job->op, band, head, space.queries);
     attend_chunk(job->op, band, head, chunk, space, split_partials(job, band, head, chunk));
@@ -219,7 +221,8 @@ static void band_task(const void *context, int64_t task, int thread) {
         else
             attend_chunk(op, band, head, chunk, space, partials);
         for (int r = 0; r < band.rows; r++)
-            merge(partial_at(cache, space.merged_partials, r), partial_at(cache, partials, r), size);
+            merge(partial_at(cache, space.merged_partials, r), partial_at(cache, partials, r),
+                  size);
     }
     for (int r = 0; r < band.rows; r++) {
         const Partial *row = partial_at(cache, space.merged_partials, r);

@@ -24,6 +24,7 @@ typedef struct {
 } FloatTile;
 
 INLINE void float_tile_as(Format f, int rows, FloatTile t) {
+    TRACK_KERNEL("float_tile", f, rows);
     vfloat sums[FLOAT_TOKENS][PANEL_VECTORS];
     UNROLL
     for (int r = 0; r < rows; r++) {
@@ -53,7 +54,7 @@ INLINE void float_tile_as(Format f, int rows, FloatTile t) {
 
 INLINE void float_tile_of(Format f, int rows, const FloatTile *t) {
 #define CALL_FLOAT_TILE(n) float_tile_as(f, n, *t)
-    SWITCH_COUNT(rows, FLOAT_TOKENS, CALL_FLOAT_TILE)
+    SWITCH_COUNT(rows, FLOAT_TOKENS, CALL_FLOAT_TILE);
 }
 
 NOINLINE void float_tile(int type, int rows, const FloatTile *t) {

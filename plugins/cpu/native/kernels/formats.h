@@ -1,7 +1,7 @@
 // Weight formats, and the one place where each is unpacked.
 //
-// Layout. A matrix is a run of panels of PANEL_ROWS rows, the last one padded with zeros. A panel is
-// a run of blocks, and holds each row's GGUF block with the rows interleaved: first each 16-bit
+// Layout. A matrix is a run of panels of PANEL_ROWS rows, the last one padded with zeros. A panel
+// is a run of blocks, and holds each row's GGUF block with the rows interleaved: first each 16-bit
 // scale of all the rows, then each 32-bit word of all the rows. So a vector load gives the same
 // field of LANES rows, a lane only ever sums its own row, and the size is that of the file.
 //
@@ -39,6 +39,11 @@ enum { QUANT_FORMATS(AS_ID) FLOAT_FORMATS(AS_ID) TYPE_unpacked = -1 };
 typedef struct {
     int type, size, group, bits, halves, words, halves_at;
 } Format;
+
+// Marks a kernel, so that a test build can find those that never ran.
+#ifndef TRACK_KERNEL
+#define TRACK_KERNEL(name, f, tokens)
+#endif
 
 INLINE Format format_of(int type) {
 #define AS_FORMAT(name, ...)                                                                       \
@@ -165,7 +170,8 @@ INLINE vuint iq4_xs_quants(Block b, int i) {
     return iq4_levels(nibbles_of_32(b, 1 + i / 8 * 4, i % 8));
 }
 INLINE Scales iq4_xs_scales(Block b, int g) {
-    vuint low = word(b, 0) >> 4 * g & 15, high = load_halves(b.halves + PANEL_ROWS * 2) >> 2 * g & 3;
+    vuint low = word(b, 0) >> 4 * g & 15;
+    vuint high = load_halves(b.halves + PANEL_ROWS * 2) >> 2 * g & 3;
     return centred(half(b, 0) * to_floats((vint)(low | high << 4) - 32), BYTE_BIAS);
 }
 

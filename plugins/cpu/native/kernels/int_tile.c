@@ -105,6 +105,7 @@ INLINE void prefetch_group(Format f, const uint8_t *block, int g) {
 
 INLINE void int_tile_as(Format f, int tokens, const uint8_t *panel, const Activations *x,
                         int columns, TileResult *y) {
+    TRACK_KERNEL("int_tile", f, tokens);
     TileSums sums = {0};
     for (int column = 0; column < columns; column += f.size) {
         UNROLL
@@ -131,6 +132,7 @@ NOINLINE void packed_tile(int type, const uint8_t *panel, const Activations *x, 
 }
 
 INLINE void unpack_as(Format f, const uint8_t *panel, int columns, uint8_t *to) {
+    TRACK_KERNEL("unpack", f, 0);
     for (int column = 0; column < columns; column += f.size, panel += block_bytes(f)) {
         UNROLL
         for (int g = 0; g < f.size / f.group; g++) {
@@ -163,7 +165,7 @@ INLINE size_t unpacked_bytes(int columns) { return columns / 32 * block_bytes(un
 INLINE void unpacked_tile_as(Format f, int tokens, const uint8_t *panel, const Activations *x,
                              int columns, TileResult *y) {
 #define CALL_INT_TILE(n) int_tile_as(f, n, panel, x, columns, y)
-    SWITCH_COUNT(tokens, INT_TOKENS, CALL_INT_TILE)
+    SWITCH_COUNT(tokens, INT_TOKENS, CALL_INT_TILE);
 }
 
 // Every format unpacks to one of these four. A weight may count as wider than it is.

@@ -67,8 +67,8 @@ static void project_panel(const LinearJob *job, const Projection *to, bool gated
         int tokens = MIN(job->tokens - first, step);
         const Activations *x = job->quantized + first * (columns / 32);
         if (is_float(f)) {
-            FloatTile tile = {floats + first * columns, columns, panel, columns, (float *)results,
-                              PANEL_ROWS, false};
+            const float *rows = floats + first * columns;
+            FloatTile tile = {rows, columns, panel, columns, (float *)results, PANEL_ROWS};
             float_tile(f.type, tokens, &tile);
         } else if (job->tokens == 1) {
             packed_tile(f.type, panel, x, columns, results);

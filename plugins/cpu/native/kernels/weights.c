@@ -2,6 +2,7 @@
 #include "formats.h"
 
 INLINE void repack_as(Format f, const Matrix *matrix, const uint8_t *rows, int first, int count) {
+    TRACK_KERNEL("repack", f, 0);
     size_t blocks = matrix->columns / f.size, stored = block_bytes(f) / PANEL_ROWS;
     int words_at = f.halves_at ? 0 : 2 * f.halves;
     for (int top = 0; top < count; top += PANEL_ROWS) {

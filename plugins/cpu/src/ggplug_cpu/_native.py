@@ -1,18 +1,22 @@
 """The compiled library, and the choices that it offers. native/api.h documents its calls."""
 
+import ctypes
+from importlib import import_module
 from itertools import count, takewhile
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from ggplug.backend import InputError, OutOfMemory, host_memory
-from ggplug_cpu._ffi import ffi as ffi
 
 MAX_THREADS = 1024
+LIBRARY = str(Path(__file__).with_name("libkernels.so"))
 
-lib = ffi.dlopen(str(Path(__file__).with_name("libkernels.so")))
-# cffi unloads a library with its last reference, which at exit would be under the pool's threads.
-ffi.dlopen(str(Path(__file__).with_name("libkernels.so")))
+# The build writes both the bindings and the library.
+ffi: Any = import_module("ggplug_cpu._ffi").ffi
+lib: Any = ffi.dlopen(LIBRARY)
+# cffi unloads the library at exit, under any threads that still run. ctypes never does.
+ctypes.CDLL(LIBRARY)
 
 
 def instruction_sets() -> dict[str, Any]:

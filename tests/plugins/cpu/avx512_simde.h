@@ -1,0 +1,23 @@
+// Stands in for <immintrin.h> in the AVX-512 kernels, so that they run on an AVX2 processor.
+#pragma once
+
+#include <immintrin.h>
+#include <simde/x86/avx512.h>
+#include <simde/x86/avx512/dpbusd.h>
+
+#define __m512i simde__m512i
+#define _mm512_broadcast_i32x4 simde_mm512_broadcast_i32x4
+#define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
+#define _mm512_fmadd_ps simde_mm512_fmadd_ps
+#define _mm512_max_ps simde_mm512_max_ps
+#define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
+
+// Debian's SIMDe lacks these two, which are their AVX2 forms on each half.
+#define ON_HALVES(type, half_type, convert, x)                                                     \
+    ((union {                                                                                      \
+         half_type halves[2];                                                                      \
+         type whole;                                                                               \
+     }){{convert(_mm256_castsi256_si128(x)), convert(_mm256_extracti128_si256(x, 1))}}             \
+         .whole)
+#define _mm512_cvtepu16_epi32(x) ON_HALVES(simde__m512i, __m256i, _mm256_cvtepu16_epi32, x)
+#define _mm512_cvtph_ps(x) ON_HALVES(simde__m512, __m256, _mm256_cvtph_ps, x)
