@@ -114,7 +114,7 @@ def _nudge_size(x: Array, precision: Precision) -> Array:
     size = np.abs(x)
     if precision in (Precision.F16, Precision.INT8):
         size = np.where(x == 0, 0, np.maximum(size, SMALLEST_NORMAL_F16))
-    return size * RELATIVE_NUDGE[precision]  # type: ignore[no-any-return]
+    return size * RELATIVE_NUDGE[precision]
 
 
 def _int8_nudge_size(x: Array) -> Array:

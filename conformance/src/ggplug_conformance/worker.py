@@ -79,6 +79,8 @@ class _Child:
                 stdout=subprocess.PIPE,
                 stderr=self._log,
                 bufsize=0,
+                # On the oracle's small products, BLAS threads only spin against the device's own.
+                env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
             )
             self._owned = owned.pop_all()
         self._read = 0

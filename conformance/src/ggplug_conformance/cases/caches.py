@@ -204,7 +204,7 @@ def copy_pages(draw: Draw, types: Types, size: int, value_size: int = 0) -> Scen
 
 
 def cases() -> Iterator[OpCase]:
-    for types in product(CACHE_TYPES, repeat=2):
+    for types in product(CACHE_TYPES, CACHE_TYPES):
         for index, size in enumerate(HEAD_SIZES):
             some, group = size in (64, 100), (3, 1, 2, 7, 4, 8, 5)[index]
             yield case(True, attention, types, size=size, group=group, **RAGGED)

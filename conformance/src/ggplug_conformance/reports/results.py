@@ -113,9 +113,9 @@ def read_report(path: str | Path) -> Report:
 def _known(kind: type, data: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that are fields of `kind`, since a version may gain keys."""
     present = [it for it in fields(kind) if it.name in data]
+    in_json: dict[Any, Any] = {str: str, int: int, float | None: float | int | None}
     for it in present:
-        due = {str: str, int: int, float | None: float | int | None}.get(it.type, object)
-        if not isinstance(data[it.name], due):
+        if not isinstance(data[it.name], in_json.get(it.type, object)):
             raise TypeError(f"its {it.name} is {data[it.name]!r:.40}")
     return {it.name: data[it.name] for it in present}
 
