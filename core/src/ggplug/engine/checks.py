@@ -12,7 +12,7 @@ def require_integer(name: str, value: object, least: float, most: float = inf) -
 
 
 def require_number(name: str, value: object, least: float, most: float) -> None:
-    if not (isinstance(value, Real) and least <= float(value) <= most):
+    if not (isinstance(value, Real) and value <= most and not value < least):
         raise InputError(f"{name} must be a number {_span(least, most)}, not {value!r}")
 
 

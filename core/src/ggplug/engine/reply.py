@@ -112,7 +112,11 @@ class Reply:
 
     def _next_token(self) -> int:
         started, sequence = time.perf_counter(), self._sequence
-        outputs = self._runner.advance({sequence: 1}, self._sampler.wanted)
+        try:
+            outputs = self._runner.advance({sequence: 1}, self._sampler.wanted)
+        except Exception:
+            self.close()
+            raise
         token = self._sampler.choose(outputs, sequence.tokens)
         if self.tokens:
             self.generation_seconds += time.perf_counter() - started
