@@ -63,14 +63,15 @@ def main(args: Namespace) -> None:
 
 def _rows(args: Namespace, cases: Sequence[bench.Case]) -> list[Row]:
     file, settings, catalog = options.prepare(args)
-    settings = replace(settings, context=settings.context or max(it.context for it in cases))
+    if args.ctx_size is None:
+        settings = replace(settings, context=max(it.context for it in cases))
     results = []
     with options.start(file, settings, catalog) as runner:
         for case in cases:
             results.append(bench.measure(runner, case, args.repetitions))
             note(f"{case.name}: {results[-1].avg_ts:,.2f} tokens/s")
         position_bytes = sum(map(bench.position_bytes, runner.step.graph.operands(KVCache)))
-        devices = "/".join(runner.devices)
+        devices, context = "/".join(runner.devices), runner.context
     choice = catalog.select(settings.device)[0]
     shared = {
         "model_filename": args.hf_repo or args.model,
@@ -80,7 +81,7 @@ def _rows(args: Namespace, cases: Sequence[bench.Case]) -> list[Row]:
         "device_info": choice.info.description,
         "device_gb_s": bench.read_bandwidth(choice),
         "options": {k: v for k, v in options.plugin_options(args).items() if v is not None},
-        "n_ctx": settings.context,
+        "n_ctx": context,
         "n_ubatch": settings.micro_batch,
         "type_k": settings.cache_type_k.lower(),
         "type_v": settings.cache_type_v.lower(),

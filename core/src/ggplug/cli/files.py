@@ -21,4 +21,9 @@ def read_exact(path: str) -> str:
 
 def read_text(path: str) -> str:
     """The text with plain newlines, and as in llama.cpp without the one that ends the file."""
-    return io.StringIO(read_exact(path), newline=None).read().removesuffix("\n")
+    text = read_exact(path)
+    if not text.strip():
+        raise InputError(f"{path} is empty")
+    if "\0" in text:
+        raise InputError(f"{path} is not plain text: it holds NUL characters; save it as UTF-8")
+    return io.StringIO(text, newline=None).read().removesuffix("\n")

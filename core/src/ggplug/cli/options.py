@@ -5,6 +5,7 @@ from argparse import ArgumentError, ArgumentParser, BooleanOptionalAction, Names
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from ggplug.backend import DeviceKind, Option
@@ -44,6 +45,8 @@ def add_source_arguments(parser: ArgumentParser, *, sweep: bool = False) -> None
     """-m and -hf."""
     add = parser.add_mutually_exclusive_group(required=True).add_argument
     path, name = valued(str, sweep, "PATH"), valued(str, sweep, "REPO[:QUANT]")
+    if sweep:
+        path["type"] = lambda text: [text] if Path(text).exists() else text.split(",")
     add("-m", "--model", **path, help="a GGUF file or a safetensors folder")
     add("-hf", "--hf-repo", **name, help="a model on the Hugging Face hub")
 

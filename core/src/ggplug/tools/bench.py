@@ -71,6 +71,10 @@ class Result:
 
 def measure(runner: Runner, case: Case, repetitions: int) -> Result:
     require_integer("the number of repetitions (-r)", repetitions, 1)
+    if case.context > runner.context + -runner.context % PAGE_SIZE:
+        raise InputError(
+            f"{case.name} needs a context of {case.context:,}, not {runner.context:,}; leave -c out"
+        )
     random = Random(0)
     sequences = [runner.start([]) for _ in range(case.n_parallel)]
 
