@@ -1,0 +1,30 @@
+"""The models and devices that tests of several packages share."""
+
+import os
+
+# On small matrices NumPy's threads gain nothing, and their spinning starves the CPU plugin's.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import pytest
+
+import ggplug
+from ggplug.tools.locate import fetch_safetensors
+from support.tiny_model import write_tiny_model
+
+
+@pytest.fixture(params=["cpu", "reference"])
+def host_device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("tiny") / "tiny.gguf")
+
+
+@pytest.fixture(scope="session")
+def smollm2_folder():
+    try:
+        return fetch_safetensors("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except ggplug.HubError as error:
+        pytest.skip(str(error))

@@ -1,0 +1,176 @@
+import re
+
+import pytest
+
+import ggplug
+from ggplug.tools import locate
+from support.tiny_model import TURN_END
+
+GREEDY = ("-n", 16, "--temp", 0)
+TEXT = "Une idée\n\nsur deux lignes"
+
+
+@pytest.fixture
+def run(tiny_model):
+    return ("run", "-m", tiny_model)
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model):
+    with ggplug.load(tiny_model) as loaded:
+        yield loaded
+
+
+def answer(model, *turns, system=None, **options):
+    roles = ("user", "assistant")
+    messages = [{"role": roles[i % 2], "content": text} for i, text in enumerate(turns)]
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    return model.chat(opening + messages, **{"max_tokens": 16, "temperature": 0} | options).read()
+
+
+def test_a_model_from_the_hub_answers(cli, smollm2_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(locate, "cache_folder", lambda: tmp_path)
+    name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
+    done = cli("run", "-hf", name, "-p", question, "--temp", 0, "-n", 50)
+    assert done.out == "The capital of France is Paris.\n"
+    assert "device: cpu" in done.err
+
+
+def test_the_reply_goes_to_stdout_and_the_rest_to_stderr(cli, run, model):
+    done = cli(*run, "-p", "Hi", "-sys", "Be brief", *GREEDY)
+    assert (done.status, done.out) == (0, answer(model, "Hi", system="Be brief") + "\n")
+    assert re.fullmatch(r"device: cpu .*\nprompt: .*; reply: 16 tokens, .* tokens/s\n", done.err)
+
+
+@pytest.mark.parametrize("prompt", ["-x", "--", "-p", "--help", "- a list", "=", "a=b", "", r"a\n"])
+def test_any_text_is_a_prompt(cli, run, model, prompt):
+    expected = answer(model, prompt) + "\n"
+    assert cli.ok(*run, "-p", prompt, *GREEDY) == expected
+    assert cli.ok(*run, f"--prompt={prompt}", *GREEDY) == expected
+
+
+def test_raw_continues_the_text(cli, run, model):
+    for flags, prompt in [((), "<|im_end|>"), (("--parse-special",), [256, TURN_END])]:
+        expected = model.complete(prompt, max_tokens=16, temperature=0).read()
+        assert cli.ok(*run, "--raw", "-p", "<|im_end|>", *flags, *GREEDY) == expected + "\n"
+
+
+@pytest.mark.parametrize(
+    ("flag", "name", "value"),
+    [
+        ("--temp", "temperature", 3.0),
+        ("--top-k", "top_k", 2),
+        ("--top-p", "top_p", 0.4),
+        ("--min-p", "min_p", 0.7),
+        ("--repeat-penalty", "repeat_penalty", 3.0),
+        ("--presence-penalty", "presence_penalty", -2.0),
+        ("-s", "seed", 2),
+    ],
+)
+def test_each_sampling_flag_reaches_its_sampler(cli, run, model, flag, name, value):
+    usual = {"temperature": 0.8, "seed": 1, "max_tokens": 40}
+    expected = answer(model, "Hi", **usual | {name: value})
+    assert expected != answer(model, "Hi", **usual)
+    assert cli.ok(*run, "-p", "Hi", "-n", 40, "-s", 1, flag, value) == expected + "\n"
+
+
+def test_stop_strings_add_up(cli, run, model):
+    whole = answer(model, "Hi")
+    out = cli.ok(*run, "-p", "Hi", *GREEDY, "--stop", whole[4:8], "--stop", "-")
+    assert out == whole[: whole.index(whole[4:8])] + "\n"
+
+
+def test_a_command_pasted_from_llama_cpp_works(cli, run):
+    pasted = "-c 0 -n -1 -s -1 -ngl all -fa on --jinja -t 1 -b 2048 -ctk F16 -ctv F32 --top-k -1"
+    first, second = (cli(*run, "--raw", "-p", "Hi", *pasted.split()) for _ in range(2))
+    assert len(first.out) == 256 - 3 + 1
+    assert "the context (-c) is full" in first.err
+    assert first.out != second.out
+
+
+def test_ngl_is_ignored_on_a_cpu_and_must_cover_the_model_elsewhere(cli, run):
+    short = (*run, "-p", "Hi", "-n", 1)
+    for device, count in [("cpu", 0), ("cpu", 1), ("reference", 2), ("reference", "auto")]:
+        cli.ok(*short, "-dev", device, "-ngl", count)
+    assert "split the model's 2 layers" in cli.fails(*short, "-dev", "reference", "-ngl", 1)
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")],
+)
+def test_files_are_read_as_people_save_them(cli, run, model, tmp_path, mark, encoding, newline):
+    template = "{% if greet %}\né\n{% endif %}\n{{ messages[0].content }}"
+    for name, text in {"prompt": TEXT, "template": template}.items():
+        (tmp_path / name).write_bytes(f"{mark}{text}\n".replace("\n", newline).encode(encoding))
+    files = ("-f", tmp_path / "prompt", "--chat-template-file", tmp_path / "template")
+    done = cli(*run, *files, "--chat-template-kwargs", '{"greet": true}', *GREEDY)
+    expected = model.complete(f"é\n{TEXT}", max_tokens=16, temperature=0)
+    assert done.out == expected.read() + "\n"
+    assert f"prompt: {expected.prompt_tokens} tokens" in done.err
+
+
+@pytest.mark.parametrize("flag", ["-f", "--chat-template-file"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-32"])
+def test_a_file_in_another_encoding_gets_a_message(cli, run, tmp_path, flag, encoding):
+    (tmp_path / "old.txt").write_bytes(TEXT.encode(encoding))
+    assert re.search(r"old.txt .*save it as UTF-8", cli.fails(*run, flag, tmp_path / "old.txt"))
+
+
+@pytest.mark.parametrize("flag", ["-f", "--chat-template-file"])
+def test_an_empty_file_is_not_answered(cli, run, tmp_path, flag):
+    (tmp_path / "blank.txt").write_bytes(b"\xef\xbb\xbf\r\n")
+    assert "blank.txt is empty" in cli.fails(*run, flag, tmp_path / "blank.txt")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-f absent.txt", "absent.txt: No such file"),
+        ("-p a -f b", "not allowed with"),
+        ("-p", "-p needs a value"),
+        ("-p two words", "unrecognized arguments: words"),
+        ("-p a -mg 0", "unknown flag -mg"),
+        ("-p a --tem 0", "unknown flag --tem"),
+        ("-p a -n ten", "invalid int value: 'ten'"),
+        ("-p a -n -3", "-n must be"),
+        ("-p a --top-p 2", "top_p must be"),
+        ("-p a -c 8", "no room for a reply in a context of 8"),
+        ("-p a -b 0", "batch size"),
+        ("-p a -ub 0", "micro-batch size"),
+        ("-p a -ctk q9", "f16 or f32"),
+        ("-p a --chat-template-kwargs {x}", "not JSON"),
+        ("-p a --chat-template-kwargs [1]", "a JSON object"),
+        ("-p \udcff", "not valid Unicode"),
+        ("--raw", "--raw needs a text"),
+        ("--raw -p a -sys b", "no chat template"),
+        ("-p a --parse-special", "needs --raw"),
+    ],
+    ids=ascii,
+)
+def test_a_mistake_gets_one_message(cli, run, flags, message):
+    assert message in cli.fails(*run, *flags.split())
+
+
+def test_a_chat_remembers_and_keeps_its_cache(cli, run, model):
+    done = cli(*run, *GREEDY, stdin="\ufeffHi\r\n\nAnd?\n/clear\nAnd?\n/exit\nunread".encode())
+    first = answer(model, "Hi")
+    assert done.out.split() == [first, answer(model, "Hi", first, "And?"), answer(model, "And?")]
+    counts = re.findall(r"prompt: (\d+) tokens \((\d+) cached", done.err)
+    assert int(counts[1][1]) == int(counts[0][0]) + 15
+
+
+def test_a_full_context_costs_only_the_oldest_turns(cli, run, model):
+    done = cli(*run, *GREEDY, "-sys", "S", "-c", 128, stdin=b"one\ntwo\nthree\n")
+    replies = done.out.split()
+    assert replies[2] == answer(model, "two", replies[1], "three", system="S")
+    assert (done.status, done.err.count("forgets 1 earlier turn")) == (0, 1)
+
+
+@pytest.mark.parametrize(("line", "message"), [(b"x" * 300, "no room"), (b"\xff", "Unicode")])
+def test_a_refused_line_loses_nothing(cli, run, model, line, message):
+    done = cli(*run, *GREEDY, stdin=b"Hi\n" + line + b"\nAnd?\n")
+    first, second = done.out.split()
+    assert second == answer(model, "Hi", first, "And?")
+    assert (done.status, done.err.count(message)) == (1, 1)

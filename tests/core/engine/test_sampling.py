@@ -1,0 +1,122 @@
+import numpy as np
+import pytest
+
+import ggplug
+from ggplug.engine.sampling import Sampler, Sampling
+from ggplug.graph import ops
+from support.tiny_model import write_tiny_model
+
+NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
+TOKENS = [200, 3, 77, 259, 0]
+ODDS = np.array([0.4, 0.3, 0.15, 0.1, 0.05])
+DRAWS = 4000
+
+
+@pytest.fixture(scope="module")
+def step(tiny_model):
+    with ggplug.load(tiny_model, device="reference") as model:
+        return model._runner.step
+
+
+def outputs_for(step, logits):
+    rows = np.asarray(logits, np.float32)[None]
+    top_logits, top_ids = ops.TopK.reference(rows, step.top_ids.width)
+    return {step.logits: rows, step.top_logits: top_logits, step.top_ids: top_ids}
+
+
+def row_of(values):
+    row = np.full(260, -1e4)
+    row[TOKENS[: len(values)]] = values
+    return row
+
+
+@pytest.mark.parametrize(
+    ("settings", "odds"),
+    [
+        ({}, ODDS),
+        ({"temperature": 0}, [1, 0, 0, 0, 0]),
+        ({"temperature": 1e-300}, [1, 0, 0, 0, 0]),
+        ({"temperature": 0.5}, ODDS**2),
+        ({"temperature": 2, "top_k": 40}, ODDS**0.5),
+        ({"top_k": 2}, [4, 3, 0, 0, 0]),
+        ({"top_k": 10**9}, ODDS),
+        ({"top_p": 0.8}, [40, 30, 15, 0, 0]),
+        ({"top_p": 0}, [1, 0, 0, 0, 0]),
+        ({"min_p": 0.2}, [40, 30, 15, 10, 0]),
+        ({"min_p": 1}, [1, 0, 0, 0, 0]),
+        # Top-p sees what top-k left, and neither it nor min-p sees the temperature.
+        ({"top_k": 3, "top_p": 0.8}, [4, 3, 0, 0, 0]),
+        ({"top_p": 0.8, "temperature": 0.5}, ODDS**2 * [1, 1, 1, 0, 0]),
+        ({"min_p": 0.3, "temperature": 2}, ODDS**0.5 * [1, 1, 1, 0, 0]),
+        ({"presence_penalty": np.log(4)}, ODDS / [4, 1, 1, 1, 1]),
+        ({"repeat_penalty": 2}, ODDS ** [2, 1, 1, 1, 1]),
+    ],
+    ids=lambda value: str(value) if isinstance(value, dict) else "",
+)
+def test_draws_have_the_right_distribution(step, settings, odds):
+    sampler = Sampler(Sampling(**NEUTRAL | settings, seed=0), step)
+    outputs = outputs_for(step, row_of(np.log(ODDS)))
+    draws = [sampler.choose(outputs, [200, 200]) for _ in range(DRAWS)]
+    counts = np.array([draws.count(token) for token in TOKENS])
+    shares = np.array(odds) / np.sum(odds)
+    assert counts.sum() == DRAWS
+    assert (np.abs(counts - DRAWS * shares) <= 4 * np.sqrt(DRAWS * shares * (1 - shares))).all()
+
+
+def test_penalties_divide_positive_logits_and_see_the_last_64_tokens(step):
+    sampler = Sampler(Sampling(temperature=0, repeat_penalty=2), step)
+    outputs = outputs_for(step, row_of([4, 3]))
+    assert sampler.choose(outputs, [200] + [9] * 63) == 3
+    assert sampler.choose(outputs, [200] + [9] * 64) == 200
+
+
+@pytest.mark.parametrize("top_k", [1, 5, 64])
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_devices_candidates_give_what_the_whole_row_gives(tmp_path, host_device, top_k, tied):
+    levels = {"output.weight": np.zeros((260, 64)), "output.bias": np.arange(260) % 7}
+    path = write_tiny_model(tmp_path / "m.gguf", tensors=levels if tied else {"output.bias": None})
+    with ggplug.load(path, device=host_device) as model:
+        runner = model._runner
+        step = runner.step
+        wanted = (step.logits, step.top_ids, step.top_logits)
+        outputs = runner.advance({runner.start(range(100)): 100}, wanted)
+    settings = Sampling(temperature=3, top_k=top_k, top_p=1, min_p=0, seed=5)
+    ranked, whole = Sampler(settings, step), Sampler(settings, step)
+    assert step.logits not in ranked.wanted
+    whole.wanted = (step.logits,)
+    for row in range(100):
+        assert ranked.choose(outputs, [], row) == whole.choose(outputs, [], row)
+
+
+def test_a_seed_fixes_a_reply_whatever_runs_beside_it(model):
+    def reply(seed):
+        return model.complete("abc", max_tokens=20, temperature=1.5, seed=seed)
+
+    alone = reply(7).read()
+    beside = reply(7), reply(8), reply(None), reply(None)
+    for _ in zip(*beside, strict=True):
+        pass
+    assert beside[0].text == alone
+    assert len({it.text for it in beside}) == 4
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"temperature": "0.5"},
+        {"top_k": 1.5},
+        {"top_p": 1.1},
+        {"min_p": -0.1},
+        {"repeat_penalty": 0},
+        {"presence_penalty": float("inf")},
+        {"presence_penalty": 10**400},
+        {"seed": -1},
+        {"max_tokens": -1},
+    ],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_wrong_settings_are_named_before_anything_is_read(tiny_model, setting):
+    with ggplug.load(tiny_model) as model, pytest.raises(ggplug.InputError, match=min(setting)):
+        model.complete("a", **setting)

@@ -1,0 +1,109 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ggplug
+from ggplug.backend import Backend, DeviceInfo, DeviceKind, Memory
+from ggplug.backend.discovery import Catalog, Plugin
+from ggplug.engine.startup import Settings, start_runner
+from ggplug.formats.gguf_reader import read_gguf
+from support.reference_devices import ArenaDevice
+from support.tiny_model import write_tiny_model
+
+PAGE_BYTES = 2 * 32 * 2 * 32 * 2  # layers × positions × heads × (key + value) × f16
+
+
+class Capped(Backend):
+    name = "capped"
+    interface_versions = (1,)
+
+    def __init__(self, free, **traits):
+        self.free, self.device = free, ArenaDevice(memory_limit=free, **traits)
+
+    def devices(self, options):
+        return [DeviceInfo("a small card", DeviceKind.GPU, Memory(self.free, self.free))]
+
+    def open(self, index, options):
+        return self.device
+
+
+def start(path, free, context=None, **traits):
+    catalog = Catalog([Plugin("capped", "", Capped(free, **traits))], {})
+    return start_runner(read_gguf(path), Settings(context=context, micro_batch=16), catalog)
+
+
+def needed(path, context):
+    with start(path, 2**30, context) as runner:
+        return runner.devices["capped:0"].allocated()
+
+
+@pytest.mark.parametrize("context", [32, 96, 224, 256])
+def test_the_default_context_is_the_largest_that_fits_and_can_be_filled(tiny_model, context):
+    with start(tiny_model, needed(tiny_model, context) + PAGE_BYTES // 2) as runner:
+        assert runner.context == context
+        logits = runner.step.logits
+        assert runner.advance({runner.start([1] * context): 1}, [logits])[logits].shape == (1, 260)
+
+
+def test_the_default_context_stops_at_the_models_own(tiny_model):
+    with start(tiny_model, 2**30) as runner:
+        assert runner.context == 256
+
+
+def test_a_vast_trained_context_is_cut_to_one_that_fits(tiny_model, tmp_path):
+    path = write_tiny_model(tmp_path / "vast.gguf", {"llama.context_length": 2**30})
+    with start(path, needed(tiny_model, 4096)) as runner:
+        # Here the page table outweighs the model, and the guess at what fits errs low.
+        assert 256 < runner.context <= 4096
+
+
+def test_a_given_context_is_never_cut_and_the_advice_is_sound(tiny_model):
+    free = needed(tiny_model, 96) + PAGE_BYTES // 2
+    with pytest.raises(ggplug.OutOfMemory, match=r"context of 200.*a context of 96 would fit"):
+        start(tiny_model, free, context=200)
+
+
+def test_weights_that_do_not_fit_are_reported(tiny_model):
+    with pytest.raises(ggplug.OutOfMemory, match=r"100,000 are free; try a smaller model"):
+        start(tiny_model, 100_000)
+
+
+def test_a_fallback_is_reported_and_changes_no_logits(tiny_model, caplog):
+    with start(tiny_model, 2**30, without=["glu"]) as runner:
+        assert list(runner.devices) == ["capped:0", "reference"]
+        logits = runner.advance({runner.start(range(9)): 9}, [runner.step.logits])
+    assert "no glu op" in caplog.text
+    with ggplug.load(tiny_model, device="reference") as model:
+        np.testing.assert_array_equal(logits[runner.step.logits], model.logits(range(9)))
+
+
+def test_a_context_past_the_models_own_gets_a_notice(tiny_model, caplog):
+    with ggplug.load(tiny_model, context=300) as model:
+        assert model.context == 300
+    assert "trained on 256 positions" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"context": 0}, "context must be"),
+        ({"context": 2**63}, "context must be"),
+        ({"micro_batch": 0}, "micro-batch"),
+        ({"cache_type_k": "q9"}, "f16 or f32"),
+        ({"thread": 2}, "unknown option 'thread'"),
+        ({"hf": "a/b"}, "give one model"),
+    ],
+)
+def test_wrong_settings_are_named(tiny_model, setting, message):
+    with pytest.raises(ggplug.InputError, match=message):
+        ggplug.load(tiny_model, **setting)
+
+
+def test_the_python_page_lists_the_whole_public_surface(tiny_model):
+    page = (Path(__file__).parents[3] / "docs/python.md").read_text(encoding="utf-8")
+    with ggplug.load(tiny_model) as model:
+        names = [*ggplug.__all__, *dir(model), *dir(model.complete("a"))]
+    listed = set(re.findall(r"`(?:ggplug\.)?(\w+)", page))
+    assert {name for name in names if not name.startswith("_")} - listed == set()

@@ -1,0 +1,65 @@
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import ggplug
+from ggplug.engine.runner import Runner
+from ggplug.tools import bench
+from ggplug.tools.bench import Case, measure
+
+ATTENTION_INPUTS, LAYER, OUTPUT = 64 * 128, 64 * (128 + 64 + 3 * 96), 64 * 260
+
+
+@pytest.fixture
+def runner(tiny_model):
+    with ggplug.load(tiny_model, device="reference") as model:
+        yield model._runner
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The positions that each step computes. The clock ticks one second a step."""
+    seen, run = [], Runner._run
+
+    def recording(runner, batch, wanted):
+        seen.append([(it.start, it.stop) for it in batch])
+        return run(runner, batch, wanted)
+
+    monkeypatch.setattr(Runner, "_run", recording)
+    monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=lambda: len(seen)))
+    return seen
+
+
+def test_every_repetition_computes_its_whole_prompt(runner, steps):
+    for _ in range(2):
+        result = measure(runner, Case(n_prompt=40), 3)
+    assert steps == [[(0, 40)]] * 2 * (1 + 3)
+    assert (result.samples_ts, result.stddev_ts, result.gb_s) == ([40] * 3, 0, None)
+    # Past the last cache, only the last token is computed.
+    products = 40 * (LAYER + ATTENTION_INPUTS) + LAYER - ATTENTION_INPUTS + OUTPUT
+    assert result.gop_s == pytest.approx(2 * products / 1e9)
+
+
+def test_sequences_decode_together_at_a_depth_that_is_filled_once_and_not_timed(runner, steps):
+    result = measure(runner, Case(n_gen=3, n_depth=10, n_parallel=2), 2)
+    decoding = [[(position, position + 1)] * 2 for position in (10, 11, 12)]
+    assert steps == [[(0, 10)] * 2, decoding[0], *decoding, *decoding]
+    assert (result.avg_ts, result.ttft_ms) == (2, 1000)
+    assert result.gb_s == pytest.approx((4 * (2 * LAYER + OUTPUT) + 2 * 12 * 256) / 1e9)
+    assert runner.pool.in_use == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset the peak")
+def test_peak_memory_is_the_processs_own_high_mark():
+    script = """
+from ggplug.tools.bench import peak_memory, reset_peak_memory
+before = peak_memory()
+b"x" * 100_000_000
+print(peak_memory() - before)
+reset_peak_memory()
+print(peak_memory() - before)
+"""
+    out = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
+    assert list(map(int, out.split())) == pytest.approx([100e6, 0], abs=10e6)
