@@ -266,8 +266,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    description, bandwidth, int8_rate = ceilings(args.threads)
-    print(f"{description}; -t {args.threads}; {bandwidth:.1f} GB/s, {int8_rate:.0f} int8 GOP/s")
+    print("Processor:", ceilings(args.threads)[0])
     for name in args.stages:
         head, *body = STAGES[name](args)
         widths = [max(map(len, column)) for column in zip(head, *body, strict=True)]
