@@ -1,0 +1,52 @@
+"""Writes the project that a backend author starts from."""
+
+import os
+import re
+import tempfile
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+from ggplug.backend.discovery import NAME_RULE, discover, is_backend_name
+from ggplug.errors import InputError
+
+# Template -> its place in the project.
+_FILES = {
+    "README.md.in": "README.md",
+    "pyproject.toml.in": "pyproject.toml",
+    "backend.py.in": "src/${package}/__init__.py",
+    "test_conformance.py.in": "tests/test_conformance.py",
+}
+# Installing a project of one of these names would replace a part of ggplug.
+_OUR_DISTRIBUTIONS = ("core", "cpu", "conformance")
+_MAX_NAME_LENGTH = 32
+
+
+def new_backend(name: str, parent: str | os.PathLike[str] = ".") -> Path:
+    """Writes `parent/ggplug-NAME`, whole or not at all, and returns it."""
+    if not is_backend_name(name) or len(name) > _MAX_NAME_LENGTH:
+        raise InputError(
+            f"{name!r} cannot name a backend: a name is {NAME_RULE}, "
+            f"and at most {_MAX_NAME_LENGTH} long"
+        )
+    project = Path(parent, f"ggplug-{name}")
+    if os.path.lexists(project):
+        raise InputError(f"{project} already exists; move it away or choose another name")
+    taken = (*_OUR_DISTRIBUTIONS, *(plugin.name for plugin in discover()))
+    if _package(name) in map(_package, taken):
+        raise InputError(f"{name!r} is taken by ggplug or an installed plugin; choose another name")
+
+    words = {"name": name, "package": _package(name), "Class": re.sub("[-_]", "", name.title())}
+    with tempfile.TemporaryDirectory(prefix=".ggplug-", dir=parent) as staging:
+        draft = Path(staging, "project")
+        for template, place in _FILES.items():
+            text = (files("ggplug.tools") / "new_backend_template" / template).read_text("utf-8")
+            path = draft / Template(place).substitute(words)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(Template(text).substitute(words), "utf-8")
+        draft.rename(project)
+    return project
+
+
+def _package(name: str) -> str:
+    return "ggplug_" + name.replace("-", "_")
