@@ -11,7 +11,7 @@ from ggplug.formats.random_blocks import random_rows
 from ggplug.graph import Array, DType, Extent, Graph, Tensor, Weight
 from ggplug_conformance.scenario import Arrays, Run, Scenario
 
-Pattern = Literal["normal", "outliers", "large", "tiny", "spikes", "zeros", "extreme"]
+Pattern = Literal["normal", "even", "outliers", "large", "tiny", "spikes", "zeros", "extreme"]
 
 SPIKE_SPACING = 256
 _EXTREME_BYTES = (0xFF, 0x00, 0x80, 0x7F)
@@ -51,6 +51,9 @@ class Draw:
         x = rng.standard_normal((rows, width)) * rng.uniform(0.5, 2, (rows, 1))
         row, column = np.ogrid[:rows, :width]
         match pattern:
+            case "even":
+                # No value is small or large, so that even a lone token shows each column.
+                x = np.sign(x) * rng.uniform(0.8, 1, x.shape)
             case "outliers":
                 x[:, rng.integers(width, size=3)] *= 200
             case "large":

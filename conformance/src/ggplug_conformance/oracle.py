@@ -6,8 +6,10 @@ answers is each output's σ. So no op needs an error formula, and errors travel 
 caches and whole models as they do on a device.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count
 
 import numpy as np
 
@@ -17,7 +19,8 @@ from ggplug.graph.ops import KVWrite
 from ggplug_conformance.scenario import Arrays, Run, Wrong, require
 
 SIGMAS = 6
-# A few nudged answers settle nearly every case. A near miss gets more, as its σ may be too low.
+# A few nudged answers settle nearly every case. A miss gets more rounds of them, for as long as
+# bad luck in estimating σ could explain it.
 NUDGES_PER_ROUND = 3
 MAX_ROUNDS = 16
 BEYOND_DOUBT = 100
@@ -47,29 +50,34 @@ def judge(
 ) -> float:
     """The largest error as a share of its tolerance. Raises `Wrong` if that is above one."""
     exact, *nudged = _evaluate(runs, precision_of, [None, *[rng] * NUDGES_PER_ROUND])
-    makers = {it: node for run in runs for node in run.graph.nodes for it in node.outputs}
-    worst, where = 0.0, ""
+    for rounds in count(1):
+        errors = _errors(runs, observed, exact, nudged, precision_of)
+        share, where = max(errors, default=(0.0, ""))
+        if share <= 1:
+            break
+        if rounds == MAX_ROUNDS or share > BEYOND_DOUBT ** (1 / rounds):
+            raise Wrong(where)
+        nudged += _evaluate(runs, precision_of, [rng] * NUDGES_PER_ROUND)
+    return share
+
+
+def _errors(
+    runs: Sequence[Run],
+    observed: Sequence[Arrays],
+    exact: Sequence[Arrays],
+    nudged: Sequence[Sequence[Arrays]],
+    precision_of: PrecisionOf,
+) -> Iterator[tuple[float, str]]:
     for index, run in enumerate(runs):
+        makers = {it: node for node in run.graph.nodes for it in node.outputs}
         for tensor in run.graph.outputs:
             place = f"{tensor.name} in run {index + 1} of {len(runs)}"
             got, expected = _checked(observed[index], tensor, run, place), exact[index][tensor]
-            while got.size:
+            if got.size:
                 samples = [world[index][tensor] for world in nudged]
                 allowed = _tolerance(expected, samples, precision_of(makers[tensor]))
                 share, description = _largest_error(got, expected, allowed)
-                if share > worst and 1 < share < BEYOND_DOUBT and _rounds(nudged) < MAX_ROUNDS:
-                    nudged += _evaluate(runs, precision_of, [rng] * NUDGES_PER_ROUND)
-                    continue
-                if share > worst:
-                    worst, where = share, f"{place}: {description}"
-                break
-    if worst > 1:
-        raise Wrong(where)
-    return worst
-
-
-def _rounds(nudged: Sequence[object]) -> int:
-    return len(nudged) // NUDGES_PER_ROUND
+                yield share, f"{place}: {description}"
 
 
 def _checked(outputs: Arrays, tensor: Tensor, run: Run, place: str) -> Array:
@@ -157,8 +165,9 @@ class _World:
             x = np.asarray(self.tensors[operand], np.float64)
             if self.rng is None:
                 return x
-            size = np.nan_to_num(_input_nudge_size(op, operand, x, precision), posinf=0)
-            return x + np.where(self.rng.integers(2, size=x.shape, dtype=bool), size, -size)
+            size = np.where(np.isfinite(x), _input_nudge_size(op, operand, x, precision), 0)
+            nudged: Array = x + size * (self.rng.integers(2, size=x.shape, dtype=bool) * 2.0 - 1)
+            return nudged
 
         result = type(op).reference(**op.arguments(value))
         results = result if isinstance(result, tuple) else (result,) * len(node.outputs)
@@ -178,13 +187,14 @@ def _evaluate(
     """Each world's outputs of each run. The worlds move together, to unpack a weight once."""
     worlds = [_World(rng, {}, {}) for rng in rngs]
     outputs: list[list[Arrays]] = [[] for _ in worlds]
+    unpacked = lru_cache(maxsize=2)(lambda weight: weight.floats().astype(np.float64))
     for run in runs:
         for world in worlds:
             world.tensors.update(run.inputs)
         for node in run.graph.nodes:
             precision = precision_of(node)
             for piece in node.primitives():
-                weights = {it: it.floats().astype(np.float64) for it in piece.op.operands(Weight)}
+                weights = {it: unpacked(it) for it in piece.op.operands(Weight)}
                 with np.errstate(all="ignore"):
                     for world in worlds:
                         world.apply(piece, weights, precision)

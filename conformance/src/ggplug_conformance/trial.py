@@ -107,7 +107,13 @@ class OpCase:
     quick: bool
     build: Callable[[Draw], Scenario]
 
+    @property
+    def op(self) -> str:
+        return self.id.partition("/")[0]
+
     def run(self, trial: Trial) -> Finding:
+        if self.op not in trial.device.ops:  # Drawing the weights would take most of the time.
+            raise Unsupported(f"it has no {self.op} op")
         return trial.check(self.build(Draw(trial.rng)))
 
 

@@ -6,6 +6,7 @@ The child reads a request and then case ids, one on a line, and answers each wit
 import faulthandler
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -24,6 +25,8 @@ DEFAULT_TIMEOUT = 120
 # Starting Python and a driver can take far longer than a case.
 MIN_START_SECONDS = 60
 MAX_DETAIL_CHARACTERS = 6000
+# The lines of Python's crash dump that say nothing about the device.
+_OWN_FRAMES = re.compile(r'\n(  File "(.*ggplug_conformance|<frozen)|Extension modules).*')
 
 
 class _Died(DeviceError):
@@ -121,7 +124,7 @@ class _Child:
             self._process.wait()
 
     def _death(self, outcome: Outcome, cause: str) -> _Died:
-        output = self._output()[:MAX_DETAIL_CHARACTERS]
+        output = _OWN_FRAMES.sub("", self._output())[:MAX_DETAIL_CHARACTERS]
         self.kill()
         return _Died(outcome, f"{cause}\n{output}".strip())
 

@@ -14,7 +14,7 @@ TIERS = ("quick", "full")
 @cache
 def op_cases() -> tuple[OpCase, ...]:
     found = (*rows.cases(), *matrices.cases(), *caches.cases())
-    return tuple(sorted(found, key=lambda it: it.id.partition("/")[0]))
+    return tuple(sorted(found, key=lambda it: it.op))
 
 
 @cache
@@ -24,12 +24,12 @@ def all_cases() -> dict[str, Case | OpCase]:
 
 
 def select(tier: str, patterns: Sequence[str] = ()) -> list[str]:
-    """The tier's ids that match any pattern. A whole id selects that case alone, in any tier."""
+    """The tier's ids in which a word starts with a pattern. A whole id selects just that case."""
     cases = all_cases()
     in_tier = [it.id for it in cases.values() if it.quick or tier == "full"]
     chosen: set[str] = set()
     for pattern in map(str.lower, patterns or [""]):
-        found = [it for it in in_tier if fnmatchcase(it, f"*{pattern}*")]
+        found = [it for it in in_tier if fnmatchcase(f"/{it}", f"*[/,=]{pattern}*")]
         if not found and pattern not in cases:
             raise InputError(
                 f"no case of the {tier} tier matches {pattern!r}; --list shows the ids"

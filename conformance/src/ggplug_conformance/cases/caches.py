@@ -99,6 +99,8 @@ class Pages:
                 x[:, 3 :: self.cache.key_size] += 100
             case ("peaked", "q") | ("large", "v"):
                 x *= 40 if values == "peaked" else 3000
+            case "mild", "q":
+                x /= 4
             case "flat", "q":
                 x[:] = 0
             case "twenties", "q" | "k":
@@ -120,6 +122,8 @@ def attention(
     values: str = "normal",
 ) -> Scenario:
     lengths = [a + b for a, b in zip(past, new, strict=True)]
+    if values == "normal" and max(lengths) > 256:
+        values = "mild"  # Near-equal shares, so that one position too many or too few shows.
     pages = Pages(draw, types, lengths, heads, size, value_size or size)
     subject, everything = pages.reader(group, window, scale), pages.first(lengths)
     runs = (

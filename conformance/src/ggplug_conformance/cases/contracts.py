@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ggplug.backend import Finished, Pending, Scratch, Support, WeightSet
-from ggplug.errors import OutOfMemory
+from ggplug.errors import InputError, OutOfMemory
 from ggplug.graph import Builder, DType, FileRange, KVCache, Node, Operand, Weight, ops
 from ggplug_conformance.cases.caches import Pages
 from ggplug_conformance.cases.grid import WEIGHT_TYPES
@@ -27,11 +27,11 @@ Samples = Sequence[OpCase]
 
 
 def _claimed(trial: Trial, samples: Samples, *, each_type: bool = False) -> list[Scenario]:
-    """The first scenario that the device claims of each op, or of each op and type."""
+    """A scenario that the device claims of each op, or of each op and type."""
     found: dict[tuple[str, ...], Scenario] = {}
-    for sample in samples:
+    for sample in reversed(samples):  # The first cases are the smallest, and would show least.
         key = tuple(sample.id.split("/")[: 1 + each_type])
-        if key not in found and key[0] in trial.device.ops:
+        if key not in found and sample.op in trial.device.ops:
             scenario = sample.build(Draw(trial.rng))
             if trial.refusal(scenario) is None:
                 found[key] = scenario
@@ -41,18 +41,22 @@ def _claimed(trial: Trial, samples: Samples, *, each_type: bool = False) -> list
 
 
 def claims(trial: Trial, samples: Samples) -> None:
-    scenarios = (it.build(Draw(trial.rng)) for it in samples)
+    scenarios = (it.build(Draw(trial.rng)) for it in samples if it.op in trial.device.ops)
     require(any(trial.refusal(it) is None for it in scenarios), "the device claims nothing")
 
 
 def supports(trial: Trial, samples: Samples) -> None:
     """It answers for any type, with a reason for a refusal, and neither reads nor allocates."""
     device, before = trial.device, trial.device.allocated()
-    for sample in {it.id.split("/")[0]: it for it in reversed(samples)}.values():
+    for sample in {it.op: it for it in samples}.values():
         (node,) = sample.build(Draw(trial.rng)).subject.nodes
         for dtype in DType:
-            arguments = node.op.arguments(partial(_retyped, dtype))
-            answer = device.offer(replace(node, op=replace(node.op, **arguments)))
+            op = replace(node.op, **node.op.arguments(partial(_retyped, dtype)))
+            try:
+                op.results()
+            except InputError:  # The type's blocks do not fit, so core would not offer it.
+                continue
+            answer = device.offer(replace(node, op=op))
             asked = f"{node.op.name} in {dtype.name}"
             require(isinstance(answer, Support), f"the answer for {asked} is {answer!r}")
             require(answer.refusal != "", f"{asked} is refused without a reason")

@@ -113,6 +113,7 @@ def _matmul_cases(dtype: DType, narrow: int, odd: int) -> Iterator[OpCase]:
     yield case(True, matmul, dtype, n=83, k=odd, t=range(14))
     yield case(True, matmul, dtype, n=1, k=narrow, t=(1,))
     yield case(True, matmul, dtype, n=197, k=odd, t=(1,), spare=511)
+    yield case(True, matmul, dtype, n=197, k=min(odd, 512), t=(1, 2, 3, 4), values="even")
     yield case(True, matmul, dtype, n=131, k=512, t=(131, 33))
     yield case(True, matmul, dtype, n=19, k=512, t=(SPIKE_SPACING,), values="spikes")
     yield case(True, matmul, dtype, n=35, k=4096, t=(1, 17), values="spikes")

@@ -39,8 +39,8 @@ def model(
         file = read_gguf(Path(folder, "tiny.gguf"))
         checkpoint = open_checkpoint(replace(file, metadata=Metadata({**file.metadata, **extra})))
         step = build_step(checkpoint, CacheSettings(pages.page_table.width, cache, cache))
-        # Near ties may swap the top ids, so only the values are compared.
-        graph = replace(step.graph, outputs=(step.logits, step.top_logits, step.log_sum_exp))
+        # Rounding may reorder the top logits, so the reductions are judged in their own cases.
+        graph = replace(step.graph, outputs=(step.logits,))
 
         runs, cached = [], np.zeros(2, int)
         for counts, outputs in STEPS:

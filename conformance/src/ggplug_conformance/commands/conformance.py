@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="TEXT",
-        help="only ids with TEXT; * is a wildcard",
+        help="ids in which a word starts with TEXT",
     )
     add("--seed", type=int, default=0, metavar="N", help="for all random values (0)")
     add("--list", action="store_true", help="print the ids, and run nothing")

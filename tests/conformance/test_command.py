@@ -1,0 +1,138 @@
+"""`ggplug conformance` and the pytest plugin, as their users meet them."""
+
+import json
+import shlex
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from ggplug.cli import main
+from ggplug_conformance.cases import all_cases, select
+from ggplug_conformance.draw import Draw
+from ggplug_conformance.perf import work
+from support import unruly_plugin
+
+
+@pytest.fixture
+def conformance(capsys, tmp_path, monkeypatch):
+    unruly_plugin.install(tmp_path / "site", monkeypatch)
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        return main(["conformance", *shlex.split(line)]), *capsys.readouterr()
+
+    return run
+
+
+def test_the_cpu_plugin_passes_all_of_the_quick_tier(conformance):
+    status, out, _ = conformance("-dev cpu --tier quick --require-all")
+    assert (status, out.splitlines()[-1]) == (0, f"PASSED: {len(select('quick'))} passed"), out
+
+
+def test_a_segfault_or_a_hang_costs_one_case(conformance, tmp_path):
+    status, out, err = conformance(
+        "-dev unruly --fault segfault,hang,print --tier quick --timeout 2 --json r.json "
+        "-k 'add/f32/*residual' -k gather/"
+    )
+    results = json.loads((tmp_path / "r.json").read_text())["results"]
+    outcomes = [it["outcome"] for it in results]
+    assert outcomes == ["crashed", "passed", "passed", "timed out", "passed", "passed"]
+    assert "Segmentation fault" in results[0]["detail"]
+    assert "in op_add" in results[0]["detail"]
+    assert "no answer in 2 seconds" in out
+    assert "a driver's words" in err
+    assert status == 1
+
+
+def test_a_failure_prints_the_command_that_repeats_it(conformance):
+    status, out, _ = conformance("-dev unruly --fault 'swap them' --seed 5 --tier quick -k glu/f32")
+    failure = out.splitlines()[3:6]
+    assert status == 1
+    assert failure[0] == "WRONG glu/f32/width=211"
+    assert "column" in failure[1]
+    status, out, _ = conformance(
+        failure[2].split("repeat: ggplug conformance")[1] + " --in-process"
+    )
+    assert (status, out.splitlines()[:3]) == (1, failure)
+    assert out.endswith("FAILED: 1 wrong\n")
+
+
+def test_unsupported_cases_pass_only_beside_others_and_if_allowed(conformance):
+    line = "-dev unruly --in-process --tier quick -k lookup/bf16"
+    assert conformance(line)[0] == 1
+    assert conformance(f"{line} -k lookup/f16 --require-all")[0] == 1
+    status, out, err = conformance(f"{line} -k lookup/f16")
+    assert status == 0
+    assert "1 passed, 1 unsupported" in out
+    assert "<script>" in out
+    assert "\x1b" not in out + err
+
+
+def test_a_worker_that_ends_badly_fails_the_run(conformance):
+    status, out, err = conformance("-dev unruly --fault exit -k gather/f32/width=1")
+    assert status == 1
+    assert "PASSED" not in out
+    assert "after its cases, the worker exited with status 7" in err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("-dev nowhere", "no installed plugin provides the device 'nowhere'"),
+        ("--seed -1", "the seed must be a whole number from 0 up"),
+        ("--timeout nan", "the timeout must be a number"),
+        ("-k nothing", "--list shows the ids"),
+        ("--json missing/r.json", "--json needs a writable file in an existing folder"),
+        ("--html .", "--html needs a writable file"),
+        ("--json r --html ./r", "--html would overwrite r"),
+    ],
+)
+def test_a_mistake_is_named_before_any_case_runs(conformance, line, message):
+    status, out, err = conformance(line)
+    assert (status, out) == (1, "")
+    assert message in err
+    assert "Traceback" not in err
+
+
+def test_perf_divides_the_work_by_the_time(conformance, tmp_path):
+    id = "matmul/q8_0/n=1536,k=576,t=64"
+    status, out, _ = conformance(f"-dev reference --in-process --perf --json r.json -k {id}")
+    (result,) = json.loads((tmp_path / "r.json").read_text())["results"]
+    assert status == 0
+    assert "GFLOP/s" in out
+    nanoseconds = result["microseconds"] * 1000
+    assert result["gflop_per_s"] * nanoseconds == pytest.approx(2 * 64 * 1536 * 576, 0.01)
+    moved = 1536 * 18 * 34 + 4 * 64 * (1536 + 576)
+    assert result["gb_per_s"] * nanoseconds == pytest.approx(moved, 0.01)
+
+
+def test_attention_counts_each_cached_position_once():
+    case = all_cases()["attention/f16+f16/size=64,heads=1,past=0,new=70"]
+    nbytes, flops = work(case.build(Draw(np.random.default_rng(0))).runs[-1])
+    assert flops == 2 * (70 * 71 // 2) * 3 * (64 + 64)
+    assert nbytes == 70 * 2 * 64 * 2 + 70 * 2 * 3 * 64 * 4 + 70 * 2 * 4 + 4 * 4
+
+
+def test_the_module_runs_without_the_heavy_libraries():
+    absent = "rich jinja2 tokenizers huggingface_hub safetensors filelock platformdirs pytest"
+    script = (
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({absent.split()}));"
+        "runpy.run_module('ggplug_conformance', run_name='__main__')"
+    )
+    flags = ["-dev", "reference", "--in-process", "-k", "model/qwen3/q4_0"]
+    done = subprocess.run([sys.executable, "-c", script, *flags], capture_output=True, text=True)
+    assert done.stdout.endswith("PASSED: 1 passed\n"), done.stderr
+
+
+def test_an_authors_pytest_run(tmp_path, monkeypatch):
+    unruly_plugin.install(tmp_path / "site", monkeypatch)
+    (tmp_path / "test_mine.py").write_text(
+        'def test_conformance(conformance):\n    conformance("unruly", fault="segfault")\n'
+    )
+    chosen = "(add/f32 and residual and not matmul) or lookup/bf16"
+    command = [sys.executable, "-m", "pytest", "-q", "--conformance-seed=3", "-k", chosen]
+    out = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert "1 failed, 2 passed, 1 skipped" in out
+    assert "repeat: ggplug conformance -dev unruly:0 --fault segfault --seed 3 -k add/f32/" in out
