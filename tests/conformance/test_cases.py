@@ -83,7 +83,7 @@ def test_selection():
     assert select("quick", ["model/llama/f32"]) == ["model/llama/f32"]
     assert select("quick", ["model/llama/q5_1"]) == ["model/llama/q5_1"]
     assert select("quick", ["TIED/q4_*k", "stat"]) == ["contract/state", "contract/tied/q4_k"]
-    assert {it.partition("/")[0] for it in select("quick", ["add"])} == {"add"}
+    assert {it.partition("/")[0] for it in select("quick", ["add/"])} == {"add"}
     assert set(select("quick")) < set(select("full"))
     with pytest.raises(InputError, match="no case of the quick tier matches 'matmull'"):
         select("quick", ["matmul", "matmull"])
