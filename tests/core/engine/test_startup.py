@@ -55,8 +55,7 @@ def test_the_default_context_stops_at_the_models_own(tiny_model):
 def test_a_vast_trained_context_is_cut_to_one_that_fits(tiny_model, tmp_path):
     path = write_tiny_model(tmp_path / "vast.gguf", {"llama.context_length": 2**30})
     with start(path, needed(tiny_model, 4096)) as runner:
-        # Here the page table outweighs the model, and the guess at what fits errs low.
-        assert 256 < runner.context <= 4096
+        assert 0.95 * 4096 < runner.context <= 4096
 
 
 def test_a_given_context_is_never_cut_and_the_advice_is_sound(tiny_model):

@@ -44,7 +44,7 @@ class PagePool:
         if released:
             donor = max(released, key=lambda it: _shared_prefix(it, tokens))
             sequence.cached = _shared_prefix(donor, tokens)
-            kept = _pages_for(sequence.cached)
+            kept = pages_for(sequence.cached)
             sequence.pages, donor.pages = donor.pages[:kept], donor.pages[kept:]
             self._holders.append(sequence)
         for it in released:
@@ -56,7 +56,7 @@ class PagePool:
 
         When pages run out, other sequences lose theirs, and are recomputed at their next step.
         """
-        needed = sum(_pages_for(len(it.tokens)) for it in sequences)
+        needed = sum(pages_for(len(it.tokens)) for it in sequences)
         if needed > self._pages:
             raise InputError(
                 f"the sequences need {needed * PAGE_SIZE:,} positions together, and the context "
@@ -64,7 +64,7 @@ class PagePool:
             )
         self._holders = [it for it in self._holders if it not in sequences] + list(sequences)
         for sequence in sequences:
-            while len(sequence.pages) < _pages_for(len(sequence.tokens)):
+            while len(sequence.pages) < pages_for(len(sequence.tokens)):
                 sequence.pages.append(self._take(sequences))
 
     def _take(self, spared: Collection[Sequence]) -> int:
@@ -83,7 +83,7 @@ class PagePool:
             heapq.heappush(self._returned, page)
 
 
-def _pages_for(positions: int) -> int:
+def pages_for(positions: int) -> int:
     return -(-positions // PAGE_SIZE)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ggplug.backend import Device
 from ggplug.backend.discovery import Catalog
 from ggplug.engine.checks import require_integer
+from ggplug.engine.pages import pages_for
 from ggplug.engine.runner import Runner
 from ggplug.errors import InputError, OutOfMemory
 from ggplug.formats.gguf_reader import GgufFile
@@ -21,6 +22,8 @@ CACHE_TYPES = ("f16", "f32")
 MAX_MICRO_BATCH = 2**16
 # A row of logits is as large as a hundred rows of activations, so a step gives only this many.
 MAX_OUTPUT_ROWS = 128
+# Each try at a context is a whole plan, so the search stops this near to the longest.
+FIT_TOLERANCE = 0.03
 
 log = logging.getLogger("ggplug")
 
@@ -53,7 +56,8 @@ def start_runner(file: GgufFile, settings: Settings, catalog: Catalog) -> Runner
             devices[name] = choice.open()
             owned.callback(devices[name].close)
         free = {name: choice.info.memory.free for name, choice in choices.items()}
-        context, step, plan = _fit(model, settings, devices, free)
+        fit = _fit(model, settings, devices, free)
+        context, plan = fit.context, fit.plan
 
         for line in plan.fallbacks():
             log.warning("%s does not run all of this model: %s", next(iter(devices)), line)
@@ -61,34 +65,49 @@ def start_runner(file: GgufFile, settings: Settings, catalog: Catalog) -> Runner
             log.warning("the model was trained on %d positions, not %d", model.context, context)
         program = owned.enter_context(Program(plan, devices))
         used = {name: devices[name] for name in plan.shares}
-        return Runner(program, step, context, used, owned.pop_all())
+        return Runner(program, fit.step, context, used, owned.pop_all())
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    context: int
+    step: StepGraph
+    plan: Plan
+    overfull: str | None
+    """A device on which the plan does not fit."""
 
 
 def _fit(
     model: Checkpoint, settings: Settings, devices: Mapping[str, Device], free: Mapping[str, int]
-) -> tuple[int, StepGraph, Plan]:
-    """Plans for the given context, or else for the longest that fits."""
-    context = settings.context or model.context
+) -> _Attempt:
+    """Plans for the given context, or else for about the longest that fits."""
     types = DType.parse(settings.cache_type_k), DType.parse(settings.cache_type_v)
-    while True:
-        pages = -(-context // PAGE_SIZE)
-        step = build_step(model, CacheSettings(pages, *types))
+
+    def attempt(context: int) -> _Attempt:
+        step = build_step(model, CacheSettings(pages_for(context), *types))
         tokens = min(settings.micro_batch, context)
         rows = min(tokens, MAX_OUTPUT_ROWS)
         limits = {Extent.TOKENS: tokens, Extent.OUTPUTS: rows, Extent.SEQUENCES: rows}
         plan = make_plan(step.graph, devices, limits)
+        overfull = (name for name, share in plan.shares.items() if share.nbytes > free[name])
+        return _Attempt(context, step, plan, next(overfull, None))
 
-        name = next((it for it, share in plan.shares.items() if share.nbytes > free[it]), None)
-        if name is None:
-            return context, step, plan
-        share = plan.shares[name]
-        # The page table makes scratch grow with the context too, so the guess errs low.
-        room = max(free[name] - share.nbytes + share.cache_bytes, 0)
-        fitting = pages * room // share.cache_bytes * PAGE_SIZE if share.cache_bytes else 0
-        if settings.context or pages == 1:
-            remedy = f"a context of {fitting:,} would fit" if fitting else "try a smaller model"
-            raise OutOfMemory(
-                f"the model needs {share.nbytes:,} bytes on {name} at a context of {context:,}, "
-                f"and {free[name]:,} are free; {remedy}"
-            )
-        context = fitting or max(pages // 16, 1) * PAGE_SIZE
+    wanted = too_long = attempt(int(settings.context or model.context))
+    if not wanted.overfull:
+        return wanted
+    best, low, high = None, 0, pages_for(wanted.context)
+    while high - low > max(high * FIT_TOLERANCE, 1):
+        middle = (low + high) // 2
+        if (tried := attempt(middle * PAGE_SIZE)).overfull:
+            high, too_long = middle, tried
+        else:
+            low, best = middle, tried
+    if best and not settings.context:
+        return best
+    refused = wanted if settings.context else too_long
+    name = refused.overfull or ""
+    raise OutOfMemory(
+        f"the model needs {refused.plan.shares[name].nbytes:,} bytes on {name} at a context of "
+        f"{refused.context:,}, and {free[name]:,} are free; "
+        + (f"a context of {best.context:,} would fit" if best else "try a smaller model")
+    )

@@ -51,7 +51,7 @@ class Case:
     def context(self) -> int:
         """The positions that its sequences take, in whole pages."""
         length = self.n_depth + self.n_prompt + self.n_gen
-        return self.n_parallel * (length + -length % PAGE_SIZE)
+        return self.n_parallel * pages.pages_for(length) * PAGE_SIZE
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Result:
 
 def measure(runner: Runner, case: Case, repetitions: int) -> Result:
     require_integer("the number of repetitions (-r)", repetitions, 1)
-    if case.context > runner.context + -runner.context % PAGE_SIZE:
+    if case.context > pages.pages_for(runner.context) * PAGE_SIZE:
         raise InputError(
             f"{case.name} needs a context of {case.context:,}, not {runner.context:,}; leave -c out"
         )
