@@ -1,7 +1,6 @@
 """Writes a GGUF file a few rows at a time, so that it appears whole or not at all."""
 
 import os
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggplug.errors import InputError, ModelError
+from ggplug.formats.atomic import replacing
 from ggplug.graph import DType
 
 _ALIGNMENT = 32
@@ -47,7 +47,7 @@ def write_gguf(
     try:
         _check_output(Path(out), inputs)
         with (
-            _replacing(Path(out).resolve()) as partial,
+            replacing(Path(out).resolve()) as partial,
             _progress_bar(Path(out).name, sum(w.nbytes for w in weights), progress) as advance,
         ):
             _write_header(partial, metadata, weights)
@@ -63,17 +63,6 @@ def _check_output(out: Path, inputs: Iterable[Path]) -> None:
         raise InputError(f"the output {out} is a folder or a device; give a file's name")
     if any(path.exists() and path.samefile(out) for path in inputs):
         raise InputError(f"the output {out} is one of the input files; give another name")
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A private file beside `path`, which takes its place if the block finishes."""
-    partial = path.with_name(f"ggplug-{uuid.uuid4().hex}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ggplug.errors import InputError
-from ggplug.formats.gguf_writer import _replacing
+from ggplug.formats.atomic import replacing
 from ggplug.graph import Array
 
 VERSION = 1
@@ -84,7 +84,7 @@ def writing_base(
         file.write(records.tobytes())
 
     try:
-        with _replacing(path.resolve()) as partial, partial.open("wb") as file:
+        with replacing(path.resolve()) as partial, partial.open("wb") as file:
             file.write(_HEADER.pack(_MAGIC, VERSION, *chunks.shape, vocabulary))
             file.write(chunks.astype("<i4").tobytes())
             yield write
