@@ -61,7 +61,7 @@ def main(args: Namespace) -> int:
     runner = Session(request, args.plugins) if args.in_process else Worker(request, args.timeout)
     with closing(runner):
         subject = replace(runner.subject, note=args.note)
-        note(f"{len(ids):,} cases on {one_line(f'{subject.title} ({subject.hardware})')}")
+        note(one_line(f"device: {subject.title} ({subject.hardware}); cases: {len(ids):,}"))
         results = tuple(_run(runner, request, ids, args.require_all))
         suite, today = version("ggplug-conformance"), str(date.today())
         files.write(paths, [Report(subject, suite, today, args.tier, args.seed, results)])
