@@ -12,7 +12,7 @@ from ggplug_conformance.draw import Draw, floats
 from ggplug_conformance.oracle import judge
 from ggplug_conformance.scenario import Run, Wrong, graph_of
 from support.broken_devices import BROKEN
-from support.sound_devices import SOUND, Int8, Queued, session_on
+from support.sound_devices import SOUND, BrainFloat, Half, Int8, Queued, session_on
 
 
 @pytest.mark.parametrize(("device", "pattern", "outcome"), BROKEN)
@@ -35,6 +35,11 @@ def test_a_sound_device_passes(device):
     """Each takes its own seed and its own share of the cases, to keep the test short."""
     index = SOUND.index(device)
     assert failures(device, 1 + index, select("quick")[index :: 2 * len(SOUND)]) == []
+
+
+@pytest.mark.parametrize("device", [Half, BrainFloat])
+def test_attention_may_round_a_finer_cache_as_it_reads(device):
+    assert failures(device, 0, select("full", ["attention/f32+f32/*values"])) == []
 
 
 def test_a_device_that_queues_keeps_the_contracts():

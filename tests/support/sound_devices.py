@@ -183,6 +183,11 @@ class Half(Arena):
 
     precision = Precision.F16
 
+    def supports(self, node):
+        support = super().supports(node)
+        multiplies = any(isinstance(it.op, ops.Matmul | ops.Attention) for it in node.primitives())
+        return support if multiplies else replace(support, precision=Precision.F32)
+
     def rounded(self, x):
         return x.astype(np.float16).astype(np.float32)
 

@@ -188,12 +188,20 @@ def _evaluate(
     worlds = [_World(rng, {}, {}) for rng in rngs]
     outputs: list[list[Arrays]] = [[] for _ in worlds]
     unpacked = lru_cache(maxsize=2)(lambda weight: weight.floats().astype(np.float64))
+    nodes = dict.fromkeys(node for run in runs for node in run.graph.nodes)
+    precisions = {node: precision_of(node) for node in nodes}
     for run in runs:
         for world in worlds:
             world.tensors.update(run.inputs)
         for node in run.graph.nodes:
-            precision = precision_of(node)
             for piece in node.primitives():
+                precision = precisions[node]
+                if isinstance(piece.op, KVWrite):
+                    # Its readers may round what it stores.
+                    users = (it for it in nodes if piece.op.cache in it.op.operands(KVCache))
+                    precision = max(
+                        map(precisions.__getitem__, users), key=RELATIVE_NUDGE.__getitem__
+                    )
                 weights = {it: unpacked(it) for it in piece.op.operands(Weight)}
                 with np.errstate(all="ignore"):
                     for world in worlds:
