@@ -160,6 +160,9 @@ void ggplug_pool_destroy(Pool *pool);
 // the paths of the system's files, and is empty outside tests.
 int32_t ggplug_usable_cores(const char *root);
 
+// Writes the processor's model name, if the system tells it, into zeroed memory.
+void ggplug_processor_name(char name[64]);
+
 // Zeroed, page-aligned memory that costs nothing until it is touched, or NULL. `dense` says that
 // all of it will be, so that huge pages waste nothing.
 uint8_t *ggplug_allocate(size_t bytes, bool dense);

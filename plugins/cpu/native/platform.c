@@ -260,6 +260,18 @@ int32_t ggplug_usable_cores(const char *root) { return MAX(sysconf(_SC_NPROCESSO
 
 // The processor
 
+void ggplug_processor_name(char name[64]) {
+#if defined(__x86_64__)
+    unsigned words[12] = {0};
+    for (unsigned leaf = 0, *w = words; leaf < 3; leaf++, w += 4)
+        __get_cpuid(0x80000002 + leaf, w, w + 1, w + 2, w + 3);
+    memcpy(name, words, sizeof words);
+#elif defined(__APPLE__)
+    size_t size = 63;
+    sysctlbyname("machdep.cpu.brand_string", name, &size, NULL, 0);
+#endif
+}
+
 #if defined(__x86_64__)
 void cpu_relax(void) { __builtin_ia32_pause(); }
 

@@ -59,7 +59,7 @@ INLINE Format unpacked(int group, int bits) {
 }
 
 INLINE bool is_float(Format f) { return f.size == 1; }
-INLINE bool has_offset(Format f) { return f.bits < 8 || BYTE_BIAS; }
+INLINE bool has_offset(Format f) { return f.bits < 8 || BYTE_BIAS != 0; }
 INLINE size_t block_bytes(Format f) { return (2 * f.halves + 4 * f.words) * PANEL_ROWS; }
 
 INLINE uint8_t *panel_at(const Matrix *matrix, Format f, int64_t panel) {

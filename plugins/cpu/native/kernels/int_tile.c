@@ -57,7 +57,8 @@ INLINE void add_run(Format f, int tokens, const uint8_t *block, const Activation
                     int count, TileDots dots) {
     TileDots run = {0};
     UNROLL
-    for (int i = first; i < first + count; i++) {
+    for (int step = 0; step < count; step++) {
+        int i = first + step;
         vuint w[PANEL_VECTORS];
         UNROLL
         for (int v = 0; v < PANEL_VECTORS; v++) w[v] = quants(f, block_at(f, block, v), i);
@@ -98,9 +99,10 @@ INLINE void add_group(Format f, int tokens, const uint8_t *block, const Activati
 // Asks for the bytes that lie PREFETCH_BYTES past group g of a block that streams from memory.
 INLINE void prefetch_group(Format f, const uint8_t *block, int g) {
     int lines = ceil_div(block_bytes(f), CACHE_LINE), groups = f.size / f.group;
+    int share = ceil_div(lines, groups);
     UNROLL
-    for (int line = lines * g / groups; line < lines * (g + 1) / groups; line++)
-        prefetch(block, PREFETCH_BYTES + line * CACHE_LINE);
+    for (int i = 0; i < share; i++)
+        if (g * share + i < lines) prefetch(block, PREFETCH_BYTES + (g * share + i) * CACHE_LINE);
 }
 
 INLINE void int_tile_as(Format f, int tokens, const uint8_t *panel, const Activations *x,
@@ -143,8 +145,9 @@ INLINE void unpack_as(Format f, const uint8_t *panel, int columns, uint8_t *to) 
                 Block b = block_at(f, panel, v);
                 vfloat *lanes = (vfloat *)to + v;
                 UNROLL
-                for (int i = g * words; i < (g + 1) * words; i++)
-                    lanes[i % 8 * PANEL_VECTORS] = (vfloat)quants(f, b, i);
+                for (int i = 0; i < words; i++)
+                    lanes[(place * words + i) * PANEL_VECTORS] =
+                        (vfloat)quants(f, b, g * words + i);
                 Scales s = scales(f, b, g);
                 lanes[(8 + 2 * place) * PANEL_VECTORS] = s.scale;
                 if (has_offset(f)) lanes[(9 + 2 * place) * PANEL_VECTORS] = s.offset;

@@ -26,7 +26,9 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline))
-#ifdef __clang__
+#if defined(GGPLUG_ROLLED) // Instrumented builds would take many minutes to compile.
+#define UNROLL
+#elif defined(__clang__)
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define UNROLL _Pragma("GCC unroll 16")

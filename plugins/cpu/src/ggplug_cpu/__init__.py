@@ -1,6 +1,5 @@
 """The CPU backend: C kernels for four instruction sets, chosen at run time."""
 
-import platform
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,11 +21,11 @@ class CpuBackend(Backend):
     )
 
     def devices(self, options: Mapping[str, Any]) -> Sequence[DeviceInfo]:
-        from ggplug_cpu._native import choose_kernels, choose_threads
+        from ggplug_cpu._native import choose_kernels, choose_threads, processor_name
 
         isa, _ = choose_kernels(options.get("cpu_isa"))
         threads = choose_threads(options.get("threads"))
-        description = f"{platform.machine()}, {isa}, {threads} thread{'s' * (threads > 1)}"
+        description = f"{processor_name()}, {isa}, {threads} thread{'s' * (threads > 1)}"
         return [DeviceInfo(description, DeviceKind.CPU, host_memory())]
 
     def open(self, index: int, options: Mapping[str, Any]) -> Device:

@@ -1,6 +1,7 @@
 """The compiled library, and the choices that it offers. native/api.h documents its calls."""
 
 import ctypes
+import platform
 from importlib import import_module
 from itertools import count, takewhile
 from numbers import Integral
@@ -23,6 +24,12 @@ def instruction_sets() -> dict[str, Any]:
     """The kernel tables that this processor can run, by name, the best first."""
     tables = takewhile(bool, map(lib.ggplug_kernels, count()))
     return {ffi.string(table.name).decode(): table for table in tables}
+
+
+def processor_name() -> str:
+    name = ffi.new("char[64]")
+    lib.ggplug_processor_name(name)
+    return " ".join(ffi.string(name).decode(errors="replace").split()) or platform.machine()
 
 
 def choose_kernels(isa: str | None) -> tuple[str, Any]:
