@@ -16,7 +16,17 @@ from ggplug.cli.parser import Parser
 from ggplug.cli.terminal import Notices, note, tolerate_any_text
 from ggplug.errors import Error, InputError
 
-BUILT_IN = ("run", "devices", "inspect", "tokenize", "convert", "synth", "bench", "perplexity")
+BUILT_IN = (
+    "run",
+    "devices",
+    "inspect",
+    "tokenize",
+    "convert",
+    "synth",
+    "bench",
+    "perplexity",
+    "new-backend",
+)
 COMMAND_GROUP = "ggplug.commands"
 
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
@@ -69,7 +79,7 @@ def _names() -> list[str]:
 
 def _load(name: str) -> ModuleType:
     if name in BUILT_IN:
-        return import_module(f"ggplug.cli.{name}")
+        return import_module(f"ggplug.cli.{name.replace('-', '_')}")
     point = next(iter(entry_points(group=COMMAND_GROUP, name=name)), None)
     if point is None:
         raise InputError(f"unknown command {name!r}; the commands are {', '.join(_names())}")
