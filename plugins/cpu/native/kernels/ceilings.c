@@ -1,15 +1,21 @@
 // The two limits that benchmarks are read against: memory bandwidth and the int8 rate.
 #include "formats.h"
 
-enum { SWEEP_BYTES = 1 << 20, SPIN_STEPS = 1 << 20, SPIN_SUMS = 12, SPIN_TASKS_PER_THREAD = 16 };
+// A core reads several streams faster than one.
+enum { SWEEP_BYTES = 1 << 20, SWEEP_STREAMS = 4 };
+enum { SPIN_STEPS = 1 << 20, SPIN_SUMS = 12, SPIN_TASKS_PER_THREAD = 16 };
 
 static void sweep_task(const void *buffer, int64_t task, int thread) {
     const uint8_t *bytes = (const uint8_t *)buffer + task * SWEEP_BYTES;
     vuint sum = {0};
-    for (int line = 0; line < SWEEP_BYTES; line += CACHE_LINE) {
-        prefetch(bytes, line + PREFETCH_BYTES);
+    for (int line = 0; line < SWEEP_BYTES / SWEEP_STREAMS; line += CACHE_LINE) {
         UNROLL
-        for (size_t i = 0; i < CACHE_LINE; i += sizeof sum) sum ^= (vuint)load(bytes + line + i);
+        for (int stream = 0; stream < SWEEP_STREAMS; stream++) {
+            const uint8_t *p = bytes + stream * (SWEEP_BYTES / SWEEP_STREAMS) + line;
+            prefetch(p, PREFETCH_BYTES / SWEEP_STREAMS);
+            UNROLL
+            for (size_t i = 0; i < CACHE_LINE; i += sizeof sum) sum ^= (vuint)load(p + i);
+        }
     }
     volatile vuint kept = sum;
     (void)kept;

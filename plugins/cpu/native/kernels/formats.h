@@ -76,8 +76,8 @@ INLINE Block block_at(Format f, const uint8_t *block, int vector) {
                    block + f.halves * PANEL_ROWS * 2 + vector * LANES * 4};
 }
 
-INLINE vuint word(Block b, int i) { return (vuint)load(b.words + i * PANEL_ROWS * 4); }
-INLINE vfloat half(Block b, int i) { return load_f16(b.halves + i * PANEL_ROWS * 2); }
+INLINE vuint word(Block b, unsigned i) { return (vuint)load(b.words + i * PANEL_ROWS * 4); }
+INLINE vfloat half(Block b, unsigned i) { return load_f16(b.halves + i * PANEL_ROWS * 2); }
 
 typedef struct {
     vfloat scale, offset;
@@ -94,15 +94,15 @@ INLINE vuint high_bits(vuint x, int from, int count) {
 }
 
 // Four words hold 32 values: the low nibbles, then the high.
-INLINE vuint nibbles_of_32(Block b, int first_word, int i) {
+INLINE vuint nibbles_of_32(Block b, int first_word, unsigned i) {
     return nibbles(word(b, first_word + i % 4), i / 4);
 }
 
-INLINE vuint q4_0_quants(Block b, int i) { return nibbles_of_32(b, 0, i); }
-INLINE Scales q4_0_scales(Block b, int g) { return centred(half(b, 0), 8); }
+INLINE vuint q4_0_quants(Block b, unsigned i) { return nibbles_of_32(b, 0, i); }
+INLINE Scales q4_0_scales(Block b, unsigned g) { return centred(half(b, 0), 8); }
 
-INLINE vuint q4_1_quants(Block b, int i) { return nibbles_of_32(b, 0, i); }
-INLINE Scales q4_1_scales(Block b, int g) { return (Scales){half(b, 0), half(b, 1)}; }
+INLINE vuint q4_1_quants(Block b, unsigned i) { return nibbles_of_32(b, 0, i); }
+INLINE Scales q4_1_scales(Block b, unsigned g) { return (Scales){half(b, 0), half(b, 1)}; }
 
 // The file has value n's fifth bit at bit n. Repacking moves it to bit n / 4 of byte n % 4.
 INLINE uint32_t spread_fifth_bits(uint32_t bits) {
@@ -112,47 +112,47 @@ INLINE uint32_t spread_fifth_bits(uint32_t bits) {
     return spread;
 }
 
-INLINE vuint q5_0_quants(Block b, int i) {
+INLINE vuint q5_0_quants(Block b, unsigned i) {
     return nibbles_of_32(b, 1, i) | high_bits(word(b, 0), i, 1);
 }
-INLINE Scales q5_0_scales(Block b, int g) { return centred(half(b, 0), 16); }
+INLINE Scales q5_0_scales(Block b, unsigned g) { return centred(half(b, 0), 16); }
 
-INLINE vuint q5_1_quants(Block b, int i) { return q5_0_quants(b, i); }
-INLINE Scales q5_1_scales(Block b, int g) { return q4_1_scales(b, g); }
+INLINE vuint q5_1_quants(Block b, unsigned i) { return q5_0_quants(b, i); }
+INLINE Scales q5_1_scales(Block b, unsigned g) { return q4_1_scales(b, g); }
 
-INLINE vuint q8_0_quants(Block b, int i) { return word(b, i) ^ each_byte(BYTE_BIAS); }
-INLINE Scales q8_0_scales(Block b, int g) { return centred(half(b, 0), BYTE_BIAS); }
+INLINE vuint q8_0_quants(Block b, unsigned i) { return word(b, i) ^ each_byte(BYTE_BIAS); }
+INLINE Scales q8_0_scales(Block b, unsigned g) { return centred(half(b, 0), BYTE_BIAS); }
 
 // Eight words hold two groups: the low nibbles, then the high.
-INLINE vuint nibbles_of_256(Block b, int first_word, int i) {
+INLINE vuint nibbles_of_256(Block b, int first_word, unsigned i) {
     return nibbles(word(b, first_word + i / 16 * 8 + i % 8), i / 8 % 2);
 }
 
 // Words 0 and 1 hold the 6-bit scales and minimums of groups 0 to 3, a byte each. Those of groups
 // 4 to 7 have their low bits in word 2, and their high bits in what words 0 and 1 leave over.
-INLINE vfloat six_bits(Block b, int is_minimum, int g) {
+INLINE vfloat six_bits(Block b, int is_minimum, unsigned g) {
     vuint bytes = word(b, is_minimum);
     if (g >= 4) bytes = nibbles(word(b, 2), is_minimum) | high_bits(bytes, 6, 2);
     return to_floats((vint)(bytes >> g % 4 * 8 & 63));
 }
 
-INLINE vuint q4_k_quants(Block b, int i) { return nibbles_of_256(b, 3, i); }
-INLINE Scales q4_k_scales(Block b, int g) {
+INLINE vuint q4_k_quants(Block b, unsigned i) { return nibbles_of_256(b, 3, i); }
+INLINE Scales q4_k_scales(Block b, unsigned g) {
     return (Scales){half(b, 0) * six_bits(b, 0, g), -half(b, 1) * six_bits(b, 1, g)};
 }
 
-INLINE vuint q5_k_quants(Block b, int i) {
+INLINE vuint q5_k_quants(Block b, unsigned i) {
     return nibbles_of_256(b, 11, i) | high_bits(word(b, 3 + i % 8), i / 8, 1);
 }
-INLINE Scales q5_k_scales(Block b, int g) { return q4_k_scales(b, g); }
+INLINE Scales q5_k_scales(Block b, unsigned g) { return q4_k_scales(b, g); }
 
 // Each half of the block has 16 words of nibbles and 8 words of 2-bit tops.
-INLINE vuint q6_k_quants(Block b, int i) {
-    int side = i / 32, quarter = i / 8 % 4;
+INLINE vuint q6_k_quants(Block b, unsigned i) {
+    unsigned side = i / 32, quarter = i / 8 % 4;
     return nibbles(word(b, side * 16 + i % 16), quarter / 2) |
            high_bits(word(b, 32 + side * 8 + i % 8), 2 * quarter, 2);
 }
-INLINE Scales q6_k_scales(Block b, int g) {
+INLINE Scales q6_k_scales(Block b, unsigned g) {
     vint signed_byte = (vint)(word(b, 48 + g / 4) << (24 - g % 4 * 8)) >> 24;
     return centred(half(b, 0) * to_floats(signed_byte), 32);
 }
@@ -163,26 +163,26 @@ INLINE vuint iq4_levels(vuint indices) {
     return lookup_bytes(levels, indices) ^ each_byte(BYTE_BIAS);
 }
 
-INLINE vuint iq4_nl_quants(Block b, int i) { return iq4_levels(nibbles_of_32(b, 0, i)); }
-INLINE Scales iq4_nl_scales(Block b, int g) { return q8_0_scales(b, g); }
+INLINE vuint iq4_nl_quants(Block b, unsigned i) { return iq4_levels(nibbles_of_32(b, 0, i)); }
+INLINE Scales iq4_nl_scales(Block b, unsigned g) { return q8_0_scales(b, g); }
 
-INLINE vuint iq4_xs_quants(Block b, int i) {
+INLINE vuint iq4_xs_quants(Block b, unsigned i) {
     return iq4_levels(nibbles_of_32(b, 1 + i / 8 * 4, i % 8));
 }
-INLINE Scales iq4_xs_scales(Block b, int g) {
+INLINE Scales iq4_xs_scales(Block b, unsigned g) {
     vuint low = word(b, 0) >> 4 * g & 15;
     vuint high = load_halves(b.halves + PANEL_ROWS * 2) >> 2 * g & 3;
     return centred(half(b, 0) * to_floats((vint)(low | high << 4) - 32), BYTE_BIAS);
 }
 
-INLINE vuint quants(Format f, Block b, int i) {
+INLINE vuint quants(Format f, Block b, unsigned i) {
 #define AS_QUANTS(name, ...)                                                                       \
     case TYPE_##name: return name##_quants(b, i);
     switch (f.type) { QUANT_FORMATS(AS_QUANTS) }
     return word(b, i);
 }
 
-INLINE Scales scales(Format f, Block b, int g) {
+INLINE Scales scales(Format f, Block b, unsigned g) {
 #define AS_SCALES(name, ...)                                                                       \
     case TYPE_##name: return name##_scales(b, g);
     switch (f.type) { QUANT_FORMATS(AS_SCALES) }

@@ -53,12 +53,12 @@ typedef vfloat TileSums[INT_TOKENS][PANEL_VECTORS];
 typedef vint TileDots[INT_TOKENS][PANEL_VECTORS];
 
 // Adds the dot products of `count` words from word `first` of the block.
-INLINE void add_run(Format f, int tokens, const uint8_t *block, const Activations *x, int first,
-                    int count, TileDots dots) {
+INLINE void add_run(Format f, int tokens, const uint8_t *block, const Activations *x,
+                    unsigned first, int count, TileDots dots) {
     TileDots run = {0};
     UNROLL
     for (int step = 0; step < count; step++) {
-        int i = first + step;
+        unsigned i = first + step;
         vuint w[PANEL_VECTORS];
         UNROLL
         for (int v = 0; v < PANEL_VECTORS; v++) w[v] = quants(f, block_at(f, block, v), i);
@@ -78,7 +78,7 @@ INLINE void add_run(Format f, int tokens, const uint8_t *block, const Activation
     }
 }
 
-INLINE void add_group(Format f, int tokens, const uint8_t *block, const Activations *x, int g,
+INLINE void add_group(Format f, int tokens, const uint8_t *block, const Activations *x, unsigned g,
                       TileSums sums) {
     int words = f.group / 4, run = MIN(words, dot_run(f.bits));
     TileDots dots = {0};
@@ -96,27 +96,33 @@ INLINE void add_group(Format f, int tokens, const uint8_t *block, const Activati
     }
 }
 
-// Asks for the bytes that lie PREFETCH_BYTES past group g of a block that streams from memory.
-INLINE void prefetch_group(Format f, const uint8_t *block, int g) {
-    int lines = ceil_div(block_bytes(f), CACHE_LINE), groups = f.size / f.group;
-    int share = ceil_div(lines, groups);
+// A large block is walked in spans of 64 values, and only a span is unrolled. In a whole unrolled
+// block, compilers hoist all the prefetches into one burst, which cost a third of the bandwidth.
+INLINE unsigned span_count(Format f) { return ceil_div(f.size, 64); }
+INLINE int span_groups(Format f) { return MIN(f.size, 64) / f.group; }
+
+// A block is not read in order, so this looks a whole block further than a plain stream would.
+INLINE void prefetch_span(Format f, const uint8_t *block, unsigned span) {
+    size_t bytes = block_bytes(f) / span_count(f);
     UNROLL
-    for (int i = 0; i < share; i++)
-        if (g * share + i < lines) prefetch(block, PREFETCH_BYTES + (g * share + i) * CACHE_LINE);
+    for (size_t i = 0; i < bytes; i += CACHE_LINE)
+        prefetch(block, PREFETCH_BYTES + block_bytes(f) + span * bytes + i);
 }
 
 INLINE void int_tile_as(Format f, int tokens, const uint8_t *panel, const Activations *x,
                         int columns, TileResult *y) {
     TRACK_KERNEL("int_tile", f, tokens);
     TileSums sums = {0};
-    for (int column = 0; column < columns; column += f.size) {
-        UNROLL
-        for (int g = 0; g < f.size / f.group; g++) {
-            if (f.type != TYPE_unpacked) prefetch_group(f, panel, g);
-            add_group(f, tokens, panel, x + g * f.group / 32 * tokens, g, sums);
+    for (int column = 0; column < columns; column += f.size, panel += block_bytes(f)) {
+        ROLLED
+        for (unsigned span = 0; span < span_count(f); span++) {
+            if (f.type != TYPE_unpacked) prefetch_span(f, panel, span);
+            UNROLL
+            for (int i = 0; i < span_groups(f); i++)
+                add_group(f, tokens, panel, x + i * f.group / 32 * tokens,
+                          span * span_groups(f) + i, sums);
+            x += span_groups(f) * f.group / 32 * tokens;
         }
-        panel += block_bytes(f);
-        x += f.size / 32 * tokens;
     }
     UNROLL
     for (int t = 0; t < tokens; t++) {
@@ -133,26 +139,33 @@ NOINLINE void packed_tile(int type, const uint8_t *panel, const Activations *x, 
     switch (type) { QUANT_FORMATS(AS_PACKED_TILE) }
 }
 
+// Group g of a stored block, into its place in an unpacked one.
+INLINE void unpack_group(Format f, const uint8_t *block, unsigned g, uint8_t *to) {
+    int words = f.group / 4, place = g % (32 / f.group);
+    UNROLL
+    for (int v = 0; v < PANEL_VECTORS; v++) {
+        Block b = block_at(f, block, v);
+        vfloat *lanes = (vfloat *)to + v;
+        UNROLL
+        for (int i = 0; i < words; i++)
+            lanes[(place * words + i) * PANEL_VECTORS] = (vfloat)quants(f, b, g * words + i);
+        Scales s = scales(f, b, g);
+        lanes[(8 + 2 * place) * PANEL_VECTORS] = s.scale;
+        if (has_offset(f)) lanes[(9 + 2 * place) * PANEL_VECTORS] = s.offset;
+    }
+}
+
 INLINE void unpack_as(Format f, const uint8_t *panel, int columns, uint8_t *to) {
     TRACK_KERNEL("unpack", f, 0);
     for (int column = 0; column < columns; column += f.size, panel += block_bytes(f)) {
-        UNROLL
-        for (int g = 0; g < f.size / f.group; g++) {
-            int words = f.group / 4, place = g % (32 / f.group);
-            prefetch_group(f, panel, g);
+        ROLLED
+        for (unsigned span = 0; span < span_count(f); span++) {
+            prefetch_span(f, panel, span);
             UNROLL
-            for (int v = 0; v < PANEL_VECTORS; v++) {
-                Block b = block_at(f, panel, v);
-                vfloat *lanes = (vfloat *)to + v;
-                UNROLL
-                for (int i = 0; i < words; i++)
-                    lanes[(place * words + i) * PANEL_VECTORS] =
-                        (vfloat)quants(f, b, g * words + i);
-                Scales s = scales(f, b, g);
-                lanes[(8 + 2 * place) * PANEL_VECTORS] = s.scale;
-                if (has_offset(f)) lanes[(9 + 2 * place) * PANEL_VECTORS] = s.offset;
+            for (int i = 0; i < span_groups(f); i++) {
+                unpack_group(f, panel, span * span_groups(f) + i, to);
+                if ((i + 1) * f.group % 32 == 0) to += block_bytes(unpacked(f.group, f.bits));
             }
-            if ((g + 1) * f.group % 32 == 0) to += block_bytes(unpacked(f.group, f.bits));
         }
     }
 }

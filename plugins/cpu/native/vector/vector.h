@@ -26,6 +26,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline))
+#define ROLLED _Pragma("GCC unroll 1")
 #if defined(GGPLUG_ROLLED) // Instrumented builds would take many minutes to compile.
 #define UNROLL
 #elif defined(__clang__)
