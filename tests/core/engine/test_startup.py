@@ -106,3 +106,11 @@ def test_the_python_page_lists_the_whole_public_surface(tiny_model):
         names = [*ggplug.__all__, *dir(model), *dir(model.complete("a"))]
     listed = set(re.findall(r"`(?:ggplug\.)?(\w+)", page))
     assert {name for name in names if not name.startswith("_")} - listed == set()
+
+
+def test_auto_says_why_only_the_reference_is_left(tiny_model, caplog):
+    problem = ggplug.Unavailable("the driver is missing", "Install it.")
+    catalog = Catalog([Plugin("card", "", problem=problem)], {})
+    with start_runner(read_gguf(tiny_model), Settings(), catalog) as runner:
+        assert list(runner.devices) == ["reference"]
+    assert "only the slow NumPy reference is available: the driver is missing" in caplog.text

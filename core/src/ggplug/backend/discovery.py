@@ -161,15 +161,23 @@ class Catalog:
         cpus = [it for it in self._usable if it.info.kind is DeviceKind.CPU]
         return [*cpus[:1], *self.devices(Plugin("reference", "", ReferenceBackend()))]
 
-    @cached_property
+    def problems(self) -> list[Unavailable]:
+        """Why the plugins that have no device have none."""
+        return [it for it in self._survey if isinstance(it, Unavailable)]
+
+    @property
     def _usable(self) -> list[Choice]:
-        choices = []
+        return [it for it in self._survey if isinstance(it, Choice)]
+
+    @cached_property
+    def _survey(self) -> list[Choice | Unavailable]:
+        found: list[Choice | Unavailable] = []
         for plugin in self.plugins:
             try:
-                choices += self.devices(plugin)
-            except Unavailable:
-                continue
-        return choices
+                found += self.devices(plugin)
+            except Unavailable as problem:
+                found.append(problem)
+        return found
 
     def _named(self, name: str) -> Choice:
         backend, _, index = name.partition(":")

@@ -4,6 +4,7 @@ A command is a module with a docstring, `add_arguments(parser)` and `main(args) 
 Other distributions add theirs to the entry point group `ggplug.commands`.
 """
 
+import gc
 import logging
 import os
 import sys
@@ -35,6 +36,8 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command line, and gives its exit status."""
+    # Starting up makes many objects and little garbage, so frequent collections only cost time.
+    gc.set_threshold(100_000)
     tolerate_any_text()
     log, notices = logging.getLogger("ggplug"), Notices()
     log.addHandler(notices)

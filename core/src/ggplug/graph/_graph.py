@@ -38,12 +38,16 @@ class Op(ABC):
                 return tuple(map(converted, value))
             return convert(value) if isinstance(value, Operand) else value
 
-        values = ((field, getattr(self, field.name)) for field in fields(self))
-        return {field.name: converted(value) for field, value in values if value != field.default}
+        return {name: converted(value) for name, value in self._set_arguments.items()}
 
     def operands(self, kind: type[T]) -> tuple[T, ...]:
         """The operands of one kind: `Tensor`, `Weight` or `KVCache`."""
         return tuple(operand for operand in self._operands if isinstance(operand, kind))
+
+    @cached_property
+    def _set_arguments(self) -> dict[str, Any]:
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return {field.name: value for field, value in values if value != field.default}
 
     @cached_property
     def _operands(self) -> list[Operand]:

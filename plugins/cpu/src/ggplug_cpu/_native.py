@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+from functools import cache
 from importlib import import_module
 from itertools import count, takewhile
 from numbers import Integral
@@ -49,12 +50,17 @@ def choose_threads(threads: int | None) -> int:
     return int(threads)
 
 
+@cache
+def _total_memory() -> int:
+    return host_memory().total
+
+
 class Block:
     """Zeroed memory that is freed by `close` alone, since kernels hold bare pointers to it."""
 
     def __init__(self, nbytes: int, *, dense: bool) -> None:
         # A system that overcommits would say yes now, and kill the process later.
-        fits = nbytes <= host_memory().total
+        fits = nbytes <= _total_memory()
         self.pointer = lib.ggplug_allocate(max(nbytes, 1), dense) if fits else ffi.NULL
         if not self.pointer:
             raise OutOfMemory(f"the system has no room for {nbytes:,} more bytes")

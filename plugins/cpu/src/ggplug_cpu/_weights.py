@@ -17,6 +17,8 @@ MATRIX_TYPES = frozenset(
 ALIGNMENT = 64
 # Small enough that a piece is still in cache when it is repacked.
 PIECE_BYTES = 1 << 20
+# A thread fills this much in order, so that two seldom fault in the same huge page.
+RUN_BYTES = 16 << 20
 
 
 def lay_out(weights: Iterable[Weight], kernels: Any) -> tuple[dict[Weight, int], int]:
@@ -48,24 +50,25 @@ class Weights:
 
     def fill(self, kernels: Any, threads: int) -> None:
         """Reads and repacks piece by piece, so that no weight is ever in memory twice."""
-        pieces = []
-        for weight in self._offsets:
-            if len(weight.shape) == 1:
-                values = weight.floats()
-                ffi.memmove(self.vector(weight), values, values.nbytes)
-                continue
+        runs: dict[int, list[tuple[Weight, int, int]]] = {}
+        for weight, offset in self._offsets.items():
             rows = _round_up(PIECE_BYTES // weight.row_bytes + 1, kernels.panel_rows)
-            pieces += [(weight, first, first + rows) for first in range(0, weight.row_count, rows)]
+            for first in range(0, weight.row_count, rows):
+                run = (offset + first * weight.row_bytes) // RUN_BYTES
+                runs.setdefault(run, []).append((weight, first, first + rows))
 
-        def repack(piece: tuple[Weight, int, int]) -> None:
-            weight, first, stop = piece
-            data = weight.read(first, stop)
-            kernels.repack(
-                self.matrix(weight), ffi.from_buffer("uint8_t[]", data), first, len(data)
-            )
+        def store(run: list[tuple[Weight, int, int]]) -> None:
+            for weight, first, stop in run:
+                if len(weight.shape) == 1:
+                    values = weight.floats()
+                    ffi.memmove(self.vector(weight), values, values.nbytes)
+                else:
+                    data = weight.read(first, stop)
+                    source = ffi.from_buffer("uint8_t[]", data)
+                    kernels.repack(self.matrix(weight), source, first, len(data))
 
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(repack, pieces))
+            list(pool.map(store, runs.values()))
 
 
 def _round_up(value: int, multiple: int) -> int:
