@@ -56,17 +56,16 @@ def _total_memory() -> int:
 
 
 class Block:
-    """Zeroed memory that is freed by `close` alone, since kernels hold bare pointers to it."""
+    """Zeroed memory. It goes at `close`, or after that with the last reference to `pointer`."""
 
     def __init__(self, nbytes: int, *, dense: bool) -> None:
+        size = max(nbytes, 1)
         # A system that overcommits would say yes now, and kill the process later.
-        fits = nbytes <= _total_memory()
-        self.pointer = lib.ggplug_allocate(max(nbytes, 1), dense) if fits else ffi.NULL
-        if not self.pointer:
+        memory = lib.ggplug_allocate(size, dense) if size <= _total_memory() else ffi.NULL
+        if not memory:
             raise OutOfMemory(f"the system has no room for {nbytes:,} more bytes")
+        self.pointer = ffi.gc(memory, lambda it: lib.ggplug_free(it, size))
         self.nbytes = nbytes
 
     def close(self) -> None:
-        if self.pointer:
-            lib.ggplug_free(self.pointer, max(self.nbytes, 1))
-            self.pointer = ffi.NULL
+        self.pointer = ffi.NULL

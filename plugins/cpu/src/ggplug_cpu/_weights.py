@@ -37,15 +37,16 @@ def lay_out(weights: Iterable[Weight], kernels: Any) -> tuple[dict[Weight, int],
 class Weights:
     def __init__(self, block: Block, offsets: Mapping[Weight, int]) -> None:
         self._block = block
+        self._start = ffi.cast("uint8_t *", block.pointer)
         self._offsets = offsets
 
     def vector(self, weight: Weight | None) -> Any:
         if weight is None:
             return ffi.NULL
-        return ffi.cast("float *", self._block.pointer + self._offsets[weight])
+        return ffi.cast("float *", self._start + self._offsets[weight])
 
     def matrix(self, weight: Weight) -> Any:
-        panels = self._block.pointer + self._offsets[weight]
+        panels = self._start + self._offsets[weight]
         return ffi.new("Matrix *", (panels, weight.dtype.value, *weight.shape))
 
     def fill(self, kernels: Any, threads: int) -> None:
@@ -57,7 +58,8 @@ class Weights:
                 run = (offset + first * weight.row_bytes) // RUN_BYTES
                 runs.setdefault(run, []).append((weight, first, first + rows))
 
-        def store(run: list[tuple[Weight, int, int]]) -> None:
+        # An interrupt can leave a thread running past `close`, so each holds on to the memory.
+        def store(run: list[tuple[Weight, int, int]], memory: Any = self._block.pointer) -> None:
             for weight, first, stop in run:
                 if len(weight.shape) == 1:
                     values = weight.floats()
