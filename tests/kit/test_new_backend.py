@@ -44,7 +44,7 @@ def own_ops(backend, file):
     return {it.node.op.name for it in runners[0].program.plan.placed if it.device != "reference"}
 
 
-@pytest.mark.parametrize("name", ["demo", "my-npu2", "my_npu", "class", "none", "x"])
+@pytest.mark.parametrize("name", ["demo", "my-npu2", "my_npu", "class", "true", "x"])
 def test_a_new_backend_runs_a_model_with_the_rest_falling_back(tmp_path, file, name):
     project = new_backend(name, tmp_path)
     assert list(tmp_path.iterdir()) == [tmp_path / f"ggplug-{name}"] == [project]

@@ -2,15 +2,18 @@ import re
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import ggplug
-from ggplug.backend import Backend, DeviceInfo, DeviceKind, Memory
+from ggplug.backend import Backend, DeviceInfo, DeviceKind, Memory, host_memory
 from ggplug.backend.discovery import Catalog, Plugin
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
+from ggplug.formats.gguf_writer import PendingWeight, write_gguf
+from ggplug.graph import DType
 from support.reference_devices import ArenaDevice
-from support.tiny_model import write_tiny_model
+from support.tiny_model import tiny_metadata, tiny_tensors, write_tiny_model
 
 PAGE_BYTES = 2 * 32 * 2 * 32 * 2  # layers × positions × heads × (key + value) × f16
 
@@ -114,3 +117,48 @@ def test_auto_says_why_only_the_reference_is_left(tiny_model, caplog):
     with start_runner(read_gguf(tiny_model), Settings(), catalog) as runner:
         assert list(runner.devices) == ["reference"]
     assert "only the slow NumPy reference is available: the driver is missing" in caplog.text
+
+
+def test_devices_in_host_memory_share_one_budget(tiny_model, monkeypatch):
+    def start_in(free, context):
+        memory = Memory(free, free, is_host=True)
+        backend = Capped(2**30, without=["matmul"])
+        backend.devices = lambda options: [DeviceInfo("in RAM", DeviceKind.GPU, memory)]
+        monkeypatch.setattr("ggplug.backend._reference.host_memory", lambda: memory)
+        catalog = Catalog([Plugin("capped", "", backend)], {})
+        return start_runner(read_gguf(tiny_model), Settings(context=context), catalog)
+
+    with start_in(2**30, 64) as runner:
+        together = sum(device.allocated() for device in runner.devices.values())
+    start_in(together, 64).close()
+    with pytest.raises(ggplug.OutOfMemory, match=r"(?s)on capped:0 and reference.*no matmul op"):
+        start_in(together - 1, 64)
+
+
+def test_weights_that_only_the_reference_reads_are_named_with_their_cost(tmp_path, caplog):
+    path, size = tmp_path / "mxfp4.gguf", (64, 96)
+    odd = PendingWeight("blk.0.ffn_down.weight", DType.MXFP4, size, [np.zeros((64, 51), np.uint8)])
+    weights = [
+        odd if name == odd.name else PendingWeight(name, DType.F32, it.shape, [it.astype("f4")])
+        for name, it in tiny_tensors().items()
+    ]
+    write_gguf(path, tiny_metadata(), weights)
+    ggplug.load(path, device="cpu").close()
+    assert "it has no MXFP4 weights" in caplog.text
+    assert "expands its weights to 24,576 bytes of float32" in caplog.text
+
+
+@pytest.mark.parametrize(("limit", "capped"), [("1000000000\n", True), ("max\n", False)])
+def test_host_memory_keeps_within_a_container(tmp_path, monkeypatch, limit, capped):
+    (tmp_path / "memory.max").write_text(limit)
+    monkeypatch.setattr("ggplug.backend._memory.LIMIT_FILES", [tmp_path / "memory.max"])
+    memory = host_memory()
+    assert memory.total == (10**9 if capped else psutil.virtual_memory().total)
+    assert memory.free < memory.total
+
+
+def test_none_is_the_cpu_and_a_list_is_refused(tiny_model):
+    with ggplug.load(tiny_model, device="none") as model:
+        assert model.devices == ("cpu",)
+    with pytest.raises(ggplug.InputError, match="a name or a comma list"):
+        ggplug.load(tiny_model, device=["cpu"])

@@ -9,14 +9,13 @@ from ggplug.backend._interface import (
     DeviceKind,
     Executable,
     Finished,
-    Memory,
     Option,
     Pending,
     Precision,
     Support,
     Ticket,
-    host_memory,
 )
+from ggplug.backend._memory import Memory, host_memory
 from ggplug.backend._op_device import OpDevice
 from ggplug.backend._work import Bindings, Part, Scratch, Slot, WeightSet
 from ggplug.errors import DeviceError, DeviceLost, InputError, OutOfMemory, Unavailable

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ggplug.backend._memory import Memory
 from ggplug.backend._work import Bindings, Part, Scratch, WeightSet
 from ggplug.graph import Array, Counts, KVCache, Node, Tensor
 
@@ -35,22 +36,6 @@ class Precision(StrEnum):
     F16 = "f16"
     BF16 = "bf16"
     INT8 = "int8"
-
-
-@dataclass(frozen=True)
-class Memory:
-    """A device's bytes. `free` is what ggplug may take, with any driver reserve left out."""
-
-    total: int
-    free: int
-
-
-def host_memory() -> Memory:
-    """This machine's memory, for devices that use it. A twentieth stays with the system."""
-    import psutil
-
-    memory = psutil.virtual_memory()
-    return Memory(memory.total, memory.available - memory.available // 20)
 
 
 @dataclass(frozen=True)

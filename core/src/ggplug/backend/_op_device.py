@@ -16,8 +16,8 @@ from ggplug.backend._interface import (
     Precision,
     Support,
     Ticket,
-    host_memory,
 )
+from ggplug.backend._memory import host_memory
 from ggplug.backend._work import Bindings, Part, Scratch, WeightSet
 from ggplug.errors import OutOfMemory
 from ggplug.graph import Array, Counts, DType, KVArrays, KVCache, Node, Operand, Tensor, Weight

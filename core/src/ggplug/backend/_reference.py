@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ggplug.backend._hooks import hookimpl
-from ggplug.backend._interface import Backend, Device, DeviceInfo, DeviceKind, host_memory
+from ggplug.backend._interface import Backend, Device, DeviceInfo, DeviceKind
+from ggplug.backend._memory import host_memory
 from ggplug.backend._op_device import OpDevice
 from ggplug.graph import ops
 

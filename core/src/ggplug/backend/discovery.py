@@ -21,7 +21,7 @@ from ggplug.backend._interface import (
 from ggplug.backend._reference import ReferenceBackend
 from ggplug.errors import Error, InputError, Unavailable
 
-NAME_RULE = "a letter a-z, then a-z, 0-9 and single inner - or _, and not 'auto'"
+NAME_RULE = "a letter a-z, then a-z, 0-9 and single inner - or _, and not 'auto' or 'none'"
 _NAME = re.compile("[a-z]([-_]?[a-z0-9])*")
 
 
@@ -72,7 +72,7 @@ def discover(points: Iterable[EntryPoint] | None = None) -> list[Plugin]:
 
 def is_backend_name(name: object) -> bool:
     """Whether a name keeps to `NAME_RULE`, so that a device list can hold it."""
-    return isinstance(name, str) and bool(_NAME.fullmatch(name)) and name != "auto"
+    return isinstance(name, str) and bool(_NAME.fullmatch(name)) and name not in ("auto", "none")
 
 
 def _load(point: EntryPoint) -> Plugin:
@@ -153,6 +153,8 @@ class Catalog:
         if names == "auto":
             gpus = [it for it in self._usable if it.info.kind is DeviceKind.GPU]
             return [*gpus, *self.fallbacks()][:1]
+        if names == "none":  # llama.cpp's word for "no GPU"
+            return self.fallbacks()[:1]
         choices = [self._named(name.strip()) for name in names.split(",")]
         return list({choice.name: choice for choice in choices}.values())
 

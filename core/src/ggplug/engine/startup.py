@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from ggplug.backend import Device
+from ggplug.backend import Device, Memory
+from ggplug.backend._reference import ReferenceBackend
 from ggplug.backend.discovery import Catalog
 from ggplug.engine.checks import require_integer
 from ggplug.engine.pages import pages_for
@@ -39,6 +40,8 @@ class Settings:
     cache_type_v: str = "f16"
 
     def __post_init__(self) -> None:
+        if not isinstance(self.device, str):
+            raise InputError(f"the device must be a name or a comma list, not {self.device!r}")
         if self.context is not None:
             require_integer("the context", self.context, 1, MAX_SIZE)
         require_integer("the micro-batch size", self.micro_batch, 1, MAX_MICRO_BATCH)
@@ -58,12 +61,12 @@ def start_runner(file: GgufFile, settings: Settings, catalog: Catalog) -> Runner
         for name, choice in choices.items():
             devices[name] = choice.open()
             owned.callback(devices[name].close)
-        free = {name: choice.info.memory.free for name, choice in choices.items()}
-        fit = _fit(model, settings, devices, free)
+        memory = {name: choice.info.memory for name, choice in choices.items()}
+        fit = _fit(model, settings, devices, memory)
         context, plan = fit.context, fit.plan
 
-        for line in plan.fallbacks():
-            log.warning("%s does not run all of this model: %s", next(iter(devices)), line)
+        for line in _fallback_notes(plan, next(iter(devices))):
+            log.warning("%s", line)
         if context > model.context:
             log.warning("the model was trained on %d positions, not %d", model.context, context)
         program = owned.enter_context(Program(plan, devices))
@@ -76,12 +79,14 @@ class _Attempt:
     context: int
     step: StepGraph
     plan: Plan
-    overfull: str | None
-    """A device on which the plan does not fit."""
+    shortage: str | None
 
 
 def _fit(
-    model: Checkpoint, settings: Settings, devices: Mapping[str, Device], free: Mapping[str, int]
+    model: Checkpoint,
+    settings: Settings,
+    devices: Mapping[str, Device],
+    memory: Mapping[str, Memory],
 ) -> _Attempt:
     """Plans for the given context, or else for about the longest that fits."""
     types = DType.parse(settings.cache_type_k), DType.parse(settings.cache_type_v)
@@ -92,25 +97,45 @@ def _fit(
         rows = min(tokens, MAX_OUTPUT_ROWS)
         limits = {Extent.TOKENS: tokens, Extent.OUTPUTS: rows, Extent.SEQUENCES: rows}
         plan = make_plan(step.graph, devices, limits)
-        overfull = (name for name, share in plan.shares.items() if share.nbytes > free[name])
-        return _Attempt(context, step, plan, next(overfull, None))
+        return _Attempt(context, step, plan, _shortage(plan, context, memory))
 
     wanted = too_long = attempt(int(settings.context or model.context))
-    if not wanted.overfull:
+    if not wanted.shortage:
         return wanted
     best, low, high = None, 0, pages_for(wanted.context)
     while high - low > max(high * FIT_TOLERANCE, 1):
         middle = (low + high) // 2
-        if (tried := attempt(middle * PAGE_SIZE)).overfull:
+        if (tried := attempt(middle * PAGE_SIZE)).shortage:
             high, too_long = middle, tried
         else:
             low, best = middle, tried
     if best and not settings.context:
         return best
     refused = wanted if settings.context else too_long
-    name = refused.overfull or ""
-    raise OutOfMemory(
-        f"the model needs {refused.plan.shares[name].nbytes:,} bytes on {name} at a context of "
-        f"{refused.context:,}, and {free[name]:,} are free; "
-        + (f"a context of {best.context:,} would fit" if best else "try a smaller model")
-    )
+    remedy = f"a context of {best.context:,} would fit" if best else "try a smaller model"
+    notes = _fallback_notes(refused.plan, next(iter(devices)))
+    raise OutOfMemory("\n".join([f"{refused.shortage}; {remedy}", *notes]))
+
+
+def _shortage(plan: Plan, context: int, memory: Mapping[str, Memory]) -> str | None:
+    hosted = [name for name in plan.shares if memory[name].is_host]
+    for name in plan.shares:
+        sharers = hosted if name in hosted else [name]
+        needed = sum(plan.shares[it].nbytes for it in sharers)
+        if needed > memory[name].free:
+            return (
+                f"the model needs {needed:,} bytes on {' and '.join(sharers)} at a context of "
+                f"{context:,}, and {memory[name].free:,} are free"
+            )
+    return None
+
+
+def _fallback_notes(plan: Plan, first: str) -> list[str]:
+    notes = [f"{first} does not run all of this model: {line}" for line in plan.fallbacks()]
+    share = plan.shares.get(ReferenceBackend.name)
+    if notes and share and any(it.dtype.block_size > 1 for it in share.weights.uses):
+        notes.append(
+            f"the reference is slow, and expands its weights to {share.weight_bytes:,} bytes of "
+            "float32; a Q4_K_M or Q8_0 file of the model avoids that"
+        )
+    return notes
