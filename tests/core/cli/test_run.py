@@ -82,6 +82,7 @@ def test_stop_strings_add_up(cli, run, model):
 
 def test_a_command_pasted_from_llama_cpp_works(cli, run):
     pasted = "-c 0 -n -1 -s -1 -ngl all -fa on --jinja -t 1 -b 2048 -ctk F16 -ctv F32 --top-k -1"
+    pasted += " --no-mmap -st --no-display-prompt -dev none"
     first, second = (cli(*run, "--raw", "-p", "Hi", *pasted.split()) for _ in range(2))
     assert len(first.out) == 256 - 3 + 1
     assert "the context (-c) is full" in first.err

@@ -57,6 +57,12 @@ def test_wrong_ids_are_refused(model, ids):
         model.logits(ids)
 
 
+def test_bytes_are_not_taken_for_ids(model):
+    for call in (model.complete, model.logits, model.detokenize):
+        with pytest.raises(ggplug.InputError, match="token ids must be"):
+            call(b"Hello")
+
+
 def test_text_makes_no_control_tokens_unless_asked(model):
     assert model.tokenize("<|im_end|>") == [BOS, *b"<|im_end|>"]
     assert model.tokenize("<|im_end|>", add_bos=False, special=True) == [TURN_END]

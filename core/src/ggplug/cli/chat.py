@@ -84,14 +84,19 @@ def _lines() -> Iterator[str]:
     edited = typed and sys.stdout.isatty()
     if edited:
         with suppress(ImportError):
-            import_module("readline")
+            readline = import_module("readline")
+            if "GNU" in (readline.__doc__ or ""):
+                readline.parse_and_bind("set enable-bracketed-paste on")
     if typed:
         note("Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves.")
     with suppress(EOFError):
         while True:
             if typed and not edited:
                 print("> ", end="", file=sys.stderr, flush=True)
-            if (line := input("> " if edited else "")).strip():
+            line = input("> " if edited else "")
+            while typed and line.endswith("\\"):
+                line = f"{line[:-1]}\n{input()}"
+            if line.strip():
                 yield line
 
 

@@ -69,7 +69,7 @@ def add_model_arguments(parser: ArgumentParser, *, sweep: bool = False) -> None:
     )
     ignored = "accepted for llama.cpp's sake; it is always on"
     add("-fa", "--flash-attn", nargs="?", choices=("on", "auto", "1"), help=ignored)
-    add("--jinja", action="store_true", help=ignored)
+    add("--jinja", "--no-mmap", action="store_true", help=ignored)
     add_plugin_arguments(parser, sweep=sweep)
 
 

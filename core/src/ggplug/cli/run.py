@@ -35,6 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--chat-template-kwargs", type=_json_object, metavar="JSON", help="template variables")
     add("-n", "--predict", "--n-predict", type=int, default=-1, metavar="N", help="the most tokens")
     add("--stop", action="append", default=[], metavar="TEXT", help="ends the reply; may repeat")
+    add("-st", "--single-turn", "--no-display-prompt", action="store_true", help="implied by -p")
 
     add = parser.add_argument_group("sampling").add_argument
     for name, (flags, kind, meaning) in _SAMPLERS.items():

@@ -1,5 +1,6 @@
 """Range checks for the numbers that users pass."""
 
+from collections.abc import Iterable
 from math import inf
 from numbers import Integral, Real
 
@@ -14,6 +15,13 @@ def require_integer(name: str, value: object, least: float, most: float = inf) -
 def require_number(name: str, value: object, least: float, most: float) -> None:
     if not (isinstance(value, Real) and value <= most and not value < least):
         raise InputError(f"{name} must be a number {_span(least, most)}, not {value!r}")
+
+
+def require_ids(ids: Iterable[int]) -> list[int]:
+    """Bytes are a sequence of numbers too, but whoever passes them means text."""
+    if isinstance(ids, bytes | bytearray | str) or not isinstance(ids, Iterable):
+        raise InputError(f"token ids must be a sequence of whole numbers, not {ids!r:.60}")
+    return list(ids)
 
 
 def _span(least: float, most: float) -> str:

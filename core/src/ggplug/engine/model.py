@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
+from ggplug.engine.checks import require_ids
 from ggplug.engine.reply import Reply
 from ggplug.engine.runner import Runner
 from ggplug.engine.sampling import Sampler, Sampling
@@ -57,12 +58,12 @@ class Model:
 
     def detokenize(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text of the ids. Control tokens are spelled out if `special` is true."""
-        return self._tokenizer.decode(list(ids), special=special)
+        return self._tokenizer.decode(require_ids(ids), special=special)
 
     def logits(self, ids: Iterable[int], *, last_only: bool = False) -> NDArray[np.float32]:
         """The next-token logits after each token, one row each, or after the last alone."""
         runner = self._runner
-        sequence = runner.start(ids)
+        sequence = runner.start(require_ids(ids))
         try:
             if not sequence.tokens:
                 raise InputError("logits need at least one token")
@@ -77,7 +78,7 @@ class Model:
         messages: Sequence[Mapping[str, Any]],
         *,
         max_tokens: int | None = None,
-        stop: str | Sequence[str] = (),
+        stop: str | Sequence[str] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **sampling: Unpack[SamplingOptions],
@@ -97,11 +98,11 @@ class Model:
         prompt: str | Iterable[int],
         *,
         max_tokens: int | None = None,
-        stop: str | Sequence[str] = (),
+        stop: str | Sequence[str] | None = None,
         **sampling: Unpack[SamplingOptions],
     ) -> Reply:
         """The continuation of a text, or of token ids, with no template."""
-        ids = self.tokenize(prompt) if isinstance(prompt, str) else list(prompt)
+        ids = self.tokenize(prompt) if isinstance(prompt, str) else require_ids(prompt)
         return self._reply(ids, max_tokens, stop, Sampling(**sampling), starts_text=False)
 
     def close(self) -> None:
@@ -130,14 +131,14 @@ class Model:
         self,
         prompt: list[int],
         max_tokens: int | None,
-        stop: str | Sequence[str],
+        stop: str | Sequence[str] | None,
         sampling: Sampling,
         *,
         starts_text: bool,
     ) -> Reply:
         from ggplug.text.stream import TextStream
 
-        stops = [stop] if isinstance(stop, str) else stop
+        stops = [stop] if isinstance(stop, str) else () if stop is None else stop
         stream = TextStream(self._tokenizer, stops, starts_text=starts_text)
         sampler = Sampler(sampling, self._runner.step)
         return Reply(self._runner, prompt, sampler, stream, self._tokenizer.stop_tokens, max_tokens)

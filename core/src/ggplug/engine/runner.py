@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Self
 
@@ -46,7 +46,8 @@ class Runner:
         self.devices = devices
         self.vocabulary = step.logits.width
         self.pool = PagePool(step.page_table.width)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._busy = self._closing = False
         self._close = weakref.finalize(self, owned.close)
         # At exit a daemon thread may still be inside a kernel, and the system frees it all anyway.
         self._close.atexit = False
@@ -56,7 +57,7 @@ class Runner:
         ids = list(tokens)
         for token in ids:
             require_integer("a token id", token, 0, self.vocabulary - 1)
-        with self._lock:
+        with self._turn():
             return self.pool.start(ids)
 
     def advance(
@@ -76,7 +77,7 @@ class Runner:
         total = {Extent.OUTPUTS: sum(outputs.values())}
         results = {it: np.empty(it.shape(total), it.numpy_dtype) for it in wanted}
         row = 0
-        with self._lock:
+        with self._turn():
             if not self._close.alive:
                 raise InputError("the model is closed")
             self.pool.reserve(outputs)
@@ -92,13 +93,29 @@ class Runner:
 
     def close(self) -> None:
         with self._lock:
-            self._close()
+            self._closing = True
+            if not self._busy:
+                self._close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """A signal handler can call in on the thread whose turn it is. Its `close` has to wait."""
+        with self._lock:
+            if self._busy:
+                raise InputError("the model was called from inside one of its own steps")
+            try:
+                self._busy = True
+                yield
+            finally:
+                self._busy = False
+                if self._closing:
+                    self._close()
 
     def _micro_batches(self, outputs: Mapping[Sequence, int]) -> Iterator[list[_Chunk]]:
         limits = self.program.plan.limits
