@@ -7,7 +7,7 @@ from time import perf_counter
 
 import numpy as np
 
-from ggplug.graph import KVCache, Tensor, Weight, ops
+from ggplug.graph import Tensor, Weight, ops
 from ggplug_conformance.rig import Rig
 from ggplug_conformance.scenario import Run, Scenario
 
@@ -47,22 +47,17 @@ def work(run: Run) -> tuple[int, int]:
         elif isinstance(op, ops.Gather):
             nbytes += node.outputs[0].nbytes(live) - op.x.nbytes(live)
         elif isinstance(op, ops.KVWrite):
-            nbytes += live[op.k.rows] * _position_bytes(op.cache)
+            nbytes += live[op.k.rows] * op.cache.position_bytes
         elif isinstance(op, ops.CopyPages):
-            nbytes += 2 * live[op.sources.rows] * op.cache.page_size * _position_bytes(op.cache)
+            nbytes += 2 * live[op.sources.rows] * op.cache.page_size * op.cache.position_bytes
         elif isinstance(op, ops.Attention):
             ends, sequences = run.inputs[op.positions] + 1, run.inputs[op.sequences]
             starts = np.maximum(ends - op.window, 0) if op.window else 0 * ends
             for own in (sequences == it for it in np.unique(sequences)):
-                nbytes += int(ends[own].max() - starts[own].min()) * _position_bytes(op.cache)
+                nbytes += int(ends[own].max() - starts[own].min()) * op.cache.position_bytes
             flops += 2 * int((ends - starts).sum()) * (op.q.width + node.outputs[0].width)
         else:
             nbytes += sum(weight.nbytes for weight in op.operands(Weight))
             values = prod(op.operands(Tensor)[0].shape(live))
             flops += 2 * values * op.weight.shape[0] if isinstance(op, ops.Matmul) else values
     return nbytes, flops
-
-
-def _position_bytes(cache: KVCache) -> int:
-    keys, values = cache.heads * cache.key_size, cache.heads * cache.value_size
-    return cache.key_type.nbytes(keys) + cache.value_type.nbytes(values)

@@ -8,10 +8,10 @@ import numpy as np
 from ggplug.cli import options
 from ggplug.cli.terminal import note, printable
 from ggplug.engine.checks import require_integer
+from ggplug.engine.pages import pages_for
 from ggplug.errors import InputError
 from ggplug.graph import DType
 from ggplug.models import CacheSettings, build_step, open_checkpoint
-from ggplug.models.step import PAGE_SIZE
 from ggplug_conformance.divergence import first_divergence, steps_of
 
 RANDOM_TOKENS = 40
@@ -37,10 +37,10 @@ def main(args: Namespace) -> int:
     if not tokens or max(tokens) >= model.vocabulary:
         raise InputError("the prompt needs at least one token, and only ones that the model has")
     types = DType.parse(settings.cache_type_k), DType.parse(settings.cache_type_v)
-    step = build_step(model, CacheSettings(-(-len(tokens) // PAGE_SIZE), *types))
+    step = build_step(model, CacheSettings(pages_for(len(tokens)), *types))
     runs = steps_of(step, tokens, args.decode, settings.micro_batch)
 
-    choices = {it.name: it for it in (*catalog.select(settings.device), *catalog.fallbacks())}
+    choices = catalog.candidates(settings.device)
     note(f"{len(tokens):,} tokens in {len(runs)} steps on {next(iter(choices))}")
     with ExitStack() as owned:
         devices = {name: owned.enter_context(closing(it.open())) for name, it in choices.items()}

@@ -72,8 +72,7 @@ class OpDevice(Device):
         if isinstance(thing, WeightSet):
             return sum(DType.F32.nbytes(prod(weight.shape)) for weight in thing.uses)
         if isinstance(thing, KVCache):
-            slot = thing.key_type.nbytes(thing.key_size) + thing.value_type.nbytes(thing.value_size)
-            return thing.pages * thing.page_size * thing.heads * slot
+            return thing.pages * thing.page_size * thing.position_bytes
         return 0
 
     def load(self, weights: WeightSet) -> Any:

@@ -163,6 +163,10 @@ class Catalog:
         cpus = [it for it in self._usable if it.info.kind is DeviceKind.CPU]
         return [*cpus[:1], *self.devices(Plugin("reference", "", ReferenceBackend()))]
 
+    def candidates(self, names: str) -> dict[str, Choice]:
+        """The selected devices and then the fallbacks, by name."""
+        return {it.name: it for it in (*self.select(names), *self.fallbacks())}
+
     def problems(self) -> list[Unavailable]:
         """Why the plugins that have no device have none."""
         return [it for it in self._survey if isinstance(it, Unavailable)]

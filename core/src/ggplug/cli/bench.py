@@ -70,7 +70,7 @@ def _rows(args: Namespace, cases: Sequence[bench.Case]) -> list[Row]:
         for case in cases:
             results.append(bench.measure(runner, case, args.repetitions))
             note(f"{case.name}: {results[-1].avg_ts:,.2f} tokens/s")
-        position_bytes = sum(map(bench.position_bytes, runner.step.graph.operands(KVCache)))
+        position_bytes = sum(it.position_bytes for it in runner.step.graph.operands(KVCache))
         devices, context = "/".join(runner.devices), runner.context
     choice = catalog.select(settings.device)[0]
     shared = {

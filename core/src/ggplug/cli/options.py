@@ -147,7 +147,7 @@ def prepare(args: Namespace) -> tuple[GgufFile, Settings, Catalog]:
 def start(file: GgufFile, chosen: Settings, plugins: Catalog) -> Runner:
     """Loads the model, and says where."""
     runner = start_runner(file, chosen, plugins)
-    choices = (*plugins.select(chosen.device), *plugins.fallbacks())
-    described = {it.name: f"{it.name} ({it.info.description})" for it in choices}
-    note(f"device: {', '.join(described[it] for it in runner.devices)}; context {runner.context:,}")
+    choices = plugins.candidates(chosen.device)
+    described = (f"{name} ({choices[name].info.description})" for name in runner.devices)
+    note(f"device: {', '.join(described)}; context {runner.context:,}")
     return runner

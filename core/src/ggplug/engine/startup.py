@@ -52,7 +52,7 @@ class Settings:
 
 def start_runner(file: GgufFile, settings: Settings, catalog: Catalog) -> Runner:
     model = open_checkpoint(file)
-    choices = {it.name: it for it in (*catalog.select(settings.device), *catalog.fallbacks())}
+    choices = catalog.candidates(settings.device)
     if settings.device == "auto" and len(choices) == 1:
         causes = " ".join(map(str, catalog.problems())) or "install ggplug-cpu."
         log.warning("only the slow NumPy reference is available: %s", causes)

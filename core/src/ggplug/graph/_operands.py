@@ -142,6 +142,12 @@ class KVCache:
     key_type: DType = DType.F16
     value_type: DType = DType.F16
 
+    @property
+    def position_bytes(self) -> int:
+        """The keys and values of one position, without any padding that a device adds."""
+        head = self.key_type.nbytes(self.key_size) + self.value_type.nbytes(self.value_size)
+        return self.heads * head
+
 
 @dataclass(frozen=True)
 class KVArrays:

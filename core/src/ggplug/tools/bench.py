@@ -17,7 +17,7 @@ from ggplug.engine.checks import require_integer
 from ggplug.engine.runner import Runner
 from ggplug.engine.sampling import Sampler, Sampling
 from ggplug.errors import InputError
-from ggplug.graph import Extent, KVCache, Weight, ops
+from ggplug.graph import Extent, Weight, ops
 from ggplug.models.step import PAGE_SIZE
 
 
@@ -144,13 +144,8 @@ def _bytes_read(runner: Runner, case: Case) -> int:
     for node in runner.step.graph.nodes:
         if isinstance(node.op, ops.Attention):
             positions = sum(min(length, node.op.window or length) for length in lengths)
-            total += case.n_parallel * positions * position_bytes(node.op.cache)
+            total += case.n_parallel * positions * node.op.cache.position_bytes
     return total
-
-
-def position_bytes(cache: KVCache) -> int:
-    sizes = cache.key_type.nbytes(cache.key_size), cache.value_type.nbytes(cache.value_size)
-    return cache.heads * sum(sizes)
 
 
 def read_bandwidth(choice: Choice) -> float | None:

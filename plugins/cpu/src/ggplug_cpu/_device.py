@@ -148,9 +148,7 @@ class CpuDevice(Device):
         return self._held.issuperset(handles)
 
     def _hold(self, sizes: Collection[int], *, dense: bool) -> _Held:
-        with ExitStack() as undo:
-            held = _Held([undo.enter_context(closing(Block(it, dense=dense))) for it in sizes])
-            undo.pop_all()
+        held = _Held([Block(it, dense=dense) for it in sizes])
         self._held.add(held)
         return held
 
