@@ -31,8 +31,9 @@ def page() -> str:
         f"{', '.join(field.name for field in fields(op))} |"
         for op in classes
     ]
-    addressing = str(inspect.getdoc(inspect.getmodule(ops.Attention))).partition("\n\n")[2]
-    blocks = [INTRODUCTION.strip(), addressing, "\n".join(table), *map(section, classes)]
+    modules = map(inspect.getmodule, (ops.Attention, ops.GatedDelta))
+    addressing = [str(inspect.getdoc(it)).partition("\n\n")[2] for it in modules]
+    blocks = [INTRODUCTION.strip(), *addressing, "\n".join(table), *map(section, classes)]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -45,7 +46,7 @@ def section(op: type[Op]) -> str:
 
 def argument(field: Field[Any]) -> str:
     kind = re.sub(r"(\w+\.)+(?=\w)", "", inspect.formatannotation(field.type))
-    return f"{field.name}: {kind}" + ("" if field.default is MISSING else f" = {field.default!r}")
+    return f"{field.name}: {kind}" + ("" if field.default is MISSING else f" = {field.default}")
 
 
 if __name__ == "__main__":

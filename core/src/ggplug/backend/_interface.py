@@ -5,16 +5,17 @@ the exception: a device that was given a `Pending` may call it from a thread of 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ggplug.backend._memory import Memory
 from ggplug.backend._work import Bindings, Part, Scratch, WeightSet
-from ggplug.graph import Array, Counts, KVCache, Node, Tensor
+from ggplug.graph import Array, Counts, Node, State, Tensor
 
 INTERFACE_VERSION = 1
 
@@ -129,6 +130,10 @@ class Executable(ABC):
         Rows past the live count never touch a cache. `wanted` is a subset of the part's outputs.
         """
 
+    def time_nodes(self, inputs: Mapping[Tensor, Array], live: Counts) -> Sequence[float] | None:
+        """Runs once, and gives the seconds that each node took, if the device can time them."""
+        return None
+
 
 class Device(ABC):
     """An open device. It owns all that it allocates, until `free` or `close`."""
@@ -148,7 +153,7 @@ class Device(ABC):
         """Whether the device runs this node at every capacity. Never raises."""
 
     @abstractmethod
-    def footprint(self, thing: WeightSet | KVCache | Scratch | Part) -> int:
+    def footprint(self, thing: WeightSet | State | Scratch | Part) -> int:
         """The bytes that `load`, `allocate` or `compile` would take. Allocates nothing."""
 
     @abstractmethod
@@ -156,8 +161,8 @@ class Device(ABC):
         """Reads the weights into any layout, and returns a handle. May raise `OutOfMemory`."""
 
     @abstractmethod
-    def allocate(self, spec: KVCache | Scratch) -> Any:
-        """Makes a cache or the arenas, and returns a handle. May raise `OutOfMemory`."""
+    def allocate(self, spec: State | Scratch) -> Any:
+        """Makes state or the arenas, and returns a handle. May raise `OutOfMemory`."""
 
     @abstractmethod
     def compile(self, part: Part, bindings: Bindings) -> Executable:
@@ -190,6 +195,21 @@ class Device(ABC):
         """Measures the bytes per second that the device reads from its memory, if it can."""
         return None
 
+    def peak_rate(self, precision: Precision) -> float | None:
+        """Measures the multiplications and additions per second at a precision, if it can."""
+        return None
+
+    def counters(self) -> Mapping[str, int]:
+        """Figures of the device's own, such as its replays so far, for `ggplug bench` to show."""
+        return {}
+
+    def tune(self, nodes: Sequence[Node], report: Callable[[str], None]) -> Path | None:
+        """Measures its choices of kernel for these nodes, and stores them for later runs.
+
+        Reports each finding as a line. Returns the file, or None if it has nothing to tune.
+        """
+        return None
+
     def offer(self, node: Node) -> Support:
         """How core asks about a node: `supports`, if it stays within `ops`. Do not override."""
         understood = self.ops.get(node.op.name)
@@ -209,6 +229,9 @@ class Backend(ABC):
     """The versions of this interface that the backend speaks, as literal numbers."""
 
     options: Sequence[Option] = ()
+
+    kinds: Collection[DeviceKind] = tuple(DeviceKind)
+    """What its devices can be. A search for another kind then skips it, and loads no driver."""
 
     @abstractmethod
     def devices(self, options: Mapping[str, Any]) -> Sequence[DeviceInfo]:

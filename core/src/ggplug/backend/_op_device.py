@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, ClassVar
 
@@ -20,7 +20,19 @@ from ggplug.backend._interface import (
 from ggplug.backend._memory import host_memory
 from ggplug.backend._work import Bindings, Part, Scratch, WeightSet
 from ggplug.errors import OutOfMemory
-from ggplug.graph import Array, Counts, DType, KVArrays, KVCache, Node, Operand, Tensor, Weight
+from ggplug.graph import (
+    Array,
+    Counts,
+    DType,
+    KVArrays,
+    KVCache,
+    Node,
+    Operand,
+    RecurrentState,
+    State,
+    Tensor,
+    Weight,
+)
 
 OP_PREFIX = "op_"
 NOT_WEIGHTS = {DType.I8, DType.I16, DType.I32, DType.I64, DType.F64, DType.Q1_0}
@@ -30,8 +42,9 @@ class OpDevice(Device):
     """Runs a part by calling `op_NAME(**arguments)` for each node.
 
     A method's parameters declare the arguments that it understands. It receives the live rows of
-    its tensors and the float32 values of its weights, both as `upload` made them, and caches as
-    `KVArrays` of two uploaded arrays. It returns its result, a tuple of them, or None.
+    its tensors and the float32 values of its weights, both as `upload` made them, caches as
+    `KVArrays` of two uploaded arrays, and recurrent state as one. It returns its result, a tuple of
+    them, or None.
 
     The array library owns the intermediate results, so planned slots go unused and uncounted.
     """
@@ -68,11 +81,15 @@ class OpDevice(Device):
                     return Support.no(f"it has no {dtype.name} cache")
         return Support.yes(self.precision)
 
-    def footprint(self, thing: WeightSet | KVCache | Scratch | Part) -> int:
+    def footprint(self, thing: WeightSet | State | Scratch | Part) -> int:
         if isinstance(thing, WeightSet):
             return sum(DType.F32.nbytes(prod(weight.shape)) for weight in thing.uses)
         if isinstance(thing, KVCache):
-            return thing.pages * thing.page_size * thing.position_bytes
+            halves = ((thing.key_type, thing.key_size), (thing.value_type, thing.value_size))
+            head = sum(size * (2 if dtype is DType.F16 else 4) for dtype, size in halves)
+            return thing.pages * thing.page_size * thing.heads * head
+        if isinstance(thing, RecurrentState):
+            return DType.F32.nbytes(thing.slots * thing.size)
         return 0
 
     def load(self, weights: WeightSet) -> Any:
@@ -81,12 +98,15 @@ class OpDevice(Device):
         nbytes = sum(array.nbytes for array in arrays.values())
         return self._hold({weight: self.upload(array) for weight, array in arrays.items()}, nbytes)
 
-    def allocate(self, spec: KVCache | Scratch) -> Any:
+    def allocate(self, spec: State | Scratch) -> Any:
         if isinstance(spec, Scratch):
             return self._hold(None, 0)
         self._require_room(spec)
+        if isinstance(spec, RecurrentState):
+            slots = np.zeros((spec.slots, spec.size), np.float32)
+            return self._hold(self.upload(slots), slots.nbytes)
         host = KVArrays.zeros(spec)
-        arrays = KVArrays(self.upload(host.keys), self.upload(host.values))
+        arrays = replace(host, keys=self.upload(host.keys), values=self.upload(host.values))
         return self._hold(arrays, host.keys.nbytes + host.values.nbytes)
 
     def compile(self, part: Part, bindings: Bindings) -> Executable:
@@ -104,7 +124,7 @@ class OpDevice(Device):
         for held in list(self._held):
             self.free(held)
 
-    def _require_room(self, thing: WeightSet | KVCache) -> None:
+    def _require_room(self, thing: WeightSet | State) -> None:
         needed, free = self.footprint(thing), self._memory_limit - self.allocated()
         if needed > free:
             raise OutOfMemory(f"{needed:,} bytes are needed and {free:,} are free")

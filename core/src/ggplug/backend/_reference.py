@@ -8,26 +8,38 @@ from ggplug.backend._interface import Backend, Device, DeviceInfo, DeviceKind
 from ggplug.backend._memory import host_memory
 from ggplug.backend._op_device import OpDevice
 from ggplug.graph import ops
+from ggplug.graph._rounding import CACHE_TYPES
 
 
 class ReferenceDevice(OpDevice):
+    cache_types = CACHE_TYPES
+
     op_add = staticmethod(ops.Add.reference)
     op_attention = staticmethod(ops.Attention.reference)
+    op_causal_conv = staticmethod(ops.CausalConv.reference)
     op_copy_pages = staticmethod(ops.CopyPages.reference)
+    op_expert_matmul = staticmethod(ops.ExpertMatmul.reference)
+    op_gated_delta = staticmethod(ops.GatedDelta.reference)
     op_gather = staticmethod(ops.Gather.reference)
     op_glu = staticmethod(ops.Glu.reference)
+    op_hadamard = staticmethod(ops.Hadamard.reference)
     op_kv_write = staticmethod(ops.KVWrite.reference)
     op_log_sum_exp = staticmethod(ops.LogSumExp.reference)
     op_lookup = staticmethod(ops.Lookup.reference)
     op_matmul = staticmethod(ops.Matmul.reference)
     op_rms_norm = staticmethod(ops.RmsNorm.reference)
     op_rope = staticmethod(ops.Rope.reference)
+    op_route = staticmethod(ops.Route.reference)
+    op_scale = staticmethod(ops.Scale.reference)
+    op_slice = staticmethod(ops.Slice.reference)
     op_top_k = staticmethod(ops.TopK.reference)
+    op_weighted_sum = staticmethod(ops.WeightedSum.reference)
 
 
 class ReferenceBackend(Backend):
     name = "reference"
     interface_versions = (1,)
+    kinds = (DeviceKind.SOFTWARE,)
 
     def devices(self, options: Mapping[str, Any]) -> Sequence[DeviceInfo]:
         return [DeviceInfo("NumPy reference", DeviceKind.SOFTWARE, host_memory())]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ggplug.graph import Counts, KVCache, Node, Tensor, Weight
+from ggplug.graph import Counts, Node, State, Tensor, Weight
 
 
 @dataclass(frozen=True)
@@ -56,5 +56,5 @@ class Bindings:
     """What the device's own `load` and `allocate` returned, for one part to use."""
 
     weights: Any
-    caches: Mapping[KVCache, Any]
+    caches: Mapping[State, Any]
     scratch: Any

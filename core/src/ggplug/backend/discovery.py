@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
@@ -25,7 +24,7 @@ NAME_RULE = "a letter a-z, then a-z, 0-9 and single inner - or _, and not 'auto'
 _NAME = re.compile("[a-z]([-_]?[a-z0-9])*")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plugin:
     """An entry point and what came of loading it: a backend, or the problem."""
 
@@ -122,9 +121,24 @@ class Catalog:
             )
         self.plugins = plugins
         self._options = {name: value for name, value in options.items() if value is not None}
+        self._listed: dict[Plugin, list[Choice] | Unavailable] = {}
 
     def devices(self, plugin: Plugin) -> list[Choice]:
         """A plugin's devices, or `Unavailable` with the reason that it has none."""
+        listed = self._ask_once(plugin)
+        if isinstance(listed, Unavailable):
+            raise listed
+        return listed
+
+    def _ask_once(self, plugin: Plugin) -> list[Choice] | Unavailable:
+        if plugin not in self._listed:
+            try:
+                self._listed[plugin] = self._ask(plugin)
+            except Unavailable as problem:
+                self._listed[plugin] = problem
+        return self._listed[plugin]
+
+    def _ask(self, plugin: Plugin) -> list[Choice]:
         backend = plugin.backend
         if backend is None:
             assert plugin.problem
@@ -151,8 +165,7 @@ class Catalog:
     def select(self, names: str) -> list[Choice]:
         """The devices of a comma list such as `cuda:0,cpu`, or the best one for `auto`."""
         if names == "auto":
-            gpus = [it for it in self._usable if it.info.kind is DeviceKind.GPU]
-            return [*gpus, *self.fallbacks()][:1]
+            return [*self.of_kind(DeviceKind.GPU), *self.fallbacks()][:1]
         if names == "none":  # llama.cpp's word for "no GPU"
             return self.fallbacks()[:1]
         choices = [self._named(name.strip()) for name in names.split(",")]
@@ -160,8 +173,14 @@ class Catalog:
 
     def fallbacks(self) -> list[Choice]:
         """Where a node goes that the selected devices refuse: a CPU, then the reference."""
-        cpus = [it for it in self._usable if it.info.kind is DeviceKind.CPU]
-        return [*cpus[:1], *self.devices(Plugin("reference", "", ReferenceBackend()))]
+        reference = self._ask(Plugin("reference", "", ReferenceBackend()))
+        return [*self.of_kind(DeviceKind.CPU)[:1], *reference]
+
+    def of_kind(self, kind: DeviceKind) -> list[Choice]:
+        """The usable devices of one kind. A plugin that cannot have any is not asked."""
+        able = (it for it in self.plugins if it.backend and kind in it.backend.kinds)
+        lists = (it for it in map(self._ask_once, able) if isinstance(it, list))
+        return [choice for choices in lists for choice in choices if choice.info.kind is kind]
 
     def candidates(self, names: str) -> dict[str, Choice]:
         """The selected devices and then the fallbacks, by name."""
@@ -169,21 +188,7 @@ class Catalog:
 
     def problems(self) -> list[Unavailable]:
         """Why the plugins that have no device have none."""
-        return [it for it in self._survey if isinstance(it, Unavailable)]
-
-    @property
-    def _usable(self) -> list[Choice]:
-        return [it for it in self._survey if isinstance(it, Choice)]
-
-    @cached_property
-    def _survey(self) -> list[Choice | Unavailable]:
-        found: list[Choice | Unavailable] = []
-        for plugin in self.plugins:
-            try:
-                found += self.devices(plugin)
-            except Unavailable as problem:
-                found.append(problem)
-        return found
+        return [it for it in map(self._ask_once, self.plugins) if isinstance(it, Unavailable)]
 
     def _named(self, name: str) -> Choice:
         backend, _, index = name.partition(":")

@@ -13,13 +13,13 @@ from ggplug.engine.pages import pages_for
 from ggplug.engine.runner import Runner
 from ggplug.errors import InputError, OutOfMemory
 from ggplug.formats.gguf_reader import GgufFile
-from ggplug.graph import DType, Extent
+from ggplug.graph import DType, Extent, _rounding
 from ggplug.models import CacheSettings, StepGraph, build_step, open_checkpoint
 from ggplug.models.checkpoint import MAX_SIZE, Checkpoint
 from ggplug.models.step import PAGE_SIZE
 from ggplug.scheduler import Plan, Program, make_plan
 
-CACHE_TYPES = ("f16", "f32")
+CACHE_TYPES = tuple(it.name.lower() for it in _rounding.CACHE_TYPES)
 MAX_MICRO_BATCH = 2**16
 # A row of logits is as large as a hundred rows of activations, so a step gives only this many.
 MAX_OUTPUT_ROWS = 128
@@ -47,7 +47,9 @@ class Settings:
         require_integer("the micro-batch size", self.micro_batch, 1, MAX_MICRO_BATCH)
         for name in (self.cache_type_k, self.cache_type_v):
             if str(name).lower() not in CACHE_TYPES:
-                raise InputError(f"a cache's type must be {' or '.join(CACHE_TYPES)}, not {name!r}")
+                raise InputError(
+                    f"a cache's type must be one of {', '.join(CACHE_TYPES)}, not {name!r}"
+                )
 
 
 def start_runner(file: GgufFile, settings: Settings, catalog: Catalog) -> Runner:

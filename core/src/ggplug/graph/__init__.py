@@ -11,11 +11,15 @@ from ggplug.graph._operands import (
     KVArrays,
     KVCache,
     Operand,
+    RecurrentState,
+    State,
     Tensor,
     Weight,
 )
+from ggplug.graph.ops._elementwise import Activation
 
 __all__ = [
+    "Activation",
     "Array",
     "Builder",
     "Counts",
@@ -30,6 +34,8 @@ __all__ = [
     "Op",
     "Operand",
     "Primitive",
+    "RecurrentState",
+    "State",
     "Tensor",
     "Weight",
     "ops",

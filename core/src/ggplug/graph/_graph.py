@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
 
 from ggplug.errors import InputError
-from ggplug.graph._operands import Operand, Tensor
+from ggplug.graph._operands import Operand, State, Tensor
 
 T = TypeVar("T")
 
@@ -41,8 +41,13 @@ class Op(ABC):
         return {name: converted(value) for name, value in self._set_arguments.items()}
 
     def operands(self, kind: type[T]) -> tuple[T, ...]:
-        """The operands of one kind: `Tensor`, `Weight` or `KVCache`."""
+        """The operands of one kind: `Tensor`, `Weight`, `KVCache` or `RecurrentState`."""
         return tuple(operand for operand in self._operands if isinstance(operand, kind))
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        """The operands that outlive a step."""
+        return tuple(operand for operand in self._operands if isinstance(operand, State))
 
     @cached_property
     def _set_arguments(self) -> dict[str, Any]:
@@ -71,8 +76,8 @@ class Primitive(Op):
 
     reference: ClassVar[Callable[..., Any]]
     """Takes the set arguments by name: arrays of the live rows for tensors, float arrays for
-    weights and `KVArrays` for caches. Computes in the precision of what it is given, and returns
-    one array, a tuple of them, or None."""
+    weights, `KVArrays` for caches and (slots, size) arrays for recurrent state. Computes in the
+    precision of what it is given, and returns one array, a tuple of them, or None."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +126,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
-    """Nodes in an order that they can run in. Nodes that share a cache must keep that order."""
+    """Nodes in an order that they can run in. Nodes that share state must keep that order."""
 
     nodes: tuple[Node, ...]
     outputs: tuple[Tensor, ...]
@@ -131,6 +136,11 @@ class Graph:
         """The tensors that are read and that no node makes."""
         made = {output for node in self.nodes for output in node.outputs}
         return tuple(tensor for tensor in self.operands(Tensor) if tensor not in made)
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        """Every distinct cache and recurrent state, in order of first use."""
+        return tuple(dict.fromkeys(it for node in self.nodes for it in node.op.states))
 
     def operands(self, kind: type[T]) -> tuple[T, ...]:
         """Every distinct operand of one kind, in order of first use."""

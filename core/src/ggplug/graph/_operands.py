@@ -1,4 +1,4 @@
-"""The three things that an op can read: tensors, weights and caches."""
+"""What an op can read: tensors, weights, and the two kinds of state."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ggplug.errors import ModelError
 from ggplug.graph._dtypes import DType
+from ggplug.graph._rounding import stored_values
 
 Array = NDArray[Any]
 
@@ -144,27 +145,47 @@ class KVCache:
 
     @property
     def position_bytes(self) -> int:
-        """The keys and values of one position, without any padding that a device adds."""
-        head = self.key_type.nbytes(self.key_size) + self.value_type.nbytes(self.value_size)
-        return self.heads * head
+        """The keys and values of one position, in whole blocks, without a device's own padding."""
+        halves = ((self.key_type, self.key_size), (self.value_type, self.value_size))
+        return sum(dtype.nbytes(stored_values(dtype, self.heads, size)) for dtype, size in halves)
 
 
 @dataclass(frozen=True)
 class KVArrays:
-    """A cache as the NumPy references see it: each array is (pages, page_size, heads, size)."""
+    """A cache as the NumPy references see it: each array is (pages, page_size, heads, size).
+
+    F16 is held as float16, and any other type as the float32 values that it reads back.
+    """
 
     keys: Array
     values: Array
+    key_type: DType = DType.F32
+    value_type: DType = DType.F32
 
     @classmethod
     def zeros(cls, cache: KVCache) -> "KVArrays":
-        """Arrays of the cache's own types, so that a write rounds as a device's does."""
-        types = {DType.F32: np.float32, DType.F16: np.float16}
-        slots = (cache.pages, cache.page_size, cache.heads)
-        return cls(
-            np.zeros((*slots, cache.key_size), types[cache.key_type]),
-            np.zeros((*slots, cache.value_size), types[cache.value_type]),
-        )
+        """The arrays of a cache that nothing has written."""
+
+        def zeros(dtype: DType, size: int) -> Array:
+            shape = (cache.pages, cache.page_size, cache.heads, size)
+            return np.zeros(shape, np.float16 if dtype is DType.F16 else np.float32)
+
+        keys = zeros(cache.key_type, cache.key_size)
+        values = zeros(cache.value_type, cache.value_size)
+        return cls(keys, values, cache.key_type, cache.value_type)
 
 
-Operand = Tensor | Weight | KVCache
+@dataclass(frozen=True)
+class RecurrentState:
+    """`slots` slots of `size` float32 values that outlive a step. One holds a sequence's past.
+
+    The layout inside a slot is the device's own. A slot holds anything until it is written.
+    """
+
+    name: str
+    slots: int
+    size: int
+
+
+State = KVCache | RecurrentState
+Operand = Tensor | Weight | State

@@ -6,6 +6,7 @@ Shapes: T tokens, O tokens whose logits are wanted, D the model's width.
 from dataclasses import dataclass
 
 from ggplug.graph import Tensor, Weight, ops
+from ggplug.models.cache import LayerCache, Rotary
 from ggplug.models.checkpoint import Checkpoint
 from ggplug.models.rope import rope_frequencies
 from ggplug.models.step import OUTPUT_ROWS, TOKENS, Step
@@ -72,12 +73,10 @@ def attention(
     biases = tuple(model.optional(f"{name}.bias", n) for name, n in widths.items())
     q, k, v = g.add(ops.NormProject(x, norm, model.eps, weights, biases if any(biases) else ()))
 
-    q_norm = k_norm = eps = None
+    norms: tuple[Weight, Weight, float] | tuple[()] = ()
     if variant.head_norms:
         q_norm = model.weight(f"{block}.attn_q_norm.weight", model.key_size)
-        k_norm = model.weight(f"{block}.attn_k_norm.weight", model.key_size)
-        eps = model.eps
-    cache = g.cache(model.kv_heads, model.key_size, model.value_size)
-    rope = (frequencies, variant.interleaved_rope)
-    q = g(ops.RopeKVWrite(cache, q, k, v, *g.addresses, *rope, q_norm, k_norm, eps))
-    return g(ops.Attention(cache, q, *g.addresses, model.key_size**-0.5, variant.window))
+        norms = q_norm, model.weight(f"{block}.attn_k_norm.weight", model.key_size), model.eps
+    cache = LayerCache(g, model.kv_heads, model.key_size, model.value_size, variant.window)
+    q = cache.write(q, k, v, Rotary(frequencies, variant.interleaved_rope), norms)
+    return cache.attend(q, model.key_size**-0.5)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ggplug.backend import Device, Support
 from ggplug.errors import DeviceError
-from ggplug.graph import Graph, KVCache, Node
+from ggplug.graph import Graph, Node, State
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ def place(graph: Graph, devices: Mapping[str, Device]) -> list[Placed]:
 
     def offer(name: str, node: Node) -> Support:
         support = devices[name].offer(node)
-        for cache in node.op.operands(KVCache):
+        for cache in node.op.states:
             if support and homes[cache] != name:
                 return Support.no(f"the cache is on {homes[cache]}")
         return support
@@ -52,10 +52,10 @@ def place(graph: Graph, devices: Mapping[str, Device]) -> list[Placed]:
     return [placed for node in graph.nodes for placed in assign(node, list(devices))]
 
 
-def _place_caches(graph: Graph, devices: Mapping[str, Device]) -> dict[KVCache, str]:
-    users: dict[KVCache, list[Node]] = {}
+def _place_caches(graph: Graph, devices: Mapping[str, Device]) -> dict[State, str]:
+    users: dict[State, list[Node]] = {}
     for node in graph.nodes:
-        for cache in node.op.operands(KVCache):
+        for cache in node.op.states:
             users.setdefault(cache, []).append(node)
 
     homes = {}
@@ -74,7 +74,7 @@ def _place_caches(graph: Graph, devices: Mapping[str, Device]) -> dict[KVCache, 
 def _cache_refusals(device: Device, nodes: Sequence[Node]) -> Iterator[str]:
     """The device's reasons for refusing those pieces of the nodes that touch a cache."""
     for node in nodes:
-        if node.op.operands(KVCache) and (refusal := device.offer(node).refusal) is not None:
+        if node.op.states and (refusal := device.offer(node).refusal) is not None:
             pieces = node.pieces()
             yield from _cache_refusals(device, pieces) if pieces else [refusal]
 

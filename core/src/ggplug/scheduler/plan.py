@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ggplug.backend import Device, Part, Scratch, WeightSet
-from ggplug.graph import Counts, Graph, KVCache, Node, Weight
+from ggplug.graph import Counts, Graph, Node, State, Weight
 from ggplug.scheduler.memory import plan_part, scratch_for
 from ggplug.scheduler.place import Placed, place
 from ggplug.scheduler.split import split
@@ -24,7 +24,7 @@ class Share:
     """What one device holds, and the bytes that it says each will take."""
 
     weights: WeightSet
-    caches: tuple[KVCache, ...]
+    caches: tuple[State, ...]
     scratch: Scratch
     weight_bytes: int
     cache_bytes: int
@@ -82,7 +82,7 @@ def _share(device: Device, stages: list[Stage]) -> Share:
             uses[weight] = (*uses.get(weight, ()), node)
     weights, caches, scratch = (
         WeightSet(uses),
-        Graph(nodes, ()).operands(KVCache),
+        Graph(nodes, ()).states,
         scratch_for(parts),
     )
     return Share(

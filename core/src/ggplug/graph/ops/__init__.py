@@ -5,16 +5,24 @@ op reshapes or aliases anything.
 """
 
 from ggplug.graph.ops._attention import Attention, CopyPages, KVWrite, Rope
-from ggplug.graph.ops._fused import MatmulAdd, NormGlu, NormProject, RopeKVWrite
-from ggplug.graph.ops._linear import Add, Gather, Glu, Lookup, Matmul, RmsNorm
+from ggplug.graph.ops._elementwise import Add, Glu, Scale
+from ggplug.graph.ops._experts import ExpertMatmul, Route, WeightedSum
+from ggplug.graph.ops._fused import ExpertGlu, MatmulAdd, NormGlu, NormProject, RopeKVWrite
+from ggplug.graph.ops._linear import Gather, Hadamard, Lookup, Matmul, RmsNorm, Slice
+from ggplug.graph.ops._recurrent import CausalConv, GatedDelta
 from ggplug.graph.ops._reductions import LogSumExp, TopK
 
 __all__ = [
     "Add",
     "Attention",
+    "CausalConv",
     "CopyPages",
+    "ExpertGlu",
+    "ExpertMatmul",
+    "GatedDelta",
     "Gather",
     "Glu",
+    "Hadamard",
     "KVWrite",
     "LogSumExp",
     "Lookup",
@@ -25,5 +33,9 @@ __all__ = [
     "RmsNorm",
     "Rope",
     "RopeKVWrite",
+    "Route",
+    "Scale",
+    "Slice",
     "TopK",
+    "WeightedSum",
 ]

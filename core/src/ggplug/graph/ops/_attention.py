@@ -5,20 +5,21 @@ Three inputs address the cache. Token t belongs to sequence `sequences[t]` and s
 `page_table[s, p // page_size]`. Table entries that no token needs may hold anything.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ggplug.graph._dtypes import DType
 from ggplug.graph._graph import Op, Primitive
 from ggplug.graph._operands import Array, Extent, KVArrays, KVCache, Tensor, Weight
-from ggplug.graph.ops._rules import floats, has_rank, is_floats, is_indices
+from ggplug.graph._rounding import rounded
+from ggplug.graph.ops._rules import floats, has_rank, is_floats, is_indices, is_table, is_vector
 
 
 @dataclass(frozen=True)
 class Rope(Primitive):
     """Turns pair i of each head by θ = float32(position × frequencies[i]):
-    (a, b) → (a cos θ − b sin θ, a sin θ + b cos θ)
+    (a, b) → magnitude × (a cos θ − b sin θ, a sin θ + b cos θ)
 
     With n frequencies, pair i is values (i, i + n), or (2i, 2i + 1) if `interleaved`. Values past
     2n pass through. Core folds a model's base and scaling into the frequencies.
@@ -29,6 +30,7 @@ class Rope(Primitive):
     frequencies: Weight
     head_size: int
     interleaved: bool
+    magnitude: float = 1.0
 
     def results(self) -> tuple[Tensor, ...]:
         x, size = self.x, self.head_size
@@ -42,13 +44,18 @@ class Rope(Primitive):
 
     @staticmethod
     def reference(
-        x: Array, positions: Array, frequencies: Array, head_size: int, interleaved: bool
+        x: Array,
+        positions: Array,
+        frequencies: Array,
+        head_size: int,
+        interleaved: bool,
+        magnitude: float = 1.0,
     ) -> Array:
         n = len(frequencies)
         first = 2 * np.arange(n) if interleaved else np.arange(n)
         second = first + (1 if interleaved else n)
         angles = np.multiply.outer(positions, frequencies, dtype=np.float32).astype(x.dtype)
-        cos, sin = np.cos(angles)[:, None], np.sin(angles)[:, None]
+        cos, sin = magnitude * np.cos(angles)[:, None], magnitude * np.sin(angles)[:, None]
         heads = x.reshape(len(x), x.shape[1] // head_size, head_size).copy()
         a, b = heads[..., first], heads[..., second]
         heads[..., first], heads[..., second] = a * cos - b * sin, a * sin + b * cos
@@ -57,7 +64,10 @@ class Rope(Primitive):
 
 @dataclass(frozen=True)
 class KVWrite(Primitive):
-    """Stores k[t] and v[t] at token t's place in the cache, rounded to the cache's types"""
+    """Stores k[t] and v[t] at token t's place in the cache, rounded to the cache's types
+
+    docs/cache.md gives the rounding of each type.
+    """
 
     cache: KVCache
     k: Tensor
@@ -79,9 +89,14 @@ class KVWrite(Primitive):
     def reference(
         cache: KVArrays, k: Array, v: Array, positions: Array, sequences: Array, page_table: Array
     ) -> None:
-        for stored, new in ((cache.keys, k), (cache.values, v)):
+        halves = ((cache.keys, cache.key_type, k), (cache.values, cache.value_type, v))
+        for stored, dtype, new in halves:
             pages, slots = np.divmod(positions, stored.shape[1])
-            stored[page_table[sequences, pages], slots] = new.reshape(len(new), *stored.shape[2:])
+            heads = new.reshape(len(new), *stored.shape[2:])
+            is_numpy_type = dtype in (DType.F32, DType.F16)
+            stored[page_table[sequences, pages], slots] = (
+                heads if is_numpy_type else rounded(dtype, heads)
+            )
 
 
 @dataclass(frozen=True)
@@ -90,7 +105,11 @@ class Attention(Primitive):
     token t's sequence
 
     With a `window`, only the last `window` of those positions count. With G query heads for each
-    of the cache's heads, query head h reads cache head h // G.
+    of the cache's heads, query head h reads cache head h // G. With `sinks`, head h's softmax has
+    one more score, sinks[h], whose value is zero.
+
+    With `recent`, an F16 cache of the same shape that `recent_table` addresses, a token reads the
+    positions in its own page from there, and only earlier pages from `cache`.
     """
 
     cache: KVCache
@@ -100,6 +119,9 @@ class Attention(Primitive):
     page_table: Tensor
     scale: float
     window: int | None = None
+    sinks: Weight | None = None
+    recent: KVCache | None = None
+    recent_table: Tensor | None = None
 
     def results(self) -> tuple[Tensor, ...]:
         cache, q = self.cache, self.q
@@ -107,7 +129,10 @@ class Attention(Primitive):
         whole_groups = q.width % (cache.heads * cache.key_size) == 0
         self.require(is_floats(q) and whole_groups, "each cache head needs as many query heads")
         self.require(self.window is None or self.window > 0, "a window must be positive")
-        return (floats(q.rows, q.width // cache.key_size * cache.value_size),)
+        heads = q.width // cache.key_size
+        self.require(not self.sinks or is_vector(self.sinks, heads), "needs a sink per query head")
+        require_recent(self, cache, self.page_table, self.recent, self.recent_table)
+        return (floats(q.rows, heads * cache.value_size),)
 
     @staticmethod
     def reference(
@@ -118,21 +143,34 @@ class Attention(Primitive):
         page_table: Array,
         scale: float,
         window: int | None = None,
+        sinks: Array | None = None,
+        recent: KVArrays | None = None,
+        recent_table: Array | None = None,
     ) -> Array:
         _, page_size, heads, key_size = cache.keys.shape
         y = np.empty((len(q), q.shape[1] // key_size * cache.values.shape[3]), q.dtype)
-        for sequence in np.unique(sequences):
-            tokens = np.flatnonzero(sequences == sequence)
+        sink = np.full(1, -np.inf, q.dtype) if sinks is None else sinks.reshape(heads, -1, 1)
+        # Tokens of one sequence and one page read the same keys and values.
+        groups = np.stack([sequences, positions // page_size * (recent is not None)], axis=1)
+        for sequence, page in np.unique(groups, axis=0):
+            tokens = np.flatnonzero((groups == (sequence, page)).all(axis=1))
             ends = positions[tokens] + 1
             starts = np.maximum(ends - window, 0) if window else np.zeros_like(ends)
             read = np.arange(starts.min(), ends.max())
             place = page_table[sequence, read // page_size], read % page_size
-            keys = cache.keys[place].astype(q.dtype).transpose(1, 2, 0)  # head, size, position
-            values = cache.values[place].astype(q.dtype).transpose(1, 0, 2)  # head, position, size
+            keys, values = cache.keys[place].astype(q.dtype), cache.values[place].astype(q.dtype)
+            if recent and recent_table is not None:
+                own = read >= page * page_size
+                place = recent_table[sequence, page], read[own] % page_size
+                keys[own], values[own] = recent.keys[place], recent.values[place]
+            keys = keys.transpose(1, 2, 0)  # head, size, position
+            values = values.transpose(1, 0, 2)  # head, position, size
             for t, start, end in zip(tokens, starts - read[0], ends - read[0], strict=True):
                 scores = scale * (q[t].reshape(heads, -1, key_size) @ keys[..., start:end])
-                shares = np.exp(scores - scores.max(axis=2, keepdims=True))
-                y[t] = (shares @ values[:, start:end] / shares.sum(axis=2, keepdims=True)).ravel()
+                peak = np.maximum(scores.max(axis=2, keepdims=True), sink)
+                shares = np.exp(scores - peak)
+                total = shares.sum(axis=2, keepdims=True) + np.exp(sink - peak)
+                y[t] = (shares @ values[:, start:end] / total).ravel()
         return y
 
 
@@ -159,6 +197,18 @@ class CopyPages(Primitive):
         cache.values[targets] = cache.values[sources]
 
 
+def require_recent(
+    op: Op, cache: KVCache, page_table: Tensor, recent: KVCache | None, table: Tensor | None
+) -> None:
+    op.require((recent is None) == (table is None), "recent and recent_table go together")
+    if recent and table:
+        _require_cache(op, recent)
+        twin = replace(cache, pages=recent.pages, key_type=DType.F16, value_type=DType.F16)
+        is_twin = recent != cache and recent == replace(twin, name=recent.name)
+        op.require(is_twin, "recent must be another cache of the same shape, in F16")
+        op.require(replace(table, name=page_table.name) == page_table, "the tables must match")
+
+
 def _require_cache(op: Op, cache: KVCache) -> None:
     sizes = (cache.pages, cache.page_size, cache.heads, cache.key_size, cache.value_size)
     op.require(min(sizes) > 0, "the cache's sizes must be positive")
@@ -170,5 +220,4 @@ def _require_addresses(
     _require_cache(op, cache)
     per_token = is_indices(positions, rows) and is_indices(sequences, rows)
     op.require(per_token, "needs a position and a sequence per row")
-    is_table = page_table.dtype is DType.I32 and len(page_table.row_shape) == 1
-    op.require(is_table and page_table.width > 0, "the page table must be an I32 matrix")
+    op.require(is_table(page_table), "the page table must be an I32 matrix")

@@ -83,40 +83,46 @@ class RmsNorm(Primitive):
 
 
 @dataclass(frozen=True)
-class Add(Primitive):
-    """y = x + addend, where the addend is a tensor like x, or a vector that is added to each row"""
+class Slice(Primitive):
+    """y = values `start` to `start + size` of each run of `run` values in a row of x"""
 
     x: Tensor
-    addend: Tensor | Weight
+    run: int
+    start: int
+    size: int
 
     def results(self) -> tuple[Tensor, ...]:
-        x, addend = self.x, self.addend
-        if isinstance(addend, Weight):
-            fits = has_rank(addend, 1) and addend.shape == x.row_shape
-        else:
-            fits = is_floats(addend, x.rows, x.width)
-        self.require(is_floats(x) and fits, "the addend must match x or one row of it")
-        return (x,)
+        x, run = self.x, self.run
+        self.require(0 <= self.start < self.start + self.size <= run, "the slice must be in a run")
+        self.require(is_floats(x) and x.width % run == 0, "the runs must tile a row")
+        return (floats(x.rows, x.width // run * self.size),)
 
     @staticmethod
-    def reference(x: Array, addend: Array) -> Array:
-        y: Array = x + addend
-        return y
+    def reference(x: Array, run: int, start: int, size: int) -> Array:
+        return x.reshape(-1, run)[:, start : start + size].reshape(len(x), x.shape[1] // run * size)
 
 
 @dataclass(frozen=True)
-class Glu(Primitive):
-    """y = gate / (1 + exp(−gate)) × up"""
+class Hadamard(Primitive):
+    """y[i] = Σ (−1)^popcount(i & j) × x[j] / sqrt(size), over each run of `size` values in a row
 
-    gate: Tensor
-    up: Tensor
+    It is its own inverse, and keeps dot products. Before a cache is quantized, it spreads a few
+    huge channels over the whole run.
+    """
+
+    x: Tensor
+    size: int
 
     def results(self) -> tuple[Tensor, ...]:
-        gate, up = self.gate, self.up
-        self.require(is_floats(gate) and is_floats(up, gate.rows, gate.width), "shapes must match")
-        return (gate,)
+        size = self.size
+        self.require(size in (2**n for n in range(1, 8)), "size must be a power of two, 2 to 128")
+        self.require(is_floats(self.x) and self.x.width % size == 0, "the runs must tile a row")
+        return (self.x,)
 
     @staticmethod
-    def reference(gate: Array, up: Array) -> Array:
-        y: Array = gate * np.exp(-np.logaddexp(0, -gate)) * up
-        return y
+    def reference(x: Array, size: int) -> Array:
+        signs = np.ones((1, 1), x.dtype)
+        while len(signs) < size:
+            signs = np.block([[signs, signs], [signs, -signs]])
+        y: Array = x.reshape(-1, size) @ signs * size**-0.5
+        return y.reshape(x.shape)

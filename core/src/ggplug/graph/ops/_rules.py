@@ -18,6 +18,15 @@ def is_indices(x: Tensor, rows: Extent | None = None) -> bool:
     return x.dtype is DType.I32 and not x.row_shape and rows in (None, x.rows)
 
 
+def is_table(x: Tensor, rows: Extent | None = None) -> bool:
+    is_matrix = x.dtype is DType.I32 and len(x.row_shape) == 1 and x.width > 0
+    return is_matrix and rows in (None, x.rows)
+
+
+def is_vector(weight: Weight, length: int) -> bool:
+    return has_rank(weight, 1) and weight.shape == (length,)
+
+
 def has_rank(weight: Weight, rank: int) -> bool:
     """Whether `weight` has this rank, some values, and whole blocks in each row."""
     shape = weight.shape

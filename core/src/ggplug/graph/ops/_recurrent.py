@@ -1,0 +1,142 @@
+"""Ops that carry a sequence's past in a slot of fixed size.
+
+Token t belongs to sequence `sequences[t]`. A sequence's tokens are adjacent, at consecutive
+positions. It starts from slot `slot_table[s, 0]`, or from zeros if its first token here is at
+position 0, and leaves its state in slot `slot_table[s, 1]`. The two may be one slot. Where they
+differ, the first is left as a checkpoint. A slot that one sequence writes, no other uses.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggplug.graph._graph import Op, Primitive
+from ggplug.graph._operands import Array, Extent, RecurrentState, Tensor, Weight
+from ggplug.graph.ops._elementwise import sigmoid
+from ggplug.graph.ops._rules import floats, has_rank, is_floats, is_indices, is_table, is_vector
+
+
+@dataclass(frozen=True)
+class CausalConv(Primitive):
+    """y[t, c] = silu(Σ weight[c, j] × x[t − (taps − 1) + j, c]), over j from 0 to taps − 1
+
+    The weight is a vector of channels × taps values. A slot holds the last taps − 1 rows of x.
+    """
+
+    state: RecurrentState
+    x: Tensor
+    weight: Weight
+    positions: Tensor
+    sequences: Tensor
+    slot_table: Tensor
+
+    def results(self) -> tuple[Tensor, ...]:
+        x = self.x
+        self.require(is_floats(x) and has_rank(self.weight, 1), "needs a matrix and a vector")
+        taps, extra = divmod(self.weight.shape[0], x.width)
+        self.require(taps > 1 and not extra, "each channel needs as many taps, and two or more")
+        self.require(self.state.size == (taps - 1) * x.width, "a slot must hold taps − 1 rows")
+        _require_slots(self, self.state, x.rows, self.positions, self.sequences, self.slot_table)
+        return (x,)
+
+    @staticmethod
+    def reference(
+        state: Array, x: Array, weight: Array, positions: Array, sequences: Array, slot_table: Array
+    ) -> Array:
+        taps = weight.reshape(x.shape[1], -1).T
+        y = np.empty_like(x)
+        for tokens, past, target in _runs(state, positions, sequences, slot_table):
+            rows = np.concatenate([past.reshape(-1, x.shape[1]), x[tokens]], dtype=x.dtype)
+            y[tokens] = sum(tap * rows[j : j + len(tokens)] for j, tap in enumerate(taps))
+            state[target] = rows[len(tokens) :].ravel()
+        y *= sigmoid(y)
+        return y
+
+
+@dataclass(frozen=True)
+class GatedDelta(Primitive):
+    """For each value head, with its matrix S of key size × value size, and token by token:
+    S ← S × exp(rate × softplus(alpha + bias)); S ← S + k ⊗ (v − k · S) × σ(beta);
+    y = q · S / sqrt(key size)
+
+    A row of `qkv` has the queries, then the keys, each of `key_heads` heads, then the values. Each
+    query and key is first divided by sqrt(Σ x² + eps). `alpha`, `beta`, `rate` and `bias` have one
+    value for each value head, and value head h reads key head h % `key_heads`.
+    """
+
+    state: RecurrentState
+    qkv: Tensor
+    alpha: Tensor
+    beta: Tensor
+    rate: Weight
+    bias: Weight
+    key_heads: int
+    key_size: int
+    eps: float
+    positions: Tensor
+    sequences: Tensor
+    slot_table: Tensor
+
+    def results(self) -> tuple[Tensor, ...]:
+        rows, heads = self.qkv.rows, self.alpha.width
+        gates = is_floats(self.alpha, rows) and is_floats(self.beta, rows, heads)
+        constants = is_vector(self.rate, heads) and is_vector(self.bias, heads)
+        self.require(gates and constants, "needs an alpha, a beta, a rate and a bias per head")
+        has_keys = min(self.key_heads, self.key_size) > 0 and heads % self.key_heads == 0
+        self.require(has_keys, "each key head needs as many value heads")
+        values = self.qkv.width - 2 * self.key_heads * self.key_size
+        self.require(is_floats(self.qkv) and values > 0 == values % heads, "needs whole heads")
+        self.require(self.state.size == self.key_size * values, "a slot must hold each matrix")
+        _require_slots(self, self.state, rows, self.positions, self.sequences, self.slot_table)
+        return (floats(rows, values),)
+
+    @staticmethod
+    def reference(
+        state: Array,
+        qkv: Array,
+        alpha: Array,
+        beta: Array,
+        rate: Array,
+        bias: Array,
+        key_heads: int,
+        key_size: int,
+        eps: float,
+        positions: Array,
+        sequences: Array,
+        slot_table: Array,
+    ) -> Array:
+        (count, heads), split = alpha.shape, 2 * key_heads * key_size
+        qk = qkv[:, :split].reshape(count, 2, key_heads, key_size)
+        qk = qk / np.sqrt((qk * qk).sum(axis=3, keepdims=True) + eps)
+        q, k = np.tile(qk, (1, 1, heads // key_heads, 1)).swapaxes(0, 1)[..., None]
+        v = qkv[:, split:].reshape(count, heads, (qkv.shape[1] - split) // heads)
+        decay, strength = np.exp(rate * np.logaddexp(0, alpha + bias)), sigmoid(beta)
+        y = np.empty_like(v)
+        for tokens, past, target in _runs(state, positions, sequences, slot_table):
+            s = past.reshape(heads, key_size, -1).astype(qkv.dtype)
+            for t in tokens:
+                s *= decay[t, :, None, None]
+                s += k[t] * ((v[t] - (k[t] * s).sum(axis=1)) * strength[t, :, None])[:, None]
+                y[t] = (q[t] * s).sum(axis=1) * key_size**-0.5
+            state[target] = s.ravel()
+        return y.reshape(count, qkv.shape[1] - split)
+
+
+def _runs(
+    state: Array, positions: Array, sequences: Array, slot_table: Array
+) -> Iterator[tuple[Array, Array, int]]:
+    """Each sequence's tokens, the state that it starts from, and the slot that it ends in."""
+    for sequence in np.unique(sequences):
+        tokens = np.flatnonzero(sequences == sequence)
+        source, target = slot_table[sequence]
+        yield tokens, state[source] if positions[tokens[0]] else np.zeros_like(state[0]), target
+
+
+def _require_slots(
+    op: Op, state: RecurrentState, rows: Extent, positions: Tensor, sequences: Tensor, table: Tensor
+) -> None:
+    per_token = is_indices(positions, rows) and is_indices(sequences, rows)
+    op.require(per_token, "needs a position and a sequence per row")
+    op.require(state.slots > 0, "the state needs a slot")
+    op.require(is_table(table) and table.width == 2, "the slot table must be I32 pairs")
