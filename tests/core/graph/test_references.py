@@ -8,7 +8,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from torch.nn import functional
 
-from ggplug.graph import DType, KVArrays, KVCache, ops
+from ggplug.graph import Activation, DType, KVArrays, KVCache, ops
 from support.operands import CACHE
 
 PAGE_TABLE = np.array([[4, 0, 2], [1, 5, -77]], np.int32)
@@ -49,6 +49,93 @@ def test_glu_is_swiglu_and_does_not_overflow():
     gate, up = np.array([[-1e4, -30, -1, 0, 2, 30, 1e4]], np.float32), normal(1, 7)
     expected = functional.silu(torch.tensor(gate).double()) * torch.tensor(up)
     assert_allclose(ops.Glu.reference(gate, up), expected, rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_other_activations():
+    gate, up = np.array([[-1e4, -30, -1, 0, 2, 30, 1e4]]), 9 * normal(1, 7)
+    g, u = torch.tensor(gate), torch.tensor(up)
+    low = g.clamp(max=7)
+    expected = {
+        Activation.GELU: functional.gelu(g, approximate="tanh") * u,
+        Activation.SIGMOID: g.sigmoid() * u,
+        Activation.CLAMPED_SILU: low * (1.702 * low).sigmoid() * (u.clamp(-7, 7) + 1),
+    }
+    for activation, y in expected.items():
+        assert_allclose(ops.Glu.reference(gate, up, activation), y, atol=1e-12)
+
+
+def test_scale_and_slice():
+    x = np.arange(12.0).reshape(2, 6)
+    assert_allclose(ops.Scale.reference(x, 0.5, 3.0), 3 * (torch.tensor(x) / 6).tanh())
+    assert ops.Scale.reference(x, -2.0)[0, 3] == -6
+    assert ops.Slice.reference(x, 3, 1, 2).tolist() == [[1, 2, 4, 5], [7, 8, 10, 11]]
+
+
+def test_hadamard_follows_its_formula_and_undoes_itself():
+    x = normal(3, 16)
+    signs = np.array([[(-1) ** (i & j).bit_count() for j in range(8)] for i in range(8)])
+    y = ops.Hadamard.reference(x, 8)
+    assert_allclose(y[:, 8:], x[:, 8:] @ signs / math.sqrt(8))
+    assert_allclose(ops.Hadamard.reference(y, 8), x)
+
+
+def test_the_expert_ops_are_a_mixture_with_renormalised_shares():
+    x, logits, scales = normal(3, 8), normal(3, 6), normal(6)
+    up, down, bias = normal(6, 5, 8), normal(6, 4, 5), normal(6, 5)
+    shares, ids = ops.Route.reference(logits, 2, scales)
+    inner = ops.ExpertMatmul.reference(x, up, ids, bias.ravel())
+    y = ops.WeightedSum.reference(ops.ExpertMatmul.reference(inner, down, ids), shares)
+    for t, (chances, chosen) in enumerate(
+        zip(*torch.tensor(logits).softmax(1).topk(2), strict=True)
+    ):
+        expected = sum(
+            float(chance / chances.sum()) * scales[e] * down[e] @ (up[e] @ x[t] + bias[e])
+            for chance, e in zip(chances, chosen, strict=True)
+        )
+        assert_allclose(y[t], expected)
+
+
+def in_two_steps(step, size):
+    """Runs 7 tokens as 2 and then 5, from slots of NaN, and checks the checkpoint between."""
+    state, positions, sequences = np.full((3, size), np.nan), np.arange(7), np.ones(7, int)
+    first = step(state, slice(2), positions[:2], sequences[:2], np.array([[-9, -9], [0, 2]]))
+    checkpoint = state[2].copy()
+    rest = step(state, slice(2, 7), positions[2:], sequences[2:], np.array([[-9, -9], [2, 1]]))
+    assert_array_equal(state[2], checkpoint)
+    assert np.isnan(state[0]).all()
+    return np.concatenate([first, rest])
+
+
+def test_causal_conv_is_a_padded_depthwise_convolution():
+    x, taps = normal(7, 5), normal(5, 4)
+    y = in_two_steps(lambda s, t, *at: ops.CausalConv.reference(s, x[t], taps.ravel(), *at), 15)
+    whole = functional.conv1d(torch.tensor(x.T), torch.tensor(taps)[:, None], padding=3, groups=5)
+    assert_allclose(y, functional.silu(whole[:, :7]).T)
+
+
+def test_gated_delta_is_the_delta_rule_in_its_matrix_form():
+    qkv, alpha, beta = normal(7, 32), normal(7, 4), normal(7, 4, seed=1)
+    rate, bias = -np.exp(normal(4)), normal(4, seed=1)
+
+    def step(state, t, *at):
+        return ops.GatedDelta.reference(state, qkv[t], alpha[t], beta[t], rate, bias, 2, 3, 0, *at)
+
+    y = in_two_steps(step, 60)
+    for head in range(4):
+        s = np.zeros((3, 5))
+        for t, row in enumerate(qkv):
+            q, k = (it / np.linalg.norm(it) for it in row[:12].reshape(2, 2, 3)[:, head % 2])
+            decay = (1 + math.exp(alpha[t, head] + bias[head])) ** rate[head]
+            strength, v = 1 / (1 + math.exp(-beta[t, head])), row[12:].reshape(4, 5)[head]
+            s = (np.eye(3) - strength * np.outer(k, k)) @ (decay * s) + strength * np.outer(k, v)
+            assert_allclose(y[t].reshape(4, 5)[head], q @ s / math.sqrt(3))
+
+
+def test_ropes_magnitude_spares_the_values_that_pass_through():
+    x, turn = normal(3, 8), (np.arange(3), np.ones(3), 8, False)
+    plain = ops.Rope.reference(x, *turn)
+    assert_allclose(ops.Rope.reference(x, *turn, 1.5), plain * ([1.5] * 6 + [1] * 2))
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
@@ -103,6 +190,28 @@ def test_paged_ragged_attention_is_dense_causal_attention(window):
     q, (positions, sequences) = np.array(queries)[order], np.array(addresses)[order].T
     y = ops.Attention.reference(cache, q, positions, sequences, PAGE_TABLE, 0.7, window)
     assert_allclose(y, np.array(expected)[order], atol=1e-5)
+
+
+@pytest.mark.parametrize("window", [None, 2, 5])
+def test_a_token_reads_its_own_page_from_recent_and_a_sink_takes_a_share(window):
+    cache = KVArrays(normal(6, 4, 1, 3), normal(6, 4, 1, 2))
+    recent = KVArrays(normal(3, 4, 1, 3), normal(3, 4, 1, 2))
+    q, sinks, recent_table = normal(11, 6), np.array([0.5, 800]), np.array([[1, 2, 0]])
+    at = (np.arange(11), np.zeros(11, int), PAGE_TABLE)
+    y = ops.Attention.reference(cache, q, *at, 0.7, window, sinks, recent, recent_table)
+    for t in range(11):
+        places = [
+            (recent, recent_table[0, p // 4], p % 4)
+            if p // 4 == t // 4
+            else (cache, PAGE_TABLE[0, p // 4], p % 4)
+            for p in range(max(t + 1 - (window or 11), 0), t + 1)
+        ]
+        keys = np.array([it.keys[page, slot, 0] for it, page, slot in places])
+        values = np.array([it.values[page, slot, 0] for it, page, slot in places])
+        for head in range(2):
+            scores = np.append(0.7 * keys @ q[t].reshape(2, 3)[head], sinks[head])
+            shares = torch.tensor(scores).softmax(0).numpy()[:-1]
+            assert_allclose(y[t].reshape(2, 2)[head], shares @ values, atol=1e-12)
 
 
 def test_copy_pages_leaves_the_other_pages():

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from ggplug import InputError
-from ggplug.graph import Builder, DType, Extent, Tensor, Weight, ops
+from ggplug.graph import Activation, Builder, DType, Extent, RecurrentState, Tensor, Weight, ops
 from support.operands import ADDRESSES, CACHE, floats, indices, weight
 from support.reference_devices import OPS
 
@@ -20,6 +20,24 @@ BAD_ADDRESSES = [
     {"page_table": indices()},
     {"page_table": X},
 ]
+RECENT = replace(CACHE, name="recent", pages=2, key_type=DType.F16, value_type=DType.F16)
+RECENT_TABLE = replace(ADDRESSES[2], name="recent_table")
+BAD_RECENT = [
+    {"recent": RECENT},
+    {"recent_table": RECENT_TABLE},
+    {"recent": replace(RECENT, key_type=DType.Q8_0), "recent_table": RECENT_TABLE},
+    {"recent": replace(RECENT, heads=1), "recent_table": RECENT_TABLE},
+    {"recent": RECENT, "recent_table": replace(RECENT_TABLE, row_shape=(2,))},
+]
+CHOICES = Tensor("choices", DType.I32, TOKENS, (2,))
+SLOTS = (*ADDRESSES[:2], Tensor("slot_table", DType.I32, Extent.SEQUENCES, (2,)))
+BAD_SLOTS = [
+    {"state": RecurrentState("small", 3, 47)},
+    {"state": RecurrentState("empty", 0, 48)},
+    {"positions": OTHER_INDICES},
+    {"slot_table": ADDRESSES[2]},
+]
+STATE = RecurrentState("state", 3, 48)
 
 # A valid op, the (type, rows, width) of its results, and changes that must each be refused.
 CASES = [
@@ -57,7 +75,69 @@ CASES = [
     (
         ops.Glu(X, X),
         [(DType.F32, TOKENS, 16)],
-        [{"up": Q}, {"up": OTHER_ROWS}, {"gate": INT_MATRIX}],
+        [{"up": Q}, {"up": OTHER_ROWS}, {"gate": INT_MATRIX}, {"gate": floats(1)}],
+    ),
+    (
+        ops.Glu(floats(1), X, Activation.SIGMOID),
+        [(DType.F32, TOKENS, 16)],
+        [{"gate": floats(2)}, {"activation": Activation.GELU}],
+    ),
+    (ops.Scale(X, 2.0, 30.0), [(DType.F32, TOKENS, 16)], [{"cap": 0.0}, {"x": INT_MATRIX}]),
+    (
+        ops.Slice(X, 8, 2, 3),
+        [(DType.F32, TOKENS, 6)],
+        [{"run": 6}, {"run": 0}, {"start": 6}, {"start": -1}, {"size": 0}],
+    ),
+    (
+        ops.Hadamard(floats(768), 8),
+        [(DType.F32, TOKENS, 768)],
+        [{"size": 1}, {"size": 6}, {"size": 256}, {"x": V}],
+    ),
+    (
+        ops.Route(X, 2, weight(16)),
+        [(DType.F32, TOKENS, 2), (DType.I32, TOKENS, 2)],
+        [{"k": 0}, {"k": 17}, {"scales": weight(15)}],
+    ),
+    (
+        ops.ExpertMatmul(X, weight(3, 5, 16), CHOICES, weight(15)),
+        [(DType.F32, TOKENS, 10)],
+        [
+            {"x": floats(48)},
+            {"weight": weight(5, 16)},
+            {"weight": weight(1, 15, 16)},
+            {"ids": indices()},
+            {"bias": weight(3, 5)},
+        ],
+    ),
+    (
+        ops.ExpertGlu(Q, weight(3, 5, 16), weight(3, 5, 16), CHOICES),
+        [(DType.F32, TOKENS, 10)],
+        [{"up": weight(4, 5, 16)}, {"up_bias": weight(5)}],
+    ),
+    (
+        ops.WeightedSum(X, floats(2)),
+        [(DType.F32, TOKENS, 8)],
+        [{"shares": floats(3)}, {"shares": CHOICES}, {"shares": OTHER_ROWS}],
+    ),
+    (
+        ops.CausalConv(STATE, X, weight(64), *SLOTS),
+        [(DType.F32, TOKENS, 16)],
+        [{"weight": weight(16, 4)}, {"weight": weight(65)}, {"weight": weight(16)}, *BAD_SLOTS],
+    ),
+    (
+        ops.GatedDelta(
+            STATE, floats(28), floats(4), floats(4), weight(4), weight(4), 2, 4, 1e-6, *SLOTS
+        ),
+        [(DType.F32, TOKENS, 12)],
+        [
+            {"qkv": floats(29)},
+            {"qkv": X},
+            {"beta": floats(2)},
+            {"rate": weight(2)},
+            {"key_heads": 3},
+            {"key_heads": 0},
+            *BAD_SLOTS,
+        ],
     ),
     (
         ops.Rope(X, ADDRESSES[0], weight(4), 8, False),
@@ -78,7 +158,14 @@ CASES = [
     (
         ops.Attention(CACHE, Q, *ADDRESSES, 0.5),
         [(DType.F32, TOKENS, 24)],
-        [{"q": floats(24)}, {"q": INT_MATRIX}, {"window": 0}, *BAD_ADDRESSES],
+        [
+            {"q": floats(24)},
+            {"q": INT_MATRIX},
+            {"window": 0},
+            {"sinks": weight(2)},
+            *BAD_ADDRESSES,
+            *BAD_RECENT,
+        ],
     ),
     (
         ops.CopyPages(CACHE, indices("from", Extent.COPIES), indices("to", Extent.COPIES)),
@@ -109,7 +196,15 @@ CASES = [
     (
         ops.RopeKVWrite(CACHE, Q, K, V, *ADDRESSES, weight(4), True, weight(8), None, 1e-5),
         [(DType.F32, TOKENS, 32)],
-        [{"eps": None}, {"k_norm": weight(16)}, {"k": Q}, *BAD_ADDRESSES],
+        [
+            {"eps": None},
+            {"k_norm": weight(16)},
+            {"k": Q},
+            {"key_hadamard": 16},
+            {"value_hadamard": 4},
+            *BAD_ADDRESSES,
+            *BAD_RECENT,
+        ],
     ),
 ]
 
