@@ -6,6 +6,7 @@ from ggplug.formats.random_blocks import RANDOM_TYPES, random_rows
 from ggplug.graph import DType, Weight
 
 SHAPE = (256, 1024)
+TOP_BYTES = {DType.Q2_K: {81, 83}, DType.Q3_K: {109}, DType.Q6_K: {209}, DType.MXFP4: {0}}
 
 
 @pytest.mark.parametrize("dtype", RANDOM_TYPES, ids=lambda dtype: dtype.name)
@@ -23,7 +24,7 @@ def test_all_but_the_top_bytes_of_scales_are_evenly_random(dtype):
     blocks = random_rows(dtype, SHAPE, np.random.default_rng(1), 1).reshape(-1, dtype.block_bytes)
     share_of_ones = np.unpackbits(blocks, axis=1).mean(axis=0).reshape(-1, 8)
     uneven_bytes = np.flatnonzero((abs(share_of_ones - 0.5) > 0.15).any(axis=1))
-    assert set(uneven_bytes) <= ({209} if dtype is DType.Q6_K else {1, 3})
+    assert set(uneven_bytes) <= TOP_BYTES.get(dtype, {1, 3})
 
 
 def test_what_cannot_be_made_is_refused():

@@ -1,6 +1,6 @@
 """Random weights in any stored type, made as blocks rather than by quantizing floats.
 
-Every bit of a block is random, apart from its f16 scale and minimum, which set the values' size.
+Every bit of a block is random, apart from its scale and minimum, which set the values' size.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from ggplug.graph import DType, Weight
 
 @dataclass(frozen=True)
 class _Scales:
-    """The byte offsets of a block's f16 fields, and the minimum that centres a scale of one."""
+    """The byte offsets of a block's scale and minimum, and the minimum that centres a scale of one."""
 
     scale_at: int = 0
     minimum_at: int | None = None
@@ -28,11 +28,14 @@ _SCALES = {
     DType.Q4_1: _Scales(minimum_at=2, centring_minimum=-7.5),
     DType.Q5_0: _Scales(),
     DType.Q5_1: _Scales(minimum_at=2, centring_minimum=-15.5),
+    DType.Q2_K: _Scales(scale_at=80, minimum_at=82, centring_minimum=1.5),
+    DType.Q3_K: _Scales(scale_at=108),
     DType.Q4_K: _Scales(minimum_at=2, centring_minimum=7.5),
     DType.Q5_K: _Scales(minimum_at=2, centring_minimum=15.5),
     DType.Q6_K: _Scales(scale_at=208),
     DType.IQ4_NL: _Scales(),
     DType.IQ4_XS: _Scales(),
+    DType.MXFP4: _Scales(),
 }
 RANDOM_TYPES = (DType.F32, DType.F16, DType.BF16, *_SCALES)
 
@@ -72,8 +75,11 @@ def _blocks(
     size = count * dtype.block_bytes
     words = rng.integers(0, 1 << 64, size // 8 + 1, np.uint64)
     blocks = words.view(np.uint8)[:size].reshape(count, dtype.block_bytes)
-    halves, layout = blocks.view(np.float16), _SCALES[dtype]
-    scales = rng.uniform(0.5, 1.5, count) * scale
+    scales, layout = rng.uniform(0.5, 1.5, count) * scale, _SCALES[dtype]
+    if dtype is DType.MXFP4:
+        blocks[:, layout.scale_at] = _exponents(scales, rng)
+        return blocks
+    halves = blocks.view(np.float16)
     if layout.minimum_at is None:
         # Quantizers give these types scales of either sign, which also evens out lopsided codes.
         scales *= rng.choice((-1, 1), count)
@@ -84,8 +90,18 @@ def _blocks(
         # Sub-blocks' scales are in bytes 4-7 and the low nibbles of 12-15; minimums, in the rest.
         blocks[:, 8:12] = blocks[:, 4:8]
         blocks[:, 12:16] = (blocks[:, 12:16] & 0x0F) * 0x11
+    if centred and dtype is DType.Q2_K:
+        # Each sub-block has a byte, with its scale in the low nibble and its minimum in the high.
+        blocks[:, :16] = (blocks[:, :16] & 0x0F) * 0x11
     halves[:, layout.scale_at // 2] = scales
     return blocks
+
+
+def _exponents(scales: NDArray[np.float64], rng: np.random.Generator) -> NDArray[np.float64]:
+    """Biased powers of two, each rounded up or down by a chance that keeps the mean square."""
+    below = np.floor(np.log2(scales))
+    chance = ((scales / 2**below) ** 2 - 1) / 3
+    return np.clip(below + (rng.random(len(scales)) < chance) + 128, 0, 254)
 
 
 @cache
