@@ -19,6 +19,7 @@ def load(
     micro_batch: int = Settings.micro_batch,
     cache_type_k: str = Settings.cache_type_k,
     cache_type_v: str = Settings.cache_type_v,
+    sequences: int = Settings.sequences,
     progress: bool = False,
     **options: Any,
 ) -> Model:
@@ -33,10 +34,12 @@ def load(
         micro_batch: The most tokens in one step.
         cache_type_k: The type of cached keys.
         cache_type_v: The type of cached values.
+        sequences: The most sequences whose sliding-window pages, recent pages and recurrent
+            slots are held at once.
         progress: Whether to show downloads and conversions on stderr.
         options: The plugins' own options, such as `threads`.
     """
-    settings = Settings(device, context, micro_batch, cache_type_k, cache_type_v)
+    settings = Settings(device, context, micro_batch, cache_type_k, cache_type_v, sequences)
     catalog = Catalog(discover(), options)
     catalog.select(device)  # A wrong device should not cost a download.
     file = read_gguf(locate_model(path, hf, progress=progress))

@@ -17,10 +17,23 @@ from ggplug.models import CacheSettings, build_step, open_checkpoint
 from ggplug.models.step import OUTPUT_ROWS, POSITIONS, SEQUENCES, TOKENS
 from ggplug.scheduler import Program, make_plan
 from ggplug.tools.synth import Shape, synth
-from support.reference_devices import FUSED, PRIMITIVES, ArenaDevice
+from support.reference_devices import FUSED, ArenaDevice
 
 LIMITS = {Extent.TOKENS: 40, Extent.OUTPUTS: 4, Extent.SEQUENCES: 2}
 IDS = np.random.default_rng(0).integers(0, 96, 64, np.int32)
+DENSE_OPS = [
+    "add",
+    "attention",
+    "gather",
+    "glu",
+    "kv_write",
+    "log_sum_exp",
+    "lookup",
+    "matmul",
+    "rms_norm",
+    "rope",
+    "top_k",
+]
 # A prefill across a page edge that wants no logits, then batches of 3, 1 and 9.
 STEPS = [(0, 35, 0), (35, 38, 3), (38, 39, 1), (39, 48, 2)]
 
@@ -76,7 +89,7 @@ def ops_on(plan, device):
     return {it.node.op.name for it in plan.placed if it.device == device}
 
 
-@pytest.mark.parametrize("op", [name for name in PRIMITIVES if name != "copy_pages"])
+@pytest.mark.parametrize("op", DENSE_OPS)
 def test_a_device_that_refuses_any_one_op_gives_the_same_logits(step, expected, op):
     got, plan = outputs_on(step, a=ArenaDevice(without=[op]), b=ArenaDevice())
     assert_same(got, expected)

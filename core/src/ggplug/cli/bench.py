@@ -63,6 +63,7 @@ def main(args: Namespace) -> None:
 
 def _rows(args: Namespace, cases: Sequence[bench.Case]) -> list[Row]:
     file, settings, catalog = options.prepare(args)
+    settings = replace(settings, sequences=max(it.n_parallel for it in cases))
     if args.ctx_size is None:
         settings = replace(settings, context=max(it.context for it in cases))
     results = []

@@ -13,7 +13,7 @@ from ggplug.backend.discovery import Catalog, declared_options, discover
 from ggplug.cli.terminal import note
 from ggplug.engine.checks import require_integer
 from ggplug.engine.runner import Runner
-from ggplug.engine.startup import Settings, start_runner
+from ggplug.engine.startup import CACHE_TYPES, Settings, start_runner
 from ggplug.errors import InputError
 from ggplug.formats.gguf_reader import GgufFile, read_gguf
 from ggplug.models import open_checkpoint
@@ -60,8 +60,8 @@ def add_model_arguments(parser: ArgumentParser, *, sweep: bool = False) -> None:
     add("-c", "--ctx-size", **count, help="the context, in tokens")
     add("-b", "--batch-size", **count, help="a cap on -ub")
     add("-ub", "--ubatch-size", **count, help=f"the most tokens in a step ({Settings.micro_batch})")
-    add("-ctk", "--cache-type-k", **dtype, help="of cached keys: f16 or f32")
-    add("-ctv", "--cache-type-v", **dtype, help="of cached values: f16 or f32")
+    add("-ctk", "--cache-type-k", **dtype, help=f"of cached keys: {', '.join(CACHE_TYPES)} (f16)")
+    add("-ctv", "--cache-type-v", **dtype, help="of cached values, from the same list (f16)")
     add(
         *("-ngl", "--gpu-layers", "--n-gpu-layers"),
         **valued(layer_count, sweep, "all|auto|N"),

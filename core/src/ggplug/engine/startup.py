@@ -20,7 +20,7 @@ from ggplug.models.step import PAGE_SIZE
 from ggplug.scheduler import Plan, Program, make_plan
 
 CACHE_TYPES = tuple(it.name.lower() for it in _rounding.CACHE_TYPES)
-MAX_MICRO_BATCH = 2**16
+MAX_MICRO_BATCH = MAX_SEQUENCES = 2**16
 # A row of logits is as large as a hundred rows of activations, so a step gives only this many.
 MAX_OUTPUT_ROWS = 128
 # Each try at a context is a whole plan, so the search stops this near to the longest.
@@ -38,6 +38,7 @@ class Settings:
     micro_batch: int = 512
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
+    sequences: int = 4
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str):
@@ -45,6 +46,7 @@ class Settings:
         if self.context is not None:
             require_integer("the context", self.context, 1, MAX_SIZE)
         require_integer("the micro-batch size", self.micro_batch, 1, MAX_MICRO_BATCH)
+        require_integer("the number of sequences", self.sequences, 1, MAX_SEQUENCES)
         for name in (self.cache_type_k, self.cache_type_v):
             if str(name).lower() not in CACHE_TYPES:
                 raise InputError(
