@@ -46,6 +46,7 @@ def test_rows_are_read_like_a_slice(stored, start, stop):
     in_memory = Weight("w", DType.Q8_0, VALUES.shape, blocks.tobytes())
     for weight in (on_disk, in_memory):
         assert np.array_equal(weight.read(start, stop), blocks[start:stop])
+        assert np.array_equal(weight.cut("part", start, stop).read(), blocks[start:stop])
 
 
 def test_floats_are_the_values_that_were_stored(stored):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from math import prod
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -64,6 +64,14 @@ class FileRange:
     offset: int
 
 
+class ComputedRows(Protocol):
+    """Makes a weight's bytes when they are read. It compares by value, and can be pickled."""
+
+    def read(self, rows: range) -> NDArray[np.uint8]: ...
+
+    def cut(self, name: str, rows: range) -> "ComputedRows": ...
+
+
 @dataclass(frozen=True)
 class Weight:
     """A constant, described by its source so that each device reads only what it needs.
@@ -74,7 +82,7 @@ class Weight:
     name: str
     dtype: DType
     shape: tuple[int, ...]
-    source: FileRange | bytes = field(repr=False)
+    source: FileRange | bytes | ComputedRows = field(repr=False)
 
     @classmethod
     def from_floats(cls, name: str, values: ArrayLike) -> "Weight":
@@ -107,6 +115,8 @@ class Weight:
         offset, count = rows.start * self.row_bytes, len(rows) * self.row_bytes
         if isinstance(self.source, bytes):
             data = np.frombuffer(self.source, np.uint8, count, offset)
+        elif not isinstance(self.source, FileRange):
+            data = self.source.read(rows)
         else:
             path = self.source.path
             try:
@@ -117,13 +127,32 @@ class Weight:
                 raise ModelError(f"{path} was cut short while {self.name} was read")
         return data.reshape(len(rows), self.row_bytes)
 
+    def cut(self, name: str, start: int, stop: int) -> "Weight":
+        """Rows `start` to `stop` of a matrix, as a weight of their own."""
+        rows = range(self.row_count)[start:stop]
+        source, first = self.source, rows.start * self.row_bytes
+        if isinstance(source, bytes):
+            source = source[first : first + len(rows) * self.row_bytes]
+        elif isinstance(source, FileRange):
+            source = FileRange(source.path, source.offset + first)
+        else:
+            source = source.cut(name, rows)
+        return Weight(name, self.dtype, (len(rows), self.shape[-1]), source)
+
     def floats(self) -> NDArray[np.float32]:
         """The whole weight as float32, in its own shape."""
         if self.dtype is DType.F32:
             return self.read().view(np.float32).reshape(self.shape)
         import gguf
 
-        values = gguf.quants.dequantize(self.read(), gguf.GGMLQuantizationType(self.dtype.value))
+        stored_type = gguf.GGMLQuantizationType(self.dtype.value)
+        try:
+            values = gguf.quants.dequantize(self.read(), stored_type)
+        except NotImplementedError:
+            raise ModelError(
+                f"{self.name} has the type {self.dtype.name}, which ggplug cannot read; "
+                "get the model in another type"
+            ) from None
         return values.reshape(self.shape)
 
 

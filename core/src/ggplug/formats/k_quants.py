@@ -1,0 +1,107 @@
+"""Packs values that were quantized before into Q2_K, Q4_K or Q6_K blocks, in one pass.
+
+A block's 256 values fall into groups, each with evenly spaced levels of its own. Such values
+already lie on a few levels, so a fit only has to find those: there is no search.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
+# Values as (place in the group, block, group) -> each group's step, and minus its lowest level.
+Fit = Callable[[Floats], tuple[Floats, Floats]]
+
+
+def three_levels(values: Floats) -> tuple[Floats, Floats]:
+    """-1, 0 and 1, times a scale."""
+    peak = np.abs(values).max(axis=0)
+    return peak, peak
+
+
+def three_shifted_levels(values: Floats) -> tuple[Floats, Floats]:
+    """IQ1's levels: -1, 0 and 1, moved by an eighth, times a scale."""
+    lowest = np.minimum(values.min(axis=0), 0)
+    return (values.max(axis=0) - lowest) / 2, -lowest
+
+
+def sixteen_levels(values: Floats) -> tuple[Floats, Floats]:
+    """The odd fifteenths of the peak. IQ2's magnitudes, near 1, 3 and 5, fall close to them."""
+    peak = np.abs(values).max(axis=0)
+    return peak / 7.5, peak
+
+
+def odd_multiples(values: Floats) -> tuple[Floats, Floats]:
+    """IQ3's levels: odd multiples, up to 15, of a unit that is mostly the smallest magnitude."""
+    sizes = np.abs(values)
+    peak = sizes.max(axis=0)
+    multiple = np.fmin(peak / sizes.min(axis=0) // 2 * 2 + 1, 15)
+    # A third or a fifth of the unit keeps those levels, and serves if the unit itself is absent.
+    multiple *= (15 / multiple - 1) // 2 * 2 + 1
+    return peak / multiple * 2, peak / multiple * 15
+
+
+def q2_k(values: Floats, fit: Fit, top: int) -> Bytes:
+    """`top` is the code of a block's largest scale, 15 at most."""
+    codes, scales, minimums, halves = _affine(_groups(values, 16), fit, 3, top)
+    return np.hstack([scales | minimums << 4, _pack(codes, 2, 32), halves])
+
+
+def q4_k(values: Floats, fit: Fit) -> Bytes:
+    # IQ2 and IQ3 scales are the odd numbers up to 31, which stay whole when doubled.
+    codes, scales, minimums, halves = _affine(_groups(values, 32), fit, 15, 62)
+    first = [six_bits[:, :4] | six_bits[:, 4:] >> 4 << 6 for six_bits in (scales, minimums)]
+    last = scales[:, 4:] & 15 | minimums[:, 4:] << 4
+    return np.hstack([halves, *first, last, _pack(codes, 4, 32)])
+
+
+def q6_k(values: Floats) -> Bytes:
+    """For FP4's magnitudes: whichever is a group's peak, 24ths of it hold all the smaller ones."""
+    groups = _groups(values, 16)
+    half, scales, steps = _two_levels(np.abs(groups).max(axis=0) / 24, 120)
+    codes = _codes(groups, steps, 32 * steps, 63)
+    return np.hstack([_pack(codes & 15, 4, 64), _pack(codes >> 4, 2, 32), scales, half])
+
+
+def _groups(values: Floats, size: int) -> Floats:
+    """NumPy is slow along a short last axis, so the place in the group comes first."""
+    return np.ascontiguousarray(values.reshape(-1, size).T).reshape(size, -1, 256 // size)
+
+
+def _affine(groups: Floats, fit: Fit, last: int, top: int) -> tuple[Bytes, Bytes, Bytes, Bytes]:
+    """The codes of the values, of the scales and of the minimums, and the blocks' f16 pairs."""
+    steps, depths = fit(groups)
+    scale_half, scales, steps = _two_levels(steps, top)
+    minimum_half, minimums, depths = _two_levels(depths, top)
+    halves = np.hstack([scale_half, minimum_half])
+    return _codes(groups, steps, depths, last), scales, minimums, halves
+
+
+def _two_levels(sizes: Floats, top: int) -> tuple[Bytes, Bytes, Floats]:
+    """Each block's f16 unit, each group's multiple of it, and the sizes that these come to."""
+    wanted = sizes.max(axis=1, keepdims=True) / top
+    half = wanted.astype(np.float16)
+    # Tiny f16 numbers are coarse, and one that is much too small would clip the largest groups.
+    half = np.where(half < wanted * 0.999, np.nextafter(half, np.inf), half)
+    unit = half.astype(np.float32)
+    multiples = np.rint(np.where(unit > 0, sizes / unit, 0))
+    return half.view(np.uint8), multiples.astype(np.uint8), multiples * unit
+
+
+def _codes(groups: Floats, steps: Floats, depths: Floats, last: int) -> Bytes:
+    """The nearest level of each value, as (block, 256)."""
+    levels = groups + (depths + steps / 2)
+    levels *= np.where(steps > 0, 1 / steps, 0)
+    codes = levels.clip(0, last, out=levels).astype(np.uint8)
+    return codes.reshape(len(groups), -1).T.reshape(-1, 256)
+
+
+def _pack(codes: Bytes, bits: int, run: int) -> Bytes:
+    """Successive runs of `run` codes share their bytes, from the low bits up."""
+    runs = codes.view(np.uint64).reshape(-1, 8 // bits, run // 8)
+    packed = runs[:, 0].copy()
+    for index in range(1, 8 // bits):
+        packed |= runs[:, index] << (index * bits)
+    return packed.view(np.uint8).reshape(len(codes), -1)

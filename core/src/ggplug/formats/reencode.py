@@ -1,0 +1,117 @@
+"""Presents a weight of a type that devices lack as a weight of a type that they have.
+
+`gguf.quants` unpacks a few rows at a time, as a device reads them, and `k_quants` packs them again.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggplug.errors import ModelError
+from ggplug.formats import k_quants
+from ggplug.graph import DType, Weight
+
+_Encoder = Callable[[NDArray[np.float32]], NDArray[np.uint8]]
+
+# Each type goes to the smallest one that adds little to its own error. docs/files.md has figures.
+_ENCODERS: dict[DType, tuple[DType, _Encoder]] = {
+    DType.TQ1_0: (DType.Q2_K, partial(k_quants.q2_k, fit=k_quants.three_levels, top=1)),
+    DType.TQ2_0: (DType.Q2_K, partial(k_quants.q2_k, fit=k_quants.three_levels, top=1)),
+    DType.IQ1_S: (DType.Q2_K, partial(k_quants.q2_k, fit=k_quants.three_shifted_levels, top=15)),
+    DType.IQ1_M: (DType.Q2_K, partial(k_quants.q2_k, fit=k_quants.three_shifted_levels, top=15)),
+    DType.IQ2_XXS: (DType.Q4_K, partial(k_quants.q4_k, fit=k_quants.sixteen_levels)),
+    DType.IQ2_XS: (DType.Q4_K, partial(k_quants.q4_k, fit=k_quants.sixteen_levels)),
+    DType.IQ2_S: (DType.Q4_K, partial(k_quants.q4_k, fit=k_quants.sixteen_levels)),
+    DType.IQ3_XXS: (DType.Q4_K, partial(k_quants.q4_k, fit=k_quants.odd_multiples)),
+    DType.IQ3_S: (DType.Q4_K, partial(k_quants.q4_k, fit=k_quants.odd_multiples)),
+    DType.NVFP4: (DType.Q6_K, k_quants.q6_k),
+}
+# For a device without that type, or rows that its block does not divide.
+_FALLBACKS = (DType.Q8_0, DType.F16, DType.F32)
+# A piece and NumPy's temporary copies of it stay in the processor's cache.
+_PIECE_VALUES = 1 << 17
+
+
+@dataclass(frozen=True)
+class _Reencoded:
+    """The rows of `stored` in `dtype`. `scales` multiplies them: one value, or one an expert."""
+
+    stored: Weight
+    dtype: DType
+    scales: Weight | None = None
+
+    def read(self, rows: range) -> NDArray[np.uint8]:
+        import gguf
+
+        width = self.stored.shape[-1]
+        small_type, encode = _ENCODERS[self.stored.dtype]
+        if self.dtype is not small_type:
+            encode = partial(
+                gguf.quants.quantize, qtype=gguf.GGMLQuantizationType(self.dtype.value)
+            )
+        stored_type = gguf.GGMLQuantizationType(self.stored.dtype.value)
+        scales = None if self.scales is None else self.scales.floats()
+
+        encoded = np.empty((len(rows), self.dtype.nbytes(width)), np.uint8)
+        step = max(_PIECE_VALUES // width, 1)
+        for first in range(0, len(rows), step):
+            piece = rows[first : first + step]
+            # A damaged scale must come out as NaN in the logits, not as a warning here.
+            with np.errstate(all="ignore"):
+                # gguf works on sixteen rows at a time, however short, so it is given one long row.
+                blocks = self.stored.read(piece.start, piece.stop).reshape(1, -1)
+                values = gguf.quants.dequantize(blocks, stored_type).reshape(len(piece), width)
+                if scales is not None:
+                    values *= scales[np.array(piece) * len(scales) // self.stored.row_count, None]
+                blocks = encode(values.reshape(1, -1)).view(np.uint8)
+            encoded[first : first + step] = blocks.reshape(len(piece), -1)
+        return encoded
+
+    def cut(self, name: str, rows: range) -> "_Reencoded":
+        return replace(self, stored=self.stored.cut(name, rows.start, rows.stop))
+
+
+def original(weight: Weight) -> Weight:
+    """The weight as its file stores it."""
+    return weight.source.stored if isinstance(weight.source, _Reencoded) else weight
+
+
+def reencodings(weight: Weight) -> tuple[Weight, ...]:
+    """The weight in other types, best first. There are none for a type that devices should have."""
+    scales = weight.source.scales if isinstance(weight.source, _Reencoded) else None
+    return _reencodings(original(weight), scales)
+
+
+def fold_scales(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """Multiplies each `X.weight` that needs re-encoding by its `X.scale`, which NVFP4 files have.
+
+    Drops those scales, and the ones that only serve to round activations and caches to FP4 or FP8.
+    """
+    folded = {
+        name: weight
+        for name, weight in weights.items()
+        if not name.endswith((".input_scale", ".k_scale", ".v_scale"))
+    }
+    for name, weight in weights.items():
+        scale_name = name.removesuffix(".weight") + ".scale"
+        if weight.dtype in _ENCODERS and (scales := folded.pop(scale_name, None)):
+            if scales.shape not in ((1,), weight.shape[:-2]):
+                raise ModelError(
+                    f"{scale_name} has shape {scales.shape}, but {name} of shape {weight.shape} "
+                    "takes one scale, or one for each expert"
+                )
+            folded[name] = _reencodings(weight, scales)[0]
+    return folded
+
+
+def _reencodings(stored: Weight, scales: Weight | None) -> tuple[Weight, ...]:
+    if stored.dtype not in _ENCODERS:
+        return ()
+    return tuple(
+        replace(stored, dtype=dtype, source=_Reencoded(stored, dtype, scales))
+        for dtype in (_ENCODERS[stored.dtype][0], *_FALLBACKS)
+        if stored.shape[-1] % dtype.block_size == 0
+    )
