@@ -31,7 +31,7 @@ def logits(path, device="reference"):
         ("llama.block_count", "two", "block_count must be an integer"),
         ("llama.block_count", 3, "lacks the tensor blk.2."),
         ("llama.feed_forward_length", 128, r"ffn_gate.weight has shape \(96, 64\).*\(128, 64\)"),
-        ("llama.embedding_length", 32, r"has shape \(64, 64\).*\(64, 32\)"),
+        ("llama.embedding_length", 32, r"has shape \(260, 64\).*\(260, 32\)"),
         ("llama.attention.head_count", 0, "head_count is 0"),
         ("llama.attention.head_count_kv", 3, "4 heads cannot share 3"),
         ("llama.rope.dimension_count", 18, "cannot turn 18 values of a head of 16"),
@@ -44,9 +44,9 @@ def test_wrong_metadata_is_named(tmp_path, key, value, message):
 
 
 def test_unknown_rope_scaling_is_not_ignored(tmp_path):
-    yarn = {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}
-    with pytest.raises(ggplug.ModelError, match="RoPE scaling 'yarn'"):
-        logits(write_tiny_model(tmp_path / "bad.gguf", yarn))
+    ntk = {"llama.rope.scaling.type": "ntk", "llama.rope.scaling.factor": 4.0}
+    with pytest.raises(ggplug.ModelError, match="RoPE scaling 'ntk'"):
+        logits(write_tiny_model(tmp_path / "bad.gguf", ntk))
 
 
 @pytest.mark.parametrize(

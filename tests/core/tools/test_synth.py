@@ -24,6 +24,9 @@ def tensor_types(path):
         ("llama3.2-1b", 1_235_814_400),
         ("llama2-7b", 6_738_415_616),
         ("qwen3-8b", 8_190_735_360),
+        ("qwen3.5-0.8b", 752_393_024),
+        # OLMoE normalizes Q and K over all 2048 values, and Qwen 3 over each head of 128.
+        ("olmoe-1b-7b", 6_919_161_856 - 16 * 2 * (2048 - 128)),
     ],
 )
 def test_named_shapes_have_the_real_models_parameter_counts(name, published):
@@ -93,7 +96,7 @@ def test_vectors_are_random_and_matrices_keep_unit_size(tmp_path, architecture, 
     ("shape", "type_name", "seed", "message"),
     [
         ("gpt-5", "F16", 0, "unknown shape 'gpt-5'.*llama3.2-1b"),
-        (TINY, "Q2_K", 0, "cannot write the type 'Q2_K'.*Q4_K_M"),
+        (TINY, "IQ1_S", 0, "cannot write the type 'IQ1_S'.*Q4_K_M"),
         (TINY, "F16", -1, "seed must not be negative"),
     ],
 )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ggplug.errors import ModelError
 from ggplug.formats.gguf_reader import GgufFile
 from ggplug.graph import Tensor
-from ggplug.models import llama, qwen
+from ggplug.models import gemma3, gemma4, gpt_oss, llama, phi3, qwen, qwen35
 from ggplug.models.checkpoint import Checkpoint
 from ggplug.models.step import CacheSettings, Step, StepGraph
 
@@ -13,6 +13,13 @@ ARCHITECTURES: dict[str, Callable[[Checkpoint, Step], Tensor]] = {
     "llama": llama.llama,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
+    "qwen3moe": qwen.qwen3moe,
+    "qwen35": qwen35.qwen35,
+    "qwen35moe": qwen35.qwen35moe,
+    "gemma3": gemma3.gemma3,
+    "gemma4": gemma4.gemma4,
+    "gpt-oss": gpt_oss.gpt_oss,
+    "phi3": phi3.phi3,
 }
 
 __all__ = ["ARCHITECTURES", "CacheSettings", "StepGraph", "build_step", "open_checkpoint"]

@@ -29,7 +29,7 @@ class LayerCache:
         pool = g.pool(window - 1 if window else None)
         types = (g.settings.key_type, g.settings.value_type)
         sizes = (pool.pages, PAGE_SIZE, heads, key_size, value_size)
-        self._g, self._window = g, window
+        self._g, self.heads, self._window = g, heads, window
         self._cache = KVCache(f"blk.{g.layer}.cache", *sizes, *types)
         self._addresses = (POSITIONS, SEQUENCES, pool.table)
         self._key_hadamard = _hadamard_size(types[0], key_size)

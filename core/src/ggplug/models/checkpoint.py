@@ -2,10 +2,14 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from math import isfinite
+
+import numpy as np
 
 from ggplug.errors import ModelError
 from ggplug.formats.metadata import Metadata
+from ggplug.formats.reencode import fold_scales
 from ggplug.graph import Weight
 
 # Sizes and positions are 32-bit numbers in kernels.
@@ -20,30 +24,48 @@ class Checkpoint:
     ) -> None:
         self.architecture = architecture
         self._metadata = metadata
-        self._weights = weights
+        self._weights = fold_scales(weights)
         self._used: set[str] = set()
 
+        if not self.flag("attention.causal", True):
+            raise ModelError("this is an embedding model; ggplug runs only causal attention")
+        if "prism.hadamard.version" in metadata:
+            raise ModelError("ggplug cannot run weights that prism.hadamard has rotated")
         self.context = self.size("context_length")
-        self.layers = self.size("block_count")
+        # The last blocks may be a draft model for multi-token prediction, which is not run.
+        blocks, drafts = self.size("block_count"), self.size("nextn_predict_layers", 0, least=0)
+        if drafts >= blocks:
+            raise ModelError("this file holds only a draft model's layers; give the main model")
+        self.layers = blocks - drafts
         self.width = self.size("embedding_length")
-        self.feed_forward = self.size("feed_forward_length")
-        self.heads = self.size("attention.head_count")
-        self.kv_heads = self.size("attention.head_count_kv", self.heads)
-        self.key_size = self.size("attention.key_length", self.width // self.heads)
-        self.value_size = self.size("attention.value_length", self.width // self.heads)
+        even_share = self.width // self.size("attention.head_count", layer=0)
+        self.key_size = self.size("attention.key_length", even_share)
+        self.value_size = self.size("attention.value_length", even_share)
         self.eps = self.number("attention.layer_norm_rms_epsilon")
-        if self.heads % self.kv_heads:
-            raise ModelError(f"{self.heads} heads cannot share {self.kv_heads} key-value heads")
         embedding = self._find("token_embd.weight")
         self.vocabulary = embedding.shape[0] if embedding.shape else 0
 
-    def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
-        value = self._metadata.integer(f"{self.architecture}.{key}", default)
+    def size(
+        self, key: str, default: int | None = None, *, least: int = 1, layer: int | None = None
+    ) -> int:
+        """Given a `layer`, the key may also be an array with an entry for each layer."""
+        name = f"{self.architecture}.{key}"
+        if layer is not None and self.is_array(key):
+            values = self._metadata.numbers(name)
+            if len(values) < self.layers or values.dtype.kind == "f":
+                raise ModelError(f"{name} must have an integer for each of {self.layers} layers")
+            value = int(values[layer])
+        else:
+            value = self._metadata.integer(name, default)
         if not least <= value <= MAX_SIZE:
-            raise ModelError(
-                f"{self.architecture}.{key} is {value}, not in {least} to {MAX_SIZE:,}"
-            )
+            raise ModelError(f"{name} is {value}, not in {least} to {MAX_SIZE:,}")
         return value
+
+    def is_array(self, key: str) -> bool:
+        return isinstance(self._metadata.get(f"{self.architecture}.{key}"), np.ndarray)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self._metadata.flag(f"{self.architecture}.{key}", default)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._metadata.number(f"{self.architecture}.{key}", default)
@@ -56,13 +78,22 @@ class Checkpoint:
 
     def weight(self, name: str, *shape: int) -> Weight:
         weight = self._find(name)
-        if weight.shape != shape or not all(0 < size <= MAX_SIZE for size in shape):
+        # llama-quantize drops leading dimensions of 1.
+        fits = (1,) * len(shape) + weight.shape == (1,) * len(weight.shape) + shape
+        if not (fits and all(0 < size <= MAX_SIZE for size in shape)):
             raise ModelError(f"{name} has shape {weight.shape}, but the metadata implies {shape}")
         self._used.add(name)
-        return weight
+        return replace(weight, shape=shape)
 
     def optional(self, name: str, *shape: int) -> Weight | None:
-        return self.weight(name, *shape) if name in self._weights else None
+        return self.weight(name, *shape) if self.has(name) else None
+
+    def has(self, name: str) -> bool:
+        return name in self._weights
+
+    def skip(self, name: str) -> None:
+        """For a tensor that files may hold and that the model never reads."""
+        self._used.add(name)
 
     def require_layers_used(self) -> None:
         """A stray tensor in a layer is a feature that we would silently leave out.
@@ -71,7 +102,8 @@ class Checkpoint:
         """
         for name in self._weights:
             layer = re.match(r"blk\.([0-9]{1,9})\.", name)
-            if layer and int(layer[1]) < self.layers and name not in self._used:
+            matters = int(layer[1]) < self.layers if layer else name.startswith("output.")
+            if matters and name not in self._used:
                 raise ModelError(f"the tensor {name} has no place in ggplug's {self.architecture}")
 
     def _find(self, name: str) -> Weight:

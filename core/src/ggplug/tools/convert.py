@@ -62,7 +62,7 @@ def convert(
     if (factors := recipe.rope_factors) is not None:
         weights.append(PendingWeight("rope_freqs.weight", DType.F32, factors.shape, [factors]))
     for tensor, weight in _match_tensors(shape, sources, folder).items():
-        stored = stored_type(dtype, weight.shape)
+        stored = stored_type(dtype, tensor, weight.shape)
         rotated = tensor.endswith(("attn_q.weight", "attn_k.weight"))
         head_size = shape.head_size if rotated and recipe.interleaves_heads else None
         chunks = _encode(weight, stored, head_size)

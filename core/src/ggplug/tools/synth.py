@@ -1,7 +1,10 @@
 """Writes a model of a real model's shape with seeded random weights, for benchmarks and tests."""
 
 import os
+import re
 from collections.abc import Iterator
+from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,18 +12,56 @@ from numpy.typing import NDArray
 
 from ggplug.errors import InputError
 from ggplug.formats.gguf_writer import PendingWeight, write_gguf
-from ggplug.formats.layout import Shape, model_metadata, stored_type, tensor_shapes
+from ggplug.formats.layout import model_metadata, stored_type, tensor_shapes
 from ggplug.formats.random_blocks import RANDOM_TYPES, random_rows
+from ggplug.formats.shape import DeltaNet, Experts, Gemma4, Shape
 from ggplug.graph import DType
 
-__all__ = ["SHAPES", "TYPES", "Shape", "synth"]
+__all__ = ["SHAPES", "TINY_SHAPES", "TYPES", "DeltaNet", "Experts", "Gemma4", "Shape", "synth"]
 
 SHAPES = {
     "smollm2-135m": Shape("llama", 30, 576, 1536, 9, 3, 64, 49_152, True, 8192, 1e5),
     "llama3.2-1b": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128_256, True, 131_072, 5e5),
     "llama2-7b": Shape("llama", 32, 4096, 11_008, 32, 32, 128, 32_000, False, 4096, 1e4),
     "qwen3-8b": Shape("qwen3", 36, 4096, 12_288, 32, 8, 128, 151_936, False, 40_960, 1e6, 1e-6),
+    # OLMoE's sizes in Qwen 3's blocks. Qwen's own smallest mixture takes 18 GB in four bits.
+    "olmoe-1b-7b": Shape(
+        "qwen3moe", 16, 2048, 1024, 16, 16, 128, 50_304, experts=Experts(64, 8, 1024)
+    ),
+    "qwen3.5-0.8b": Shape(
+        "qwen35",
+        *(24, 1024, 3584, 8, 2, 256, 248_320, True, 262_144, 1e7, 1e-6),
+        rotated=64,
+        period=4,
+        delta_net=DeltaNet(16, 16, 128),
+    ),
 }
+
+_TINY = Shape("llama", 2, 256, 256, 4, 2, 64, 260, context=256)
+_FEW = Experts(6, 2, 256)
+_HYBRID = replace(_TINY, architecture="qwen35", rotated=16, period=2, delta_net=DeltaNet(2, 4, 64))
+_LOCAL = replace(_TINY, architecture="gemma3", tied_output=True, window=40, period=2)
+# For tests: each architecture with all its features, in rows that every block size divides.
+TINY_SHAPES = {
+    shape.architecture: shape
+    for shape in (
+        *(replace(_TINY, architecture=name) for name in ("llama", "qwen2", "qwen3")),
+        replace(_TINY, architecture="qwen3moe", experts=_FEW),
+        _HYBRID,
+        replace(_HYBRID, architecture="qwen35moe", experts=_FEW),
+        _LOCAL,
+        replace(
+            _LOCAL,
+            architecture="gemma4",
+            layers=4,
+            experts=_FEW,
+            gemma4=Gemma4(1, 128, True, shared_layers=2, double_wide=True, embedding=256),
+        ),
+        replace(_LOCAL, architecture="gpt-oss", tied_output=False, experts=_FEW),
+        replace(_TINY, architecture="phi3", rotated=48),
+    )
+}
+
 # A mix -> the type of most of its matrices. The rest are Q6_K.
 _MIXES = {"Q4_K_M": DType.Q4_K, "Q5_K_M": DType.Q5_K}
 TYPES = (*(dtype.name for dtype in RANDOM_TYPES), *_MIXES)
@@ -50,7 +91,7 @@ def synth(
 
     weights = []
     for index, (tensor, size) in enumerate(tensor_shapes(shape).items()):
-        dtype = stored_type(_wanted_type(type.upper(), tensor, shape), size)
+        dtype = stored_type(_wanted_type(type.upper(), tensor, shape), tensor, size)
         rng = np.random.default_rng([seed, index])
         weights.append(PendingWeight(tensor, dtype, size, _draw(tensor, dtype, size, shape, rng)))
     write_gguf(out, model_metadata(shape, name, type.upper()), weights, progress=progress)
@@ -61,7 +102,7 @@ def _wanted_type(type_name: str, tensor: str, shape: Shape) -> DType:
         return DType[type_name]
     if tensor == ("token_embd.weight" if shape.tied_output else "output.weight"):
         return DType.Q6_K
-    if tensor.endswith(("attn_v.weight", "ffn_down.weight")):
+    if re.search(r"attn_v|attn_qkv|ffn_down", tensor):
         # llama.cpp's choice: the first and last eighths of the layers, and each third between.
         layer, first, last = int(tensor.split(".")[1]), shape.layers // 8, 7 * shape.layers // 8
         if not first <= layer < last or (layer - first) % 3 == 2:
@@ -72,17 +113,29 @@ def _wanted_type(type_name: str, tensor: str, shape: Shape) -> DType:
 def _draw(
     tensor: str, dtype: DType, size: tuple[int, ...], shape: Shape, rng: np.random.Generator
 ) -> Iterator[NDArray[Any]]:
-    if len(size) == 1:
-        mean = 0.0 if tensor.endswith(".bias") else 1.0
-        yield rng.normal(mean, _VECTOR_STD, size).astype(np.float32)
+    if len(size) == 1 or tensor.endswith(".bias"):
+        yield _draw_vector(tensor, size, shape, rng).astype(np.float32)
         return
-    rows, inputs = size
+    rows, inputs = prod(size[:-1]), size[-1]
     embedding = tensor == "token_embd.weight"
     std = inputs**-0.5  # unit inputs give unit outputs
-    if tensor.endswith(("attn_output.weight", "ffn_down.weight")):
+    if re.search("attn_output|ssm_out|ffn_down", tensor):
         std *= shape.layers**-0.5  # every layer adds to the residual stream
-    elif embedding and not shape.tied_output:
+    elif embedding and not (shape.tied_output or shape.architecture.startswith("gemma")):
         std = 1.0
     for start in range(0, rows, _CHUNK_ROWS):
         chunk = min(_CHUNK_ROWS, rows - start), inputs
         yield random_rows(dtype, chunk, rng, std, centred=embedding)
+
+
+def _draw_vector(
+    tensor: str, size: tuple[int, ...], shape: Shape, rng: np.random.Generator
+) -> NDArray[np.float64]:
+    if tensor.endswith("ssm_a"):  # heads that remember from about one token to a hundred
+        return -(10 ** rng.uniform(-2, 0, size))
+    if tensor.endswith("ffn_gate_inp_shexp.weight"):  # a matrix of one row
+        return rng.normal(0, size[0] ** -0.5, size)
+    values = rng.normal(0.0 if tensor.endswith(".bias") else 1.0, _VECTOR_STD, size)
+    if shape.gemma4 and tensor.endswith("attn_q_norm.weight"):  # nothing else scales its scores
+        values *= size[0] ** -0.5
+    return values
