@@ -1,7 +1,7 @@
 """Seeded weights and activations, ordinary and awkward."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count, product
 from typing import Literal
 
@@ -11,20 +11,29 @@ from ggplug.formats.random_blocks import random_rows
 from ggplug.graph import Array, DType, Extent, Graph, Tensor, Weight
 from ggplug_conformance.scenario import Arrays, Run, Scenario
 
-Pattern = Literal["normal", "even", "outliers", "large", "tiny", "spikes", "zeros", "extreme"]
+Pattern = Literal[
+    "normal", "even", "wide", "outliers", "large", "tiny", "spikes", "zeros", "extreme"
+]
 
 SPIKE_SPACING = 256
+# Enough to reach an activation's clamps.
+_WIDE = 5
 _EXTREME_BYTES = (0xFF, 0x00, 0x80, 0x7F)
 # The bytes of a block that hold its quants, and those that hold its sub-blocks' scales.
 _QUANT_BYTES = {
     DType.Q4_1: slice(4, None),
     DType.Q5_1: slice(4, None),
+    DType.Q2_K: slice(16, 80),
+    DType.Q3_K: slice(0, 96),
     DType.Q4_K: slice(16, None),
     DType.Q5_K: slice(16, None),
     DType.Q6_K: slice(0, 192),
     DType.IQ4_XS: slice(8, None),
+    DType.MXFP4: slice(1, None),
 }
 _SUB_SCALE_BYTES = {
+    DType.Q2_K: slice(0, 16),
+    DType.Q3_K: slice(96, 108),
     DType.Q4_K: slice(4, 16),
     DType.Q5_K: slice(4, 16),
     DType.Q6_K: slice(192, 208),
@@ -54,6 +63,8 @@ class Draw:
             case "even":
                 # No value is small or large, so that even a lone token shows each column.
                 x = np.sign(x) * rng.uniform(0.8, 1, x.shape)
+            case "wide":
+                x *= _WIDE
             case "outliers":
                 x[:, rng.integers(width, size=3)] *= 200
             case "large":
@@ -73,7 +84,8 @@ class Draw:
 
     def matrix(self, dtype: DType, rows: int, width: int, pattern: Pattern = "normal") -> Weight:
         """A weight that keeps activations near their size."""
-        data = random_rows(dtype, (rows, width), self.rng, width**-0.5)
+        gain = _WIDE if pattern == "wide" else 1
+        data = random_rows(dtype, (rows, width), self.rng, gain * width**-0.5)
         blocks = data.reshape(rows, -1, dtype.block_bytes)
         if pattern == "zeros":
             blocks[self.rng.random(blocks.shape[:2]) < 0.3] = 0
@@ -83,6 +95,10 @@ class Draw:
                 blocks[row::16, :, _QUANT_BYTES.get(dtype, slice(2, None))] = quants
                 blocks[row::16, :, _SUB_SCALE_BYTES.get(dtype, slice(0))] = scales
         return Weight(f"weight{next(self._serial)}", dtype, (rows, width), data.tobytes())
+
+    def stack(self, dtype: DType, experts: int, rows: int, width: int) -> Weight:
+        """A matrix for each expert."""
+        return replace(self.matrix(dtype, experts * rows, width), shape=(experts, rows, width))
 
     def vector(self, width: int, dtype: DType = DType.F32) -> Weight:
         """A norm's weight, or a bias."""

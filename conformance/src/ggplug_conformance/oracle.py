@@ -6,7 +6,7 @@ answers is each output's σ. So no op needs an error formula, and errors travel 
 caches and whole models as they do on a device.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
@@ -14,9 +14,23 @@ from itertools import count
 import numpy as np
 
 from ggplug.backend import Precision
-from ggplug.graph import Array, DType, KVArrays, KVCache, Node, Operand, Primitive, Tensor, Weight
-from ggplug.graph.ops import KVWrite
+from ggplug.graph import (
+    Array,
+    DType,
+    KVArrays,
+    KVCache,
+    Node,
+    Operand,
+    Primitive,
+    RecurrentState,
+    State,
+    Tensor,
+    Weight,
+)
+from ggplug.graph._rounding import RUN, rounded
+from ggplug.graph.ops import ExpertMatmul, KVWrite
 from ggplug_conformance.scenario import Arrays, Run, Wrong, require
+from ggplug_conformance.ties import PLAIN_TYPES, doubt
 
 SIGMAS = 6
 # A few nudged answers settle nearly every case. A miss gets more rounds of them, for as long as
@@ -38,6 +52,8 @@ SMALLEST_NORMAL_F16 = 2.0**-14
 INT8_NUDGE_STEPS = 0.6
 INT8_BLOCK = 256
 CACHE_PRECISION = {DType.F32: Precision.F32, DType.F16: Precision.F16}
+# An encoder's input may be off by as much as an output may, and a little more.
+TIE_NUDGES = 8
 
 PrecisionOf = Callable[[Node], Precision]
 
@@ -125,22 +141,21 @@ def _nudge_size(x: Array, precision: Precision) -> Array:
     return size * RELATIVE_NUDGE[precision]
 
 
-def _int8_nudge_size(x: Array) -> Array:
-    size, width = np.abs(x), x.shape[1]
-    largest = np.maximum.reduceat(size, np.arange(0, width, INT8_BLOCK), axis=1)
-    step = np.repeat(largest / 127, INT8_BLOCK, axis=1)[:, :width]
-    # What rounds to zero loses no more than itself.
-    return np.minimum(INT8_NUDGE_STEPS * step, 2 * size)  # type: ignore[no-any-return]
+def _block_peaks(x: Array, block: int) -> Array:
+    """For each value, the largest size in its block along the last axis."""
+    width = x.shape[-1]
+    largest = np.maximum.reduceat(np.abs(x), np.arange(0, width, block), axis=-1)
+    return np.repeat(largest, block, axis=-1)[..., :width]
 
 
-def _input_nudge_size(op: Primitive, tensor: Tensor, x: Array, precision: Precision) -> Array:
-    if isinstance(op, KVWrite):
-        stored = op.cache.key_type if tensor == op.k else op.cache.value_type
-        return np.maximum(_nudge_size(x, CACHE_PRECISION[stored]), _nudge_size(x, precision))
+def _input_nudge_size(op: Primitive, x: Array, precision: Precision) -> Array:
     multiplies = op.operands(KVCache) or any(len(it.shape) > 1 for it in op.operands(Weight))
-    if precision is Precision.INT8 and multiplies:
-        return _int8_nudge_size(x)
-    return _nudge_size(x, precision)
+    if precision is not Precision.INT8 or not multiplies:
+        return _nudge_size(x, precision)
+    rows = x.reshape(-1, op.weight.shape[2]) if isinstance(op, ExpertMatmul) else x
+    step = _block_peaks(rows, INT8_BLOCK).reshape(x.shape) / 127
+    # What rounds to zero loses no more than itself.
+    return np.minimum(INT8_NUDGE_STEPS * step, 2 * np.abs(x))  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -149,7 +164,7 @@ class _World:
 
     rng: np.random.Generator | None
     tensors: dict[Tensor, Array]
-    caches: dict[KVCache, KVArrays]
+    states: dict[State, KVArrays | Array]
 
     def apply(self, node: Node, weights: dict[Weight, Array], precision: Precision) -> None:
         op = node.op
@@ -158,27 +173,64 @@ class _World:
         def value(operand: Operand) -> Array | KVArrays:
             if isinstance(operand, Weight):
                 return weights[operand]
-            if isinstance(operand, KVCache):
-                return self._cache(operand)
+            if not isinstance(operand, Tensor):
+                return self._state(operand)
             if operand.dtype is DType.I32:
                 return self.tensors[operand]
             x = np.asarray(self.tensors[operand], np.float64)
-            if self.rng is None:
-                return x
-            size = np.where(np.isfinite(x), _input_nudge_size(op, operand, x, precision), 0)
-            nudged: Array = x + size * (self.rng.integers(2, size=x.shape, dtype=bool) * 2.0 - 1)
-            return nudged
+            return self._nudged(x, lambda: _input_nudge_size(op, x, precision))
 
         result = type(op).reference(**op.arguments(value))
         results = result if isinstance(result, tuple) else (result,) * len(node.outputs)
         self.tensors.update(zip(node.outputs, results, strict=True))
 
-    def _cache(self, cache: KVCache) -> KVArrays:
-        if cache not in self.caches:
-            slots = (cache.pages, cache.page_size, cache.heads)
-            sizes = (cache.key_size, cache.value_size)
-            self.caches[cache] = KVArrays(*(np.full((*slots, size), np.nan) for size in sizes))
-        return self.caches[cache]
+    def write(self, op: KVWrite, writer: Precision, reader: Precision) -> None:
+        cache, arrays = op.cache, self._state(op.cache)
+        assert isinstance(arrays, KVArrays)
+
+        def stored(tensor: Tensor, dtype: DType) -> Array:
+            x = np.asarray(self.tensors[tensor], np.float64)
+            heads = x.reshape(len(x), cache.heads, tensor.width // cache.heads)
+            return self._stored(heads, dtype, writer, reader)
+
+        addresses = (self.tensors[it] for it in (op.positions, op.sequences, op.page_table))
+        k, v = stored(op.k, cache.key_type), stored(op.v, cache.value_type)
+        KVWrite.reference(arrays, k, v, *addresses)
+
+    def _stored(self, x: Array, dtype: DType, writer: Precision, reader: Precision) -> Array:
+        """What a reader gets for (positions, heads, size), after both have rounded it."""
+        if dtype in PLAIN_TYPES:
+            coarsest = _coarsest((CACHE_PRECISION[dtype], writer, reader))
+            return self._nudged(x, lambda: _nudge_size(x, coarsest))
+        kept = rounded(dtype, x).astype(np.float64)
+
+        def size() -> Array:
+            # A K-quant's value is a difference, whose terms are as large as its run's largest.
+            terms = _block_peaks(kept, RUN) if dtype.block_size > RUN else kept
+            ties = doubt(dtype, x, TIE_NUDGES * RELATIVE_NUDGE[writer])
+            return _nudge_size(terms, reader) + ties / 2  # type: ignore[no-any-return]
+
+        return self._nudged(kept, size)
+
+    def _nudged(self, x: Array, size: Callable[[], Array]) -> Array:
+        if self.rng is None:
+            return x
+        signs = self.rng.integers(2, size=x.shape, dtype=bool) * 2.0 - 1
+        nudged: Array = x + np.where(np.isfinite(x), size(), 0) * signs
+        return nudged
+
+    def _state(self, state: State) -> KVArrays | Array:
+        if state in self.states:
+            return self.states[state]
+        if isinstance(state, RecurrentState):
+            return self.states.setdefault(state, np.full((state.slots, state.size), np.nan))
+        slots = (state.pages, state.page_size, state.heads)
+        keys, values = (np.full((*slots, it), np.nan) for it in (state.key_size, state.value_size))
+        return self.states.setdefault(state, KVArrays(keys, values))
+
+
+def _coarsest(precisions: Iterable[Precision]) -> Precision:
+    return max(precisions, key=RELATIVE_NUDGE.__getitem__)
 
 
 def _evaluate(
@@ -190,22 +242,24 @@ def _evaluate(
     unpacked = lru_cache(maxsize=2)(lambda weight: weight.floats().astype(np.float64))
     nodes = dict.fromkeys(node for run in runs for node in run.graph.nodes)
     precisions = {node: precision_of(node) for node in nodes}
+    readers = {
+        state: _coarsest(precisions[it] for it in nodes if state in it.op.states)
+        for node in nodes
+        for state in node.op.states
+    }
     for run in runs:
         for world in worlds:
             world.tensors.update(run.inputs)
         for node in run.graph.nodes:
             for piece in node.primitives():
-                precision = precisions[node]
-                if isinstance(piece.op, KVWrite):
-                    # Its readers may round what it stores.
-                    users = (it for it in nodes if piece.op.cache in it.op.operands(KVCache))
-                    precision = max(
-                        map(precisions.__getitem__, users), key=RELATIVE_NUDGE.__getitem__
-                    )
-                weights = {it: unpacked(it) for it in piece.op.operands(Weight)}
+                op, precision = piece.op, precisions[node]
+                weights = {it: unpacked(it) for it in op.operands(Weight)}
                 with np.errstate(all="ignore"):
                     for world in worlds:
-                        world.apply(piece, weights, precision)
+                        if isinstance(op, KVWrite):
+                            world.write(op, precision, readers[op.cache])
+                        else:
+                            world.apply(piece, weights, precision)
         for world, found in zip(worlds, outputs, strict=True):
             found.append({it: world.tensors[it] for it in run.graph.outputs})
     return outputs

@@ -18,14 +18,14 @@ from ggplug.backend import (
     Ticket,
     WeightSet,
 )
-from ggplug.graph import Array, Graph, KVCache, Tensor
+from ggplug.graph import Array, Graph, State, Tensor
 from ggplug.scheduler import make_plan
 from ggplug.scheduler.memory import scratch_for
 from ggplug_conformance.scenario import Arrays, Run, limits_of, require
 
 
 class Rig:
-    """The runs' graphs, each compiled for its largest run, with their caches shared.
+    """The runs' graphs, each compiled for its largest run, with their state shared.
 
     With `exact`, each tensor has an arena of just its size, so a memory checker sees an overrun.
     With `audit`, every allocation is held to its footprint.
@@ -35,7 +35,7 @@ class Rig:
         self, device: Device, runs: Sequence[Run], *, exact: bool = False, audit: bool = False
     ) -> None:
         self._device, self._runs, self._audit = device, runs, audit
-        self._caches: dict[KVCache, Any] = {}
+        self._caches: dict[State, Any] = {}
         with ExitStack() as self._owned:
             graphs = dict.fromkeys(run.graph for run in runs)
             self._compiled = {graph: self._compile(graph, exact) for graph in graphs}
@@ -86,7 +86,7 @@ class Rig:
         )
         return [(it, self._take(it, lambda part: device.compile(part, bindings))) for it in parts]
 
-    def _take(self, thing: WeightSet | KVCache | Scratch | Part, make: Callable[[Any], Any]) -> Any:
+    def _take(self, thing: WeightSet | State | Scratch | Part, make: Callable[[Any], Any]) -> Any:
         device = self._device
         before, promised = (device.allocated(), device.footprint(thing)) if self._audit else (0, 0)
         handle = make(thing)

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 
 from ggplug.errors import InputError
-from ggplug_conformance.cases import caches, contracts, matrices, models, rows
+from ggplug_conformance.cases import caches, contracts, experts, matrices, models, recurrent, rows
 from ggplug_conformance.trial import Case, OpCase
 
 TIERS = ("quick", "full")
@@ -13,7 +13,7 @@ TIERS = ("quick", "full")
 
 @cache
 def op_cases() -> tuple[OpCase, ...]:
-    found = (*rows.cases(), *matrices.cases(), *caches.cases())
+    found = [it for family in (rows, matrices, caches, experts, recurrent) for it in family.cases()]
     return tuple(sorted(found, key=lambda it: it.op))
 
 

@@ -16,8 +16,8 @@ import numpy as np
 from ggplug.backend import Finished, Pending, Scratch, Support, WeightSet
 from ggplug.errors import InputError, OutOfMemory
 from ggplug.graph import Builder, DType, FileRange, KVCache, Node, Operand, Weight, ops
-from ggplug_conformance.cases.caches import Pages
 from ggplug_conformance.cases.grid import WEIGHT_TYPES
+from ggplug_conformance.cases.pages import Pages
 from ggplug_conformance.draw import Draw, floats, indices
 from ggplug_conformance.rig import Rig, copied
 from ggplug_conformance.scenario import Run, Scenario, Unsupported, graph_of, require
@@ -101,13 +101,14 @@ def replay(trial: Trial, samples: Samples) -> None:
 
 
 def _varied(run: Run) -> Run:
-    """Other activations, and other indices unless they address a cache, in the same shapes."""
+    """Other activations, and other indices unless they address state, in the same shapes."""
     inputs = dict(run.inputs)
     for tensor, array in run.inputs.items():
         if tensor.dtype is DType.F32:
             inputs[tensor] = np.roll(array, 1) / -2
-        elif not run.graph.operands(KVCache):
-            inputs[tensor] = array // 2
+        elif not run.graph.states:
+            # A row of experts may repeat none.
+            inputs[tensor] = array[::-1, ::-1].copy() if tensor.row_shape else array // 2
     return Run(run.graph, inputs)
 
 
@@ -225,15 +226,15 @@ def state(trial: Trial) -> Finding:
         pages.run(graph, pages.tokens([start], [count]))
         for start, count in steps
         for pages in both
-        for graph in (pages.writer, pages.reader())
+        for graph in (pages.writer(), pages.reader())
     )
-    scenario = Scenario(both[0].writer, runs)
+    scenario = Scenario(both[0].writer(), runs)
     trial.require_claimed(scenario)
     observed = []
     with Rig(trial.device, runs) as rig:
         for run in runs:
             observed.append(copied(rig.queue(run).result()))
-            with Rig(trial.device, [both[0].poison(both[0].writer)]) as bystander:
+            with Rig(trial.device, [both[0].poison(both[0].writer())]) as bystander:
                 bystander.play()
     return Finding(error=trial.judge(scenario, observed))
 

@@ -10,9 +10,16 @@ from ggplug_conformance.trial import OpCase
 
 WEIGHT_TYPES = tuple(
     DType[name]
-    for name in "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split()  # noqa: SIM905
+    for name in (
+        *("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"),
+        *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"),
+    )
 )
-CACHE_TYPES = (DType.F16, DType.F32)
+
+
+def odd_width(dtype: DType) -> int:
+    """An odd number of blocks, or a prime."""
+    return {1: 211, 32: 288, 256: 768}[dtype.block_size]
 
 
 def case(quick: bool, build: Callable[..., Scenario], types: Any, **arguments: Any) -> OpCase:

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ggplug.graph import DType, Weight, ops
-from ggplug_conformance.cases.grid import WEIGHT_TYPES, case
+from ggplug.graph import Activation, DType, Weight, ops
+from ggplug_conformance.cases.grid import WEIGHT_TYPES, case, odd_width
 from ggplug_conformance.draw import SPIKE_SPACING, Draw, Pattern, floats, indices
 from ggplug_conformance.scenario import Arrays, Scenario, graph_of
 from ggplug_conformance.trial import OpCase
@@ -13,6 +13,8 @@ from ggplug_conformance.trial import OpCase
 # (rows, width) from SmolLM2-135M, Llama 3.2 1B, Llama 2 7B and Qwen3 8B. The two longest keep their
 # width and give up rows, which spares the oracle's memory.
 REAL_SHAPES = ((1536, 576), (576, 1536), (2048, 2048), (256, 11_008), (256, 12_288))
+# One type of each family, for what does not depend on how a block is unpacked.
+USUAL_TYPES = (DType.F32, DType.F16, DType.Q8_0, DType.Q4_K)
 
 
 def lookup(
@@ -80,17 +82,17 @@ def norm_glu(
     k: int,
     t: Sequence[int],
     up: DType | None = None,
+    activation: Activation = Activation.SILU,
     values: Pattern = "normal",
 ) -> Scenario:
-    weights = (draw.matrix(it, n, k, values) for it in (dtype, up or dtype))
-    op = ops.NormGlu(floats("x", k), draw.vector(k), 1e-6, *weights)
+    gate_weight, up_weight = (draw.matrix(it, n, k, values) for it in (dtype, up or dtype))
+    op = ops.NormGlu(floats("x", k), draw.vector(k), 1e-6, gate_weight, up_weight, activation)
     return draw.replays(graph_of(op), t, values)
 
 
 def cases() -> Iterator[OpCase]:
     for dtype in WEIGHT_TYPES:
-        # One block, and a width that is an odd number of blocks, or a prime.
-        narrow, odd = dtype.block_size, {1: 211, 32: 288, 256: 768}[dtype.block_size]
+        narrow, odd = dtype.block_size, odd_width(dtype)
         yield from _lookup_cases(dtype, narrow, odd)
         yield from _matmul_cases(dtype, narrow, odd)
         yield from _fused_cases(dtype, odd)
@@ -118,7 +120,7 @@ def _matmul_cases(dtype: DType, narrow: int, odd: int) -> Iterator[OpCase]:
     yield case(True, matmul, dtype, n=19, k=512, t=(SPIKE_SPACING,), values="spikes")
     yield case(True, matmul, dtype, n=35, k=4096, t=(1, 17), values="spikes")
     for values in ("extreme", "zeros", "outliers", "large", "tiny"):
-        quick = values in ("extreme", "zeros", "outliers")
+        quick = values in ("extreme", "zeros") or (values == "outliers" and dtype in USUAL_TYPES)
         yield case(quick, matmul, dtype, n=37, k=512, t=(1, 4, 17), values=values)
     if dtype.block_size < 256 and dtype is not DType.IQ4_NL:  # The types that gguf can write.
         yield case(True, matmul, dtype, n=5, k=256, t=(1, 17), constant=20)
@@ -134,19 +136,25 @@ def _matmul_cases(dtype: DType, narrow: int, odd: int) -> Iterator[OpCase]:
 def _fused_cases(dtype: DType, odd: int) -> Iterator[OpCase]:
     paths, both = (1, 0, 5, 29), (1, 29)
     for addend in ("residual", "bias"):
-        yield case(True, matmul_add, dtype, n=53, k=odd, t=paths, addend=addend)
+        quick = addend == "residual" or dtype in USUAL_TYPES
+        yield case(quick, matmul_add, dtype, n=53, k=odd, t=paths, addend=addend)
     yield case(False, matmul_add, dtype, n=256, k=256, t=range(1, 14), addend="x")
     yield case(False, matmul_add, dtype, n=576, k=1536, t=(1, 131), addend="residual")
 
     qkv, others = (70, 23, 23), (DType.F16, DType.Q6_K)
     yield case(True, norm_project, dtype, n=qkv, k=odd, t=paths)
-    yield case(True, norm_project, dtype, n=qkv, k=256, t=both, siblings=others, biases=(1, 0, 1))
+    mixed = {"siblings": others, "biases": (1, 0, 1)}
+    yield case(dtype in USUAL_TYPES, norm_project, dtype, n=qkv, k=256, t=both, **mixed)
     yield case(False, norm_project, dtype, n=(1031,), k=odd, t=range(1, 14), biases=(1,))
     yield case(False, norm_project, dtype, n=(512, 128, 128), k=2048, t=(1, 131), biases=(1, 1, 1))
 
     yield case(True, norm_glu, dtype, n=53, k=odd, t=paths)
     yield case(False, norm_glu, dtype, n=64, k=odd, t=range(1, 14))
     yield case(False, norm_glu, dtype, n=512, k=2048, t=(1, 131))
+    for activation in (Activation.GELU, Activation.SIGMOID, Activation.CLAMPED_SILU):
+        if dtype in USUAL_TYPES:
+            gating = {"activation": activation, "values": "wide"}
+            yield case(dtype is DType.Q8_0, norm_glu, dtype, n=53, k=odd, t=both, **gating)
     for up in (DType.Q8_0, DType.F16):
         if up is not dtype:
             yield case(dtype is DType.Q4_K, norm_glu, dtype, n=53, k=256, t=both, up=up)

@@ -15,7 +15,7 @@ from ggplug.graph import DType
 from ggplug.models import ARCHITECTURES, CacheSettings, build_step, open_checkpoint
 from ggplug.models.step import OUTPUT_ROWS, TOKENS
 from ggplug.tools.synth import TYPES, Shape, synth
-from ggplug_conformance.cases.caches import Pages
+from ggplug_conformance.cases.pages import Pages
 from ggplug_conformance.draw import Draw
 from ggplug_conformance.scenario import Run, Scenario
 from ggplug_conformance.trial import Case, Finding, Trial
@@ -38,14 +38,14 @@ def model(
         synth(shape, Path(folder, "tiny.gguf"), weights, seed=int(draw.rng.integers(2**31)))
         file = read_gguf(Path(folder, "tiny.gguf"))
         checkpoint = open_checkpoint(replace(file, metadata=Metadata({**file.metadata, **extra})))
-        step = build_step(checkpoint, CacheSettings(pages.page_table.width, cache, cache))
+        step = build_step(checkpoint, CacheSettings(pages.table.tensor.width, cache, cache))
         # Rounding may reorder the top logits, so the reductions are judged in their own cases.
         graph = replace(step.graph, outputs=(step.logits,))
 
         runs, cached = [], np.zeros(2, int)
         for counts, outputs in STEPS:
             rows = sum(counts)
-            inputs = pages.addressed(pages.tokens(cached.tolist(), counts))
+            inputs = pages._addressed(pages.reader(), pages.tokens(cached.tolist(), counts))
             inputs[TOKENS] = draw.rng.integers(VOCABULARY, size=rows, dtype=np.int32)
             inputs[OUTPUT_ROWS] = np.arange(rows - outputs, rows, dtype=np.int32)
             runs.append(Run(graph, inputs))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ggplug.graph import Array, DType, Extent, Weight, ops
+from ggplug.graph import Activation, Array, DType, Extent, Weight, ops
 from ggplug_conformance.cases.grid import case
 from ggplug_conformance.draw import Draw, Pattern, floats, indices
 from ggplug_conformance.scenario import Arrays, Scenario, graph_of
@@ -22,9 +22,30 @@ def add(draw: Draw, dtype: DType, width: int, addend: str, t: Sequence[int] = TO
     return draw.replays(graph_of(ops.Add(floats("x", width), other)), t)
 
 
-def glu(draw: Draw, dtype: DType, width: int, values: Pattern = "normal") -> Scenario:
-    graph = graph_of(ops.Glu(floats("gate", width), floats("up", width)))
+def glu(
+    draw: Draw,
+    dtype: DType,
+    width: int,
+    activation: Activation = Activation.SILU,
+    gates: int = 0,
+    values: Pattern = "normal",
+) -> Scenario:
+    graph = graph_of(ops.Glu(floats("gate", gates or width), floats("up", width), activation))
     return draw.replays(graph, TOKENS, values)
+
+
+def scale(
+    draw: Draw, dtype: DType, width: int, factor: float, cap: float | None = None
+) -> Scenario:
+    return draw.replays(graph_of(ops.Scale(floats("x", width), factor, cap)), TOKENS)
+
+
+def slice(draw: Draw, dtype: DType, run: int, start: int, size: int, runs: int) -> Scenario:
+    return draw.replays(graph_of(ops.Slice(floats("x", run * runs), run, start, size)), TOKENS)
+
+
+def hadamard(draw: Draw, dtype: DType, size: int, runs: int) -> Scenario:
+    return draw.replays(graph_of(ops.Hadamard(floats("x", size * runs), size)), TOKENS)
 
 
 def rms_norm(
@@ -55,10 +76,16 @@ def frequencies(pairs: int) -> Weight:
 
 
 def rope(
-    draw: Draw, dtype: DType, size: int, interleaved: bool, pairs: int = 0, below: int = 4096
+    draw: Draw,
+    dtype: DType,
+    size: int,
+    interleaved: bool,
+    pairs: int = 0,
+    below: int = 4096,
+    magnitude: float = 1.0,
 ) -> Scenario:
     x, positions = floats("x", 3 * size), indices("positions")
-    op = ops.Rope(x, positions, frequencies(pairs or size // 2), size, interleaved)
+    op = ops.Rope(x, positions, frequencies(pairs or size // 2), size, interleaved, magnitude)
 
     def given(rows: int) -> Arrays:
         chosen = [below - 1, 0, *draw.rng.integers(below, size=rows)][:rows]
@@ -67,7 +94,7 @@ def rope(
     return draw.replays(graph_of(op), TOKENS, given=given)
 
 
-def _logits(draw: Draw, rows: int, width: int, values: str) -> Array:
+def logits(draw: Draw, rows: int, width: int, values: str) -> Array:
     x, rng = 4 * draw.rows(rows, width), draw.rng
     # The last place, where a loop's remainder falls, holds the first row's largest value.
     x[:1, -1] = x[:1].max(initial=0) + 1
@@ -91,18 +118,24 @@ def _logits(draw: Draw, rows: int, width: int, values: str) -> Array:
 def top_k(draw: Draw, dtype: DType, width: int, k: int, values: str = "normal") -> Scenario:
     x = floats("logits", width, Extent.OUTPUTS)
     return draw.replays(
-        graph_of(ops.TopK(x, k)), (1, 0, 5), given=lambda n: {x: _logits(draw, n, width, values)}
+        graph_of(ops.TopK(x, k)), (1, 0, 5), given=lambda n: {x: logits(draw, n, width, values)}
     )
 
 
 def log_sum_exp(draw: Draw, dtype: DType, width: int, values: str = "normal") -> Scenario:
     x = floats("logits", width, Extent.OUTPUTS)
     return draw.replays(
-        graph_of(ops.LogSumExp(x)), (1, 0, 7), given=lambda n: {x: _logits(draw, n, width, values)}
+        graph_of(ops.LogSumExp(x)), (1, 0, 7), given=lambda n: {x: logits(draw, n, width, values)}
     )
 
 
 def cases() -> Iterator[OpCase]:
+    yield from _elementwise_cases()
+    yield from _head_cases()
+    yield from _reduction_cases()
+
+
+def _elementwise_cases() -> Iterator[OpCase]:
     for width in WIDTHS:
         quick = width in QUICK_WIDTHS
         yield case(quick, add, F32, width=width, addend="residual")
@@ -110,6 +143,7 @@ def cases() -> Iterator[OpCase]:
         yield case(quick, glu, F32, width=width)
         yield case(quick, rms_norm, F32, width=width)
         yield case(quick, gather, F32, width=width)
+        yield case(width == 211, scale, F32, width=width, factor=-1.7)
     yield case(True, add, F32, width=100, addend="x")
     yield case(False, add, F32, width=3, addend="bias", t=(65_537,))
     for dtype in (DType.F16, DType.BF16):
@@ -119,7 +153,26 @@ def cases() -> Iterator[OpCase]:
         yield case(True, glu, F32, width=211, values=values)
         yield case(True, rms_norm, F32, width=576, values=values)
     yield case(True, rms_norm, F32, width=576, values="tiny", eps=1e-6)
+    for activation in (Activation.GELU, Activation.SIGMOID, Activation.CLAMPED_SILU):
+        yield case(True, glu, F32, width=211, activation=activation, values="wide")
+        yield case(False, glu, F32, width=4096, activation=activation)
+        for values in ("outliers", "large", "tiny", "zeros"):
+            quick = activation is Activation.GELU and values == "large"
+            yield case(quick, glu, F32, width=211, activation=activation, values=values)
+    for width in (1, 211, 2048):
+        yield case(width == 211, glu, F32, width=width, activation=Activation.SIGMOID, gates=1)
+    # The second factor overflows a tanh that is made of exponentials.
+    for width, factor in ((211, 15), (211, 900), (262_144, 15)):
+        yield case(width == 211, scale, F32, width=width, factor=factor, cap=30)
 
+
+def _head_cases() -> Iterator[OpCase]:
+    for size in (2, 4, 8, 16, 32, 64, 128):
+        yield case(size in (2, 16, 128), hadamard, F32, size=size, runs=5)
+        yield case(False, hadamard, F32, size=size, runs=4096 // size)
+    for run, start, size, runs in ((23, 5, 11, 3), (512, 256, 256, 4), (1, 0, 1, 1), (7, 6, 1, 9)):
+        yield case(size > 1, slice, F32, run=run, start=start, size=size, runs=runs)
+    yield case(False, slice, F32, run=8960, start=0, size=256, runs=1)
     for size in HEAD_SIZES:
         yield case(size in (100, 128), rms_norm, F32, width=size, runs=5)
         for interleaved in (False, True):
@@ -128,7 +181,11 @@ def cases() -> Iterator[OpCase]:
         yield case(True, rope, F32, size=80, interleaved=interleaved, pairs=13)
         yield case(True, rope, F32, size=128, interleaved=interleaved, below=131_072)
         yield case(False, rope, F32, size=2, interleaved=interleaved)
+        partial = {"size": 80, "interleaved": interleaved, "pairs": 13}
+        yield case(interleaved, rope, F32, **partial, magnitude=1.35)
 
+
+def _reduction_cases() -> Iterator[OpCase]:
     for width in (1, 17, 64, 1031, 49_152, 151_936):
         quick = width in (1, 17, 1031, 49_152)
         yield case(quick, log_sum_exp, F32, width=width)

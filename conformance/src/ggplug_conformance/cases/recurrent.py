@@ -1,0 +1,157 @@
+"""Cases of the ops with recurrent state. Its layout is opaque, so later steps read it back."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ggplug.graph import Array, DType, Graph, RecurrentState, Tensor, Weight, ops
+from ggplug.models.step import POSITIONS, SEQUENCES, SLOT_TABLE
+from ggplug_conformance.cases.grid import case
+from ggplug_conformance.draw import Draw, Pattern, floats, poisoned
+from ggplug_conformance.scenario import Run, Scenario, graph_of
+from ggplug_conformance.trial import OpCase
+
+F32 = DType.F32
+SLOTS = 6
+ADDRESSES = (POSITIONS, SEQUENCES, SLOT_TABLE)
+
+
+class Span(NamedTuple):
+    """One sequence's share of a step, and its row of the slot table."""
+
+    position: int
+    tokens: int
+    source: int
+    target: int
+
+
+Steps = Sequence[Sequence[Span]]
+
+
+def _alone(counts: Sequence[int]) -> Steps:
+    """One sequence, which moves to another slot in its second step."""
+    starts = np.cumsum([0, *counts]).tolist()
+    return [[Span(starts[i], n, 1 + (i > 1), 1 + (i > 0))] for i, n in enumerate(counts)]
+
+
+def _crowd(n: int) -> Steps:
+    """Sequences that start, pause, leave a checkpoint and fork. The first starts with n tokens."""
+    junk = Span(0, 0, -1, 2**31 - 1)
+    return [
+        [Span(0, n, 0, 0), Span(0, 1, 5, 1), junk, Span(0, 2, 2, 2)],
+        [Span(2, 5, 2, 2), Span(1, 1, 1, 1), Span(n, 1, 0, 3)],
+        [Span(n, 0, 2, 0)],
+        # Two forks of the checkpoint in slot 0, and a row without tokens that names used slots.
+        [Span(n, 2, 0, 4), Span(7, 0, 2, 1), Span(n + 1, 3, 3, 3), Span(n, 1, 0, 5)],
+        [junk, Span(0, 2, 2, 2)],
+        [Span(2, 1, 1, 1)],
+        [Span(at, 1, slot, slot) for slot, at in enumerate((n, 3, 2, n + 4, n + 2, n + 1))],
+    ]
+
+
+def addressed(draw: Draw, spans: Sequence[Span]) -> dict[Tensor, Array]:
+    """The three address inputs, with the sequences' tokens in another order than their rows."""
+    tokens = [
+        (spans[row].position + i, row)
+        for row in draw.rng.permutation(len(spans))
+        for i in range(spans[row].tokens)
+    ]
+    positions, sequences = np.array(tokens, np.int32).reshape(-1, 2).T.copy()
+    table = np.array([(it.source, it.target) for it in spans], np.int32)
+    return {POSITIONS: positions, SEQUENCES: sequences, SLOT_TABLE: table}
+
+
+def _played(
+    draw: Draw,
+    graph: Graph,
+    t: Sequence[int],
+    crowd: int,
+    activations: Callable[[Tensor, int], Array],
+) -> Scenario:
+    def run(spans: Sequence[Span]) -> Run:
+        inputs = addressed(draw, spans)
+        rows = len(inputs[POSITIONS])
+        return Run(
+            graph, inputs | {it: activations(it, rows) for it in graph.inputs if it not in inputs}
+        )
+
+    steps = _crowd(crowd) if crowd else _alone(t)
+    longest = max(sum(it.tokens for it in spans) for spans in steps)
+    everywhere = [Span(0, longest // SLOTS + 1, slot, slot) for slot in range(SLOTS)]
+    return Scenario(graph, (poisoned(graph, run(everywhere).inputs), *map(run, steps)))
+
+
+def causal_conv(
+    draw: Draw,
+    dtype: DType,
+    width: int,
+    taps: int = 4,
+    t: Sequence[int] = (),
+    crowd: int = 0,
+    values: Pattern = "normal",
+    name: str = "state",
+) -> Scenario:
+    state = RecurrentState(name, SLOTS, (taps - 1) * width)
+    op = ops.CausalConv(state, floats("x", width), draw.vector(width * taps, dtype), *ADDRESSES)
+    return _played(draw, graph_of(op), t, crowd, lambda _, rows: draw.rows(rows, width, values))
+
+
+def gated_delta(
+    draw: Draw,
+    dtype: DType,
+    size: int,
+    value_size: int = 0,
+    key_heads: int = 2,
+    group: int = 2,
+    t: Sequence[int] = (),
+    crowd: int = 0,
+    values: Pattern = "normal",
+    gates: float = 1,
+    eps: float = 1e-6,
+) -> Scenario:
+    """`gates` is the size of alpha and beta."""
+    heads = key_heads * group
+    width = heads * (value_size or size)
+    qkv = floats("qkv", 2 * key_heads * size + width)
+    # Some heads forget within a token or two, and others remember a hundred.
+    rate = Weight.from_floats("rate", -draw.rng.permutation(np.geomspace(0.01, 2, heads)))
+    state = RecurrentState("state", SLOTS, size * width)
+    gating = (floats("alpha", heads), floats("beta", heads), rate, draw.vector(heads))
+    op = ops.GatedDelta(state, qkv, *gating, key_heads, size, eps, *ADDRESSES)
+
+    def activations(tensor: Tensor, rows: int) -> Array:
+        if tensor == qkv:
+            return draw.rows(rows, qkv.width, values)
+        return draw.rows(rows, heads) * np.float32(gates)
+
+    return _played(draw, graph_of(op), t, crowd, activations)
+
+
+def cases() -> Iterator[OpCase]:
+    decode = (1, 1, 1, 1, 1)
+    for width in (1, 17, 211, 1024, 8192):
+        yield case(width == 211, causal_conv, F32, width=width, crowd=37)
+        yield case(width == 1024, causal_conv, F32, width=width, t=decode)
+    for taps in (2, 3, 5):
+        yield case(taps == 2, causal_conv, F32, width=211, taps=taps, crowd=9)
+    for values in ("outliers", "large", "zeros"):
+        yield case(values == "large", causal_conv, F32, width=211, t=(70, 2), values=values)
+    yield case(False, causal_conv, DType.F16, width=211, crowd=9)
+    yield case(False, causal_conv, F32, width=8192, t=(3, 513))
+
+    for size in (16, 32, 64, 128, 256):
+        yield case(size == 32, gated_delta, F32, size=size, crowd=37)
+        yield case(size == 128, gated_delta, F32, size=size, t=decode)
+    yield case(True, gated_delta, F32, size=128, key_heads=1, crowd=3)
+    yield case(True, gated_delta, F32, size=32, key_heads=3, group=1, t=(131, 1))
+    for size, value_size in ((20, 13), (64, 128), (128, 64), (96, 192)):
+        sizes = {"size": size, "value_size": value_size}
+        yield case(size == 20, gated_delta, F32, **sizes, group=3, crowd=5)
+    yield case(True, gated_delta, F32, size=32, t=(9, 2), gates=60)
+    yield case(True, gated_delta, F32, size=32, t=(9, 2), values="tiny", eps=1e-4)
+    for values in ("outliers", "large", "zeros"):
+        yield case(False, gated_delta, F32, size=32, t=(9, 2), values=values)
+    yield case(False, gated_delta, F32, size=128, key_heads=1, t=(63, 64, 65, 513))
+    for t in (1, 16):  # Qwen3.5 35B-A3B.
+        yield case(False, gated_delta, F32, size=128, key_heads=16, t=(2, t))
