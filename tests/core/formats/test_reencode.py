@@ -18,7 +18,7 @@ TARGETS = {
     DType.TQ1_0: (DType.Q2_K, 0),
     DType.TQ2_0: (DType.Q2_K, 0),
     DType.IQ1_S: (DType.Q2_K, 0.003),
-    DType.IQ1_M: (DType.Q2_K, 0.025),
+    DType.IQ1_M: (DType.Q2_K, 0.02),
     DType.IQ2_XXS: (DType.Q4_K, 0.001),
     DType.IQ2_XS: (DType.Q4_K, 0.004),
     DType.IQ2_S: (DType.Q4_K, 0.004),

@@ -1,4 +1,4 @@
-"""Packs values that were quantized before into Q2_K, Q4_K or Q6_K blocks, in one pass.
+"""Packs values that were quantized before into Q2_K, Q4_K or Q6_K blocks.
 
 A block's 256 values fall into groups, each with evenly spaced levels of its own. Such values
 already lie on a few levels, so a fit only has to find those: there is no search.
@@ -61,7 +61,7 @@ def q6_k(values: Floats) -> Bytes:
     """For FP4's magnitudes: whichever is a group's peak, 24ths of it hold all the smaller ones."""
     groups = _groups(values, 16)
     half, scales, steps = _two_levels(np.abs(groups).max(axis=0) / 24, 120)
-    codes = _codes(groups, steps, 32 * steps, 63)
+    codes = _in_order(_levels(groups, steps, 32 * steps, 63))
     return np.hstack([_pack(codes & 15, 4, 64), _pack(codes >> 4, 2, 32), scales, half])
 
 
@@ -72,11 +72,23 @@ def _groups(values: Floats, size: int) -> Floats:
 
 def _affine(groups: Floats, fit: Fit, last: int, top: int) -> tuple[Bytes, Bytes, Bytes, Bytes]:
     """The codes of the values, of the scales and of the minimums, and the blocks' f16 pairs."""
-    steps, depths = fit(groups)
+    steps, depths = _least_squares(groups, *fit(groups), last)
     scale_half, scales, steps = _two_levels(steps, top)
     minimum_half, minimums, depths = _two_levels(depths, top)
     halves = np.hstack([scale_half, minimum_half])
-    return _codes(groups, steps, depths, last), scales, minimums, halves
+    return _in_order(_levels(groups, steps, depths, last)), scales, minimums, halves
+
+
+def _least_squares(
+    groups: Floats, steps: Floats, depths: Floats, last: int
+) -> tuple[Floats, Floats]:
+    """The best line through the levels that a fit chose. Levels set by the peak are biased."""
+    levels = _levels(groups, steps, depths, last)
+    mean_level = levels.mean(axis=0)
+    levels -= mean_level
+    spread, slope = (np.einsum("ibg,ibg->bg", levels, other) for other in (levels, groups))
+    steps = np.where(spread > 0, slope / spread, steps)
+    return steps, np.maximum(steps * mean_level - groups.mean(axis=0), 0)
 
 
 def _two_levels(sizes: Floats, top: int) -> tuple[Bytes, Bytes, Floats]:
@@ -90,12 +102,16 @@ def _two_levels(sizes: Floats, top: int) -> tuple[Bytes, Bytes, Floats]:
     return half.view(np.uint8), multiples.astype(np.uint8), multiples * unit
 
 
-def _codes(groups: Floats, steps: Floats, depths: Floats, last: int) -> Bytes:
-    """The nearest level of each value, as (block, 256)."""
-    levels = groups + (depths + steps / 2)
+def _levels(groups: Floats, steps: Floats, depths: Floats, last: int) -> Floats:
+    """The number, from 0 to `last`, of the level nearest to each value."""
+    levels = groups + depths
     levels *= np.where(steps > 0, 1 / steps, 0)
-    codes = levels.clip(0, last, out=levels).astype(np.uint8)
-    return codes.reshape(len(groups), -1).T.reshape(-1, 256)
+    return np.rint(levels.clip(0, last, out=levels), out=levels)
+
+
+def _in_order(levels: Floats) -> Bytes:
+    """Undoes `_groups`, giving (block, 256)."""
+    return levels.astype(np.uint8).reshape(len(levels), -1).T.reshape(-1, 256)
 
 
 def _pack(codes: Bytes, bits: int, run: int) -> Bytes:

@@ -15,7 +15,7 @@ from ggplug.graph import DType, Weight
 
 @dataclass(frozen=True)
 class _Scales:
-    """The byte offsets of a block's scale and minimum, and the minimum that centres a scale of one."""
+    """The byte offsets of a block's scale and minimum, and the minimum that centres scale one."""
 
     scale_at: int = 0
     minimum_at: int | None = None
