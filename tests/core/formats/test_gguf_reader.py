@@ -119,6 +119,20 @@ def test_a_token_that_is_not_utf8_keeps_its_place(read):
     assert read(gguf_bytes([key("tokens", ARRAY, tokens)])).metadata["tokens"] == ["�", "a", "�"]
 
 
+@pytest.mark.parametrize(
+    "odd",
+    [b"", b"a\0", bytes(9), b"\1" + bytes(7) + b"a", b"\xc3", b"a" * 256, b"a" * 70000],
+    ids=len,
+)
+def test_long_arrays_keep_every_kind_of_string(read, odd):
+    words = [f"{number}é".encode() * (number % 9 + 1) for number in range(6000)]
+    for index in (0, 700, 701, 3000, 5999):
+        words[index] = odd
+    packed = array(STRING, len(words), b"".join(map(string, words)))
+    found = read(gguf_bytes([key("a", ARRAY, packed), key("b", ARRAY, packed)])).metadata
+    assert found["a"] == found["b"] == [word.decode(errors="replace") for word in words]
+
+
 @pytest.mark.skipif(not VOCABULARIES.is_dir(), reason="../shared/data/vocab is absent")
 def test_a_vocabulary_only_file_loads():
     file = read_gguf(VOCABULARIES / "ggml-vocab-llama-spm.gguf")

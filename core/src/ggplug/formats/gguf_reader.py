@@ -30,6 +30,7 @@ MAX_RANK = 4
 MAX_ALIGNMENT = 1 << 20
 
 _DEFAULT_ALIGNMENT = 32
+_WINDOW_BYTES, _SHORTEST_RUN = 1 << 16, 256
 _STRING, _ARRAY = 8, 9
 # Value type -> its code in both `struct` and NumPy.
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -247,12 +248,24 @@ class _Cursor:
         return struct.unpack("<" + code, self._bytes(struct.calcsize("<" + code)))[0]
 
     def _string_array(self, count: int) -> list[str]:
-        """`string` in a loop, with its checks inlined: a vocabulary is most of the time spent."""
+        """A vocabulary is most of the time spent, so it is read in long runs where it can be."""
         self._strings += count
         if self._strings > MAX_STRINGS:
             raise ModelError(
                 f"an array declares {count:,} strings; the limit is {MAX_STRINGS:,} in all"
             )
+        strings: list[str] = []
+        while left := count - len(strings):
+            window = self._data[self.position : self.position + _WINDOW_BYTES]
+            run, size = _plain_strings(window, left) if left > _SHORTEST_RUN else ([], 0)
+            self.skip(size)
+            strings += run
+            if len(run) < _SHORTEST_RUN:
+                strings += self._any_strings(min(left - len(run), _SHORTEST_RUN))
+        return strings
+
+    def _any_strings(self, count: int) -> list[str]:
+        """`string` in a loop, with its checks inlined."""
         data, position, length_at = self._data, self.position, struct.Struct("<Q").unpack_from
         safe_end = min(self.size - 8, MAX_HEADER_BYTES, position + MAX_STRING_BYTES)
         strings = []
@@ -267,6 +280,24 @@ class _Cursor:
         self.position = position
         strings.extend(self.string(MAX_STRING_BYTES) for _ in range(count - len(strings)))
         return strings
+
+
+def _plain_strings(window: bytes, limit: int) -> tuple[list[str], int]:
+    """The first strings in `window` that have 1 to 255 bytes and no NUL, and the bytes they fill.
+
+    Among those, a length field is any byte that seven NULs follow, so all are found at once.
+    """
+    fields = np.ndarray(max(len(window) - 7, 0), "<u8", window, strides=(1,))
+    starts = np.flatnonzero(fields - 1 < 255)[: limit + 1]
+    ends = starts + 8 + fields[starts].astype(int)
+    count = int(np.logical_and.accumulate(starts == np.append(0, ends[:-1])).sum()) - 1
+    if count < 1:
+        return [], 0
+    text = np.frombuffer(window, np.uint8, starts[count]).copy()
+    text[starts[:count]] = 0
+    if len(text) - np.count_nonzero(text) != 8 * count:
+        return [], 0
+    return text.tobytes().decode("utf-8", "replace").split("\0" * 8)[1:], len(text)
 
 
 def _number_code(kind: int) -> str:

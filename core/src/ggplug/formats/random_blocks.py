@@ -97,11 +97,12 @@ def _blocks(
     return blocks
 
 
-def _exponents(scales: NDArray[np.float64], rng: np.random.Generator) -> NDArray[np.float64]:
+def _exponents(scales: NDArray[np.float64], rng: np.random.Generator) -> NDArray[np.uint8]:
     """Biased powers of two, each rounded up or down by a chance that keeps the mean square."""
     below = np.floor(np.log2(scales))
     chance = ((scales / 2**below) ** 2 - 1) / 3
-    return np.clip(below + (rng.random(len(scales)) < chance) + 128, 0, 254)
+    exponents = below + (rng.random(len(scales)) < chance) + 128
+    return np.asarray(exponents.clip(0, 254), np.uint8)
 
 
 @cache
