@@ -35,6 +35,7 @@ FRAGMENTS = [
     ),
     *("1", "23", "4567", "3.14", "½", "!", "...", "==", "/", "<", ">", "(x)", "`", "$", "_", "'"),
     *(" ", " ", " ", "  ", "     ", "\t", "\n", "\n\n", "\r\n", " \n", "\u00a0"),
+    *("cafe\u0301", "हिन्दी", "すし", "。", "\n/"),
 ]
 
 
@@ -147,10 +148,15 @@ def llama_tokenize(tmp_path):
 
     def tokenize(keys, text, *options):
         path = tmp_path / "vocabulary.gguf"
-        vocabulary = {key: keys[key] for key in keys if key.startswith("tokenizer.")}
+        vocabulary = {
+            key: keys[key] for key in keys if key.startswith(("tokenizer.", "general.name"))
+        }
         write_gguf(path, {"general.architecture": "llama", **vocabulary}, [])
         command = [program, "-m", path, "--stdin", "--ids", "--no-escape", *options]
-        done = subprocess.run(command, input=text.encode(), capture_output=True, check=True)
+        done = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
+        if b"unknown pre-tokenizer type: 'minicpm5'" in done.stderr:
+            pytest.skip("this llama-tokenize is older than the pre-tokenizer")
+        assert done.returncode == 0, done.stderr[-2000:]
         return json.loads(done.stdout)
 
     return tokenize

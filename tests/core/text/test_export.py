@@ -18,6 +18,14 @@ QWEN2 = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 LLAMA3 = QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+QWEN35 = QWEN2.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+O200K = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 @pytest.fixture
@@ -70,6 +78,7 @@ def test_tokens_are_typed_and_padded(folder, keys):
     assert types[f"[PAD{size - 1}]"] == TokenType.UNUSED
     assert types["<|im_start|>"] == TokenType.CONTROL
     assert types["<think>"] == TokenType.USER_DEFINED
+    assert len(vocabulary_metadata(folder, size + 3)["tokenizer.ggml.tokens"]) == size + 3
 
 
 @pytest.mark.parametrize(
@@ -78,6 +87,10 @@ def test_tokens_are_typed_and_padded(folder, keys):
         ([split_by(QWEN2), BYTES], False, "qwen2"),
         ([split_by(LLAMA3), BYTES], True, "llama-bpe"),
         ([split_by(LLAMA3), BYTES], False, "smaug-bpe"),
+        ([split_by(QWEN35), BYTES], False, "qwen35"),
+        ([split_by(O200K), BYTES], False, "gpt-4o"),
+        ([split_by(O200K) | {"behavior": "Removed", "invert": True}, BYTES], False, "gpt-4o"),
+        ([split_by(QWEN2.replace(r"\r\n", "\r\n")), BYTES], False, "qwen2"),
         (
             [{"type": "Digits", "individual_digits": True}, BYTES | {"use_regex": True}],
             False,

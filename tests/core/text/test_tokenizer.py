@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from unicodedata import category
 
 import numpy as np
 import pytest
@@ -27,6 +28,11 @@ def test_ids_equal_llama_cpps_test_data(shared_vocabulary, name):
 def test_pre_tokenizers_equal_llama_cpp(byte_level_keys, mixed_text, llama_tokenize, name):
     keys = dict(changed(byte_level_keys, pre=name))
     del keys["tokenizer.ggml.add_bos_token"]
+    if name in ("gpt-4o", "tekken"):
+        # Unlike these models' own tokenizers, llama.cpp knows capitals only in ASCII, and older
+        # builds cut words at combining marks.
+        unlike = ("Lu", "Ll", "Mn", "Mc")
+        mixed_text = "".join(it for it in mixed_text if it.isascii() or category(it) not in unlike)
     assert Tokenizer(Metadata(keys)).encode(mixed_text) == llama_tokenize(keys, mixed_text)
 
 

@@ -1,8 +1,8 @@
-"""Ordinary text to ids and back, for the two kinds of vocabulary, on the `tokenizers` library."""
+"""Ordinary text to ids and back, for the three kinds of vocabulary, on the `tokenizers` library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from itertools import filterfalse, repeat
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 
 import numpy as np
 import tokenizers
@@ -23,6 +23,7 @@ Merges = list[tuple[str, str]]
 
 # Loading the whole vocabulary costs about as much as this many dictionary lookups a token.
 _LOOKUPS_PER_TOKEN = 16
+_MERGES_CHECKED = 4096
 
 # Byte-level tokens spell the bytes that are not printable with the characters from U+0100 on.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -94,8 +95,7 @@ class ByteLevelBpe(Bpe):
         super().__init__(vocabulary)
         self._pre = pre_tokenizer_named(metadata.text("tokenizer.ggml.pre", "") or "default")
         self.adds_bos = self._pre.adds_bos
-        self._merges = metadata.strings("tokenizer.ggml.merges")
-        _check_merges(self._merges, vocabulary.ids)
+        self._ranked = _read_merges(metadata, vocabulary.ids)
         cuts = [pre_tokenizers.Split(tokenizers.Regex(p), "isolated") for p in self._pre.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         self._cutter = pre_tokenizers.Sequence([*cuts, to_bytes])
@@ -107,16 +107,7 @@ class ByteLevelBpe(Bpe):
         return [word for word, _ in self._cutter.pre_tokenize_str(text)]
 
     def _model(self, ids: Ids) -> tokenizers.Tokenizer:
-        ranked: Iterable[str] = self._merges
-        if ids is not self._ids:
-            wanted = {f"{left} {right}" for left, right in _splits(ids)}
-            ranked = filter(wanted.__contains__, ranked)
-        # A repeated merge keeps its first rank; the library would give it its last.
-        merges = [
-            (left, right)
-            for left, _, right in map(str.partition, dict.fromkeys(ranked), repeat(" "))
-            if left in ids and right in ids and left + right in ids
-        ]
+        merges = _merges_among(ids, self._ranked, few=ids is not self._ids)
         model = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=self._pre.whole_words))
         model.pre_tokenizer = self._cutter
         return model
@@ -150,22 +141,56 @@ class SentencePieceBpe(Bpe):
         return [text]
 
     def _model(self, ids: Ids) -> tokenizers.Tokenizer:
-        # Among equal scores (runs of spaces) the leftmost pair goes first, so the left part grows.
-        merges = sorted(
-            _splits(ids), key=lambda m: (-self._scores[ids[m[0] + m[1]]], -len(m[0]), m)
-        )
+        merges = self._merges(ids)
         return tokenizers.Tokenizer(
             models.BPE(ids | self._fallbacks, merges, unk_token=self._unknown, byte_fallback=True)
         )
 
+    def _merges(self, ids: Ids) -> Merges:
+        # Among equal scores (runs of spaces) the leftmost pair goes first, so the left part grows.
+        return sorted(_splits(ids), key=lambda m: (-self._scores[ids[m[0] + m[1]]], -len(m[0]), m))
 
-def _check_merges(merges: list[str], ids: Ids) -> None:
-    """Every load pays for this, so the loops stay in C."""
-    if "".join(merges).count(" ") != len(merges):
-        raise damaged("a merge is not two tokens with a space between them")
-    made = map(str.replace, merges, repeat(" "), repeat(""))
-    for token in filterfalse(ids.__contains__, made):
-        raise damaged(f"a merge makes {token!r:.60}, which is not a token")
+
+class Gemma4Bpe(SentencePieceBpe):
+    """SentencePiece's tokens, joined by a ranked list of merges instead of by scores."""
+
+    def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
+        super().__init__(metadata, vocabulary)
+        self.adds_space = False
+        self._ranked = _read_merges(metadata, vocabulary.ids)
+
+    def _merges(self, ids: Ids) -> Merges:
+        return _merges_among(ids, self._ranked, few=ids is not self._ids)
+
+
+KINDS: dict[str, Callable[[Metadata, Vocabulary], Bpe]] = {
+    "gemma4": Gemma4Bpe,
+    "gpt2": ByteLevelBpe,
+    "llama": SentencePieceBpe,
+}
+
+
+def _read_merges(metadata: Metadata, ids: Ids) -> list[str]:
+    """A sample shows if the merges belong to these tokens. A stray one is merely never used."""
+    merges = metadata.strings("tokenizer.ggml.merges")
+    for merge in merges[:: len(merges) // _MERGES_CHECKED + 1]:
+        if merge.count(" ") != 1:
+            raise damaged("a merge is not two tokens with a space between them")
+        if (token := merge.replace(" ", "")) not in ids:
+            raise damaged(f"a merge makes {token!r:.60}, which is not a token")
+    return merges
+
+
+def _merges_among(ids: Ids, ranked: Iterable[str], few: bool) -> Merges:
+    if few:
+        wanted = {f"{left} {right}" for left, right in _splits(ids)}
+        ranked = filter(wanted.__contains__, ranked)
+    # A repeated merge keeps its first rank; the library would give it its last.
+    return [
+        (left, right)
+        for left, _, right in map(str.partition, dict.fromkeys(ranked), repeat(" "))
+        if left in ids and right in ids and left + right in ids
+    ]
 
 
 def _splits(ids: Ids) -> Merges:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ggplug.errors import ModelError
 from ggplug.text.pretokenizers import GPT2_WORDS, PRE_TOKENIZERS, PUNCTUATION
-from ggplug.text.vocabulary import BYTE_TOKEN, MAX_TOKENS, SPACE_MARK, TokenType
+from ggplug.text.vocabulary import BYTE_TOKEN, GEMMA4_MARKUP, MAX_TOKENS, SPACE_MARK, TokenType
 
 Json = dict[str, Any]
 
@@ -18,22 +18,25 @@ Json = dict[str, Any]
 _CONTROL_LOOKING = re.compile(r"<[|｜].*[|｜]>|<pad>|<mask>|<unused\d+>")
 
 
-def vocabulary_metadata(folder: Path) -> dict[str, Any]:
-    """The vocabulary, padded to the model's size, with its special ids and chat templates."""
+def vocabulary_metadata(folder: Path, size: int | None = None) -> dict[str, Any]:
+    """The vocabulary, with its special ids and chat templates.
+
+    It is padded to `size`, or else to the size in config.json.
+    """
     if not (folder / "tokenizer.json").is_file():
         raise ModelError(
             f"{folder} has no tokenizer.json; make one with transformers' "
             "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
         )
     try:
-        return _convert(folder)
+        return _convert(folder, size)
     except OSError as error:
         raise ModelError(f"cannot read the tokenizer in {folder}: {error}") from error
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise ModelError(f"the tokenizer in {folder} is malformed: {error!r:.200}") from error
 
 
-def _convert(folder: Path) -> dict[str, Any]:
+def _convert(folder: Path, size: int | None) -> dict[str, Any]:
     tokenizer = _read(folder / "tokenizer.json")
     settings = _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
     config = _read(folder / "config.json")
@@ -43,16 +46,16 @@ def _convert(folder: Path) -> dict[str, Any]:
     model = tokenizer["model"]
     if model.get("type", "BPE") != "BPE":
         raise ModelError(f"unknown tokenizer model {model['type']!r:.60}; ggplug converts BPE")
-    tokens, types = _tokens(tokenizer, settings, config.get("vocab_size"))
+    tokens, types = _tokens(tokenizer, settings, size or config.get("vocab_size"))
     merges = [m.split(" ") if isinstance(m, str) else m for m in model["merges"]]
+    ranked = [f"{left} {right}" for left, right in merges]
+    keys: dict[str, Any]
     if any(step["type"] == "ByteLevel" for step in _steps(tokenizer.get("pre_tokenizer"))):
-        keys: dict[str, Any] = {
-            "model": "gpt2",
-            "pre": _pre_tokenizer_name(tokenizer),
-            "merges": [f"{left} {right}" for left, right in merges],
-        }
+        keys = {"model": "gpt2", "pre": _pre_tokenizer_name(tokenizer), "merges": ranked}
     else:
         keys = _sentencepiece(tokenizer, settings, tokens, types, merges)
+        if config.get("model_type", "").startswith("gemma4"):
+            keys |= {"model": "gemma4", "pre": "gemma4", "merges": ranked}
     keys |= {"tokens": tokens, "token_type": np.array(types, np.int32)}
     keys |= _special_ids(tokens, settings, config, generation)
     keys["add_bos_token"] = "bos_token_id" in keys and _adds_bos(tokenizer, settings)
@@ -88,7 +91,10 @@ def _tokens(tokenizer: Json, settings: Json, size: int | None) -> tuple[list[str
     added |= {token["id"]: token for token in tokenizer.get("added_tokens", ())}
     for id_, token in added.items():
         text = token["content"]
-        if token.get("special") or _CONTROL_LOOKING.fullmatch(text):
+        if text in GEMMA4_MARKUP:
+            # llama.cpp shows them in a reply only with this type.
+            entries[id_] = (text, TokenType.USER_DEFINED)
+        elif token.get("special") or _CONTROL_LOOKING.fullmatch(text):
             entries[id_] = (text, TokenType.CONTROL)
         else:
             entries[id_] = (text.replace(SPACE_MARK, " "), TokenType.USER_DEFINED)
@@ -127,8 +133,11 @@ def _pattern(step: Json) -> str | None:
     match step:
         case {"type": "ByteLevel", "add_prefix_space": False}:
             return GPT2_WORDS if step.get("use_regex", True) else None
-        case {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": str(pattern)}}:
-            return pattern
+        # Keeping only the matches is the same, since the patterns used that way match everything.
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}} if step[
+            "behavior"
+        ] == "Isolated" or (step["behavior"] == "Removed" and step["invert"]):
+            return pattern.replace("\r", r"\r").replace("\n", r"\n")
         case {"type": "Digits"}:
             return r"\p{N}" if step["individual_digits"] else r"\p{N}+"
         case {"type": "Punctuation", "behavior": "Contiguous"}:
@@ -141,7 +150,12 @@ def _sentencepiece(
 ) -> dict[str, Any]:
     """The keys particular to SentencePiece. Marks the byte and unknown tokens in `types`."""
     steps = [*_steps(tokenizer.get("normalizer")), *_steps(tokenizer.get("pre_tokenizer"))]
-    kinds = {step["type"] for step in steps}
+    # Gemma's cuts at spaces, of which its normalizer has left none.
+    kinds = {
+        step["type"]
+        for step in steps
+        if not (step["type"] == "Split" and step["pattern"] == {"String": " "})
+    }
     if not kinds or kinds - {"Prepend", "Replace", "Metaspace"}:
         raise ModelError(
             f"unknown pre-tokenizer in tokenizer.json: {json.dumps(steps):.400}; "

@@ -20,18 +20,43 @@ class PreTokenizer:
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 PUNCTUATION = r"[\p{P}$+<=>^~|`]+"
 
-_LETTERS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_LETTERS = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_LETTERS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 
-_LLAMA3 = "|".join([_LETTERS, r"\p{N}{1,3}", _SYMBOLS + r"[\r\n]*", _SPACES])
-_QWEN2 = "|".join([_LETTERS, r"\p{N}", _SYMBOLS + r"[\r\n]*", _SPACES])
-_TEKKEN = "|".join([_CASED_LETTERS, r"\p{N}", _SYMBOLS + r"[\r\n/]*", _SPACES])
+
+def _cased(ending: str = "") -> str:
+    """Words that also end where a capital follows a small letter."""
+    return f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+
+
+def _words(letters: str, digits: str, symbols: str = _SYMBOLS + r"[\r\n]*") -> str:
+    return "|".join([letters, digits, symbols, _SPACES])
+
+
+_LLAMA3 = _words(_LETTERS, _DIGITS)
+_QWEN35 = _words(
+    rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+", _DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+)
+_TEKKEN = _words(_cased(), _DIGIT, _SYMBOLS + r"[\r\n/]*")
+_GPT4O = _words(_cased(f"{_CONTRACTION}?"), _DIGITS, _SYMBOLS + r"[\r\n/]*")
+_SEED_CODER = _words(_LETTERS, r"\p{N}{1}", r" ?[^\s\p{L}\p{N}\r\n]+")
+_BAILING = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*"
+    r"|\s*[\r\n]|\s+(?!\S)|\s+"
+)
+_DEEPSEEK3 = (
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}"
+)
+_BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
 
 PRE_TOKENIZERS = (
     PreTokenizer(
@@ -40,13 +65,39 @@ PRE_TOKENIZERS = (
         whole_words=True,
         adds_bos=True,
     ),
-    PreTokenizer(("smaug-bpe", "dbrx"), (_LLAMA3,)),
-    PreTokenizer(("qwen2", "deepseek-r1-qwen"), (_QWEN2,)),
-    PreTokenizer(("smollm", "starcoder", "refact", "command-r"), (r"\p{N}", GPT2_WORDS)),
+    PreTokenizer(("smaug-bpe", "dbrx", "chatglm-bpe"), (_LLAMA3,)),
+    PreTokenizer(("glm4", "glm5"), (_LLAMA3,), whole_words=True),
+    PreTokenizer(("minicpm5",), (_DIGITS, _words(_LETTERS, r"\p{N}+")), whole_words=True),
+    PreTokenizer(
+        (
+            *("qwen2", "deepseek-r1-qwen", "stablelm2", "hunyuan"),
+            *("megrez", "kormo", "solar-open", "grok-2"),
+        ),
+        (_words(_LETTERS, _DIGIT),),
+    ),
+    PreTokenizer(("qwen35",), (_QWEN35,)),
+    PreTokenizer(("gpt-4o", "llama4", "minimax-m2", "kanana2"), (_GPT4O,)),
     PreTokenizer(("tekken", "pixtral"), (_TEKKEN,), whole_words=True, adds_bos=True),
-    PreTokenizer(("gpt-2", "phi-2", "mpt", "olmo"), (GPT2_WORDS,)),
+    PreTokenizer(("seed-coder",), (_SEED_CODER,)),
+    PreTokenizer(("bailingmoe", "bailingmoe2", "llada-moe"), (_BAILING,)),
+    PreTokenizer(
+        ("deepseek-v3", "hunyuan-dense", "joyai-llm"), (_DIGITS, _HAN_AND_KANA, _DEEPSEEK3)
+    ),
+    PreTokenizer(("deepseek-coder",), (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT)),
+    PreTokenizer(
+        ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"),
+        (_DIGIT, GPT2_WORDS),
+    ),
+    PreTokenizer(
+        (
+            *("gpt-2", "phi-2", "mpt", "olmo", "jais", "exaone4"),
+            *("gigachat", "a.x-4.0", "mellum", "trillion", "granite-docling"),
+        ),
+        (GPT2_WORDS,),
+    ),
     PreTokenizer(("falcon",), (PUNCTUATION, GPT2_WORDS, "[0-9][0-9][0-9]")),
-    PreTokenizer(("deepseek-coder",), ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
+    PreTokenizer(("bloom", "poro-chat", "gpt3-finnish"), (_BLOOM,)),
+    PreTokenizer(("viking",), (_BLOOM, _DIGIT)),
     PreTokenizer(("default",), (r"[\p{P}$+<=>^~|]+", GPT2_WORDS, r"\p{N}+", "[0-9][0-9][0-9]")),
 )
 

@@ -1,6 +1,7 @@
 """Text to token ids and back, with the vocabulary in a GGUF file."""
 
 import re
+import string
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 
@@ -20,19 +21,22 @@ class Tokenizer:
     """Gives llama.cpp's ids. One may be shared between threads."""
 
     def __init__(self, metadata: Metadata) -> None:
-        from ggplug.text.bpe import ByteLevelBpe, SentencePieceBpe
+        from ggplug.text.bpe import KINDS
 
         if not has_vocabulary(metadata):
             raise ModelError("the model has no vocabulary, so it takes token ids but not text")
         kind = metadata.text("tokenizer.ggml.model")
-        if kind not in ("gpt2", "llama"):
-            raise ModelError(f"unknown tokenizer model {kind!r:.60}; ggplug knows gpt2 and llama")
+        if kind not in KINDS:
+            known = ", ".join(KINDS)
+            raise ModelError(f"unknown tokenizer model {kind!r:.60}; ggplug knows {known}")
         self._vocabulary = vocabulary = read_vocabulary(metadata)
-        self._bpe = (ByteLevelBpe if kind == "gpt2" else SentencePieceBpe)(metadata, vocabulary)
+        self._bpe = KINDS[kind](metadata, vocabulary)
         self._user_defined = vocabulary.of_type(TokenType.USER_DEFINED)
         scheme = metadata.text("tokenizer.ggml.metaspace.prepend_scheme", "always")
         self._chat_spaces_every_text = scheme != "first"
         adds_bos = metadata.flag("tokenizer.ggml.add_bos_token", self._bpe.adds_bos)
+        # Gemma 4 needs its BOS, though its first files say otherwise.
+        adds_bos = adds_bos or kind == "gemma4"
 
         self.size = len(vocabulary.tokens)
         self.bos = vocabulary.roles.get("bos") if adds_bos else None
@@ -64,7 +68,7 @@ class Tokenizer:
         return text.removeprefix(" ") if self.adds_space else text
 
     def piece(self, token: int, *, special: bool = False) -> bytes:
-        """A token's bytes, which may be part of a character. A control token has none."""
+        """A token's bytes, which may be part of a character. Most control tokens have none."""
         if not isinstance(token, Integral) or not 0 <= token < self.size:
             raise InputError(f"{token!r:.40} is not a token id; they go from 0 to {self.size - 1}")
         text = self._vocabulary.tokens[token]
@@ -75,7 +79,9 @@ class Tokenizer:
                 return bytes.fromhex(text[3:5])
             case TokenType.USER_DEFINED:
                 return text.encode()
-            case TokenType.CONTROL | TokenType.UNKNOWN if special:
+            case TokenType.CONTROL | TokenType.UNKNOWN if (
+                special or token in self._vocabulary.shown
+            ):
                 return text.encode()
         return b""
 
@@ -90,6 +96,7 @@ class Tokenizer:
             for part in parts
             for inner in (_split(part, self._user_defined) if isinstance(part, str) else [part])
         ]
+        parts = _strip_after(parts, self._vocabulary.stripping)
         texts = [
             " " + part if self.adds_space and (spaces_every_text or index == 0) else part
             for index, part in enumerate(parts)
@@ -114,6 +121,14 @@ def check_text(text: str) -> None:
             f"the text is not valid Unicode: it has the lone surrogate {text[error.start]!r} at "
             f"position {error.start}; check the encoding that it was read with"
         ) from None
+
+
+def _strip_after(parts: Sequence[Part], tokens: frozenset[int]) -> list[Part]:
+    stripped = (
+        part.lstrip(string.whitespace) if before in tokens and isinstance(part, str) else part
+        for before, part in zip([None, *parts], parts, strict=False)
+    )
+    return [part for part in stripped if part != ""]
 
 
 def _split(text: str, tokens: Mapping[str, int]) -> list[Part]:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -27,8 +28,17 @@ _STOP_SPELLINGS = (
     *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
 )
 # Where a vocabulary has the first token, the second does not end a reply.
-_STOP_EXCEPTIONS = {"<|return|>": "<|end|>", "<|flush|>": "<|end|>", "<|tool_response>": "</s>"}
+_STOP_EXCEPTIONS = {
+    **dict.fromkeys(("<|return|>", "<|flush|>"), "<|end|>"),  # It ends gpt-oss's reasoning.
+    **dict.fromkeys(("<end_of_turn>", "<turn|>"), "</s>"),  # To Gemma it is an HTML tag.
+}
 _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+# Control tokens that mark reasoning and tool calls inside a reply, which needs them to be read.
+GEMMA4_MARKUP = (
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>'),
+)
+_GPT_OSS_MARKUP = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 _SENTENCEPIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}
 
 
@@ -51,6 +61,10 @@ class Vocabulary:
     roles: dict[str, int]
     """The ids that the file names, by the word in their key: "bos", "eos", "unknown" and so on."""
     stop_tokens: frozenset[int]
+    shown: frozenset[int]
+    """The control tokens that are spelled out in a reply."""
+    stripping: frozenset[int]
+    """The tokens that swallow the whitespace after them."""
     longest: int
     """The characters in the longest token."""
 
@@ -75,16 +89,27 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
                 raise damaged(f"the token {text!r:.60} appears {count} times")
 
     roles = _roles(metadata, len(tokens))
-    spelled = {text for text in _STOP_SPELLINGS if text in ids}
-    spelled -= {_STOP_EXCEPTIONS.get(text) for text in spelled}
-    stop_tokens = [ids[text] for text in spelled]
     types = per_token(metadata, "token_type", len(tokens), TokenType.NORMAL)
     for id_ in np.flatnonzero(types == TokenType.BYTE):
         if not BYTE_TOKEN.fullmatch(tokens[id_]):
             raise damaged(f"the byte token {tokens[id_]!r:.60} is not of the form <0x0A>")
-    types[stop_tokens] = TokenType.CONTROL
-    stop_tokens += [roles[role] for role in _STOP_ROLES if role in roles]
-    return Vocabulary(tokens, ids, types, roles, frozenset(stop_tokens), longest)
+
+    def ids_of(texts: Iterable[str]) -> frozenset[int]:
+        return frozenset(ids[text] for text in texts if text in ids)
+
+    exceptions = ids_of(other for text, other in _STOP_EXCEPTIONS.items() if text in ids)
+    exceptions -= {roles.get("eos")}
+    spelled = ids_of(_STOP_SPELLINGS) - exceptions
+    stop_tokens = spelled.union(roles[role] for role in _STOP_ROLES if role in roles) - exceptions
+    shown = ids_of((*GEMMA4_MARKUP, *_GPT_OSS_MARKUP)) - stop_tokens
+    types[list(spelled | shown)] = TokenType.CONTROL
+
+    stripping: frozenset[int] = frozenset()
+    if _is_phi3(metadata):
+        special = np.isin(types, (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN))
+        stripping = frozenset(np.flatnonzero(special).tolist())
+        stripping -= ids_of(("<unk>", "<s>", "<|endoftext|>"))
+    return Vocabulary(tokens, ids, types, roles, stop_tokens, shown, stripping, longest)
 
 
 def per_token(metadata: Metadata, name: str, size: int, default: float) -> NDArray[Any]:
@@ -97,6 +122,12 @@ def per_token(metadata: Metadata, name: str, size: int, default: float) -> NDArr
 
 def damaged(cause: str) -> ModelError:
     return ModelError(f"the model's vocabulary is damaged: {cause}; download or convert it again")
+
+
+def _is_phi3(metadata: Metadata) -> bool:
+    """GGUF has no key for stripping. Phi-4 has Phi-3's architecture, but not its vocabulary."""
+    names = " ".join(metadata.text(f"general.{key}", "") for key in ("architecture", "name"))
+    return metadata.text("tokenizer.ggml.model") == "llama" and bool(re.search("(?i)phi-?3", names))
 
 
 def _roles(metadata: Metadata, size: int) -> dict[str, int]:
