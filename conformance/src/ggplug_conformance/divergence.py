@@ -9,15 +9,16 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ggplug.backend import Device
-from ggplug.graph import Graph, KVCache, Node, Weight
+from ggplug.graph import Graph, Node, Tensor, Weight, ops
 from ggplug.models import StepGraph
-from ggplug.models.step import OUTPUT_ROWS, POSITIONS, SEQUENCES, TOKENS
+from ggplug.models.step import OUTPUT_ROWS, POSITIONS, SEQUENCES, SLOT_TABLE, TOKENS
 from ggplug.scheduler import Program, make_plan
 from ggplug.scheduler.place import place
-from ggplug_conformance.oracle import judge
 from ggplug_conformance.rig import copied
+from ggplug_conformance.routing import judge_alone, judge_routed, with_choices
 from ggplug_conformance.scenario import Arrays, Run, Wrong, limits_of
 
 MAX_OUTPUT_ROWS = 8
@@ -34,17 +35,20 @@ def steps_of(step: StepGraph, tokens: Sequence[int], decode: int, micro_batch: i
     prefill = max(len(tokens) - decode, 0)
     # Near ties may swap the top ids, so those are judged only on the device's own logits.
     graph = replace(step.graph, outputs=(step.logits,))
+    # A pool that is smaller than the context serves as a ring.
+    tables = {it.table: [np.arange(it.table.width) % it.pages] for it in step.pools}
     runs = []
     edges = [*range(0, prefill, micro_batch), *range(prefill, len(tokens) + 1)]
     for start, stop in pairwise(edges):
-        inputs = {
+        inputs: dict[Tensor, ArrayLike] = {
             TOKENS: tokens[start:stop],
             POSITIONS: range(start, stop),
             SEQUENCES: [0] * (stop - start),
             OUTPUT_ROWS: range(stop - start)[-MAX_OUTPUT_ROWS:],
-            step.page_table: [range(step.page_table.width)],
+            SLOT_TABLE: [(0, 0)],
+            **tables,
         }
-        runs.append(Run(graph, {it: np.array(inputs[it], np.int32) for it in inputs}))
+        runs.append(Run(graph, {it: np.array(inputs[it], np.int32) for it in graph.inputs}))
     return runs
 
 
@@ -60,28 +64,25 @@ def first_divergence(
         with Program(make_plan(graph, devices, limits_of(runs)), devices) as program:
             return [{**run.inputs, **program.run(copied(run.inputs)).result()} for run in runs]
 
-    def check(graph: Graph, values: Sequence[Arrays]) -> float:
-        fed = [Run(graph, {it: step[it] for it in graph.inputs}) for step in values]
-        return judge(fed, values, precisions.__getitem__, rng)
-
     exposed = play(Graph(nodes, tuple(it for node in nodes for it in node.outputs)))
     errors = {}
     for index, node in enumerate(nodes):
-        caches = set(node.op.operands(KVCache))
-        writers = [it for it in nodes[:index] if caches.intersection(it.op.operands(KVCache))]
+        users = (it for it in nodes[:index] if set(node.op.states).intersection(it.op.states))
+        writers = [it for it in users if not isinstance(it.op, ops.Attention)]
         try:
             # The writers' outputs are left out, so that the node reads the device's, not theirs.
             silent = [_silenced(it) for it in writers]
             precisions.update(zip(silent, map(precisions.__getitem__, writers), strict=True))
-            errors[node] = check(Graph((*silent, node), node.outputs), exposed)
+            alone = Graph((*silent, node), node.outputs)
+            errors[node] = judge_alone(alone, exposed, precisions.__getitem__, rng)
         except Wrong as wrong:
             lines = [f"{_described(node)} diverges on {homes[node]}, at {precisions[node]}", wrong]
             lines += [f"the fault may be in {it.name}, which wrote its cache" for it in writers]
             return Verdict(True, "\n    ".join(map(str, lines)))
 
-    whole = Graph(nodes, runs[0].graph.outputs)
+    whole = with_choices(Graph(nodes, runs[0].graph.outputs))
     try:
-        check(whole, play(whole))
+        judge_routed(whole, play(whole), precisions.__getitem__, rng)
     except Wrong as wrong:
         return Verdict(
             True,

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
+from math import prod
 
 import numpy as np
 
@@ -54,6 +55,9 @@ INT8_BLOCK = 256
 CACHE_PRECISION = {DType.F32: Precision.F32, DType.F16: Precision.F16}
 # An encoder's input may be off by as much as an output may, and a little more.
 TIE_NUDGES = 8
+
+# Up to here all weights stay unpacked from one run to the next.
+MAX_UNPACKED_VALUES = 2**23
 
 PrecisionOf = Callable[[Node], Precision]
 
@@ -239,19 +243,22 @@ def _evaluate(
     """Each world's outputs of each run. The worlds move together, to unpack a weight once."""
     worlds = [_World(rng, {}, {}) for rng in rngs]
     outputs: list[list[Arrays]] = [[] for _ in worlds]
-    unpacked = lru_cache(maxsize=2)(lambda weight: weight.floats().astype(np.float64))
     nodes = dict.fromkeys(node for run in runs for node in run.graph.nodes)
+    values = sum(prod(it.shape) for node in nodes for it in node.op.operands(Weight))
+    remembered = lru_cache(maxsize=None if values <= MAX_UNPACKED_VALUES else 2)
+    unpacked = remembered(lambda weight: weight.floats().astype(np.float64))
     precisions = {node: precision_of(node) for node in nodes}
     readers = {
         state: _coarsest(precisions[it] for it in nodes if state in it.op.states)
         for node in nodes
         for state in node.op.states
     }
+    pieces = {node: tuple(node.primitives()) for node in nodes}
     for run in runs:
         for world in worlds:
             world.tensors.update(run.inputs)
         for node in run.graph.nodes:
-            for piece in node.primitives():
+            for piece in pieces[node]:
                 op, precision = piece.op, precisions[node]
                 weights = {it: unpacked(it) for it in op.operands(Weight)}
                 with np.errstate(all="ignore"):

@@ -7,7 +7,7 @@ from time import perf_counter
 
 import numpy as np
 
-from ggplug.graph import Tensor, Weight, ops
+from ggplug.graph import DType, Node, Tensor, Weight, ops
 from ggplug_conformance.rig import Rig
 from ggplug_conformance.scenario import Run, Scenario
 
@@ -37,27 +37,52 @@ def measure(rig: Rig, scenario: Scenario) -> Speed:
 
 def work(run: Run) -> tuple[int, int]:
     """The bytes that a run must move, and its operations. Outside products, a value counts one."""
-    live, graph = run.live, run.graph
-    nbytes = sum(it.nbytes(live) for it in (*graph.inputs, *graph.outputs))
-    flops = 0
-    for node in (piece for whole in graph.nodes for piece in whole.primitives()):
-        op = node.op
-        if isinstance(op, ops.Lookup):
-            nbytes += live[op.ids.rows] * op.table.row_bytes
-        elif isinstance(op, ops.Gather):
-            nbytes += node.outputs[0].nbytes(live) - op.x.nbytes(live)
-        elif isinstance(op, ops.KVWrite):
-            nbytes += live[op.k.rows] * op.cache.position_bytes
-        elif isinstance(op, ops.CopyPages):
-            nbytes += 2 * live[op.sources.rows] * op.cache.page_size * op.cache.position_bytes
-        elif isinstance(op, ops.Attention):
-            ends, sequences = run.inputs[op.positions] + 1, run.inputs[op.sequences]
-            starts = np.maximum(ends - op.window, 0) if op.window else 0 * ends
-            for own in (sequences == it for it in np.unique(sequences)):
-                nbytes += int(ends[own].max() - starts[own].min()) * op.cache.position_bytes
-            flops += 2 * int((ends - starts).sum()) * (op.q.width + node.outputs[0].width)
-        else:
-            nbytes += sum(weight.nbytes for weight in op.operands(Weight))
-            values = prod(op.operands(Tensor)[0].shape(live))
-            flops += 2 * values * op.weight.shape[0] if isinstance(op, ops.Matmul) else values
-    return nbytes, flops
+    graph = run.graph
+    pieces = [_piece_work(it, run) for node in graph.nodes for it in node.primitives()]
+    tensors = sum(it.nbytes(run.live) for it in (*graph.inputs, *graph.outputs))
+    return tensors + sum(nbytes for nbytes, _ in pieces), sum(flops for _, flops in pieces)
+
+
+def _piece_work(node: Node, run: Run) -> tuple[int, int]:
+    """The bytes beyond the graph's inputs and outputs, and the operations."""
+    op, live = node.op, run.live
+    first = op.operands(Tensor)[0]
+    rows, weights = live[first.rows], sum(it.nbytes for it in op.operands(Weight))
+    match op:
+        case ops.Lookup():
+            return rows * op.table.row_bytes, 0
+        case ops.Gather() | ops.Slice():
+            return node.outputs[0].nbytes(live) - op.x.nbytes(live), 0
+        case ops.KVWrite():
+            return rows * op.cache.position_bytes, 0
+        case ops.CopyPages():
+            return 2 * rows * op.cache.page_size * op.cache.position_bytes, 0
+        case ops.Attention():
+            return _attention_work(op, run)
+        case ops.Matmul():
+            return weights, 2 * rows * prod(op.weight.shape)
+        case ops.ExpertMatmul():
+            ids, (experts, *matrix) = run.inputs[op.ids], op.weight.shape
+            return weights // experts * len(np.unique(ids)), 2 * ids.size * prod(matrix)
+        case ops.CausalConv() | ops.GatedDelta():
+            slots = 2 * len(np.unique(run.inputs[op.sequences]))  # Each is read and written.
+            # The delta rule multiplies its state by the key, by the update and by the query.
+            products = op.weight.shape[0] if isinstance(op, ops.CausalConv) else 3 * op.state.size
+            return weights + slots * DType.F32.nbytes(op.state.size), 2 * rows * products
+    return weights, rows * first.width
+
+
+def _attention_work(op: ops.Attention, run: Run) -> tuple[int, int]:
+    cache, sequences = op.cache, run.inputs[op.sequences]
+    ends = run.inputs[op.positions] + 1
+    starts = np.maximum(ends - op.window, 0) if op.window else 0 * ends
+    own_page = np.maximum((ends - 1) // cache.page_size * cache.page_size, starts)
+    reads = [(cache, starts, ends)]
+    if op.recent:
+        reads = [(cache, starts, own_page), (op.recent, own_page, ends)]
+    nbytes = sum(
+        int(stop[own].max() - start[own].min()) * source.position_bytes
+        for source, start, stop in reads
+        for own in (sequences == it for it in np.unique(sequences))
+    )
+    return nbytes, 2 * int((ends - starts).sum()) * (op.q.width + op.results()[0].width)

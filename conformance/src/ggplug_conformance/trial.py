@@ -15,7 +15,8 @@ from ggplug_conformance.draw import Draw
 from ggplug_conformance.oracle import judge
 from ggplug_conformance.perf import Speed, measure
 from ggplug_conformance.rig import Rig, copied
-from ggplug_conformance.scenario import Arrays, Run, Scenario, Unsupported, Wrong, limits_of
+from ggplug_conformance.routing import judge_routed
+from ggplug_conformance.scenario import Arrays, Scenario, Unsupported, Wrong, limits_of
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Trial:
         with Rig(self.device, scenario.runs) as rig:
             poisoned = rig.play()
             speed = measure(rig, scenario) if self.perf else None
-        if not _identical(fresh, poisoned):
+        if not identical(fresh, poisoned):
             try:
                 error = max(error, self.judge(scenario, poisoned))
             except Wrong as wrong:
@@ -82,9 +83,8 @@ class Trial:
                 it.node: devices[it.device].offer(it.node).precision for it in plan.placed
             }
         placed = Graph(tuple(precisions), scenario.subject.outputs)
-        runs = [Run(placed, run.inputs) for run in scenario.checked]
-        observed = [results[run] for run in scenario.checked]
-        error = judge(runs, observed, precisions.__getitem__, self.rng)
+        steps = [{**run.inputs, **results[run]} for run in scenario.checked]
+        error = judge_routed(placed, steps, precisions.__getitem__, self.rng)
         if fallbacks := plan.fallbacks():
             raise Unsupported(f"right, but with {'; '.join(fallbacks)}")
         return Finding(max(precisions.values(), key=list(Precision).index), error)
@@ -117,7 +117,7 @@ class OpCase:
         return trial.check(self.build(Draw(trial.rng)))
 
 
-def _identical(first: list[Arrays], second: list[Arrays]) -> bool:
+def identical(first: list[Arrays], second: list[Arrays]) -> bool:
     return all(
         tensor in b and np.array_equal(a[tensor], b[tensor], equal_nan=True)
         for a, b in zip(first, second, strict=True)

@@ -195,6 +195,7 @@ def _pair_cases(types: Types) -> Iterator[OpCase]:
     for batch in (DECODE, PREFILL):
         yield case(quick, attention, types, size=size, group=GROUPS[size], **batch)
     if types[0] is not types[1] and not quick:
+        yield case(False, kv_write, types, size=80, **RAGGED)
         yield case(False, copy_pages, types, size=80)
         yield case(False, rope_kv_write, types, size=80, **PREFILL, **_rotations(types, 80))
 

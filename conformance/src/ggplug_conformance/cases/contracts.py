@@ -15,13 +15,27 @@ import numpy as np
 
 from ggplug.backend import Finished, Pending, Scratch, Support, WeightSet
 from ggplug.errors import InputError, OutOfMemory
-from ggplug.graph import Builder, DType, FileRange, KVCache, Node, Operand, Weight, ops
+from ggplug.graph import (
+    Builder,
+    DType,
+    FileRange,
+    KVCache,
+    Node,
+    Op,
+    Operand,
+    RecurrentState,
+    State,
+    Tensor,
+    Weight,
+    ops,
+)
+from ggplug_conformance.cases import recurrent
 from ggplug_conformance.cases.grid import WEIGHT_TYPES
 from ggplug_conformance.cases.pages import Pages
 from ggplug_conformance.draw import Draw, floats, indices
 from ggplug_conformance.rig import Rig, copied
 from ggplug_conformance.scenario import Run, Scenario, Unsupported, graph_of, require
-from ggplug_conformance.trial import Case, Finding, OpCase, Trial
+from ggplug_conformance.trial import Case, Finding, OpCase, Trial, identical
 
 Samples = Sequence[OpCase]
 
@@ -48,7 +62,8 @@ def claims(trial: Trial, samples: Samples) -> None:
 def supports(trial: Trial, samples: Samples) -> None:
     """It answers for any type, with a reason for a refusal, and neither reads nor allocates."""
     device, before = trial.device, trial.device.allocated()
-    for sample in {it.op: it for it in samples}.values():
+    # A K-quant's case has widths that every type's blocks divide.
+    for sample in {(it.op, "/q4_k" in it.id): it for it in samples}.values():
         (node,) = sample.build(Draw(trial.rng)).subject.nodes
         for dtype in DType:
             op = replace(node.op, **node.op.arguments(partial(_retyped, dtype)))
@@ -64,7 +79,7 @@ def supports(trial: Trial, samples: Samples) -> None:
 
 
 def _retyped(dtype: DType, operand: Operand) -> Operand:
-    if isinstance(operand, KVCache):
+    if isinstance(operand, KVCache) and operand.name != "recent":
         return replace(operand, key_type=dtype, value_type=dtype)
     if isinstance(operand, Weight):
         return replace(operand, dtype=dtype, source=FileRange(os.devnull, 0))
@@ -123,9 +138,10 @@ def tickets(trial: Trial, samples: Samples) -> None:
                 queued.append(rig.queue(run, arrays))
                 for array in arrays.values():
                     array[:] = 0
-            for _ in range(2):
-                observed = [ticket.result() for ticket in reversed(queued)][::-1]
-                trial.judge(replace(scenario, runs=runs), observed)
+            observed = [copied(ticket.result()) for ticket in reversed(queued)][::-1]
+            trial.judge(replace(scenario, runs=runs), observed)
+            again = [ticket.result() for ticket in queued]
+            require(identical(observed, again), "a ticket gave another result the second time")
 
 
 def pending(trial: Trial, samples: Samples) -> None:
@@ -149,7 +165,7 @@ def pending(trial: Trial, samples: Samples) -> None:
 
 
 def wanted(trial: Trial, samples: Samples) -> None:
-    """A ticket gives just the wanted outputs, and a run that wants none still writes its cache."""
+    """A ticket gives just the wanted outputs, and a run that wants none still writes its state."""
     for scenario in _claimed(trial, samples):
         *earlier, last = scenario.checked
         with Rig(trial.device, scenario.checked) as rig:
@@ -171,11 +187,11 @@ def threads(trial: Trial, samples: Samples) -> None:
 def out_of_memory(trial: Trial, samples: Samples) -> None:
     """A petabyte raises `OutOfMemory` and takes nothing, and the device goes on."""
     device, scenarios = trial.device, _claimed(trial, samples)
-    requests: list[tuple[Callable[[Any], Any], Scratch | KVCache | WeightSet]] = []
+    requests: list[tuple[Callable[[Any], Any], Scratch | State | WeightSet]] = []
     if device.max_arena_bytes is None:
         requests.append((device.allocate, Scratch((4096, 2**50))))
     for node in _enormous(trial):
-        requests += [(device.allocate, cache) for cache in node.op.operands(KVCache)]
+        requests += [(device.allocate, it) for it in node.op.states]
         requests += [(device.load, WeightSet({it: (node,)})) for it in node.op.operands(Weight)]
     requests = [it for it in requests if device.footprint(it[1]) > trial.choice.info.memory.total]
     if not requests:
@@ -194,12 +210,17 @@ def out_of_memory(trial: Trial, samples: Samples) -> None:
 def _enormous(trial: Trial) -> list[Node]:
     """Claimed nodes that need more than a 48-bit address space can map, however lazily."""
     pages = Pages(Draw(trial.rng), (DType.F16, DType.F16), (1,), 2**12, 128, 128)
+    state, taps = (
+        RecurrentState("huge", 2**30, 3 * 2**17),
+        Weight.from_floats("taps", np.zeros(2**19)),
+    )
     candidates = [
-        ops.KVWrite(replace(pages.cache, pages=2**24), pages.k, pages.v, *pages.addresses)
+        ops.KVWrite(replace(pages.cache, pages=2**24), pages.k, pages.v, *pages.addresses),
+        ops.CausalConv(state, floats("x", 2**17), taps, *recurrent.ADDRESSES),
     ]
     weights = (Weight("huge", it, (2**26, 2**24), FileRange(os.devnull, 0)) for it in WEIGHT_TYPES)
     graph = graph_of(*candidates, *(ops.Matmul(floats("x", 2**24), it) for it in weights))
-    return [node for node in graph.nodes if trial.device.offer(node)][:2]
+    return list({it.op.name: it for it in reversed(graph.nodes) if trial.device.offer(it)}.values())
 
 
 def close(trial: Trial, samples: Samples) -> None:
@@ -228,13 +249,28 @@ def state(trial: Trial) -> Finding:
         for pages in both
         for graph in (pages.writer(), pages.reader())
     )
-    scenario = Scenario(both[0].writer(), runs)
+    return _among_strangers(trial, runs, both[0].poison(both[0].writer()))
+
+
+def slots(trial: Trial) -> Finding:
+    """The same for recurrent state."""
+    draw = Draw(trial.rng)
+    first, second = (
+        recurrent.causal_conv(draw, DType.F32, 64, t=(5, 1, 2), name=it)
+        for it in ("first", "second")
+    )
+    runs = tuple(it for pair in zip(first.checked, second.checked, strict=True) for it in pair)
+    return _among_strangers(trial, runs, first.runs[0])
+
+
+def _among_strangers(trial: Trial, runs: tuple[Run, ...], poison: Run) -> Finding:
+    scenario = Scenario(runs[0].graph, runs)
     trial.require_claimed(scenario)
     observed = []
     with Rig(trial.device, runs) as rig:
         for run in runs:
             observed.append(copied(rig.queue(run).result()))
-            with Rig(trial.device, [both[0].poison(both[0].writer())]) as bystander:
+            with Rig(trial.device, [poison]) as bystander:
                 bystander.play()
     return Finding(error=trial.judge(scenario, observed))
 
@@ -262,27 +298,31 @@ def reuse(trial: Trial, dtype: DType) -> Finding:
     return trial.check_placed(draw.replays(graph, (1, 29, 4)))
 
 
-def top_k_of_nan(trial: Trial) -> None:
+def ranks_nan(trial: Trial, ranking: Callable[[Tensor], Op], width: int) -> None:
     """The ids stay in range, and the other rows are right."""
-    x = floats("logits", 521)
-    graph, rows = graph_of(ops.TopK(x, 64)), Draw(trial.rng).rows(4, 521)
+    x = floats("logits", width)
+    graph, rows = graph_of(ranking(x)), Draw(trial.rng).rows(4, width)
     rows[1], rows[2, ::3] = np.nan, np.nan
     clean = Scenario(graph, (Run(graph, {x: rows[::3]}),))
     trial.require_claimed(clean)
     with Rig(trial.device, [Run(graph, {x: rows})], exact=True) as rig:
         (outputs,) = rig.play()
     ids = outputs[graph.outputs[1]]
-    require(bool(((ids >= 0) & (ids < 521)).all()), f"ids run from {ids.min()} to {ids.max()}")
+    require(bool(((ids >= 0) & (ids < width)).all()), f"ids run from {ids.min()} to {ids.max()}")
     trial.judge(clean, [{tensor: array[::3] for tensor, array in outputs.items()}])
 
 
 def cases(op_cases: Samples) -> Iterator[Case]:
-    yield Case("top_k/f32/width=521,k=64,values=nan", True, top_k_of_nan)
+    top_k = partial(ranks_nan, ranking=partial(ops.TopK, k=64), width=521)
+    route = partial(ranks_nan, ranking=partial(ops.Route, k=8), width=256)
+    yield Case("top_k/f32/width=521,k=64,values=nan", True, top_k)
+    yield Case("route/f32/experts=256,top=8,values=nan", True, route)
     samples = [it for it in op_cases if it.quick]
     general = (claims, supports, footprint, replay, tickets, pending, wanted, threads)
     for contract in (*general, out_of_memory, close):
         yield Case(f"contract/{contract.__name__}", True, partial(contract, samples=samples))
     yield Case("contract/state", True, state)
+    yield Case("contract/slots", True, slots)
     for dtype in WEIGHT_TYPES:
         name, usual = dtype.name.lower(), dtype in (DType.F32, DType.Q4_K)
         yield Case(f"contract/tied/{name}", True, partial(tied, dtype=dtype))

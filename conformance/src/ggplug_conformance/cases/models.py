@@ -1,6 +1,6 @@
 """Tiny seeded models of every architecture, read from a file: a ragged prefill, then decoding."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,55 +11,99 @@ import numpy as np
 
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.metadata import Metadata
-from ggplug.graph import DType
-from ggplug.models import ARCHITECTURES, CacheSettings, build_step, open_checkpoint
-from ggplug.models.step import OUTPUT_ROWS, TOKENS
-from ggplug.tools.synth import TYPES, Shape, synth
-from ggplug_conformance.cases.pages import Pages
+from ggplug.graph import DType, Graph
+from ggplug.models import ARCHITECTURES, CacheSettings, StepGraph, build_step, open_checkpoint
+from ggplug.models.step import OUTPUT_ROWS, PAGE_SIZE, POSITIONS, SEQUENCES, TOKENS
+from ggplug.tools.synth import TINY_SHAPES, TYPES, synth
+from ggplug_conformance.cases import recurrent
+from ggplug_conformance.cases.pages import PageTable, Types, interleaved, pages_held
 from ggplug_conformance.draw import Draw
+from ggplug_conformance.routing import with_choices
 from ggplug_conformance.scenario import Run, Scenario
 from ggplug_conformance.trial import Case, Finding, Trial
 
+Steps = Sequence[tuple[tuple[int, int], int]]
+
 VOCABULARY = 331
+WINDOW = 9
 # The tokens that each step adds to two sequences, and the rows whose logits it wants. The first
 # sequence crosses a page's edge while it decodes.
 STEPS = (((19, 0), 0), ((12, 7), 5), ((1, 1), 2), ((1, 0), 1), ((1, 3), 1))
-MISTRAL_LIKE = {"llama.attention.sliding_window": 9, "llama.rope.dimension_count": 32}
+# A coarse cache is read only from a token's second page on.
+LONGER_STEPS = (((0, PAGE_SIZE - 3), 0), *STEPS)
+# Enough that each window, and a coarse cache's twin, has a pool and a table of its own.
+PAGES = 12
+MISTRAL_LIKE = {"llama.attention.sliding_window": WINDOW, "llama.rope.dimension_count": 32}
+
+# These take every weight type. The others differ from them in their graphs alone.
+IN_EVERY_TYPE = ("llama", "qwen2", "qwen3", "qwen3moe")
+USUAL_WEIGHTS = ("F32", "Q8_0", "Q4_K_M", "MXFP4")
+QUICK_QUANTIZED = ("llama", "qwen35moe")
 
 
 def model(
-    trial: Trial, architecture: str, weights: str, cache: DType, extra: Mapping[str, Any]
+    trial: Trial, architecture: str, weights: str, cache: Types, extra: Mapping[str, Any]
 ) -> Finding:
-    draw, tied = Draw(trial.rng), architecture != "llama"
-    lengths = np.sum([counts for counts, _ in STEPS], axis=0)
-    pages = Pages(draw, (cache, cache), lengths.tolist(), 1, 1, 1)
+    draw, shape = Draw(trial.rng), TINY_SHAPES[architecture]
+    shape = replace(
+        shape,
+        vocabulary=VOCABULARY,
+        window=shape.window and WINDOW,
+        tied_output=shape.tied_output or architecture in ("qwen2", "qwen3"),
+    )
     with TemporaryDirectory() as folder:
-        shape = Shape(architecture, 2, 256, 256, 4, 2, 64, VOCABULARY, tied)
         synth(shape, Path(folder, "tiny.gguf"), weights, seed=int(draw.rng.integers(2**31)))
         file = read_gguf(Path(folder, "tiny.gguf"))
         checkpoint = open_checkpoint(replace(file, metadata=Metadata({**file.metadata, **extra})))
-        step = build_step(checkpoint, CacheSettings(pages.table.tensor.width, cache, cache))
+        step = build_step(checkpoint, CacheSettings(PAGES, *cache, 2, PAGE_SIZE))
         # Rounding may reorder the top logits, so the reductions are judged in their own cases.
-        graph = replace(step.graph, outputs=(step.logits,))
+        graph = with_choices(replace(step.graph, outputs=(step.logits,)))
+        steps = LONGER_STEPS if any(it.block_size > 1 for it in cache) else STEPS
+        return trial.check_placed(Scenario(graph, tuple(_runs(draw, step, graph, steps))))
 
-        runs, cached = [], np.zeros(2, int)
-        for counts, outputs in STEPS:
-            rows = sum(counts)
-            inputs = pages._addressed(pages.reader(), pages.tokens(cached.tolist(), counts))
-            inputs[TOKENS] = draw.rng.integers(VOCABULARY, size=rows, dtype=np.int32)
-            inputs[OUTPUT_ROWS] = np.arange(rows - outputs, rows, dtype=np.int32)
-            runs.append(Run(graph, inputs))
-            cached += counts
-        return trial.check_placed(Scenario(graph, tuple(runs)))
+
+def _runs(draw: Draw, step: StepGraph, graph: Graph, steps: Steps) -> Iterator[Run]:
+    held = pages_held(np.sum([counts for counts, _ in steps], axis=0))
+    tables = {pool: PageTable(draw, pool.table, held, pool.pages) for pool in step.pools}
+    cached, slots = np.zeros(2, int), np.array([3, 0])
+    for counts, outputs in steps:
+        if step.slots:  # Each step leaves a checkpoint behind.
+            sources, slots = slots, slots ^ (np.array(counts) > 0)
+            spans = list(map(recurrent.Span, cached, counts, sources, slots))
+            inputs = recurrent.addressed(draw, spans)
+        else:
+            sequences, positions = interleaved(draw, cached.tolist(), counts).T.copy()
+            inputs = {SEQUENCES: sequences, POSITIONS: positions}
+        tokens = np.stack([inputs[SEQUENCES], inputs[POSITIONS]], axis=1)
+        inputs |= {pool.table: table.needed(tokens, pool.reach) for pool, table in tables.items()}
+        inputs[TOKENS] = draw.rng.integers(VOCABULARY, size=len(tokens), dtype=np.int32)
+        inputs[OUTPUT_ROWS] = np.arange(len(tokens) - outputs, len(tokens), dtype=np.int32)
+        yield Run(graph, {it: inputs[it] for it in graph.inputs})
+        cached += counts
+
+
+def _case(
+    quick: bool, architecture: str, weights: str, cache: Types | None = None, window: bool = False
+) -> Case:
+    id = f"model/{architecture}/{weights}" + ",window" * window
+    id += f",cache={cache[0].name}+{cache[1].name}" if cache else ""
+    # With F32 throughout, the tolerance is at its tightest.
+    plain = DType.F32 if weights == "F32" else DType.F16
+    arguments = {"cache": cache or (plain, plain), "extra": MISTRAL_LIKE if window else {}}
+    return Case(
+        id.lower(), quick, partial(model, architecture=architecture, weights=weights, **arguments)
+    )
 
 
 def cases() -> Iterator[Case]:
+    coarse = (DType.Q4_0, DType.Q4_0)
     for architecture in ARCHITECTURES:
-        for weights in TYPES:
-            # With F32 throughout, the tolerance is at its tightest.
-            cache = DType.F32 if weights == "F32" else DType.F16
-            run = partial(model, architecture=architecture, weights=weights, cache=cache)
-            name, quick = f"model/{architecture}/{weights.lower()}", weights in ("F32", "Q4_K_M")
-            yield Case(name, quick, partial(run, extra={}))
-            if architecture == "llama" and quick:
-                yield Case(f"{name},window", weights == "F32", partial(run, extra=MISTRAL_LIKE))
+        for weights in TYPES if architecture in IN_EVERY_TYPE else USUAL_WEIGHTS:
+            quick = weights == "F32" or (weights == "Q4_K_M" and architecture in QUICK_QUANTIZED)
+            yield _case(quick, architecture, weights)
+        yield _case(architecture == "llama", architecture, "F32", coarse)
+    for weights in ("F32", "Q4_K_M"):
+        yield _case(weights == "F32", "llama", weights, window=True)
+        for dtype in (DType.BF16, DType.Q8_0, DType.Q5_0, DType.Q4_K, DType.Q5_K):
+            yield _case(False, "qwen3", weights, (dtype, dtype))
+        yield _case(False, "qwen3", weights, (DType.Q8_0, DType.Q4_0))

@@ -45,6 +45,15 @@ def pages_held(lengths: Sequence[int]) -> Array:
     return -(-np.array(lengths) // PAGE_SIZE)
 
 
+def interleaved(draw: Draw, starts: Sequence[int], counts: Sequence[int]) -> Array:
+    """A run of each sequence, in order, with the sequences interleaved at random."""
+    sequences = draw.rng.permutation(np.repeat(np.arange(len(counts)), counts))
+    positions = np.empty_like(sequences)
+    for sequence, (start, count) in enumerate(zip(starts, counts, strict=True)):
+        positions[sequences == sequence] = np.arange(start, start + count)
+    return np.stack([sequences, positions], axis=1).astype(np.int32)
+
+
 class Pages:
     """A cache for sequences of these lengths. With `recent`, it has an F16 twin."""
 
@@ -74,12 +83,7 @@ class Pages:
             self.recent = {"recent": twin, "recent_table": table}
 
     def tokens(self, starts: Sequence[int], counts: Sequence[int]) -> Array:
-        """A run of each sequence, in order, with the sequences interleaved at random."""
-        sequences = self.draw.rng.permutation(np.repeat(np.arange(len(counts)), counts))
-        positions = np.empty_like(sequences)
-        for sequence, (start, count) in enumerate(zip(starts, counts, strict=True)):
-            positions[sequences == sequence] = np.arange(start, start + count)
-        return np.stack([sequences, positions], axis=1).astype(np.int32)
+        return interleaved(self.draw, starts, counts)
 
     def first(self, counts: Sequence[int]) -> Array:
         return self.tokens([0] * len(counts), counts)
