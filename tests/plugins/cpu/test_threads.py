@@ -87,6 +87,7 @@ def test_closing_ends_the_threads(tiny_model):
         ({"threads": -2}, "from 1 to 1024"),
         ({"threads": 10**9}, "from 1 to 1024"),
         ({"threads": 1.5}, "whole number"),
+        ({"cpu_devices": 0}, "cpu_devices must be"),
         ({"cpu_isa": "mmx"}, "portable, and not 'mmx'"),
     ],
 )

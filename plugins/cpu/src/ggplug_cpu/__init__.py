@@ -13,27 +13,35 @@ class CpuBackend(Backend):
 
     name = "cpu"
     interface_versions = (1,)
+    kinds = (DeviceKind.CPU,)
     options = (
         Option("threads", ("-t", "--threads"), int, "CPU threads (default: the usable cores)"),
         Option(
             "cpu_isa", ("--cpu-isa",), str, "avx512, avx2, neon or portable (default: the best)"
         ),
+        Option(
+            "cpu_devices",
+            ("--cpu-devices",),
+            int,
+            "show the CPU as this many devices, each with threads of its own (default: 1)",
+        ),
     )
 
     def devices(self, options: Mapping[str, Any]) -> Sequence[DeviceInfo]:
-        from ggplug_cpu._native import choose_kernels, choose_threads, processor_name
+        from ggplug_cpu._native import choose_kernels, processor_name, share_cores
 
         isa, _ = choose_kernels(options.get("cpu_isa"))
-        threads = choose_threads(options.get("threads"))
+        devices, threads = share_cores(options.get("cpu_devices"), options.get("threads"))
         description = f"{processor_name()}, {isa}, {threads} thread{'s' * (threads > 1)}"
-        return [DeviceInfo(description, DeviceKind.CPU, host_memory())]
+        return [DeviceInfo(description, DeviceKind.CPU, host_memory())] * devices
 
     def open(self, index: int, options: Mapping[str, Any]) -> Device:
         from ggplug_cpu._device import CpuDevice
-        from ggplug_cpu._native import choose_kernels, choose_threads
+        from ggplug_cpu._native import choose_kernels, share_cores
 
         _, kernels = choose_kernels(options.get("cpu_isa"))
-        return CpuDevice(kernels, choose_threads(options.get("threads")))
+        _, threads = share_cores(options.get("cpu_devices"), options.get("threads"))
+        return CpuDevice(kernels, threads)
 
 
 @hookimpl

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,7 +24,7 @@ from ggplug.backend import (
     Ticket,
     WeightSet,
 )
-from ggplug.graph import Array, Counts, DType, KVCache, Node, Tensor, Weight
+from ggplug.graph import Array, Counts, DType, KVCache, Node, RecurrentState, State, Tensor, Weight
 from ggplug_cpu._lowering import LINEAR_OPS, OPS, Lowering, cache_struct, workspace_bytes
 from ggplug_cpu._native import Block, ffi, lib
 from ggplug_cpu._weights import ALIGNMENT, MATRIX_TYPES, Weights, lay_out
@@ -80,11 +80,13 @@ class CpuDevice(Device):
     def workspace(self, node: Node, capacity: Counts) -> int:
         return workspace_bytes(node, capacity, self._kernels, self._threads)
 
-    def footprint(self, thing: WeightSet | KVCache | Scratch | Part) -> int:
+    def footprint(self, thing: WeightSet | State | Scratch | Part) -> int:
         if isinstance(thing, WeightSet):
             return lay_out(thing.uses, self._kernels)[1]
         if isinstance(thing, KVCache):
             return thing.pages * int(self._kernels.page_bytes(cache_struct(thing)))
+        if isinstance(thing, RecurrentState):
+            return thing.slots * DType.F32.nbytes(thing.size)
         return sum(thing.arenas) if isinstance(thing, Scratch) else 0
 
     def load(self, weights: WeightSet) -> Any:
@@ -97,7 +99,7 @@ class CpuDevice(Device):
             undo.pop_all()
         return held
 
-    def allocate(self, spec: KVCache | Scratch) -> Any:
+    def allocate(self, spec: State | Scratch) -> Any:
         sizes = spec.arenas if isinstance(spec, Scratch) else [self.footprint(spec)]
         return self._hold(sizes, dense=False)
 
@@ -131,8 +133,9 @@ class CpuDevice(Device):
 
             return _best_rate(sweep)
 
-    def int8_rate(self) -> float:
-        """Measures the 8-bit multiplications and additions per second, on registers alone."""
+    def peak_rate(self, precision: Precision) -> float | None:
+        if precision is not Precision.INT8:
+            return None
         return _best_rate(lambda: self._kernels.spin(self.pool()))
 
     def pool(self) -> Any:
@@ -166,19 +169,34 @@ class _Plan(Executable):
     def run(
         self, inputs: Mapping[Tensor, Array | Pending], live: Counts, wanted: Collection[Tensor]
     ) -> Ticket:
-        lowering = self._lowering
+        self._set_inputs(inputs, live)
+        self._run_steps(0, len(self._lowering.steps))
+        return Finished({it: self._arrays[it][: live[it.rows]].copy() for it in wanted})
+
+    def time_nodes(self, inputs: Mapping[Tensor, Array], live: Counts) -> Sequence[float]:
+        self._set_inputs(inputs, live)
+        seconds = [0.0] * len(self._part.nodes)
+        for step, node in enumerate(self._lowering.node_of_step):
+            started = time.perf_counter()
+            self._run_steps(step, 1)
+            seconds[node] += time.perf_counter() - started
+        return seconds
+
+    def _set_inputs(self, inputs: Mapping[Tensor, Array | Pending], live: Counts) -> None:
         if not self._device.holds(self._handles):
             raise DeviceError("the memory of this executable has been freed")
         for extent, capacity in self._part.capacity.items():
             if not 0 <= live[extent] <= capacity:
                 raise InputError(f"{live[extent]} {extent} do not fit a capacity of {capacity}")
-            lowering.live[extent][0] = live[extent]
+            self._lowering.live[extent][0] = live[extent]
         for tensor in self._part.inputs:
             self._arrays[tensor][: live[tensor.rows]] = np.asarray(inputs[tensor])
-        refused = lib.ggplug_run(self._device.pool(), lowering.steps, len(lowering.steps))
+
+    def _run_steps(self, first: int, count: int) -> None:
+        refused = lib.ggplug_run(self._device.pool(), self._lowering.steps + first, count)
         if refused >= 0:
-            raise InputError(f"{lowering.nodes[refused].name} was given an index out of range")
-        return Finished({it: self._arrays[it][: live[it.rows]].copy() for it in wanted})
+            node = self._part.nodes[self._lowering.node_of_step[first + refused]]
+            raise InputError(f"{node.name} was given an index out of range")
 
     def _view(self, tensor: Tensor) -> Array:
         slot = self._part.slots[tensor]

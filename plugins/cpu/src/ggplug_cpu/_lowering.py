@@ -61,11 +61,11 @@ class Lowering:
         self._structs: list[Any] = []
         self.live = {extent: ffi.new("int32_t *") for extent in Extent}
         calls = [
-            (node, call)
-            for node, workspace in zip(part.nodes, part.workspaces, strict=True)
-            for call in self._lower(node, self.address(workspace))
+            (index, call)
+            for index, node in enumerate(part.nodes)
+            for call in self._lower(node, self.address(part.workspaces[index]))
         ]
-        self.nodes = [node for node, _ in calls]
+        self.node_of_step = [index for index, _ in calls]
         self.steps = ffi.new("Step[]", [call for _, call in calls])
 
     def address(self, slot: Slot) -> Any:

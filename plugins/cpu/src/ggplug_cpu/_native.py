@@ -41,13 +41,18 @@ def choose_kernels(isa: str | None) -> tuple[str, Any]:
     return name, tables[name]
 
 
-def choose_threads(threads: int | None) -> int:
-    """As in llama.cpp, 0 and -1 ask for the default."""
+def share_cores(devices: int | None, threads: int | None) -> tuple[int, int]:
+    """The devices, and the threads of each. As in llama.cpp, 0 and -1 threads mean the default."""
+    devices = _checked_count("cpu_devices", 1 if devices is None else devices)
     if threads in (None, 0, -1):
-        return int(lib.ggplug_usable_cores(b""))
-    if not (isinstance(threads, Integral) and 0 < threads <= MAX_THREADS):
-        raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
-    return int(threads)
+        return devices, max(lib.ggplug_usable_cores(b"") // devices, 1)
+    return devices, _checked_count("threads", threads)
+
+
+def _checked_count(name: str, value: object) -> int:
+    if not (isinstance(value, Integral) and 0 < int(value) <= MAX_THREADS):
+        raise InputError(f"{name} must be a whole number from 1 to {MAX_THREADS}, not {value!r}")
+    return int(value)
 
 
 @cache
