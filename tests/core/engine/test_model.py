@@ -100,7 +100,7 @@ def test_prompts_around_the_size_of_the_context(model):
 
 def test_a_prompt_then_its_prefix_then_an_early_change(model, cold):
     changed = [*PROMPT[:3], PROMPT[3] ^ 1, *PROMPT[4:]]
-    for prompt, cached in [(PROMPT, 0), (PROMPT, 69), (PROMPT[:40], 39), (changed, 3)]:
+    for prompt, cached in [(PROMPT, 0), (PROMPT, 69), (PROMPT[:40], 32), (changed, 0)]:
         reply = greedy(model, prompt)
         assert (reply.read(), reply.cached_tokens) == (cold(prompt), cached)
     assert cold(changed) != cold(PROMPT)
@@ -113,7 +113,7 @@ def test_prefixes_are_reused_past_a_sliding_window(tmp_path, host_device):
     with ggplug.load(path, device=host_device) as model:
         greedy(model, PROMPT).read()
         reply = greedy(model, PROMPT[:40])
-        assert (reply.read(), reply.cached_tokens) == (expected, 39)
+        assert (reply.read(), reply.cached_tokens) == (expected, 32)
 
 
 def test_a_chat_computes_only_its_new_turn(model, tiny_model, host_device, monkeypatch):
@@ -122,13 +122,13 @@ def test_a_chat_computes_only_its_new_turn(model, tiny_model, host_device, monke
     with ggplug.load(tiny_model, device=host_device) as fresh:
         expected = fresh.chat(messages, max_tokens=10, temperature=0).read()
 
-    computed, run = [], Runner._run
+    computed, run = [], Runner.queue
 
-    def counting(runner, batch, wanted):
+    def counting(runner, batch, *rest):
         computed.extend(it.stop - it.start for it in batch)
-        return run(runner, batch, wanted)
+        return run(runner, batch, *rest)
 
-    monkeypatch.setattr(Runner, "_run", counting)
+    monkeypatch.setattr(Runner, "queue", counting)
     second = model.chat(messages, max_tokens=10, temperature=0)
     assert second.read() == expected
     assert second.cached_tokens == first.prompt_tokens + 9

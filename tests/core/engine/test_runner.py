@@ -1,10 +1,10 @@
 from random import Random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import ggplug
-from ggplug.engine.pages import PagePool
 
 
 def test_a_ragged_batch_gives_each_sequence_its_own_rows(model):
@@ -23,21 +23,15 @@ def test_a_batch_that_cannot_fit_is_refused(model):
         runner.advance({runner.start([1] * 65): 1, runner.start([2] * 65): 1}, [])
 
 
-def test_no_page_is_ever_shared_or_lost():
-    pool, random, live = PagePool(6), Random(0), []
-    for _ in range(3000):
-        if len(live) < 4 and random.random() < 0.3:
-            live.append(pool.start([0] * random.randrange(60) + [random.randrange(3)]))
-        elif live and random.random() < 0.2:
-            live.pop(random.randrange(len(live))).release()
-        elif live:
-            sequence = random.choice(live)
-            sequence.tokens += [1] * min(random.randrange(20), 192 - len(sequence.tokens))
-            pool.reserve([sequence])
-            sequence.cached = len(sequence.tokens)
-        pages = [page for it in live for page in it.pages]
-        assert len(set(pages)) == len(pages) == pool.in_use
-        assert all(it.cached <= 32 * len(it.pages) for it in live)
-    whole = pool.start([2] * 192)
-    pool.reserve([whole])
-    assert sorted(whole.pages) == list(range(6))
+def test_a_prompts_micro_batches_are_queued_before_they_are_awaited(model, monkeypatch):
+    runner, events = model._runner, []
+    run = runner.program.run
+
+    def queued(*arguments):
+        events.append("queue")
+        outputs = run(*arguments).result()
+        return SimpleNamespace(result=lambda: events.append("wait") or outputs)
+
+    monkeypatch.setattr(runner.program, "run", queued)
+    model.logits(range(96), last_only=True)
+    assert events == ["queue", "queue", "wait", "queue", "wait", "queue", "wait", "wait"]

@@ -21,13 +21,13 @@ def runner(tiny_model):
 @pytest.fixture
 def steps(monkeypatch):
     """The positions that each step computes. The clock ticks one second a step."""
-    seen, run = [], Runner._run
+    seen, run = [], Runner.queue
 
-    def recording(runner, batch, wanted):
+    def recording(runner, batch, *rest):
         seen.append([(it.start, it.stop) for it in batch])
-        return run(runner, batch, wanted)
+        return run(runner, batch, *rest)
 
-    monkeypatch.setattr(Runner, "_run", recording)
+    monkeypatch.setattr(Runner, "queue", recording)
     monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=lambda: len(seen)))
     return seen
 

@@ -62,12 +62,12 @@ class Model:
 
     def logits(self, ids: Iterable[int], *, last_only: bool = False) -> NDArray[np.float32]:
         """The next-token logits after each token, one row each, or after the last alone."""
-        runner = self._runner
-        sequence = runner.start(require_ids(ids))
+        runner, tokens = self._runner, require_ids(ids)
+        if not tokens:
+            raise InputError("logits need at least one token")
+        rows = 1 if last_only else len(tokens)
+        sequence = runner.start(tokens, rows)
         try:
-            if not sequence.tokens:
-                raise InputError("logits need at least one token")
-            rows = 1 if last_only else len(sequence.tokens)
             logits = runner.advance({sequence: rows}, [runner.step.logits])[runner.step.logits]
         finally:
             sequence.release()

@@ -62,7 +62,7 @@ class Reply:
         self.tokens: list[int] = []
         self.finish_reason: Literal["stop", "length"] | None = None
         self.prompt_tokens = len(prompt)
-        self.cached_tokens = min(self._sequence.cached, len(prompt) - 1)
+        self.cached_tokens = 0
         self.prompt_seconds = 0.0
         self.generation_seconds = 0.0
         if self._limit == 0:
@@ -121,6 +121,7 @@ class Reply:
         if self.tokens:
             self.generation_seconds += time.perf_counter() - started
         else:
+            self.cached_tokens = sequence.reused
             self.prompt_seconds = time.perf_counter() - started
         sequence.tokens.append(token)
         self.tokens.append(token)

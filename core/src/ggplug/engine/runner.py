@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -9,18 +10,23 @@ from typing import Self
 
 import numpy as np
 
-from ggplug.backend import Device
+from ggplug.backend import Device, Ticket
 from ggplug.engine.checks import require_integer
-from ggplug.engine.pages import PagePool, Sequence
+from ggplug.engine.pages import Cache, Sequence, pages_for
 from ggplug.errors import InputError, NumericError
 from ggplug.graph import Array, Extent, Tensor
 from ggplug.models import StepGraph
-from ggplug.models.step import OUTPUT_ROWS, POSITIONS, SEQUENCES, TOKENS
+from ggplug.models.step import OUTPUT_ROWS, PAGE_SIZE, POSITIONS, SEQUENCES, SLOT_TABLE, TOKENS
 from ggplug.scheduler import Program
+
+NOT_FINITE = (
+    "the model's logits are not finite: its weights are damaged, or its keys or values overflow "
+    "the cache's type (try -ctk f32 -ctv f32)"
+)
 
 
 @dataclass(frozen=True)
-class _Chunk:
+class Chunk:
     """Positions `start` to `stop` of a sequence. The last `outputs` of them give logits."""
 
     sequence: Sequence
@@ -45,20 +51,31 @@ class Runner:
         self.context = context
         self.devices = devices
         self.vocabulary = step.logits.width
-        self.pool = PagePool(step.page_table.width)
+        self.pool = Cache(step)
+        self.depth = len(devices) + 1
+        """How many micro-batches to have in flight: one on each device, and the next."""
         self._lock = threading.RLock()
         self._busy = self._closing = False
         self._close = weakref.finalize(self, owned.close)
         # At exit a daemon thread may still be inside a kernel, and the system frees it all anyway.
         self._close.atexit = False
 
-    def start(self, tokens: Iterable[int]) -> Sequence:
-        """A sequence that reuses what it can of the last. Append to its tokens, and release it."""
+    def start(self, tokens: Iterable[int], outputs: int = 1) -> Sequence:
+        """A sequence that reuses what it can of all but its last `outputs` tokens.
+
+        Append to its tokens, and release it.
+        """
+        sequence = Sequence(self.checked(tokens))
+        with self.turn():
+            self.pool.resume(sequence, max(len(sequence.tokens) - outputs, 0))
+        return sequence
+
+    def checked(self, tokens: Iterable[int]) -> list[int]:
         ids = list(tokens)
         for token in ids:
-            require_integer("a token id", token, 0, self.vocabulary - 1)
-        with self._turn():
-            return self.pool.start(ids)
+            if type(token) is not int or not 0 <= token < self.vocabulary:
+                require_integer("a token id", token, 0, self.vocabulary - 1)
+        return list(map(int, ids))
 
     def advance(
         self, outputs: Mapping[Sequence, int], wanted: Collection[Tensor]
@@ -66,29 +83,22 @@ class Runner:
         """Runs the uncached tokens of each sequence.
 
         Returns the `wanted` outputs of `step` for the last `outputs[sequence]` tokens of each
-        sequence, one sequence after another.
+        sequence, one sequence after another. When pages run out, other sequences lose theirs, and
+        are recomputed at their next step.
         """
-        for sequence, count in outputs.items():
-            require_integer("the number of outputs", count, 0, len(sequence.tokens))
-            if len(sequence.tokens) > self.context:
-                raise InputError(
-                    f"{len(sequence.tokens):,} tokens do not fit in a context of {self.context:,}"
-                )
+        self._require_room(outputs)
         total = {Extent.OUTPUTS: sum(outputs.values())}
         results = {it: np.empty(it.shape(total), it.numpy_dtype) for it in wanted}
         row = 0
-        with self._turn():
-            if not self._close.alive:
-                raise InputError("the model is closed")
-            self.pool.reserve(outputs)
-            for sequence, count in outputs.items():
-                sequence.cached = min(sequence.cached, len(sequence.tokens) - count)
-            for batch in self._micro_batches(outputs):
-                arrays = self._run(batch, wanted)
-                count = sum(chunk.outputs for chunk in batch)
+        with self.turn():
+            for ticket in _ahead(self._tickets(outputs, wanted), self.depth):
+                arrays = ticket.result()
+                sums = arrays[self.step.log_sum_exp]
+                if not np.isfinite(sums).all():
+                    raise NumericError(NOT_FINITE)
                 for tensor in wanted:
-                    results[tensor][row : row + count] = arrays[tensor]
-                row += count
+                    results[tensor][row : row + len(sums)] = arrays[tensor]
+                row += len(sums)
         return results
 
     def close(self) -> None:
@@ -104,65 +114,110 @@ class Runner:
         self.close()
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """A signal handler can call in on the thread whose turn it is. Its `close` has to wait."""
+    def turn(self) -> Iterator[None]:
+        """The right to use `pool` and `queue`.
+
+        A signal handler can call in on the thread whose turn it is. Its `close` has to wait.
+        """
         with self._lock:
             if self._busy:
                 raise InputError("the model was called from inside one of its own steps")
+            if not self._close.alive:
+                raise InputError("the model is closed")
             try:
                 self._busy = True
                 yield
+            except BaseException:
+                self.pool.clear()  # No one knows how far the step got.
+                raise
             finally:
                 self._busy = False
                 if self._closing:
                     self._close()
 
-    def _micro_batches(self, outputs: Mapping[Sequence, int]) -> Iterator[list[_Chunk]]:
+    def micro_batch(self, outputs: Mapping[Sequence, int], most_tokens: int) -> list[Chunk]:
+        """The next step's share of the uncached tokens. Outputs come in the sequences' order."""
         limits = self.program.plan.limits
-        batch: list[_Chunk] = []
-        room = dict(limits)
+        tokens, rows = min(limits[Extent.TOKENS], most_tokens), limits[Extent.OUTPUTS]
+        batch: list[Chunk] = []
         for sequence, count in outputs.items():
             start, end = sequence.cached, len(sequence.tokens)
-            while start < end:
-                first_output = max(start, end - count)
-                stop = min(end, start + room[Extent.TOKENS], first_output + room[Extent.OUTPUTS])
-                if stop == start or len(batch) == limits[Extent.SEQUENCES]:
-                    yield batch
-                    batch, room = [], dict(limits)
-                    continue
-                batch.append(_Chunk(sequence, start, stop, max(stop - first_output, 0)))
-                room[Extent.TOKENS] -= stop - start
-                room[Extent.OUTPUTS] -= batch[-1].outputs
-                start = stop
-        if batch:
-            yield batch
+            if start == end:
+                continue
+            first_output = max(start, end - count)
+            stop = min(self.pool.next_stop(sequence), start + tokens, first_output + rows)
+            if stop > start:
+                batch.append(Chunk(sequence, start, stop, max(stop - first_output, 0)))
+                tokens, rows = tokens - (stop - start), rows - batch[-1].outputs
+            if stop < end or len(batch) == limits[Extent.SEQUENCES]:
+                break
+        return batch
 
-    def _run(self, batch: list[_Chunk], wanted: Collection[Tensor]) -> Mapping[Tensor, Array]:
+    def queue(
+        self, batch: list[Chunk], wanted: Collection[Tensor], spared: Collection[Sequence]
+    ) -> Ticket:
+        """Starts a step. Its sequences are among `spared`, which fit in the cache together."""
         step = self.step
-        columns: dict[Tensor, list[int]] = {
-            TOKENS: [],
-            POSITIONS: [],
-            SEQUENCES: [],
-            OUTPUT_ROWS: [],
-        }
-        page_table = np.zeros((len(batch), step.page_table.width), np.int32)
+        slots = [self.pool.extend(it.sequence, it.stop, spared) for it in batch]
+        tokens: list[int] = []
+        positions: list[int] = []
+        owners: list[int] = []
+        rows: list[int] = []
+        inputs = {it.table: np.zeros((len(batch), it.table.width), np.int32) for it in step.pools}
         for index, chunk in enumerate(batch):
-            columns[TOKENS] += chunk.sequence.tokens[chunk.start : chunk.stop]
-            columns[POSITIONS] += range(chunk.start, chunk.stop)
-            columns[SEQUENCES] += [index] * (chunk.stop - chunk.start)
-            columns[OUTPUT_ROWS] += range(
-                len(columns[TOKENS]) - chunk.outputs, len(columns[TOKENS])
-            )
-            page_table[index, : len(chunk.sequence.pages)] = chunk.sequence.pages
-        inputs = {tensor: np.array(column, np.int32) for tensor, column in columns.items()}
-        inputs[step.page_table] = page_table
+            tokens += chunk.sequence.tokens[chunk.start : chunk.stop]
+            positions += range(chunk.start, chunk.stop)
+            owners += [index] * (chunk.stop - chunk.start)
+            rows += range(len(tokens) - chunk.outputs, len(tokens))
+            for table, run in zip(inputs.values(), chunk.sequence.runs, strict=True):
+                table[index, run.first : run.end] = run.pages
+        columns = {TOKENS: tokens, POSITIONS: positions, SEQUENCES: owners, OUTPUT_ROWS: rows}
+        inputs |= {tensor: np.array(column, np.int32) for tensor, column in columns.items()}
+        if step.slots:
+            sources = (it.sequence.slot for it in batch)
+            pairs = [(to if it is None else it, to) for it, to in zip(sources, slots, strict=True)]
+            inputs[SLOT_TABLE] = np.array(pairs, np.int32)
 
-        arrays = self.program.run(inputs, {*wanted, step.log_sum_exp}).result()
-        if not np.isfinite(arrays[step.log_sum_exp]).all():
-            raise NumericError(
-                "the model's logits are not finite: its weights are damaged, or its keys or "
-                "values overflow the cache's type (try -ctk f32 -ctv f32)"
+        ticket = self.program.run(inputs, {*wanted, step.log_sum_exp})
+        for chunk, slot in zip(batch, slots, strict=True):
+            self.pool.commit(chunk.sequence, chunk.stop, slot)
+        return ticket
+
+    def _require_room(self, outputs: Mapping[Sequence, int]) -> None:
+        needed, pages = 0, self.step.pools[0].pages
+        for sequence, count in outputs.items():
+            require_integer("the number of outputs", count, 0, len(sequence.tokens))
+            if len(sequence.tokens) > self.context:
+                raise InputError(
+                    f"{len(sequence.tokens):,} tokens do not fit in a context of {self.context:,}"
+                )
+            needed += pages_for(len(sequence.tokens))
+        if needed > pages:
+            raise InputError(
+                f"the sequences need {needed * PAGE_SIZE:,} positions together, and the context "
+                f"holds {pages * PAGE_SIZE:,}; raise it (-c)"
             )
-        for chunk in batch:
-            chunk.sequence.cached = chunk.stop
-        return arrays
+
+    def _tickets(
+        self, outputs: Mapping[Sequence, int], wanted: Collection[Tensor]
+    ) -> Iterator[Ticket]:
+        step, items = self.step, list(outputs.items())
+        size = step.sequences if step.slots or step.pools[1:] else max(len(items), 1)
+        for first in range(0, len(items), size):
+            group = dict(items[first : first + size])
+            for sequence, count in group.items():
+                limit = min(sequence.cached, len(sequence.tokens) - count)
+                if limit < sequence.written:
+                    self.pool.resume(sequence, limit)
+            while batch := self.micro_batch(group, self.context):
+                yield self.queue(batch, wanted, group)
+
+
+def _ahead(tickets: Iterable[Ticket], depth: int) -> Iterator[Ticket]:
+    """The same tickets, with `depth` of them queued before the first is given."""
+    queued: deque[Ticket] = deque()
+    for ticket in tickets:
+        queued.append(ticket)
+        if len(queued) == depth:
+            yield queued.popleft()
+    yield from queued

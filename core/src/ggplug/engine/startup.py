@@ -96,8 +96,9 @@ def _fit(
     types = DType.parse(settings.cache_type_k), DType.parse(settings.cache_type_v)
 
     def attempt(context: int) -> _Attempt:
-        step = build_step(model, CacheSettings(pages_for(context), *types))
         tokens = min(settings.micro_batch, context)
+        cache = CacheSettings(pages_for(context), *types, settings.sequences, tokens)
+        step = build_step(model, cache)
         rows = min(tokens, MAX_OUTPUT_ROWS)
         limits = {Extent.TOKENS: tokens, Extent.OUTPUTS: rows, Extent.SEQUENCES: rows}
         plan = make_plan(step.graph, devices, limits)

@@ -47,12 +47,14 @@ class Pool:
 class StepGraph:
     """A model's graph, with the tensors that the engine writes and reads.
 
-    The first of `pools` keeps every position. `slots` is 0 without recurrent state.
+    The first of `pools` keeps every position. `slots` is 0 without recurrent state. The other
+    pools and the slots have room for `sequences` at once.
     """
 
     graph: Graph
     pools: tuple[Pool, ...]
     slots: int
+    sequences: int
     logits: Tensor
     top_logits: Tensor
     top_ids: Tensor
@@ -76,8 +78,8 @@ class Step(Builder):
         it = self.settings
         pages, name = it.pages, "page_table"
         if reach is not None:
-            # A run of positions may start and end in the middle of a page.
-            each = -(-reach // PAGE_SIZE) + 2
+            # A sequence's window, which may start and end inside a page, and its checkpoint's.
+            each = 2 * -(-reach // PAGE_SIZE) + 2
             pages, name = it.sequences * each + -(-it.micro_batch // PAGE_SIZE), f"{name}.{reach}"
             if pages >= it.pages:
                 return self._pools[None]
@@ -92,4 +94,5 @@ class Step(Builder):
     def with_reductions(self, logits: Tensor) -> StepGraph:
         top_logits, top_ids = self.add(ops.TopK(logits, min(CANDIDATES, logits.width)))
         outputs = (logits, top_logits, top_ids, self(ops.LogSumExp(logits)))
-        return StepGraph(self.finish(*outputs), tuple(self._pools.values()), self._slots, *outputs)
+        state = tuple(self._pools.values()), self._slots, self.settings.sequences
+        return StepGraph(self.finish(*outputs), *state, *outputs)
