@@ -11,7 +11,9 @@ from ggplug.graph import DType, FileRange, Weight
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_TYPES = {"F32": DType.F32, "F16": DType.F16, "BF16": DType.BF16}
+# GGUF has no unsigned type. MXFP4 checkpoints keep their blocks in this one.
+BYTES = DType.I8
+_TYPES = {"F32": DType.F32, "F16": DType.F16, "BF16": DType.BF16, "U8": BYTES}
 
 
 def read_json(path: Path) -> dict[str, Any]:

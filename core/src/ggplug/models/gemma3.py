@@ -7,7 +7,6 @@ from ggplug.models.layer import layers
 from ggplug.models.rope import local_rotary, rotary
 from ggplug.models.step import Step
 
-# The 27B model scales its scores by its width over its heads. Files tell it only by its depth.
 LAYERS_OF_27B = 62
 
 
@@ -17,10 +16,16 @@ def gemma3(model: Checkpoint, g: Step) -> Tensor:
     x = g(ops.Scale(embed(model, g), model.width**0.5))
     for layer in layers(model, g):
         reach = local if window and layer.slides(period=6) else full
-        is_27b = model.layers == LAYERS_OF_27B
-        scale = (model.width / layer.head_counts()[0] if is_27b else model.key_size) ** -0.5
+        scale = (
+            score_divisor(model.layers, model.width, layer.head_counts()[0], model.key_size) ** -0.5
+        )
         x, heads = layer.wanted(x, attention(layer, x, *reach, normalized_heads=True, scale=scale))
         x = g(ops.Add(x, layer.norm(layer.project(heads, "attn_output"), "post_attention_norm")))
         y = layer.project(glu(layer, x, activation=Activation.GELU), "ffn_down")
         x = g(ops.Add(x, layer.norm(y, "post_ffw_norm")))
     return unembed(model, g, x, cap=model.number("final_logit_softcapping", 0.0))
+
+
+def score_divisor(depth: int, width: int, heads: int, head_size: int) -> float:
+    """Scores are divided by its root. The 27B model differs, and files tell it only by depth."""
+    return width / heads if depth == LAYERS_OF_27B else head_size

@@ -1,75 +1,46 @@
 """What a `transformers` config.json means in GGUF. A setting that would be lost is refused."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ggplug.errors import InputError, ModelError
-from ggplug.formats.layout import Shape
 from ggplug.formats.safetensors_reader import read_json
+from ggplug.formats.shape import DeltaNet, Experts, Gemma4, Shape
+from ggplug.graph import Array
+from ggplug.models.gemma3 import score_divisor
+from ggplug.tools.convert_families import (
+    DEFAULTS,
+    FAMILIES,
+    FIXED,
+    Config,
+    Family,
+    count,
+    number,
+    section,
+)
+from ggplug.tools.convert_rope import local_base, rope_parameters, rope_scaling, rotated_values
 
-Config = Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class _Family:
-    architecture: str
-    # GGUF's llama rotates neighbouring values, where transformers pairs a head's two halves.
-    interleaves_heads: bool = False
-    has_window: bool = False
-    # What transformers takes for a key that config.json leaves out, beyond `_DEFAULTS`.
-    defaults: Config = field(default_factory=dict)
-
-
-_FAMILIES = {
-    "LlamaForCausalLM": _Family(
-        "llama", interleaves_heads=True, defaults={"max_position_embeddings": 2048}
-    ),
-    "MistralForCausalLM": _Family(
-        "llama",
-        interleaves_heads=True,
-        has_window=True,
-        defaults={"max_position_embeddings": 131_072},
-    ),
-    "Qwen2ForCausalLM": _Family("qwen2"),
-    "Qwen3ForCausalLM": _Family("qwen3", defaults={"head_dim": 128}),
-}
-_DEFAULTS = {
-    "max_position_embeddings": 32_768,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 10_000.0,
-    "sliding_window": 4096,
-}
-# A key -> the values, besides null, at which it changes nothing.
-_NEUTRAL: Mapping[str, tuple[Any, ...]] = {
-    "attention_bias": (False,),
-    "dual_chunk_attention_config": (),
-    "hidden_act": ("silu", "swish"),
-    "is_causal": (True,),
-    "mlp_bias": (False,),
-    "partial_rotary_factor": (1,),
-    "quantization": (),
-    "quantization_config": (),
-    "rope_interleaved": (False,),
-}
+_FULL = "full_attention"
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to convert one model. `settings` are further metadata keys, less the architecture."""
+    """How to convert one model.
+
+    `settings` are further metadata keys, less the architecture. `factors` are tensors, less
+    `.weight`, that the checkpoint does not hold.
+    """
 
     shape: Shape
-    interleaves_heads: bool
     settings: Mapping[str, Any]
-    rope_factors: NDArray[np.float32] | None
+    factors: Mapping[str, Array]
 
 
 def read_recipe(path: Path) -> Recipe:
-    """Reads the config.json at `path`."""
+    """Reads the config.json at `path`. A multimodal model gives its text model."""
     config = read_json(path)
     try:
         return _recipe(config)
@@ -77,101 +48,141 @@ def read_recipe(path: Path) -> Recipe:
         raise ModelError(f"{path}: {error}") from None
 
 
-def _recipe(config: Config) -> Recipe:
-    names = config.get("architectures")
-    family = next((family for name, family in _FAMILIES.items() if names == [name]), None)
-    if family is None:
-        raise ModelError(f"unknown architectures {names!r}; the known are {', '.join(_FAMILIES)}")
-    config = {**_DEFAULTS, **family.defaults, **config}
-    rope = _rope_parameters(config)
-    _refuse_unsupported({**config, **rope})
-    shape = _shape(family, config, rope)
-    settings = _window_settings(family, config, shape)
-
-    rope_factors = None
-    match rope.get("rope_type") or rope.get("type") or "default":
-        case "default":
-            pass
-        case "linear":
-            settings["rope.scaling.type"] = "linear"
-            settings["rope.scaling.factor"] = _number(rope, "factor")
-        case "llama3" if family.architecture == "llama":
-            rope_factors = _llama3_factors(rope, shape)
-        case other:
-            raise ModelError(f"the RoPE scaling {other!r} is not supported for this architecture")
-    return Recipe(shape, family.interleaves_heads, settings, rope_factors)
-
-
-def _rope_parameters(config: Config) -> Config:
-    """transformers 5's `rope_parameters`, or the same from `rope_theta` and `rope_scaling`."""
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
-        raise ModelError(f"the RoPE parameters {given!r} are not supported")
-    return {"rope_theta": config["rope_theta"], **given}
-
-
-def _refuse_unsupported(config: Config) -> None:
-    for key, neutral in _NEUTRAL.items():
-        if config.get(key) is not None and config[key] not in neutral:
+def _recipe(whole: Config) -> Recipe:
+    family, text = _family(whole.get("architectures")), section(whole, "text_config")
+    config = {**DEFAULTS, **family.defaults, **whole, **text}
+    if whole.get("tie_word_embeddings"):
+        config["tie_word_embeddings"] = True
+    if section(config, "quantization_config").get("quant_method") == "mxfp4":
+        del config["quantization_config"]  # Such experts are copied as they are.
+    for key, values in {**FIXED, **family.fixed}.items():
+        if config.get(key) is not None and config[key] not in values:
             raise ModelError(f"{key} = {config[key]!r:.60} is not supported")
 
+    rope = rope_parameters(config)
+    shape = _shape(family, config, rope)
+    _check_layers(shape, config)
+    scaling, factors = rope_scaling(rope, shape)
+    settings = {f"rope.scaling.{key}": value for key, value in scaling.items()}
+    if shape.architecture.startswith("gemma"):
+        cap = "final_logit_softcapping"
+        settings[cap] = number(config, cap) if config.get(cap) else 0.0
+        settings["rope.freq_base_swa"] = local_base(config)
+    if shape.architecture == "gemma3":
+        divisor = score_divisor(shape.layers, shape.width, shape.heads, shape.head_size)
+        if number(config, "query_pre_attn_scalar") != divisor:
+            raise ModelError(f"a query_pre_attn_scalar other than {divisor} is not supported")
+    return Recipe(shape, settings, factors)
 
-def _shape(family: _Family, config: Config, rope: Config) -> Shape:
-    width, heads = _count(config, "hidden_size"), _count(config, "num_attention_heads")
+
+def _family(names: object) -> Family:
+    name = re.fullmatch(r"\['(\w+)For(CausalLM|ConditionalGeneration)'\]", repr(names))
+    if not (name and name[1] in FAMILIES):
+        known = ", ".join(f"{it}ForCausalLM" for it in FAMILIES)
+        raise ModelError(f"unknown architectures {names!r}; the known are {known}")
+    return FAMILIES[name[1]]
+
+
+def _shape(family: Family, config: Config, rope: Config) -> Shape:
+    architecture = family.architecture
+    width, heads = count(config, "hidden_size"), count(config, "num_attention_heads")
+    head_size = count(config, "head_dim", width // heads)
+    rotated = rotated_values(rope, head_size)
+    if rotated is not None and not architecture.startswith(("qwen35", "phi3")):
+        raise ModelError(f"a partial_rotary_factor is not supported in {architecture}")
+    hidden = (
+        "shared_expert_intermediate_size" if architecture == "qwen35moe" else "intermediate_size"
+    )
+    windowed = family.has_window and config["sliding_window"] is not None
     return Shape(
-        family.architecture,
-        layers=_count(config, "num_hidden_layers"),
+        architecture,
+        layers=count(config, "num_hidden_layers"),
         width=width,
-        feed_forward=_count(config, "intermediate_size"),
+        feed_forward=count(config, hidden),
         heads=heads,
-        kv_heads=_count(config, "num_key_value_heads", heads),
-        head_size=_count(config, "head_dim", width // heads),
-        vocabulary=_count(config, "vocab_size"),
+        kv_heads=count(config, "num_key_value_heads", heads),
+        head_size=head_size,
+        vocabulary=count(config, "vocab_size"),
         tied_output=bool(config.get("tie_word_embeddings")),
-        context=_count(config, "max_position_embeddings"),
-        rope_base=_number(rope, "rope_theta"),
-        norm_epsilon=_number(config, "rms_norm_eps"),
+        context=count(config, "max_position_embeddings"),
+        rope_base=number(rope, "rope_theta"),
+        norm_epsilon=number(config, "rms_norm_eps"),
+        rotated=rotated,
+        window=count(config, "sliding_window") if windowed else None,
+        period=_period(family, config),
+        experts=_experts(architecture, config),
+        delta_net=_delta_net(config) if architecture.startswith("qwen35") else None,
+        gemma4=_gemma4(config) if architecture == "gemma4" else None,
     )
 
 
-def _window_settings(family: _Family, config: Config, shape: Shape) -> dict[str, Any]:
-    """Mistral's one window for all layers is kept. A window in only some layers is refused."""
-    windowed = config.get("sliding_window") is not None
-    if family.has_window and windowed:
-        plain_layers = ["sliding_attention"] * shape.layers
-        settings = {"attention.sliding_window": _count(config, "sliding_window")}
-    else:
-        plain_layers, settings = ["full_attention"] * shape.layers, {}
-    if config.get("layer_types") not in (None, plain_layers):
-        raise ModelError(f"layer_types other than {plain_layers[0]} throughout are not supported")
+def _period(family: Family, config: Config) -> int | None:
+    """The distance between the layers that attend to all positions, where some do not."""
+    for key in family.defaults.keys() & {"sliding_window_pattern", "full_attention_interval"}:
+        if isinstance(types := config.get("layer_types"), list):
+            return [*types, _FULL].index(_FULL) + 1
+        return count(config, key)
+    return None
+
+
+def _check_layers(shape: Shape, config: Config) -> None:
+    other = "linear_attention" if shape.delta_net else "sliding_attention"
+    types = [_FULL if shape.is_full(layer) else other for layer in range(shape.layers)]
+    if config.get("layer_types") not in (None, types):
+        raise ModelError(f"these layer_types are not supported; {shape.architecture} has {types}")
     # Qwen's window starts at the layer `max_window_layers`, which is often past the last.
     first_windowed = config.get("max_window_layers")
-    unused = type(first_windowed) is int and first_windowed >= shape.layers
-    if config.get("use_sliding_window") and windowed and not family.has_window and not unused:
+    unused = type(first_windowed) is int and first_windowed >= shape.layers and not shape.experts
+    if (
+        config.get("use_sliding_window")
+        and config["sliding_window"]
+        and not (shape.window or unused)
+    ):
         raise ModelError("use_sliding_window = True is not supported")
-    return settings
 
 
-def _llama3_factors(rope: Config, shape: Shape) -> NDArray[np.float32]:
-    """The divisor of each frequency: 1 for the fast ones, `factor` for the slow, a ramp between."""
-    low, high = _number(rope, "low_freq_factor"), _number(rope, "high_freq_factor")
-    if low > high:
-        raise ModelError(f"low_freq_factor ({low}) is above high_freq_factor ({high})")
-    frequencies = shape.rope_base ** -(np.arange(0, shape.head_size, 2) / shape.head_size)
-    turns = frequencies * _count(rope, "original_max_position_embeddings") / (2 * np.pi)
-    kept = np.interp(turns, (low, high), (0.0, 1.0))
-    return np.asarray(1 / ((1 - kept) / _number(rope, "factor") + kept), np.float32)
+def _experts(architecture: str, config: Config) -> Experts | None:
+    if not (architecture.endswith(("moe", "oss")) or config.get("enable_moe_block")):
+        return None
+    size = "intermediate_size" if architecture == "gpt-oss" else "moe_intermediate_size"
+    return Experts(
+        count(config, "num_experts", config.get("num_local_experts")),
+        count(config, "num_experts_per_tok", config.get("top_k_experts")),
+        count(config, size, config.get("expert_intermediate_size")),
+    )
 
 
-def _count(config: Config, key: str, default: int | None = None) -> int:
-    value = default if config.get(key) is None else config[key]
-    if type(value) is not int or not 0 < value < 2**31:
-        raise ModelError(f"{key} must be a positive 32-bit integer, not {value!r:.60}")
-    return value
+def _delta_net(config: Config) -> DeltaNet:
+    size = count(config, "linear_key_head_dim")
+    if count(config, "linear_value_head_dim") != size:
+        raise ModelError("linear_value_head_dim must equal linear_key_head_dim")
+    heads = count(config, "linear_num_key_heads"), count(config, "linear_num_value_heads")
+    return DeltaNet(*heads, size, count(config, "linear_conv_kernel_dim"))
 
 
-def _number(config: Config, key: str) -> float:
-    value = config.get(key)
-    if not isinstance(value, int | float) or not 0 < value < 1e38:
-        raise ModelError(f"{key} must be a positive number, not {value!r:.60}")
-    return float(value)
+def _gemma4(config: Config) -> Gemma4:
+    keys_as_values = bool(config.get("attention_k_eq_v"))
+    full = {
+        "head_dim": config["global_head_dim"],
+        "num_key_value_heads": config.get("num_global_key_value_heads") if keys_as_values else None,
+    }
+    if "per_layer_config" in config:  # The newer form: an entry for each layer without a window.
+        entries = section(config, "per_layer_config")
+        full = dict(section(entries, max(entries, default="")))
+        if any(it != full for it in entries.values()) or full.keys() - {
+            "head_dim",
+            "num_key_value_heads",
+        }:
+            raise ModelError(f"per_layer_config = {entries!r:.60} is not supported")
+
+    def optional(key: str) -> int | None:
+        return count(config, key) if config.get(key) else None
+
+    return Gemma4(
+        kv_heads=count(full, "num_key_value_heads", config["num_key_value_heads"]),
+        head_size=count(full, "head_dim", config["head_dim"]),
+        keys_as_values=keys_as_values,
+        shared_layers=optional("num_kv_shared_layers"),
+        double_wide=bool(config.get("use_double_wide_mlp")),
+        embedding=optional("hidden_size_per_layer_input"),
+    )
