@@ -58,7 +58,7 @@ def convert(
     if any((folder / file).exists() for file in VOCABULARY_FILES):
         from ggplug.text.export import vocabulary_metadata
 
-        metadata |= vocabulary_metadata(folder)
+        metadata |= vocabulary_metadata(folder, shape.vocabulary)
     inputs = (path for path in folder.iterdir() if path.suffix != ".gguf")
     write_gguf(out, metadata, [*weights.values()], inputs=inputs, progress=progress)
 
