@@ -10,10 +10,12 @@ import pytest
 from ggplug.engine.startup import CACHE_TYPES
 from ggplug.errors import InputError
 from ggplug.formats.random_blocks import RANDOM_TYPES
-from ggplug.graph import DType, Fused, KVCache, Primitive, Weight, ops
+from ggplug.graph import Activation, DType, Fused, KVCache, Primitive, Weight, ops
+from ggplug.graph._rounding import rounded
 from ggplug.models import ARCHITECTURES
 from ggplug_conformance.cases import all_cases, contracts, models, op_cases, select
 from ggplug_conformance.draw import Draw
+from ggplug_conformance.ties import doubt, settled
 from support.broken_devices import OneRopeStyle
 from support.sound_devices import session_on
 
@@ -47,17 +49,39 @@ def test_quick_tier_sets_and_omits_every_argument(quick, op):
             assert {it == field.default for it in values} == {True, False}, field.name
         if field.type is bool:
             assert set(values) == {True, False}, field.name
+        if field.type is Activation and op is ops.Glu:
+            assert set(values) == set(Activation)
 
 
 @pytest.mark.parametrize("op", OPS)
 def test_quick_tier_has_every_type_and_an_empty_run(quick, op):
     tried = [it for it, _ in quick[op]]
     matrices = {w.dtype for it in tried for w in it.operands(Weight) if len(w.shape) > 1}
-    caches = {(c.key_type, c.value_type) for it in tried for c in it.operands(KVCache)}
+    caches = [cache for it in tried for cache in it.operands(KVCache)]
     assert matrices in (set(), set(RANDOM_TYPES))
-    assert caches in (set(), set(product(map(DType.parse, CACHE_TYPES), repeat=2)))
+    for types in ({it.key_type for it in caches}, {it.value_type for it in caches}):
+        assert types in (set(), set(map(DType.parse, CACHE_TYPES)))
     runs = [run for _, it in quick[op] for run in it.checked if run.graph == it.subject]
     assert any(not len(array) for run in runs for array in run.inputs.values())
+
+
+def test_full_tier_has_every_pair_of_cache_types():
+    ids = "\n".join(select("full"))
+    for pair in map("+".join, product(CACHE_TYPES, repeat=2)):
+        due = [f"attention/{pair}/size={size}," for size in (64, 80, 96, 100, 128, 256, 512)]
+        due += [f"{op}/{pair}/" for op in ("kv_write", "rope_kv_write", "copy_pages")]
+        assert [it for it in due if f"\n{it}" not in ids] == []
+
+
+@pytest.mark.parametrize("dtype", [DType.Q8_0, DType.Q4_0, DType.Q5_K])
+def test_settled_values_are_off_the_ties_but_still_need_rounding(dtype):
+    rng = np.random.default_rng(0)
+    drawn = rng.standard_normal((200, 2, 100), np.float32)
+    x = settled(dtype, drawn, rng)
+    assert doubt(dtype, drawn, 2.0**-15).max() > 0.01
+    assert doubt(dtype, x, 2.0**-15).max() < 0.001
+    errors = [np.std(rounded(dtype, it) - it) for it in (x, drawn)]
+    assert errors[0] == pytest.approx(errors[1], rel=0.05)
 
 
 def test_quick_tier_has_every_architecture():

@@ -115,6 +115,28 @@ def test_attention_counts_each_cached_position_once():
     assert nbytes == 70 * 2 * 64 * 2 + 70 * 2 * 3 * 64 * 4 + 70 * 2 * 4 + 4 * 4
 
 
+def work_of(pattern):
+    (id,) = select("quick", [pattern])
+    return work(all_cases()[id].build(Draw(np.random.default_rng(0))).runs[-1])
+
+
+def test_experts_count_only_the_matrices_that_are_chosen():
+    nbytes, flops = work_of("expert_matmul/*routing=same")
+    assert flops == 2 * 300 * 2 * 19 * 64
+    assert nbytes == 2 * 19 * 2 * 34 + 300 * 2 * 4 * (64 + 19 + 1)
+
+
+def test_a_recurrence_reads_and_writes_its_slot():
+    nbytes, flops = work_of("gated_delta/*size=128,t=")
+    assert flops == 2 * 3 * 4 * 128 * 128
+    assert nbytes == 4 * (2 * 4 * 128 * 128 + 12 * 128 + 4 * 4 + 4)
+
+
+def test_a_tokens_own_page_counts_in_f16():
+    nbytes, _ = work_of("attention/*recent=true,past=600")
+    assert nbytes == 576 * 8 * 18 + 25 * 256 * 2 + 4 * (2 * 6 * 64 + 2 + 2 * 20)
+
+
 def test_the_module_runs_without_the_heavy_libraries():
     absent = "rich jinja2 tokenizers huggingface_hub safetensors filelock platformdirs pytest"
     script = (

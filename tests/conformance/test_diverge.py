@@ -1,5 +1,7 @@
 """`ggplug diverge` names the first node that a device gets wrong."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,10 +9,11 @@ from ggplug.cli import main
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import DType, ops
 from ggplug.models import CacheSettings, build_step, open_checkpoint
-from ggplug.tools.synth import Shape, synth
+from ggplug.tools.synth import TINY_SHAPES, Shape, synth
 from ggplug_conformance.divergence import first_divergence, steps_of
 from support import unruly_plugin
-from support.sound_devices import Arena, Int8
+from support.broken_state_devices import DoesNotQuantize, KeepsStateInF16, TakesTheRunnerUp
+from support.sound_devices import Arena, Encoding, Int8
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +70,29 @@ def test_the_fault_is_located(model, device, phrases):
     found = verdict(model, device())
     assert found.diverged
     assert [it for it in phrases if it not in found.text] == [], found.text
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cache", "device", "phrase"),
+    [
+        ("qwen35moe", DType.F16, Int8, "no node diverges"),
+        ("qwen35", DType.F16, KeepsStateInF16, "causal_conv"),
+        ("qwen3moe", DType.F16, TakesTheRunnerUp, "route"),
+        ("gemma3", DType.Q4_K, Encoding, "no node diverges"),
+        ("llama", DType.Q8_0, DoesNotQuantize, "attention"),
+    ],
+)
+def test_experts_and_every_kind_of_state(tmp_path, architecture, cache, device, phrase):
+    narrow = {"width": 64, "feed_forward": 64, "vocabulary": 50}
+    synth(replace(TINY_SHAPES[architecture], **narrow), tmp_path / "model.gguf", "F32")
+    model = open_checkpoint(read_gguf(tmp_path / "model.gguf"))
+    step = build_step(model, CacheSettings(5, cache, cache, 1, 32))
+    # The longest goes round the ring of a coarse cache's twin.
+    tokens = np.arange(130 if cache is DType.Q4_K else 9) % 50
+    runs = steps_of(step, tokens, decode=1, micro_batch=32)
+    assert first_divergence(runs, {"test": device()}, np.random.default_rng(0)).text.startswith(
+        phrase
+    )
 
 
 def test_the_command(model, tmp_path, monkeypatch, capsys):

@@ -7,12 +7,14 @@ import pytest
 
 from ggplug.backend import OpDevice, Precision
 from ggplug.graph import DType, ops
+from ggplug.tools.synth import TINY_SHAPES
 from ggplug_conformance.cases import select
 from ggplug_conformance.draw import Draw, floats
 from ggplug_conformance.oracle import judge
 from ggplug_conformance.scenario import Run, Wrong, graph_of
+from support import broken_state_devices
 from support.broken_devices import BROKEN
-from support.sound_devices import SOUND, BrainFloat, Half, Int8, Queued, session_on
+from support.sound_devices import SOUND, BrainFloat, Encoding, Half, Int8, Queued, session_on
 
 
 @pytest.mark.parametrize(("device", "pattern", "outcome"), BROKEN)
@@ -40,6 +42,39 @@ def test_a_sound_device_passes(device):
 @pytest.mark.parametrize("device", [Half, BrainFloat])
 def test_attention_may_round_a_finer_cache_as_it_reads(device):
     assert failures(device, 0, select("full", ["attention/f32+f32/*values"])) == []
+
+
+def test_a_tie_in_an_encoder_may_go_either_way():
+    ids = select("quick", ["rope_kv_write/q8_0", "rope_kv_write/q4_k", "rope_kv_write/q5_0"])
+    assert [it for seed in range(3) for it in failures(Encoding, seed, ids)] == []
+
+
+def test_the_encoder_that_the_broken_devices_spoil_is_right():
+    class Unspoiled(Encoding):
+        def encoded(self, dtype, x):
+            return broken_state_devices.q8_0(x)
+
+    assert failures(Unspoiled, 0, select("quick", ["attention/q8_0+q8_0/size=64"])) == []
+
+
+def test_a_model_may_choose_other_experts_within_its_precision():
+    class Swapping(Int8):
+        """Swaps a token's second and third experts where their scores nearly tie."""
+
+        swapped = 0
+
+        def op_matmul(self, x, weight):
+            y = super().op_matmul(x, weight)
+            if len(weight) == TINY_SHAPES["qwen3moe"].experts.count:
+                for row in y:
+                    pair = np.argsort(row)[[-3, -2]]
+                    if np.ptp(row[pair]) < 0.03:
+                        row[pair] = row[pair[::-1]]
+                        Swapping.swapped += 1
+            return y
+
+    assert failures(Swapping, 0, ["model/qwen3moe/f32"]) == []
+    assert Swapping.swapped
 
 
 def test_a_device_that_queues_keeps_the_contracts():

@@ -378,7 +378,7 @@ class RaisesMemoryError(Arena):
 @caught_by("contract/supports", "crashed")
 class RaisesOnAnUnknownType(Arena):
     def supports(self, node):
-        assert all(it.dtype is not DType.MXFP4 for it in node.op.operands(Weight))
+        assert all(it.dtype is not DType.NVFP4 for it in node.op.operands(Weight))
         return super().supports(node)
 
 

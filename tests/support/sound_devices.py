@@ -18,7 +18,8 @@ from ggplug.backend import (
 )
 from ggplug.backend._reference import ReferenceDevice
 from ggplug.backend.discovery import Plugin
-from ggplug.graph import Fused, Tensor, Weight, ops
+from ggplug.graph import DType, Fused, Tensor, Weight, ops
+from ggplug.graph._rounding import rounded
 from ggplug_conformance.session import Request, Session
 
 
@@ -154,13 +155,30 @@ def quantized(x, block, steps=127):
     return np.round(x / np.where(scales == 0, 1, scales)), scales
 
 
-class Int8(Arena):
+PRODUCTS = (ops.Matmul, ops.ExpertMatmul)
+
+
+class Multiplying(Arena):
+    """Experts go through its own matmul."""
+
+    def op_expert_matmul(self, x, weight, ids, bias=None):
+        (tokens, k), (experts, outputs, inputs) = ids.shape, weight.shape
+        x = np.broadcast_to(x.reshape(tokens, x.shape[1] // inputs, inputs), (tokens, k, inputs))
+        y = np.empty((tokens, k, outputs), np.float32)
+        for expert in np.unique(ids):
+            y[ids == expert] = self.op_matmul(x[ids == expert], weight[expert])
+        if bias is not None:
+            y += bias.reshape(experts, outputs)[ids]
+        return y.reshape(tokens, k * outputs)
+
+
+class Int8(Multiplying):
     """Rounds activations in blocks of 32, and takes an offset out of the weights in float."""
 
     block, steps = 32, 127
 
     def supports(self, node):
-        multiplies = any(isinstance(it.op, ops.Matmul) for it in node.primitives())
+        multiplies = any(isinstance(it.op, PRODUCTS) for it in node.primitives())
         precision = Precision.INT8 if multiplies else Precision.F32
         return replace(super().supports(node), precision=precision)
 
@@ -178,14 +196,14 @@ class Int8By256(Int8):
         return (whole * scales.astype(np.float16)) @ weight.T
 
 
-class Half(Arena):
+class Half(Multiplying):
     """Rounds what enters a product, as tensor cores do."""
 
     precision = Precision.F16
 
     def supports(self, node):
         support = super().supports(node)
-        multiplies = any(isinstance(it.op, ops.Matmul | ops.Attention) for it in node.primitives())
+        multiplies = any(isinstance(it.op, (*PRODUCTS, ops.Attention)) for it in node.primitives())
         return support if multiplies else replace(support, precision=Precision.F32)
 
     def rounded(self, x):
@@ -194,10 +212,13 @@ class Half(Arena):
     def op_matmul(self, x, weight):
         return self.rounded(x) @ self.rounded(weight).T
 
-    def op_attention(self, cache, q, positions, sequences, page_table, scale, window=None):
+    def __init__(self):
+        super().__init__()
+        self.ops["attention"] = tuple(ops.Attention.__dataclass_fields__)
+
+    def op_attention(self, cache, q, **others):
         cache = replace(cache, keys=self.rounded(cache.keys), values=self.rounded(cache.values))
-        addresses = (positions, sequences, page_table)
-        return ops.Attention.reference(cache, self.rounded(q), *addresses, scale, window)
+        return ops.Attention.reference(cache, self.rounded(q), **others)
 
 
 class BrainFloat(Half):
@@ -216,7 +237,7 @@ class TensorFloat(Half):
         return (x.astype(np.float32).view(np.uint32) & 0xFFFFE000).view(np.float32)
 
 
-class Sequential(Arena):
+class Sequential(Multiplying):
     """Adds products one at a time in f32, the least accurate order that a kernel would use."""
 
     def op_matmul(self, x, weight):
@@ -226,4 +247,24 @@ class Sequential(Arena):
         return y
 
 
-SOUND = (Arena, Queued, Int8, Int8By256, Half, BrainFloat, TensorFloat, Sequential)
+class Encoding(Arena):
+    """Its encoders' inputs are off in their last bits, so ties go either way."""
+
+    def encoded(self, dtype, x):
+        size = np.sqrt(np.mean(x * x, axis=2, keepdims=True))
+        return rounded(
+            dtype, x + 2.0**-19 * size * np.random.default_rng(0).uniform(-1, 1, x.shape)
+        )
+
+    def op_kv_write(self, cache, k, v, positions, sequences, page_table):
+        def stored(dtype, x, held):
+            heads = x.reshape(len(x), *held.shape[2:])
+            is_plain = dtype in (DType.F32, DType.F16)
+            return x if is_plain else self.encoded(dtype, heads).reshape(x.shape)
+
+        k, v = stored(cache.key_type, k, cache.keys), stored(cache.value_type, v, cache.values)
+        plain = replace(cache, key_type=DType.F32, value_type=DType.F32)
+        ops.KVWrite.reference(plain, k, v, positions, sequences, page_table)
+
+
+SOUND = (Arena, Queued, Int8, Int8By256, Half, BrainFloat, TensorFloat, Sequential, Encoding)
