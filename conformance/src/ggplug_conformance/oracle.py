@@ -212,7 +212,7 @@ class _World:
             # A K-quant's value is a difference, whose terms are as large as its run's largest.
             terms = _block_peaks(kept, RUN) if dtype.block_size > RUN else kept
             ties = doubt(dtype, x, TIE_NUDGES * RELATIVE_NUDGE[writer])
-            return _nudge_size(terms, reader) + ties / 2  # type: ignore[no-any-return]
+            return _nudge_size(terms, reader) + ties / 2
 
         return self._nudged(kept, size)
 

@@ -162,14 +162,15 @@ def copy_pages(draw: Draw, types: Types, size: int, value_size: int = 0) -> Scen
 
 
 def cases() -> Iterator[OpCase]:
-    for types in product(CACHE_TYPES, CACHE_TYPES):
+    yield from _argument_cases()
+    # Contracts borrow an op's last quick case, and floats are the quickest to judge.
+    for types in product(reversed(CACHE_TYPES), repeat=2):
         yield from _pair_cases(types)
         if set(types) <= set(PLAIN_TYPES):
             yield from _rope_cases(types)
         if set(types) <= set(PLAIN_TYPES) or types[0] is types[1]:
             yield from _attention_cases(types)
             yield from _write_cases(types)
-    yield from _argument_cases()
 
 
 def _rotations(types: Types, size: int) -> dict[str, object]:

@@ -99,8 +99,8 @@ def cases() -> Iterator[OpCase]:
         yield case(experts == 128, route, F32, experts=experts, top=top, scales=True)
     for values in ("ties", "equal", "rising", "large"):
         yield case(values in ("ties", "large"), route, F32, experts=256, top=8, values=values)
-    for width, top in ((1, 1), (17, 10), (211, 3), (2048, 8), (2880, 4)):
-        yield case(width in (211, 2048), weighted_sum, F32, width=width, top=top)
+    for width, top in ((1, 1), (17, 10), (512, 8), (211, 3), (2048, 8), (2880, 4)):
+        yield case(width in (211, 512), weighted_sum, F32, width=width, top=top)
     for dtype in WEIGHT_TYPES:
         yield from _type_cases(dtype)
     yield from _argument_cases()
@@ -123,13 +123,6 @@ def _type_cases(dtype: DType) -> Iterator[OpCase]:
 
 
 def _argument_cases() -> Iterator[OpCase]:
-    small = {"n": 37, "k": odd_width(Q8_0), "t": (1, 29)}
-    yield case(True, expert_matmul, Q8_0, **small, inputs="one", bias=True)
-    yield case(False, expert_matmul, Q8_0, **small, bias=True)
-    yield case(False, expert_matmul, Q8_0, **small, experts=1, top=1)
-    yield case(False, expert_matmul, Q8_0, **small, experts=3, top=3)
-    for values in ("even", "outliers", "zeros", "large", "tiny"):
-        yield case(values == "even", expert_matmul, Q8_0, **small, values=values)
     yield case(True, expert_matmul, Q8_0, n=19, k=64, t=(300,), routing="same")
     yield case(False, expert_matmul, Q8_0, n=19, k=64, t=(1, 3), spare=509)
     for experts in (128, 256):
@@ -139,7 +132,16 @@ def _argument_cases() -> Iterator[OpCase]:
             yield case(quick and experts == 256, expert_matmul, Q8_0, **many, t=(1, 4, 70))
             yield case(quick and experts == 128, expert_glu, Q8_0, **many, t=(1, 4, 70))
             yield case(False, expert_matmul, Q8_0, **many, t=(513,))
+    for up in (Q8_0, DType.F16):
+        yield case(up is Q8_0, expert_glu, DType.Q4_K, n=21, k=256, t=(1, 29), up=up)
 
+    small = {"n": 37, "k": odd_width(Q8_0), "t": (1, 29)}
+    yield case(True, expert_matmul, Q8_0, **small, inputs="one", bias=True)
+    yield case(False, expert_matmul, Q8_0, **small, bias=True)
+    yield case(False, expert_matmul, Q8_0, **small, experts=1, top=1)
+    yield case(False, expert_matmul, Q8_0, **small, experts=3, top=3)
+    for values in ("even", "outliers", "zeros", "large", "tiny"):
+        yield case(values == "even", expert_matmul, Q8_0, **small, values=values)
     clamped = {"activation": Activation.CLAMPED_SILU, "values": "wide"}
     yield case(True, expert_glu, DType.MXFP4, **small, **clamped, biases=(1, 1))
     yield case(True, expert_glu, Q8_0, **small, activation=Activation.GELU, inputs="each")
@@ -147,5 +149,3 @@ def _argument_cases() -> Iterator[OpCase]:
     yield case(False, expert_glu, Q8_0, **small, activation=Activation.SIGMOID)
     for biases in ((1, 0), (0, 1)):
         yield case(False, expert_glu, Q8_0, **small, biases=biases)
-    for up in (Q8_0, DType.F16):
-        yield case(up is Q8_0, expert_glu, DType.Q4_K, n=21, k=256, t=(1, 29), up=up)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -89,10 +88,8 @@ def _case(
     id += f",cache={cache[0].name}+{cache[1].name}" if cache else ""
     # With F32 throughout, the tolerance is at its tightest.
     plain = DType.F32 if weights == "F32" else DType.F16
-    arguments = {"cache": cache or (plain, plain), "extra": MISTRAL_LIKE if window else {}}
-    return Case(
-        id.lower(), quick, partial(model, architecture=architecture, weights=weights, **arguments)
-    )
+    types, extra = cache or (plain, plain), MISTRAL_LIKE if window else {}
+    return Case(id.lower(), quick, lambda trial: model(trial, architecture, weights, types, extra))
 
 
 def cases() -> Iterator[Case]:

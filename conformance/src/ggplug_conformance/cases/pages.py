@@ -42,7 +42,7 @@ class PageTable:
 
 
 def pages_held(lengths: Sequence[int]) -> Array:
-    return -(-np.array(lengths) // PAGE_SIZE)
+    return np.array([-(-it // PAGE_SIZE) for it in lengths])
 
 
 def interleaved(draw: Draw, starts: Sequence[int], counts: Sequence[int]) -> Array:
