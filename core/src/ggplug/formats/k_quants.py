@@ -14,23 +14,24 @@ Bytes = NDArray[np.uint8]
 # Values as (place in the group, block, group) -> each group's step, and minus its lowest level.
 Fit = Callable[[Floats], tuple[Floats, Floats]]
 
-
-def three_levels(values: Floats) -> tuple[Floats, Floats]:
-    """-1, 0 and 1, times a scale."""
-    peak = np.abs(values).max(axis=0)
-    return peak, peak
+# IQ2 and IQ3 scales are odd numbers up to this. They stay whole if it becomes a multiple of itself.
+_TOP_IQ_SCALE = 31
 
 
-def three_shifted_levels(values: Floats) -> tuple[Floats, Floats]:
+def symmetric(levels: int) -> Fit:
+    """So many levels, from minus a group's peak to its peak."""
+
+    def fit(values: Floats) -> tuple[Floats, Floats]:
+        peak = np.abs(values).max(axis=0)
+        return peak * (2 / (levels - 1)), peak
+
+    return fit
+
+
+def shifted_ternary(values: Floats) -> tuple[Floats, Floats]:
     """IQ1's levels: -1, 0 and 1, moved by an eighth, times a scale."""
     lowest = np.minimum(values.min(axis=0), 0)
     return (values.max(axis=0) - lowest) / 2, -lowest
-
-
-def sixteen_levels(values: Floats) -> tuple[Floats, Floats]:
-    """The odd fifteenths of the peak. IQ2's magnitudes, near 1, 3 and 5, fall close to them."""
-    peak = np.abs(values).max(axis=0)
-    return peak / 7.5, peak
 
 
 def odd_multiples(values: Floats) -> tuple[Floats, Floats]:
@@ -50,17 +51,16 @@ def q2_k(values: Floats, fit: Fit, top: int) -> Bytes:
 
 
 def q4_k(values: Floats, fit: Fit) -> Bytes:
-    # IQ2 and IQ3 scales are the odd numbers up to 31, which stay whole when doubled.
-    codes, scales, minimums, halves = _affine(_groups(values, 32), fit, 15, 62)
+    codes, scales, minimums, halves = _affine(_groups(values, 32), fit, 15, 2 * _TOP_IQ_SCALE)
     first = [six_bits[:, :4] | six_bits[:, 4:] >> 4 << 6 for six_bits in (scales, minimums)]
     last = scales[:, 4:] & 15 | minimums[:, 4:] << 4
     return np.hstack([halves, *first, last, _pack(codes, 4, 32)])
 
 
-def q6_k(values: Floats) -> Bytes:
-    """For FP4's magnitudes: whichever is a group's peak, 24ths of it hold all the smaller ones."""
+def q6_k(values: Floats, peak: int) -> Bytes:
+    """`peak` is the level of a group's largest magnitude, 31 at most."""
     groups = _groups(values, 16)
-    half, scales, steps = _two_levels(np.abs(groups).max(axis=0) / 24, 120)
+    half, scales, steps = _two_levels(np.abs(groups).max(axis=0) / peak, 4 * _TOP_IQ_SCALE)
     codes = _in_order(_levels(groups, steps, 32 * steps, 63))
     return np.hstack([_pack(codes & 15, 4, 64), _pack(codes >> 4, 2, 32), scales, half])
 

@@ -11,23 +11,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggplug.errors import ModelError
-from ggplug.formats import k_quants
+from ggplug.formats.k_quants import (
+    odd_multiples,
+    q2_k,
+    q4_k,
+    q6_k,
+    shifted_ternary,
+    symmetric,
+)
 from ggplug.graph import DType, Weight
 
 _Encoder = Callable[[NDArray[np.float32]], NDArray[np.uint8]]
 
 # Each type goes to the smallest one that adds little to its own error. docs/files.md has figures.
 _ENCODERS: dict[DType, tuple[DType, _Encoder]] = {
-    DType.TQ1_0: (DType.Q2_K, partial(k_quants.q2_k, fit=k_quants.three_levels, top=1)),
-    DType.TQ2_0: (DType.Q2_K, partial(k_quants.q2_k, fit=k_quants.three_levels, top=1)),
-    DType.IQ1_S: (DType.Q2_K, partial(k_quants.q2_k, fit=k_quants.three_shifted_levels, top=15)),
-    DType.IQ1_M: (DType.Q2_K, partial(k_quants.q2_k, fit=k_quants.three_shifted_levels, top=15)),
-    DType.IQ2_XXS: (DType.Q4_K, partial(k_quants.q4_k, fit=k_quants.sixteen_levels)),
-    DType.IQ2_XS: (DType.Q4_K, partial(k_quants.q4_k, fit=k_quants.sixteen_levels)),
-    DType.IQ2_S: (DType.Q4_K, partial(k_quants.q4_k, fit=k_quants.sixteen_levels)),
-    DType.IQ3_XXS: (DType.Q4_K, partial(k_quants.q4_k, fit=k_quants.odd_multiples)),
-    DType.IQ3_S: (DType.Q4_K, partial(k_quants.q4_k, fit=k_quants.odd_multiples)),
-    DType.NVFP4: (DType.Q6_K, k_quants.q6_k),
+    DType.TQ1_0: (DType.Q2_K, partial(q2_k, fit=symmetric(3), top=1)),
+    DType.TQ2_0: (DType.Q2_K, partial(q2_k, fit=symmetric(3), top=1)),
+    DType.IQ1_S: (DType.Q2_K, partial(q2_k, fit=shifted_ternary, top=15)),
+    DType.IQ1_M: (DType.Q2_K, partial(q2_k, fit=shifted_ternary, top=15)),
+    # IQ2's magnitudes are as 8, 25 and 43: close to 3, 9 and 15, or to 6, 18 and 31.
+    DType.IQ2_XXS: (DType.Q4_K, partial(q4_k, fit=symmetric(16))),
+    # These have a scale for each 16 values. Types with one for 32 round the weights anew, without
+    # the importance matrix, and so spoil the few that matter most.
+    DType.IQ2_XS: (DType.Q6_K, partial(q6_k, peak=31)),
+    DType.IQ2_S: (DType.Q6_K, partial(q6_k, peak=31)),
+    DType.IQ3_XXS: (DType.Q4_K, partial(q4_k, fit=odd_multiples)),
+    DType.IQ3_S: (DType.Q4_K, partial(q4_k, fit=odd_multiples)),
+    # Whichever FP4 magnitude is a group's peak, the smaller ones are 24ths of it.
+    DType.NVFP4: (DType.Q6_K, partial(q6_k, peak=24)),
 }
 # For a device without that type, or rows that its block does not divide.
 _FALLBACKS = (DType.Q8_0, DType.F16, DType.F32)
