@@ -107,7 +107,7 @@ class Shape(_Sizes):
         if extra := given - needed - optional:
             raise InputError(f"{self.architecture} has no use for {' and '.join(sorted(extra))}")
 
-        for part in filter(None, (self, self.gemma4)):
+        for part in (self, self.gemma4 or self):
             if self.heads % part.kv_heads:
                 raise InputError(f"{self.heads} heads cannot share {part.kv_heads} KV heads evenly")
             if part.head_size % 2:

@@ -13,12 +13,11 @@ LAYERS_OF_27B = 62
 def gemma3(model: Checkpoint, g: Step) -> Tensor:
     window = model.size("attention.sliding_window", 0, least=0)
     local, full = (local_rotary(model, model.key_size), window), (rotary(model, g), None)
+    query_heads = model.size("attention.head_count")
+    scale = score_divisor(model.layers, model.width, query_heads, model.key_size) ** -0.5
     x = g(ops.Scale(embed(model, g), model.width**0.5))
     for layer in layers(model, g):
         reach = local if window and layer.slides(period=6) else full
-        scale = (
-            score_divisor(model.layers, model.width, layer.head_counts()[0], model.key_size) ** -0.5
-        )
         x, heads = layer.wanted(x, attention(layer, x, *reach, normalized_heads=True, scale=scale))
         x = g(ops.Add(x, layer.norm(layer.project(heads, "attn_output"), "post_attention_norm")))
         y = layer.project(glu(layer, x, activation=Activation.GELU), "ffn_down")

@@ -26,9 +26,8 @@ def gemma4(model: Checkpoint, g: Step) -> Tensor:
         x = g(ops.Add(x, layer.norm(layer.project(heads, "attn_output"), "post_attention_norm")))
         x = g(ops.Add(x, layer.norm(_feed_forward(layer, x), "post_ffw_norm")))
         if embeddings:
-            (own,) = layer.wanted(
-                g(ops.Slice(embeddings, embeddings.width, layer.index * size, size))
-            )
+            own = g(ops.Slice(embeddings, embeddings.width, layer.index * size, size))
+            (own,) = layer.wanted(own)
             y = g(ops.Glu(layer.project(x, "inp_gate", size), own, Activation.GELU))
             x = g(ops.Add(x, layer.norm(layer.project(y, "proj"), "post_norm")))
         if scale := layer.optional("layer_output_scale.weight", 1):
@@ -59,7 +58,9 @@ def _attention(layer: Layer, x: Tensor, caches: dict[bool, LayerCache]) -> Tenso
             raise ModelError(f"layer {layer.index} has no earlier cache of its kind to share")
         for unused in ("attn_k", "attn_v", "attn_k_norm"):
             model.skip(layer.name(f"{unused}.weight"))
-        q, *_ = attention_inputs(layer, x, **widths if fused else {"attn_q": heads * size})
+        if not fused:
+            del widths["attn_k"], widths["attn_v"]
+        q, *_ = attention_inputs(layer, x, **widths)
         q = caches[slides].queries(layer.norm(q, "attn_q_norm", size), rope)
     else:
         if not (fused or layer.has("attn_v")):

@@ -12,8 +12,9 @@ def gpt_oss(model: Checkpoint, g: Step) -> Tensor:
     rope, window = rotary(model, g), model.size("attention.sliding_window")
     x = embed(model, g)
     for layer in layers(model, g):
-        heads = attention(layer, x, rope, window if layer.slides(period=2) else None, sinks=True)
-        x = layer.add_projection(*layer.wanted(x, heads), "attn_output")
+        reach = window if layer.slides(period=2) else None
+        x, heads = layer.wanted(x, attention(layer, x, rope, reach, sinks=True))
+        x = layer.add_projection(x, heads, "attn_output")
         y = experts(layer, layer.norm(x, "post_attention_norm"), Activation.CLAMPED_SILU)
         x = g(ops.Add(x, y))
     return unembed(model, g, x)

@@ -11,6 +11,8 @@ from ggplug.models.layer import Layer, layers
 from ggplug.models.rope import rotary
 from ggplug.models.step import POSITIONS, SEQUENCES, SLOT_TABLE, Step
 
+L2_EPS = 1e-6  # Fixed in the model's own code, whatever its other norms use.
+
 
 def qwen35(model: Checkpoint, g: Step) -> Tensor:
     return _decoder(model, g, _dense)
@@ -26,10 +28,11 @@ def _decoder(model: Checkpoint, g: Step, feed_forward: Callable[[Layer, Tensor],
     x = embed(model, g)
     for layer in layers(model, g):
         if layer.size("attention.recurrent_layers", (layer.index + 1) % period, least=0):
-            x = layer.add_projection(*layer.wanted(x, _delta_net(layer, x)), "ssm_out")
+            heads, output = _delta_net(layer, x), "ssm_out"
         else:
-            x = layer.add_projection(*layer.wanted(x, _attention(layer, x, rope)), "attn_output")
-        x = feed_forward(layer, x)
+            heads, output = _attention(layer, x, rope), "attn_output"
+        x, heads = layer.wanted(x, heads)
+        x = feed_forward(layer, layer.add_projection(x, heads, output))
     return unembed(model, g, x)
 
 
@@ -52,7 +55,7 @@ def _delta_net(layer: Layer, x: Tensor) -> Tensor:
     qkv = g(ops.CausalConv(g.state("conv", (taps - 1) * channels), qkv, kernel, *slots))
     state = g.state("delta", size * values)
     rate, bias = layer.vector("ssm_a", heads), layer.vector("ssm_dt.bias", heads)
-    y = g(ops.GatedDelta(state, qkv, alpha, beta, rate, bias, key_heads, size, eps, *slots))
+    y = g(ops.GatedDelta(state, qkv, alpha, beta, rate, bias, key_heads, size, L2_EPS, *slots))
     return g(ops.Glu(gate, layer.norm(y, "ssm_norm", size)))
 
 
