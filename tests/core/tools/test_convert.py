@@ -6,10 +6,12 @@ import pytest
 
 from ggplug.errors import InputError, ModelError
 from ggplug.formats.gguf_reader import read_gguf
+from ggplug.formats.shape import Shape
 from ggplug.graph import DType
 from ggplug.tools.convert import TYPES, convert
+from ggplug.tools.convert_config import read_recipe
 from support.llama_programs import llama_bench
-from support.safetensors_folder import save_folder, tiny_tensors
+from support.safetensors_folder import CONFIG, save_folder, tiny_tensors
 
 FAMILIES = {"Llama": "llama", "Mistral": "llama", "Qwen2": "qwen2", "Qwen3": "qwen3"}
 LLAMA3_ROPE = {
@@ -178,6 +180,19 @@ def test_a_window_is_written_where_transformers_would_use_one(converted, family,
         ("Qwen2", {"use_sliding_window": True, "sliding_window": 8}, "use_sliding_window"),
         ("Qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
         ("Qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("Qwen3Moe", {}, "norm_topk_prob = False"),
+        ("Qwen3Moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("Qwen3Moe", {"norm_topk_prob": True}, "num_experts must be a positive"),
+        ("Qwen3_5", {"linear_key_head_dim": 8, "linear_value_head_dim": 16}, "must equal"),
+        ("Qwen3_5", {"text_config": [1]}, "text_config must be an object"),
+        ("Gemma3", {"query_pre_attn_scalar": 64}, "query_pre_attn_scalar other than 32"),
+        ("Gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("Gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("Gemma3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("Gemma4", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
+        ("GptOss", {"swiglu_limit": 5}, "swiglu_limit = 5"),
+        ("GptOss", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("Phi3", {"rope_scaling": {"type": "su", "long_factor": [1]}}, "list of 16 numbers"),
         ("Llama", {"hidden_size": ...}, "hidden_size must be a positive"),
         ("Llama", {"rope_theta": "big"}, "rope_theta must be a positive number"),
         ("Llama", {"num_hidden_layers": 2**30}, "layers must be from 1 to 4096"),
@@ -191,6 +206,35 @@ def test_what_would_come_out_wrong_is_refused_by_name(converted, tmp_path, famil
     with pytest.raises(ModelError, match=message):
         converted(family, **config)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def recipe(tmp_path, name, config):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": [name], **config}))
+    return read_recipe(tmp_path / "config.json")
+
+
+def test_gemma_3s_sparse_and_older_config_gets_transformers_defaults(tmp_path):
+    text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    text |= {"sliding_window": 1024, "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
+    found = recipe(tmp_path, "Gemma3ForConditionalGeneration", {"text_config": text})
+    sizes = (34, 2560, 10240, 8, 4, 256, 262_208, True, 131_072, 1e6, 1e-6)
+    assert found.shape == Shape("gemma3", *sizes, window=1024, period=6)
+    assert (found.settings["rope.scaling.factor"], found.settings["rope.freq_base_swa"]) == (8, 1e4)
+
+
+def test_gemma_4s_older_config_means_what_its_newer_does(tmp_path):
+    name, config = "Gemma4ForCausalLM", CONFIG | {"attention_k_eq_v": True}
+    older = recipe(
+        tmp_path, name, config | {"global_head_dim": 64, "num_global_key_value_heads": 1}
+    )
+    newer = {"per_layer_config": {"1": {"head_dim": 64, "num_key_value_heads": 1}}}
+    assert older.shape == recipe(tmp_path, name, config | newer).shape
+    assert (older.shape.keys(0), older.shape.keys(1)) == ((2, 32), (1, 64))
+
+
+def test_weights_for_multi_token_prediction_are_dropped(converted):
+    extra = {"mtp.fc.weight": np.ones((64, 128), np.float32)}
+    assert len(converted(tensors=tiny_tensors() | extra).weights) == len(tiny_tensors())
 
 
 def test_stored_rope_frequencies_of_old_checkpoints_are_dropped(converted):
@@ -208,9 +252,12 @@ def test_a_value_that_the_type_cannot_hold_is_refused(converted, value, type_nam
         converted("Llama", type_name, tensors=tensors)
 
 
-def test_an_integer_tensor_is_refused(converted):
-    with pytest.raises(ModelError, match="has the type I8"):
-        converted(tensors=tiny_tensors() | {UP: np.zeros((96, 64), np.int8)})
+@pytest.mark.parametrize(
+    ("kind", "message"), [("int8", "has the type I8"), ("uint8", "hold floats")]
+)
+def test_an_integer_tensor_is_refused(converted, kind, message):
+    with pytest.raises(ModelError, match=message):
+        converted(tensors=tiny_tensors() | {UP: np.zeros((96, 64), kind)})
 
 
 SHARD, INDEX = "model-00002-of-00002.safetensors", "model.safetensors.index.json"

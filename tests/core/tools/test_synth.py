@@ -2,12 +2,16 @@ import json
 from dataclasses import replace
 from math import prod
 
+import numpy as np
 import pytest
 
+import ggplug
 from ggplug.errors import InputError
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.layout import tensor_shapes
-from ggplug.tools.synth import SHAPES, TYPES, Shape, synth
+from ggplug.graph import ops
+from ggplug.models import ARCHITECTURES
+from ggplug.tools.synth import SHAPES, TINY_SHAPES, TYPES, DeltaNet, Experts, Gemma4, Shape, synth
 from support.llama_programs import llama_bench, run_llama
 
 TINY = Shape("llama", 1, 256, 256, 4, 2, 64, 600)
@@ -35,7 +39,7 @@ def test_named_shapes_have_the_real_models_parameter_counts(name, published):
 
 def test_llama_cpp_runs_every_type_and_architecture(tmp_path):
     cases = [(TINY, type_name) for type_name in TYPES]
-    cases += [(replace(TINY, architecture=name), "Q4_K_M") for name in ("qwen2", "qwen3")]
+    cases += [(TINY_SHAPES[name], "Q4_K_M") for name in ARCHITECTURES]
     paths = [tmp_path / f"{index}.gguf" for index in range(len(cases))]
     for path, (shape, type_name) in zip(paths, cases, strict=True):
         synth(shape, path, type_name)
@@ -57,6 +61,8 @@ def test_a_plain_type_holds_for_every_matrix(tmp_path, type_name):
         ("Q5_K_M", replace(TINY, layers=9)),
         ("Q4_K_M", replace(TINY, layers=30, width=96)),
         ("Q5_K_M", replace(TINY, layers=4, width=96, tied_output=True)),
+        ("Q4_K_M", replace(TINY_SHAPES["qwen35"], layers=12, period=4)),
+        ("Q4_K_M", replace(TINY_SHAPES["qwen3moe"], layers=8)),
     ],
 )
 def test_a_mix_has_the_types_that_llama_quantize_chooses(tmp_path, mix, shape):
@@ -92,6 +98,27 @@ def test_vectors_are_random_and_matrices_keep_unit_size(tmp_path, architecture, 
     assert (x.std(), y.std()) == pytest.approx((1, 1), rel=0.1)
 
 
+@pytest.mark.parametrize("architecture", ["qwen3moe", "qwen35moe", "gemma4", "gpt-oss"])
+def test_tokens_spread_over_the_experts_and_logits_keep_unit_size(
+    tmp_path, monkeypatch, architecture
+):
+    shape = replace(TINY_SHAPES[architecture], layers=6, experts=Experts(16, 4, 32))
+    synth(shape, tmp_path / "m.gguf", "Q8_0")
+    best, loads = ops.TopK.reference, []
+
+    def counted(x, k):
+        largest, ids = best(x, k)
+        loads.append(np.bincount(ids.ravel(), minlength=16) / (ids.size / 16))
+        return largest, ids
+
+    with ggplug.load(tmp_path / "m.gguf", device="reference") as model:
+        # The device holds its ops by now, so only the routers' own calls come here.
+        monkeypatch.setattr(ops.TopK, "reference", counted)
+        assert 0.5 < model.logits(range(128)).std() < 2
+    assert len(loads) == shape.layers
+    assert 0 < np.min(loads) < np.max(loads) < 3
+
+
 @pytest.mark.parametrize(
     ("shape", "type_name", "seed", "message"),
     [
@@ -114,6 +141,12 @@ def test_bad_arguments_are_refused(tmp_path, shape, type_name, seed, message):
         ({"rope_base": float("nan")}, "rope_base must be a positive number"),
         ({"kv_heads": 3}, "4 heads cannot share 3"),
         ({"head_size": 7}, "even head size"),
+        ({"architecture": "gpt-oss"}, "gpt-oss needs experts and period and window"),
+        ({"experts": Experts(4, 2, 32)}, "llama has no use for experts"),
+        ({"architecture": "qwen3moe", "experts": Experts(4, 5, 32)}, "cannot use 5 of 4"),
+        ({"architecture": "phi3", "rotated": 66}, "cannot turn 66 values of 64"),
+        ({"architecture": "qwen35", "period": 4, "delta_net": DeltaNet(2, 3, 8)}, "3 value heads"),
+        ({"architecture": "gemma4", "period": 2, "window": 8, "gemma4": Gemma4(3, 8)}, "share 3"),
     ],
 )
 def test_an_impossible_shape_is_refused(change, message):
