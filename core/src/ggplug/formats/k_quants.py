@@ -14,7 +14,7 @@ Bytes = NDArray[np.uint8]
 # Values as (place in the group, block, group) -> each group's step, and minus its lowest level.
 Fit = Callable[[Floats], tuple[Floats, Floats]]
 
-# IQ2 and IQ3 scales are odd numbers up to this. They stay whole if it becomes a multiple of itself.
+# IQ2 and IQ3 scales are odd numbers up to this, so codes up to a multiple of it hold them all.
 _TOP_IQ_SCALE = 31
 
 

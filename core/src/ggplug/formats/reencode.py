@@ -11,14 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggplug.errors import ModelError
-from ggplug.formats.k_quants import (
-    odd_multiples,
-    q2_k,
-    q4_k,
-    q6_k,
-    shifted_ternary,
-    symmetric,
-)
+from ggplug.formats.k_quants import odd_multiples, q2_k, q4_k, q6_k, shifted_ternary, symmetric
 from ggplug.graph import DType, Weight
 
 _Encoder = Callable[[NDArray[np.float32]], NDArray[np.uint8]]
