@@ -270,6 +270,11 @@ def _argument_cases() -> Iterator[OpCase]:
     yield case(True, attention, USUAL, size=64, sinks=100, window=33, **PREFILL)
     yield case(False, attention, USUAL, size=64, group=8, sinks=4, past=(0,), new=(131,))
 
+    # Each height of a tile of queries, for quants of each width.
+    heights = {"heads": 1, "group": 1, "past": (3,) * 8, "new": range(1, 9)}
+    for dtype in (Q8_0, DType.Q5_0, Q4_0):
+        yield case(True, attention, (dtype, dtype), size=32, **heights)
+
     edges = {"past": (0, 31, 32, 63, 256, 287), "new": (1,) * 6}
     for types in (coarse, (Q4_K, Q4_K), (Q8_0, DType.Q5_0), (DType.Q5_K, F16), USUAL):
         size, quick = QUICK_SIZES.get(types, 128), types == coarse

@@ -50,6 +50,9 @@ def model(
         window=shape.window and WINDOW,
         tied_output=shape.tied_output or architecture in ("qwen2", "qwen3"),
     )
+    if weights == "F32":  # No block has to divide a row, and the oracle's time goes by the weights.
+        experts = shape.experts and replace(shape.experts, feed_forward=64)
+        shape = replace(shape, width=128, feed_forward=64, experts=experts)
     with TemporaryDirectory() as folder:
         synth(shape, Path(folder, "tiny.gguf"), weights, seed=int(draw.rng.integers(2**31)))
         file = read_gguf(Path(folder, "tiny.gguf"))
