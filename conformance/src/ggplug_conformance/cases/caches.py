@@ -164,7 +164,7 @@ def copy_pages(draw: Draw, types: Types, size: int, value_size: int = 0) -> Scen
 def cases() -> Iterator[OpCase]:
     yield from _argument_cases()
     # Contracts borrow an op's last quick case, and floats are the quickest to judge.
-    for types in product(reversed(CACHE_TYPES), repeat=2):
+    for types in product(CACHE_TYPES[::-1], CACHE_TYPES[::-1]):
         yield from _pair_cases(types)
         if set(types) <= set(PLAIN_TYPES):
             yield from _rope_cases(types)
