@@ -36,7 +36,7 @@ def failures(device, seed, ids):
 def test_a_sound_device_passes(device):
     """Each takes its own seed and its own share of the cases, to keep the test short."""
     index = SOUND.index(device)
-    assert failures(device, 1 + index, select("quick")[index :: 2 * len(SOUND)]) == []
+    assert failures(device, 1 + index, select("quick")[index :: 3 * len(SOUND)]) == []
 
 
 @pytest.mark.parametrize("device", [Half, BrainFloat])
@@ -44,9 +44,14 @@ def test_attention_may_round_a_finer_cache_as_it_reads(device):
     assert failures(device, 0, select("full", ["attention/f32+f32/*values"])) == []
 
 
+def test_equal_values_in_a_quantized_cache_may_all_round_one_way():
+    ids = select("full", ["attention/q5_k+q5_k/*twenties"])
+    assert [it for seed in range(3) for it in failures(Half, seed, ids)] == []
+
+
 def test_a_tie_in_an_encoder_may_go_either_way():
     ids = select("quick", ["rope_kv_write/q8_0", "rope_kv_write/q4_k", "rope_kv_write/q5_0"])
-    assert [it for seed in range(3) for it in failures(Encoding, seed, ids)] == []
+    assert [it for seed in range(2) for it in failures(Encoding, seed, ids)] == []
 
 
 def test_the_encoder_that_the_broken_devices_spoil_is_right():

@@ -206,15 +206,15 @@ class _World:
         if dtype in PLAIN_TYPES:
             coarsest = _coarsest((CACHE_PRECISION[dtype], writer, reader))
             return self._nudged(x, lambda: _nudge_size(x, coarsest))
-        kept = rounded(dtype, x).astype(np.float64)
-
-        def size() -> Array:
-            # A K-quant's value is a difference, whose terms are as large as its run's largest.
-            terms = _block_peaks(kept, RUN) if dtype.block_size > RUN else kept
-            ties = doubt(dtype, x, TIE_NUDGES * RELATIVE_NUDGE[writer])
-            return _nudge_size(terms, reader) + ties / 2
-
-        return self._nudged(kept, size)
+        kept = rounded(dtype, x)
+        if self.rng is None:
+            return kept
+        # A K-quant's value is a difference, whose terms are as large as its run's largest.
+        terms = _block_peaks(kept, RUN) if dtype.block_size > RUN else kept
+        # Few values are distinct, and equal ones round alike. So a hash of each gives its sign.
+        hashes = kept.view(np.uint32) * self.rng.integers(2**64, dtype=np.uint64)
+        read = kept + _nudge_size(terms, reader) * np.where(hashes >= 2**63, 1.0, -1.0)
+        return self._nudged(read, lambda: doubt(dtype, x, TIE_NUDGES * RELATIVE_NUDGE[writer]) / 2)
 
     def _nudged(self, x: Array, size: Callable[[], Array]) -> Array:
         if self.rng is None:
