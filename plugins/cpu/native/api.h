@@ -5,6 +5,9 @@
 
 typedef struct Pool Pool;
 
+enum { MAX_HADAMARD = 128, MAX_TAPS = 16 };
+typedef enum { UNGATED, SILU, GELU, SIGMOID, CLAMPED_SILU } Activation;
+
 // A weight in the panel layout of kernels/formats.h. `type` is a GGUF id.
 typedef struct {
     uint8_t *panels;
@@ -18,25 +21,43 @@ typedef struct {
     float *y;
 } Lookup;
 
-// y = x · weightᵀ + addend. A bias has `addend_stride` 0.
+// y = x · weightᵀ + addend. A bias has `addend_stride` 0. With an activation, y already holds a
+// gate, and is replaced by the GLU of the two.
 typedef struct {
     Matrix weight;
     const float *addend;
     int32_t addend_stride;
     float *y;
+    Activation activation;
 } Projection;
 
-// Projections of one input, after a norm if there is one. With `gate`, the one projection's
-// result is multiplied by silu(x · gateᵀ).
+// Projections of one input, after a norm if there is one. A `gate` goes before the one projection.
 typedef struct {
     const int32_t *rows;
     const float *x, *norm;
     float eps;
     const Projection *projections;
     int32_t projection_count;
-    const Matrix *gate;
+    const Projection *gate;
     uint8_t *workspace;
 } Linear;
+
+// The weights and biases are those of the first of `experts`, and the others follow them.
+typedef struct {
+    const int32_t *rows, *ids;
+    const float *x;
+    const Projection *projection, *gate;
+    int32_t experts, k;
+    bool shared_input;
+    uint8_t *workspace;
+} Experts;
+
+typedef struct {
+    const int32_t *rows;
+    const float *x, *shares;
+    float *y;
+    int32_t width, k;
+} WeightedSum;
 
 typedef struct {
     const int32_t *rows;
@@ -46,13 +67,46 @@ typedef struct {
     float eps;
 } Norm;
 
-// For add and glu. A bias has `b_stride` 0.
+// A bias has `b_stride` 0.
 typedef struct {
     const int32_t *rows;
     const float *a, *b;
     float *y;
     int32_t width, b_stride;
-} Binary;
+} Add;
+
+typedef struct {
+    const int32_t *rows;
+    const float *gate, *up;
+    float *y;
+    int32_t width;
+    bool one_gate;
+    Activation activation;
+} Glu;
+
+// A `cap` of 0 is none.
+typedef struct {
+    const int32_t *rows;
+    const float *x;
+    float *y;
+    int32_t width;
+    float factor, cap;
+} Scale;
+
+typedef struct {
+    const int32_t *rows;
+    const float *x;
+    float *y;
+    int32_t runs, run, start, size;
+} Slice;
+
+// x may be y.
+typedef struct {
+    const int32_t *rows;
+    const float *x;
+    float *y;
+    int32_t width, size;
+} Hadamard;
 
 typedef struct {
     const int32_t *rows, *x_rows, *ids;
@@ -61,13 +115,14 @@ typedef struct {
     int32_t width;
 } Gather;
 
-// For top_k and log_sum_exp.
+// For top_k, log_sum_exp and route.
 typedef struct {
     const int32_t *rows;
     const float *x;
     float *y;
     int32_t *ids;
     int32_t width, k;
+    const float *scales;
 } Reduction;
 
 typedef struct {
@@ -83,7 +138,7 @@ typedef struct {
     RopeTarget targets[2];
     int32_t head_size, pairs;
     bool interleaved;
-    float eps;
+    float magnitude, eps;
 } Rope;
 
 typedef struct {
@@ -111,12 +166,38 @@ typedef struct {
     int32_t group, window;
     float scale;
     uint8_t *workspace;
+    const float *sinks;
+    const int32_t *recent_table;
+    Cache recent;
 } Attention;
 
 typedef struct {
     Cache cache;
     const int32_t *rows, *sources, *targets;
 } CopyPages;
+
+// Recurrent state, and its addresses. `firsts` is a workspace of one more number than the rows.
+typedef struct {
+    float *data;
+    int32_t slots, size;
+    const int32_t *rows, *positions, *sequences, *table, *table_rows;
+    int32_t *firsts;
+} Slots;
+
+typedef struct {
+    Slots at;
+    const float *x, *weight;
+    float *y;
+    int32_t channels, taps;
+} CausalConv;
+
+typedef struct {
+    Slots at;
+    const float *qkv, *alpha, *beta, *rate, *bias;
+    float *y;
+    int32_t key_heads, key_size, heads, value_size;
+    float eps;
+} GatedDelta;
 
 // Takes one of the structs above. Returns false, with nothing written, if an index is out of range.
 typedef bool (*Kernel)(Pool *pool, const void *arguments);
@@ -131,19 +212,22 @@ typedef struct {
     const char *name;
     int32_t panel_rows, page_size;
 
-    // Fills the panels of `count` rows from `first`, a multiple of `panel_rows`.
-    void (*repack)(const Matrix *matrix, const uint8_t *rows, int32_t first, int32_t count);
+    // Fills the panels of the matrix's first `count` rows.
+    void (*repack)(const Matrix *matrix, const uint8_t *rows, int32_t count);
     size_t (*page_bytes)(const Cache *cache);
     size_t (*linear_workspace)(int32_t columns, int32_t rows, int32_t threads);
+    size_t (*expert_workspace)(int32_t columns, int32_t choices, int32_t experts, bool any_float,
+                               int32_t threads);
     size_t (*attention_workspace)(const Cache *cache, int32_t group, int32_t table_width,
                                   int32_t rows, int32_t threads);
 
-    Kernel lookup, linear, norm, add, glu, gather, top_k, log_sum_exp;
+    Kernel lookup, linear, norm, add, glu, scale, slice, hadamard, gather, top_k, log_sum_exp;
     Kernel rope, kv_write, attention, copy_pages;
+    Kernel route, experts, weighted_sum, causal_conv, gated_delta;
 
-    // The ceilings. `sweep` reads a buffer; `spin` returns how many int8 operations it did.
+    // The ceilings. `sweep` reads a buffer; `spin` returns how many int8 or f32 operations it did.
     void (*sweep)(Pool *pool, const uint8_t *buffer, size_t bytes);
-    double (*spin)(Pool *pool);
+    double (*spin)(Pool *pool, bool floats);
 } Kernels;
 
 // The instruction sets that this processor runs, the best first, and then NULL.

@@ -7,12 +7,17 @@
 #define ISA_HEADER STRING(ISA.h)
 
 #include "kernels/rows.c"
+#include "kernels/elementwise.c"
 #include "kernels/rope.c"
 #include "kernels/weights.c"
 #include "kernels/float_tile.c"
 #include "kernels/int_tile.c"
 #include "kernels/linear.c"
+#include "kernels/experts.c"
+#include "kernels/recurrent.c"
 #include "kernels/cache.c"
+#include "kernels/cache_write.c"
+#include "kernels/cache_tile.c"
 #include "kernels/attention.c"
 #include "kernels/ceilings.c"
 
@@ -23,12 +28,16 @@ const Kernels TABLE_NAME(ISA) = {
     .repack = repack,
     .page_bytes = page_bytes,
     .linear_workspace = linear_workspace,
+    .expert_workspace = expert_workspace,
     .attention_workspace = attention_workspace,
     .lookup = lookup,
     .linear = linear,
     .norm = norm,
     .add = add,
     .glu = glu,
+    .scale = scale,
+    .slice = slice,
+    .hadamard = hadamard,
     .gather = gather,
     .top_k = top_k,
     .log_sum_exp = log_sum_exp,
@@ -36,6 +45,11 @@ const Kernels TABLE_NAME(ISA) = {
     .kv_write = kv_write,
     .attention = attention,
     .copy_pages = copy_pages,
+    .route = route,
+    .experts = experts,
+    .weighted_sum = weighted_sum,
+    .causal_conv = causal_conv,
+    .gated_delta = gated_delta,
     .sweep = sweep,
     .spin = spin,
 };

@@ -12,12 +12,18 @@
 #define _mm512_max_ps simde_mm512_max_ps
 #define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
 
-// Debian's SIMDe lacks these two, which are their AVX2 forms on each half.
-#define ON_HALVES(type, half_type, convert, x)                                                     \
+// Debian's SIMDe lacks these, which are their AVX2 forms on each half.
+#define JOINED(type, half_type, low, high)                                                         \
     ((union {                                                                                      \
          half_type halves[2];                                                                      \
          type whole;                                                                               \
-     }){{convert(_mm256_castsi256_si128(x)), convert(_mm256_extracti128_si256(x, 1))}}             \
+     }){{low, high}}                                                                               \
          .whole)
+#define ON_HALVES(type, half_type, convert, x)                                                     \
+    JOINED(type, half_type, convert(_mm256_castsi256_si128(x)),                                    \
+           convert(_mm256_extracti128_si256(x, 1)))
 #define _mm512_cvtepu16_epi32(x) ON_HALVES(simde__m512i, __m256i, _mm256_cvtepu16_epi32, x)
 #define _mm512_cvtph_ps(x) ON_HALVES(simde__m512, __m256, _mm256_cvtph_ps, x)
+#define _mm512_cvtepu8_epi32(x)                                                                    \
+    JOINED(simde__m512i, __m256i, _mm256_cvtepu8_epi32(x),                                         \
+           _mm256_cvtepu8_epi32(_mm_srli_si128(x, 8)))

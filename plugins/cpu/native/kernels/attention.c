@@ -12,6 +12,7 @@
 
 enum {
     CHUNK = 128,
+    CHUNK_PAGES = CHUNK / PAGE_SLOTS,
     // Up to this many tokens, there are too few bands to keep all threads busy.
     SPLIT_TOKENS = 4,
 };
@@ -31,6 +32,7 @@ typedef struct {
 
 typedef struct {
     const Attention *op;
+    Layout layout, recent;
     Band *bands;
     int64_t band_count;
     int chunks;
@@ -86,19 +88,26 @@ INLINE int64_t head_index(const Attention *op, int64_t row, int head) {
     return (row / op->group * op->cache.heads + head) * op->group + row % op->group;
 }
 
-// A band spans tokens only where they follow each other in one sequence. False for a bad page.
+// Whether one band may hold both this token and the one before it.
+INLINE bool follows(const Attention *op, int token) {
+    const int32_t *sequences = op->at.sequences + token, *positions = op->at.positions + token;
+    bool same_pages = !op->recent_table || *positions % PAGE_SLOTS != 0;
+    return sequences[0] == sequences[-1] && positions[0] == positions[-1] + 1 && same_pages;
+}
+
+// False for a bad page.
 static bool cut_bands(AttentionJob *job) {
     const Attention *op = job->op;
     const Addresses *at = &op->at;
     for (int token = 0, next; token < *at->rows; token = next) {
-        for (next = token + 1; next < *at->rows; next++)
-            if (at->sequences[next] != at->sequences[token] ||
-                at->positions[next] - at->positions[token] != next - token)
-                break;
+        for (next = token + 1; next < *at->rows && follows(op, next);) next++;
         int64_t first = (int64_t)token * op->group, stop = (int64_t)next * op->group;
         int page = start_of(op, first) / PAGE_SLOTS, end = end_of(op, stop - 1);
-        if (!all_below(pages_of(at, token) + page, ceil_div(end, PAGE_SLOTS) - page,
-                       op->cache.pages))
+        int cached = ceil_div(end, PAGE_SLOTS) - page - (op->recent_table != NULL);
+        if (!all_below(pages_of(at, at->table, token) + page, cached, op->cache.pages))
+            return false;
+        if (op->recent_table &&
+            !all_below(own_page(at, op->recent_table, token), 1, op->recent.pages))
             return false;
         job->chunks = MAX(job->chunks, ceil_div(end, CHUNK));
         for (; first < stop; first += FLOAT_TOKENS) {
@@ -135,38 +144,63 @@ INLINE void soften(float *scores, int from, int to, int start, int end, Partial 
     partial->total = sum_lanes(totals);
 }
 
-// Writes one partial for each of the band's rows, over a chunk that the band reads some of.
-static void attend_chunk(const Attention *op, Band band, int head, int chunk, ThreadSpace space,
-                         uint8_t *partials) {
-    const Cache *cache = &op->cache;
-    int base = chunk * CHUNK, start = MAX(band.start - base, 0), end = MIN(band.end - base, CHUNK);
-    int from = start / PANEL_ROWS * PANEL_ROWS, to = round_up(end, PANEL_ROWS);
-    const int32_t *pages = pages_of(&op->at, band.first / op->group) + base / PAGE_SLOTS;
+typedef struct {
+    const Layout *layout;
+    const uint8_t *data;
+} Page;
 
-    FloatTile keys = {space.queries, cache->key_size, .depth = cache->key_size, .y_stride = CHUNK};
-    for (int i = from; i < to; i += PANEL_ROWS) {
-        keys.panel = head_at(cache, pages[i / PAGE_SLOTS], head) +
-                     i % PAGE_SLOTS / PANEL_ROWS * key_panel_bytes(cache);
-        keys.y = space.scores + i;
-        float_tile(cache->key_type, band.rows, &keys);
+// The band's page at this place in its sequence, or its last page if it has none there.
+INLINE Page page_of(const AttentionJob *job, Band band, int64_t token, int index) {
+    const Attention *op = job->op;
+    int last = (band.end - 1) / PAGE_SLOTS;
+    bool is_recent = op->recent_table && index >= last;
+    const Layout *layout = is_recent ? &job->recent : &job->layout;
+    const int32_t *pages = pages_of(&op->at, is_recent ? op->recent_table : op->at.table, token);
+    return (Page){layout, page_at(layout, pages[MIN(index, last)])};
+}
+
+INLINE uintptr_t keys_in(Page page, int head) {
+    return (uintptr_t)page.data + head_at(&page.layout->keys, head);
+}
+
+INLINE uintptr_t values_in(Page page, int head) {
+    return (uintptr_t)page.data + head_at(&page.layout->values, head);
+}
+
+// Writes one partial for each of the band's rows, over a chunk that the band reads some of. Pages
+// lie anywhere, so each product prefetches what the next will read.
+static void attend_chunk(const AttentionJob *job, Band band, int head, int chunk, ThreadSpace space,
+                         uint8_t *partials) {
+    const Attention *op = job->op;
+    int base = chunk * CHUNK, start = MAX(band.start - base, 0), end = MIN(band.end - base, CHUNK);
+    int first = start / PAGE_SLOTS, last = (end - 1) / PAGE_SLOTS;
+    int64_t token = band.first / op->group;
+    Page pages[CHUNK_PAGES + 1];
+    for (int i = first; i <= last + 1; i++)
+        pages[i] = page_of(job, band, token, chunk * CHUNK_PAGES + i);
+
+    for (int i = first, slot = first * PAGE_SLOTS; i <= last; i++, slot += PAGE_SLOTS) {
+        uintptr_t next = i < last ? keys_in(pages[i + 1], head) : values_in(pages[first], head);
+        FloatTile t = {space.queries, op->cache.key_size, space.scores + slot, CHUNK};
+        t.ahead = next - keys_in(pages[i], head);
+        page_product(&pages[i].layout->keys, pages[i].data, head, MAX(start - slot, 0),
+                     MIN(end - slot, PAGE_SLOTS), band.rows, &t);
     }
 
+    int from = start / PANEL_ROWS * PANEL_ROWS, to = round_up(end, PANEL_ROWS);
     for (int r = 0; r < band.rows; r++)
         soften(space.scores + r * CHUNK, from, to, start_of(op, band.first + r) - base,
-               end_of(op, band.first + r) - base, partial_at(cache, partials, r));
+               end_of(op, band.first + r) - base, partial_at(&op->cache, partials, r));
 
     // Only written positions are read: a share of zero would not cancel a stale NaN.
-    FloatTile values = {.x_stride = CHUNK, .y_stride = partial_bytes(cache) / sizeof(float)};
-    for (int i = start; i < end; i += values.depth, values.accumulate = true) {
-        values.x = space.scores + i;
-        values.depth = MIN(end - i, PAGE_SLOTS - i % PAGE_SLOTS);
-        const uint8_t *slot = head_at(cache, pages[i / PAGE_SLOTS], head) + keys_bytes(cache) +
-                              i % PAGE_SLOTS * (value_panel_bytes(cache) / PAGE_SLOTS);
-        for (int column = 0; column < cache->value_size; column += PANEL_ROWS) {
-            values.panel = slot + column / PANEL_ROWS * value_panel_bytes(cache);
-            values.y = ((Partial *)partials)->sums + column;
-            float_tile(cache->value_type, band.rows, &values);
-        }
+    size_t stride = partial_bytes(&op->cache) / sizeof(float);
+    for (int i = first, slot = first * PAGE_SLOTS; i <= last; i++, slot += PAGE_SLOTS) {
+        uintptr_t next = i < last ? values_in(pages[i + 1], head) : keys_in(pages[i + 1], head);
+        FloatTile t = {space.scores + slot, CHUNK, ((Partial *)partials)->sums, stride};
+        t.ahead = next - values_in(pages[i], head);
+        t.accumulate = i > first;
+        page_product(&pages[i].layout->values, pages[i].data, head, MAX(start - slot, 0),
+                     MIN(end - slot, PAGE_SLOTS), band.rows, &t);
     }
 }
 
@@ -201,7 +235,7 @@ static void split_task(const void *context, int64_t task, int thread) {
     TRACK_KERNEL("split_attention", (Format){0}, 0);
     ThreadSpace space = thread_space(job->op, thread);
     load_queries(job->op, band, head, space.queries);
-    attend_chunk(job->op, band, head, chunk, space, split_partials(job, band, head, chunk));
+    attend_chunk(job, band, head, chunk, space, split_partials(job, band, head, chunk));
 }
 
 static void band_task(const void *context, int64_t task, int thread) {
@@ -219,14 +253,17 @@ static void band_task(const void *context, int64_t task, int thread) {
         if (job->split_partials)
             partials = split_partials(job, band, head, chunk);
         else
-            attend_chunk(op, band, head, chunk, space, partials);
+            attend_chunk(job, band, head, chunk, space, partials);
         for (int r = 0; r < band.rows; r++)
             merge(partial_at(cache, space.merged_partials, r), partial_at(cache, partials, r),
                   size);
     }
     for (int r = 0; r < band.rows; r++) {
         const Partial *row = partial_at(cache, space.merged_partials, r);
-        float *y = op->y + head_index(op, band.first + r, head) * size, share = 1 / row->total;
+        float *y = op->y + head_index(op, band.first + r, head) * size, total = row->total;
+        if (op->sinks)
+            total += expf(op->sinks[head * op->group + (band.first + r) % op->group] - row->peak);
+        float share = 1 / total;
         for (int i = 0; i < size; i++) y[i] = row->sums[i] * share;
     }
 }
@@ -236,7 +273,8 @@ static bool attention(Pool *pool, const void *arguments) {
     const Cache *cache = &op->cache;
     int tokens = *op->at.rows;
     uint8_t *split = op->workspace + pool_threads(pool) * thread_space_bytes(cache);
-    AttentionJob job = {op};
+    AttentionJob job = {op, layout_of(cache)};
+    if (op->recent_table) job.recent = layout_of(&op->recent);
     job.bands = (Band *)(split + split_bytes(cache, op->group, op->at.table_width, tokens));
     if (!tokens_in_range(&op->at) || !cut_bands(&job)) return false;
 

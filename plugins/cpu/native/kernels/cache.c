@@ -1,37 +1,98 @@
-// The paged cache.
+// The paged cache. A page holds each head's keys and then its values.
 //
-// Layout. A page holds each head's keys and then its values, both as float panels (formats.h), so
-// that attention's two products are plain float tiles. In a key panel the lanes are positions and
-// the columns are a key's values. In a value panel it is the other way round, and the head is
-// padded to whole panels. A write task is one token.
+// Both are panels, so that attention's two products are register tiles. For keys the lanes are
+// positions, and a tile steps through a key's values. For values it is the other way round.
+//
+// Floats are float panels (formats.h), with a value's head padded to whole panels.
+//
+// A quantized head is a slab for each run of 32 values, which holds that run of all 32 positions:
+//
+//   quants       [panel][step][lane], a byte each. With fewer bits, a byte has the low four of a
+//                lane in the panel's first half, and of the same lane in its second half
+//   fifth bits   a word for each step, with a bit for each lane, in the types that have them
+//   scales       a half float for each position, or for a K-quant a byte of s, and then one of m
+//
+// A K-quant's block is eight runs, of whichever heads. Its d and dmin are at the end of the page,
+// as [block][d, dmin][position]. Runs that would only fill up the last block are not stored.
 #include "formats.h"
 
-enum { PAGE_SLOTS = 32 };
+enum { PAGE_SLOTS = 32, RUN = 32, BLOCK_RUNS = 8, HALVES_BYTES = 2 * PAGE_SLOTS };
 
-INLINE size_t key_panel_bytes(const Cache *cache) {
-    return cache->key_size * block_bytes(format_of(cache->key_type));
+// The keys or the values of a page.
+typedef struct {
+    Format f;
+    bool is_keys;
+    int size, runs;
+    // Offsets in a page: of the first head, from one head to the next, and of d and dmin.
+    size_t start, head_stride, blocks_at;
+} Side;
+
+typedef struct {
+    uint8_t *data;
+    size_t page_bytes;
+    Side keys, values;
+} Layout;
+
+INLINE bool is_k_quant(Format f) { return f.size > RUN; }
+
+INLINE size_t step_bytes(int bits) { return bits == 8 ? PANEL_ROWS : PANEL_ROWS / 2; }
+INLINE size_t fifth_bits_at(int bits) { return RUN * PAGE_SLOTS / PANEL_ROWS * step_bytes(bits); }
+INLINE size_t slab_scales_at(int bits) { return RUN * PAGE_SLOTS * bits / 8; }
+INLINE size_t slab_bytes(int bits) { return slab_scales_at(bits) + HALVES_BYTES; }
+
+// Where a slab has one step of the panel that `lane` is in.
+INLINE size_t step_at(int bits, unsigned lane, int step) {
+    return (lane / PANEL_ROWS * RUN + step) * step_bytes(bits);
 }
 
-INLINE size_t value_panel_bytes(const Cache *cache) {
-    return PAGE_SLOTS * block_bytes(format_of(cache->value_type));
+// The same for floats, from the start of a head.
+INLINE size_t float_step_at(const Side *side, unsigned lane, int step) {
+    size_t steps = side->is_keys ? side->size : PAGE_SLOTS;
+    return (lane / PANEL_ROWS * steps + step) * block_bytes(side->f);
 }
 
-INLINE size_t keys_bytes(const Cache *cache) {
-    return PAGE_SLOTS / PANEL_ROWS * key_panel_bytes(cache);
+INLINE size_t head_at(const Side *side, int head) { return side->start + head * side->head_stride; }
+
+INLINE size_t slab_at(const Side *side, int head, int run) {
+    return head_at(side, head) + run * slab_bytes(side->f.bits);
 }
 
-INLINE size_t head_bytes(const Cache *cache) {
-    return keys_bytes(cache) + ceil_div(cache->value_size, PANEL_ROWS) * value_panel_bytes(cache);
+INLINE size_t block_scales_at(const Side *side, int head, int run) {
+    return side->blocks_at + (size_t)(head * side->runs + run) / BLOCK_RUNS * 2 * HALVES_BYTES;
 }
 
-static size_t page_bytes(const Cache *cache) { return cache->heads * head_bytes(cache); }
-
-INLINE const int32_t *pages_of(const Addresses *at, int64_t token) {
-    return at->table + (int64_t)at->sequences[token] * at->table_width;
+INLINE size_t head_bytes(const Side *side) {
+    if (!is_float(side->f)) return side->runs * slab_bytes(side->f.bits);
+    return float_step_at(side, side->is_keys ? PAGE_SLOTS : round_up(side->size, PANEL_ROWS), 0);
 }
 
-INLINE uint8_t *head_at(const Cache *cache, int page, int head) {
-    return cache->data + ((size_t)page * cache->heads + head) * head_bytes(cache);
+INLINE size_t block_scales_bytes(const Side *side, int heads) {
+    return is_k_quant(side->f) ? ceil_div(heads * side->runs, BLOCK_RUNS) * 2 * HALVES_BYTES : 0;
+}
+
+static Layout layout_of(const Cache *it) {
+    Side keys = {format_of(it->key_type), true, it->key_size, ceil_div(it->key_size, RUN)};
+    Side values = {format_of(it->value_type), false, it->value_size, ceil_div(it->value_size, RUN)};
+    values.start = head_bytes(&keys);
+    keys.head_stride = values.head_stride = values.start + head_bytes(&values);
+    keys.blocks_at = it->heads * keys.head_stride;
+    values.blocks_at = keys.blocks_at + block_scales_bytes(&keys, it->heads);
+    size_t end = values.blocks_at + block_scales_bytes(&values, it->heads);
+    return (Layout){it->data, end, keys, values};
+}
+
+static size_t page_bytes(const Cache *cache) { return layout_of(cache).page_bytes; }
+
+INLINE uint8_t *page_at(const Layout *layout, int page) {
+    return layout->data + page * layout->page_bytes;
+}
+
+INLINE const int32_t *pages_of(const Addresses *at, const int32_t *table, int64_t token) {
+    return table + (int64_t)at->sequences[token] * at->table_width;
+}
+
+INLINE const int32_t *own_page(const Addresses *at, const int32_t *table, int64_t token) {
+    return pages_of(at, table, token) + at->positions[token] / PAGE_SLOTS;
 }
 
 static bool tokens_in_range(const Addresses *at) {
@@ -39,58 +100,13 @@ static bool tokens_in_range(const Addresses *at) {
            all_below(at->positions, *at->rows, (int64_t)at->table_width * PAGE_SLOTS);
 }
 
-// Stores the lanes of `x` that are among the first `count`, `stride` elements apart.
-INLINE void store_as(int type, uint8_t *to, size_t stride, vfloat x, int count) {
-    vhalves halves = to_f16(x);
-    for (int i = 0; i < MIN(count, LANES); i++) {
-        if (type == TYPE_f16) ((uint16_t *)to)[i * stride] = halves[i];
-        if (type == TYPE_f32) ((float *)to)[i * stride] = x[i];
-    }
-}
-
-static void write_token(const void *context, int64_t token, int thread) {
-    const KVWrite *op = context;
-    const Cache cache = op->cache;
-    int position = op->at.positions[token], slot = position % PAGE_SLOTS;
-    int page = pages_of(&op->at, token)[position / PAGE_SLOTS];
-    size_t key_width = format_of(cache.key_type).bits / 8;
-    size_t value_width = format_of(cache.value_type).bits / 8;
-    for (int head = 0; head < cache.heads; head++) {
-        uint8_t *keys = head_at(&cache, page, head), *values = keys + keys_bytes(&cache);
-        keys += slot / PANEL_ROWS * key_panel_bytes(&cache) + slot % PANEL_ROWS * key_width;
-        values += slot * PANEL_ROWS * value_width;
-
-        const float *k = op->k + (token * cache.heads + head) * cache.key_size;
-        for (int i = 0, left = cache.key_size; left > 0; i += LANES, left -= LANES)
-            store_as(cache.key_type, keys + i * key_width * PANEL_ROWS, PANEL_ROWS,
-                     load_some(k + i, left), left);
-
-        const float *v = op->v + (token * cache.heads + head) * cache.value_size;
-        for (int i = 0, left = cache.value_size; left > 0; i += LANES, left -= LANES) {
-            size_t at = i / PANEL_ROWS * value_panel_bytes(&cache) + i % PANEL_ROWS * value_width;
-            store_as(cache.value_type, values + at, 1, load_some(v + i, left), LANES);
-        }
-    }
-}
-
-static bool kv_write(Pool *pool, const void *arguments) {
-    const KVWrite *op = arguments;
-    const Addresses *at = &op->at;
-    if (!tokens_in_range(at)) return false;
-    for (int t = 0; t < *at->rows; t++)
-        if (!all_below(pages_of(at, t) + at->positions[t] / PAGE_SLOTS, 1, op->cache.pages))
-            return false;
-    parallel_for(pool, *at->rows, write_token, op);
-    return true;
-}
-
 static bool copy_pages(Pool *pool, const void *arguments) {
     const CopyPages *op = arguments;
-    const Cache *cache = &op->cache;
-    if (!all_below(op->sources, *op->rows, cache->pages)) return false;
-    if (!all_below(op->targets, *op->rows, cache->pages)) return false;
+    Layout layout = layout_of(&op->cache);
+    if (!all_below(op->sources, *op->rows, op->cache.pages)) return false;
+    if (!all_below(op->targets, *op->rows, op->cache.pages)) return false;
     for (int i = 0; i < *op->rows; i++)
-        memmove(head_at(cache, op->targets[i], 0), head_at(cache, op->sources[i], 0),
-                page_bytes(cache));
+        memmove(page_at(&layout, op->targets[i]), page_at(&layout, op->sources[i]),
+                layout.page_bytes);
     return true;
 }

@@ -1,4 +1,4 @@
-// The two limits that benchmarks are read against: memory bandwidth and the int8 rate.
+// The limits that benchmarks are read against: memory bandwidth, and the int8 and f32 rates.
 #include "formats.h"
 
 // A core reads several streams faster than one.
@@ -38,8 +38,21 @@ static void spin_task(const void *context, int64_t task, int thread) {
     for (int i = 0; i < SPIN_SUMS; i++) w[i] = (vuint)sums[i];
 }
 
-static double spin(Pool *pool) {
+static void float_spin_task(const void *context, int64_t task, int thread) {
+    volatile vfloat kept[SPIN_SUMS] = {0};
+    vfloat sums[SPIN_SUMS], x = kept[0];
+    UNROLL
+    for (int i = 0; i < SPIN_SUMS; i++) sums[i] = kept[i];
+    for (int step = 0; step < SPIN_STEPS; step++) {
+        UNROLL
+        for (int i = 0; i < SPIN_SUMS; i++) sums[i] = vfma(sums[i], x, x);
+    }
+    UNROLL
+    for (int i = 0; i < SPIN_SUMS; i++) kept[i] = sums[i];
+}
+
+static double spin(Pool *pool, bool floats) {
     int tasks = pool_threads(pool) * SPIN_TASKS_PER_THREAD;
-    parallel_for(pool, tasks, spin_task, NULL);
-    return 2.0 * tasks * SPIN_STEPS * SPIN_SUMS * sizeof(vuint);
+    parallel_for(pool, tasks, floats ? float_spin_task : spin_task, NULL);
+    return 2.0 * tasks * SPIN_STEPS * SPIN_SUMS * (floats ? LANES : sizeof(vuint));
 }

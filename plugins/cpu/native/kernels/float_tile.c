@@ -8,48 +8,66 @@
 enum { PREFETCH_BYTES = 2048 };
 
 // Past the end of an allocation a prefetch is harmless, but a pointer is undefined.
-INLINE void prefetch(const uint8_t *p, size_t offset) {
+INLINE void prefetch(const void *p, ptrdiff_t offset) {
     __builtin_prefetch((const void *)((uintptr_t)p + offset));
 }
 
-// y (+)= x · panel. The strides are those of a row of x and of y.
+// y (+)= x · panel. The strides are those of a row of x and of y. What lies `ahead` of the panel is
+// prefetched, at the pace that the panel is read.
 typedef struct {
     const float *x;
     size_t x_stride;
-    const uint8_t *panel;
-    int depth;
     float *y;
     size_t y_stride;
+    ptrdiff_t ahead;
     bool accumulate;
+    const uint8_t *panel;
+    int depth;
 } FloatTile;
+
+typedef vfloat FloatSums[FLOAT_TOKENS][PANEL_VECTORS];
+
+INLINE void start_sums(int rows, const FloatTile *t, int lane, FloatSums sums) {
+    UNROLL
+    for (int r = 0; r < rows; r++) {
+        const float *y = t->y + r * t->y_stride + lane;
+        UNROLL
+        for (int v = 0; v < PANEL_VECTORS; v++)
+            sums[r][v] = t->accumulate ? load(y + v * LANES) : vsplat(0);
+    }
+}
+
+INLINE void add_step(int rows, const FloatTile *t, int64_t step, const vfloat *w, FloatSums sums) {
+    UNROLL
+    for (int r = 0; r < rows; r++) {
+        vfloat x = vsplat(t->x[r * t->x_stride + step]);
+        UNROLL
+        for (int v = 0; v < PANEL_VECTORS; v++) sums[r][v] = vfma(x, w[v], sums[r][v]);
+    }
+}
+
+INLINE void store_sums(int rows, const FloatTile *t, int lane, FloatSums sums) {
+    UNROLL
+    for (int r = 0; r < rows; r++) {
+        float *y = t->y + r * t->y_stride + lane;
+        UNROLL
+        for (int v = 0; v < PANEL_VECTORS; v++) store(y + v * LANES, sums[r][v]);
+    }
+}
 
 INLINE void float_tile_as(Format f, int rows, FloatTile t) {
     TRACK_KERNEL("float_tile", f, rows);
-    vfloat sums[FLOAT_TOKENS][PANEL_VECTORS];
-    UNROLL
-    for (int r = 0; r < rows; r++) {
-        UNROLL
-        for (int v = 0; v < PANEL_VECTORS; v++)
-            sums[r][v] = t.accumulate ? load(t.y + r * t.y_stride + v * LANES) : vsplat(0);
-    }
+    FloatSums sums;
+    start_sums(rows, &t, 0, sums);
     const uint8_t *block = t.panel;
-    for (int k = 0; k < t.depth; k++, block += block_bytes(f)) {
+    for (int step = 0; step < t.depth; step++, block += block_bytes(f)) {
         vfloat w[PANEL_VECTORS];
-        prefetch(block, PREFETCH_BYTES);
+        prefetch(block, t.ahead);
         UNROLL
         for (int v = 0; v < PANEL_VECTORS; v++) w[v] = float_value(f, block_at(f, block, v));
-        UNROLL
-        for (int r = 0; r < rows; r++) {
-            vfloat x = vsplat(t.x[r * t.x_stride + k]);
-            UNROLL
-            for (int v = 0; v < PANEL_VECTORS; v++) sums[r][v] = vfma(x, w[v], sums[r][v]);
-        }
+        add_step(rows, &t, step, w, sums);
     }
-    UNROLL
-    for (int r = 0; r < rows; r++) {
-        UNROLL
-        for (int v = 0; v < PANEL_VECTORS; v++) store(t.y + r * t.y_stride + v * LANES, sums[r][v]);
-    }
+    store_sums(rows, &t, 0, sums);
 }
 
 INLINE void float_tile_of(Format f, int rows, const FloatTile *t) {

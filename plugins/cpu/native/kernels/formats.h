@@ -1,8 +1,8 @@
 // Weight formats, and the one place where each is unpacked.
 //
 // Layout. A matrix is a run of panels of PANEL_ROWS rows, the last one padded with zeros. A panel
-// is a run of blocks, and holds each row's GGUF block with the rows interleaved: first each 16-bit
-// scale of all the rows, then each 32-bit word of all the rows. So a vector load gives the same
+// is a run of blocks, and holds each row's GGUF block with the rows interleaved: first each scale
+// of all the rows, then each 32-bit word of all the rows. So a vector load gives the same
 // field of LANES rows, a lane only ever sums its own row, and the size is that of the file.
 //
 // A quantized value is scale × q + offset, where a group of 16 or 32 values shares the scale and
@@ -12,32 +12,36 @@
 
 #include "../vector/vector.h"
 
-// X(name, GGUF id, values in a block, values in a group, bits of q, halves, words, the byte of the
-// GGUF block at which its halves start)
+// X(name, GGUF id, values in a block, values in a group, bits of q, bytes of scales, words, the
+// byte of the GGUF block at which its scales start). Scales have 16 bits, unless there is just one
+// byte.
 #define QUANT_FORMATS(X)                                                                           \
-    X(q4_0, 2, 32, 32, 4, 1, 4, 0)                                                                 \
-    X(q4_1, 3, 32, 32, 4, 2, 4, 0)                                                                 \
-    X(q5_0, 6, 32, 32, 5, 1, 5, 0)                                                                 \
-    X(q5_1, 7, 32, 32, 5, 2, 5, 0)                                                                 \
-    X(q8_0, 8, 32, 32, 8, 1, 8, 0)                                                                 \
-    X(q4_k, 12, 256, 32, 4, 2, 35, 0)                                                              \
-    X(q5_k, 13, 256, 32, 5, 2, 43, 0)                                                              \
-    X(q6_k, 14, 256, 16, 6, 1, 52, 208)                                                            \
-    X(iq4_nl, 20, 32, 32, 8, 1, 4, 0)                                                              \
-    X(iq4_xs, 23, 256, 32, 8, 2, 33, 0)
+    X(q4_0, 2, 32, 32, 4, 2, 4, 0)                                                                 \
+    X(q4_1, 3, 32, 32, 4, 4, 4, 0)                                                                 \
+    X(q5_0, 6, 32, 32, 5, 2, 5, 0)                                                                 \
+    X(q5_1, 7, 32, 32, 5, 4, 5, 0)                                                                 \
+    X(q8_0, 8, 32, 32, 8, 2, 8, 0)                                                                 \
+    X(q2_k, 10, 256, 16, 2, 4, 20, 80)                                                             \
+    X(q3_k, 11, 256, 16, 3, 2, 27, 108)                                                            \
+    X(q4_k, 12, 256, 32, 4, 4, 35, 0)                                                              \
+    X(q5_k, 13, 256, 32, 5, 4, 43, 0)                                                              \
+    X(q6_k, 14, 256, 16, 6, 2, 52, 208)                                                            \
+    X(iq4_nl, 20, 32, 32, 8, 2, 4, 0)                                                              \
+    X(iq4_xs, 23, 256, 32, 8, 4, 33, 0)                                                            \
+    X(mxfp4, 39, 32, 32, 5, 1, 4, 0)
 
 // A float is a block of one value.
 #define FLOAT_FORMATS(X)                                                                           \
     X(f32, 0, 1, 1, 32, 0, 1, 0)                                                                   \
-    X(f16, 1, 1, 1, 16, 1, 0, 0)                                                                   \
-    X(bf16, 30, 1, 1, 16, 1, 0, 0)
+    X(f16, 1, 1, 1, 16, 2, 0, 0)                                                                   \
+    X(bf16, 30, 1, 1, 16, 2, 0, 0)
 
 #define AS_ID(name, id, ...) TYPE_##name = id,
 enum { QUANT_FORMATS(AS_ID) FLOAT_FORMATS(AS_ID) TYPE_unpacked = -1 };
 
 // Kernels take a Format as a constant and are always inlined, so each compiles to its own code.
 typedef struct {
-    int type, size, group, bits, halves, words, halves_at;
+    int type, size, group, bits, scale_bytes, words, scales_at;
 } Format;
 
 // Marks a kernel, so that a test build can find those that never ran.
@@ -60,7 +64,8 @@ INLINE Format unpacked(int group, int bits) {
 
 INLINE bool is_float(Format f) { return f.size == 1; }
 INLINE bool has_offset(Format f) { return f.bits < 8 || BYTE_BIAS != 0; }
-INLINE size_t block_bytes(Format f) { return (2 * f.halves + 4 * f.words) * PANEL_ROWS; }
+INLINE int scale_width(Format f) { return f.scale_bytes == 1 ? 1 : 2; }
+INLINE size_t block_bytes(Format f) { return (f.scale_bytes + 4 * f.words) * PANEL_ROWS; }
 
 INLINE uint8_t *panel_at(const Matrix *matrix, Format f, int64_t panel) {
     return matrix->panels + panel * (matrix->columns / f.size) * block_bytes(f);
@@ -68,16 +73,16 @@ INLINE uint8_t *panel_at(const Matrix *matrix, Format f, int64_t panel) {
 
 // One vector's rows of one block.
 typedef struct {
-    const uint8_t *halves, *words;
+    const uint8_t *scales, *words;
 } Block;
 
 INLINE Block block_at(Format f, const uint8_t *block, int vector) {
-    return (Block){block + vector * LANES * 2,
-                   block + f.halves * PANEL_ROWS * 2 + vector * LANES * 4};
+    return (Block){block + vector * LANES * scale_width(f),
+                   block + f.scale_bytes * PANEL_ROWS + vector * LANES * 4};
 }
 
 INLINE vuint word(Block b, unsigned i) { return (vuint)load(b.words + i * PANEL_ROWS * 4); }
-INLINE vfloat half(Block b, unsigned i) { return load_f16(b.halves + i * PANEL_ROWS * 2); }
+INLINE vfloat half(Block b, unsigned i) { return load_f16(b.scales + i * PANEL_ROWS * 2); }
 
 typedef struct {
     vfloat scale, offset;
@@ -122,6 +127,27 @@ INLINE Scales q5_1_scales(Block b, unsigned g) { return q4_1_scales(b, g); }
 
 INLINE vuint q8_0_quants(Block b, unsigned i) { return word(b, i) ^ each_byte(BYTE_BIAS); }
 INLINE Scales q8_0_scales(Block b, unsigned g) { return centred(half(b, 0), BYTE_BIAS); }
+
+// Eight words hold 128 values, two bits at a time.
+INLINE vuint two_bits(Block b, int first_word, unsigned i) {
+    return word(b, first_word + i / 32 * 8 + i % 8) >> i / 8 % 4 * 2 & each_byte(3);
+}
+
+INLINE vuint q2_k_quants(Block b, unsigned i) { return two_bits(b, 4, i); }
+INLINE Scales q2_k_scales(Block b, unsigned g) {
+    vint byte = (vint)(word(b, g / 4) >> g % 4 * 8);
+    return (Scales){half(b, 0) * to_floats(byte & 15), -half(b, 1) * to_floats(byte >> 4 & 15)};
+}
+
+INLINE vuint q3_k_quants(Block b, unsigned i) {
+    return two_bits(b, 8, i) | (word(b, i % 8) >> i / 8 & each_byte(1)) << 2;
+}
+// Two words hold the low nibbles of the 6-bit scales, and a third holds their tops.
+INLINE Scales q3_k_scales(Block b, unsigned g) {
+    vuint low = word(b, 24 + g / 4 % 2) >> (g % 4 * 8 + g / 8 * 4) & 15;
+    vuint high = word(b, 26) >> (g % 4 * 8 + g / 4 * 2) & 3;
+    return centred(half(b, 0) * to_floats((vint)(low | high << 4) - 32), 4);
+}
 
 // Eight words hold two groups: the low nibbles, then the high.
 INLINE vuint nibbles_of_256(Block b, int first_word, unsigned i) {
@@ -171,8 +197,19 @@ INLINE vuint iq4_xs_quants(Block b, unsigned i) {
 }
 INLINE Scales iq4_xs_scales(Block b, unsigned g) {
     vuint low = word(b, 0) >> 4 * g & 15;
-    vuint high = load_halves(b.halves + PANEL_ROWS * 2) >> 2 * g & 3;
+    vuint high = load_halves(b.scales + PANEL_ROWS * 2) >> 2 * g & 3;
     return centred(half(b, 0) * to_floats((vint)(low | high << 4) - 32), BYTE_BIAS);
+}
+
+// Twice each 4-bit float, plus 12. That is narrow and unsigned, which AVX2 multiplies faster.
+INLINE vuint mxfp4_quants(Block b, unsigned i) {
+    static const int8_t levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    return lookup_bytes(levels, nibbles_of_32(b, 0, i));
+}
+// 2 to the power of e − 128, where the two smallest are subnormal.
+INLINE Scales mxfp4_scales(Block b, unsigned g) {
+    vuint e = load_bytes(b.scales);
+    return centred(vselect((vint)e < 2, (vfloat)((e + 1) << 21), (vfloat)((e - 1) << 23)), 12);
 }
 
 INLINE vuint quants(Format f, Block b, unsigned i) {
@@ -191,5 +228,5 @@ INLINE Scales scales(Format f, Block b, unsigned g) {
 
 INLINE vfloat float_value(Format f, Block b) {
     if (f.type == TYPE_f32) return (vfloat)word(b, 0);
-    return f.type == TYPE_f16 ? half(b, 0) : (vfloat)(load_halves(b.halves) << 16);
+    return f.type == TYPE_f16 ? half(b, 0) : (vfloat)(load_halves(b.scales) << 16);
 }

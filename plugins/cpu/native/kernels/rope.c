@@ -27,8 +27,8 @@ static void rope_token(const void *context, int64_t token, int thread) {
         int count = MIN(op->pairs - first, PAIRS_AT_ONCE);
         for (int i = 0; i < count; i++) {
             float angle = (float)op->positions[token] * op->frequencies[first + i];
-            cosines[i] = cosf(angle);
-            sines[i] = sinf(angle);
+            cosines[i] = op->magnitude * cosf(angle);
+            sines[i] = op->magnitude * sinf(angle);
         }
         for (const RopeTarget *it = op->targets; it < op->targets + 2; it++)
             for (int64_t head = token * it->heads; head < (token + 1) * it->heads; head++) {

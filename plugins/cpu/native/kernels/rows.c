@@ -7,13 +7,17 @@ static bool all_below(const int32_t *indices, int count, int64_t limit) {
     return true;
 }
 
-static void rms_norm(const float *x, const float *weight, float eps, int count, float *y) {
+INLINE float sum_squares(const float *x, int count) {
     vfloat squares = {0};
     for (int i = 0; i < count; i += LANES) {
         vfloat values = load_some(x + i, count - i);
         squares = vfma(values, values, squares);
     }
-    float scale = 1 / sqrtf(sum_lanes(squares) / count + eps);
+    return sum_lanes(squares);
+}
+
+static void rms_norm(const float *x, const float *weight, float eps, int count, float *y) {
+    float scale = 1 / sqrtf(sum_squares(x, count) / count + eps);
     for (int i = 0; i < count; i++) y[i] = x[i] * scale * weight[i];
 }
 
@@ -28,28 +32,39 @@ static bool norm(Pool *pool, const void *arguments) {
     return true;
 }
 
-static void add_row(const void *context, int64_t row, int thread) {
-    const Binary *op = context;
-    const float *a = op->a + row * op->width, *b = op->b + row * op->b_stride;
-    float *y = op->y + row * op->width;
-    for (int i = 0, width = op->width; i < width; i++) y[i] = a[i] + b[i];
+static void slice_row(const void *context, int64_t row, int thread) {
+    const Slice *op = context;
+    for (int64_t run = row * op->runs; run < (row + 1) * op->runs; run++)
+        memcpy(op->y + run * op->size, op->x + run * op->run + op->start, op->size * sizeof(float));
 }
 
-static bool add(Pool *pool, const void *arguments) {
-    parallel_for(pool, *((const Binary *)arguments)->rows, add_row, arguments);
+static bool slice(Pool *pool, const void *arguments) {
+    parallel_for(pool, *((const Slice *)arguments)->rows, slice_row, arguments);
     return true;
 }
 
-static void glu_row(const void *context, int64_t row, int thread) {
-    const Binary *op = context;
-    for (int64_t i = row * op->width, end = i + op->width; i < end; i += LANES) {
-        vfloat gate = load_some(op->a + i, end - i), up = load_some(op->b + i, end - i);
-        store_some(op->y + i, vsilu(gate) * up, end - i);
+// In this form of the transform every round is the same, and compilers vectorize it.
+INLINE void butterflies(const float *restrict x, int half, float *restrict y) {
+    for (int i = 0; i < half; i++) {
+        y[i] = x[2 * i] + x[2 * i + 1];
+        y[half + i] = x[2 * i] - x[2 * i + 1];
     }
 }
 
-static bool glu(Pool *pool, const void *arguments) {
-    parallel_for(pool, *((const Binary *)arguments)->rows, glu_row, arguments);
+static void hadamard_row(const void *context, int64_t row, int thread) {
+    const Hadamard *op = context;
+    int size = op->size;
+    float rounds[2][MAX_HADAMARD], scale = 1 / sqrtf(size);
+    for (int64_t at = row * op->width; at < (row + 1) * op->width; at += size) {
+        const float *x = op->x + at;
+        for (int round = 0; 1 << round < size; x = rounds[round++ % 2])
+            butterflies(x, size / 2, rounds[round % 2]);
+        for (int i = 0; i < size; i++) op->y[at + i] = x[i] * scale;
+    }
+}
+
+static bool hadamard(Pool *pool, const void *arguments) {
+    parallel_for(pool, *((const Hadamard *)arguments)->rows, hadamard_row, arguments);
     return true;
 }
 

@@ -1,32 +1,33 @@
 // Into the panel layout of formats.h, and one row back out of it. A task is one token's row.
 #include "formats.h"
 
-INLINE void repack_as(Format f, const Matrix *matrix, const uint8_t *rows, int first, int count) {
+INLINE void repack_as(Format f, const Matrix *matrix, const uint8_t *rows, int count) {
     TRACK_KERNEL("repack", f, 0);
     size_t blocks = matrix->columns / f.size, stored = block_bytes(f) / PANEL_ROWS;
-    int words_at = f.halves_at ? 0 : 2 * f.halves;
+    int words_at = f.scales_at ? 0 : f.scale_bytes, width = scale_width(f);
     for (int top = 0; top < count; top += PANEL_ROWS) {
-        uint8_t *to = panel_at(matrix, f, (first + top) / PANEL_ROWS);
+        uint8_t *to = panel_at(matrix, f, top / PANEL_ROWS);
         int height = MIN(count - top, PANEL_ROWS);
         for (size_t block = 0; block < blocks; block++, to += block_bytes(f))
             for (int row = 0; row < height; row++) {
                 const uint8_t *from = rows + ((top + row) * blocks + block) * stored;
-                for (int i = 0; i < f.halves; i++)
-                    memcpy(to + (i * PANEL_ROWS + row) * 2, from + f.halves_at + 2 * i, 2);
+                for (int i = 0; i < f.scale_bytes / width; i++)
+                    memcpy(to + (i * PANEL_ROWS + row) * width, from + f.scales_at + i * width,
+                           width);
                 for (int i = 0; i < f.words; i++) {
                     uint32_t bits;
                     memcpy(&bits, from + words_at + 4 * i, 4);
                     if (i == 0 && (f.type == TYPE_q5_0 || f.type == TYPE_q5_1))
                         bits = spread_fifth_bits(bits);
-                    memcpy(to + f.halves * PANEL_ROWS * 2 + (i * PANEL_ROWS + row) * 4, &bits, 4);
+                    memcpy(to + f.scale_bytes * PANEL_ROWS + (i * PANEL_ROWS + row) * 4, &bits, 4);
                 }
             }
     }
 }
 
-static void repack(const Matrix *matrix, const uint8_t *rows, int32_t first, int32_t count) {
+static void repack(const Matrix *matrix, const uint8_t *rows, int32_t count) {
 #define AS_REPACK(name, id, ...)                                                                   \
-    case id: repack_as(format_of(id), matrix, rows, first, count); break;
+    case id: repack_as(format_of(id), matrix, rows, count); break;
     switch (matrix->type) { QUANT_FORMATS(AS_REPACK) FLOAT_FORMATS(AS_REPACK) }
 }
 

@@ -10,12 +10,14 @@ enum { PANEL_VECTORS = 2, INT_TOKENS = 6, FLOAT_TOKENS = 8, BYTE_BIAS = 128 };
 
 INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vfloat vmax(vfloat a, vfloat b) { return _mm512_max_ps(a, b); }
+INLINE __m128i load_128(const void *p) { return _mm_loadu_si128((const __m128i *)p); }
 INLINE __m256i load_256(const void *p) { return _mm256_loadu_si256((const __m256i *)p); }
+INLINE vuint load_bytes(const uint8_t *p) { return (vuint)_mm512_cvtepu8_epi32(load_128(p)); }
 INLINE vuint load_halves(const uint8_t *p) { return (vuint)_mm512_cvtepu16_epi32(load_256(p)); }
 INLINE vfloat load_f16(const uint8_t *p) { return _mm512_cvtph_ps(load_256(p)); }
 
 INLINE vuint lookup_bytes(const int8_t table[16], vuint indices) {
-    __m512i all_quarters = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)table));
+    __m512i all_quarters = _mm512_broadcast_i32x4(load_128(table));
     return (vuint)_mm512_shuffle_epi8(all_quarters, (__m512i)indices);
 }
 

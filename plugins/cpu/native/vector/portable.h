@@ -12,6 +12,8 @@ INLINE vfloat vmax(vfloat a, vfloat b) {
     return (vfloat)(((a > b) & (vint)a) | (~(a > b) & (vint)b));
 }
 
+INLINE vuint load_bytes(const uint8_t *p) { return (vuint){p[0], p[1], p[2], p[3]}; }
+
 INLINE vuint load_halves(const uint8_t *p) {
     vhalves halves;
     memcpy(&halves, p, sizeof halves);

@@ -9,6 +9,7 @@
 //
 //   vfma(a, b, c)              a × b + c
 //   vmax(a, b)                 either one, if one is NaN
+//   load_bytes(p)              LANES unsigned bytes, widened
 //   load_halves(p)             LANES 16-bit integers, widened
 //   load_f16(p)                LANES half floats, widened
 //   lookup_bytes(table, i)     table[i] for every byte of i, each below 16
@@ -96,9 +97,18 @@ INLINE vfloat vexp(vfloat x) {
     return vselect(x < -80.f, vsplat(0), series * power);
 }
 
-INLINE vfloat vsilu(vfloat x) {
-    vfloat decay = vexp((vfloat)((vuint)x | 0x80000000u));
-    return vselect(x < 0.f, x * decay, x) / (1 + decay);
+INLINE vfloat minus_size(vfloat x) { return (vfloat)((vuint)x | 0x80000000u); }
+
+INLINE vfloat vsigmoid(vfloat x) {
+    vfloat decay = vexp(minus_size(x));
+    return vselect(x < 0.f, decay, vsplat(1)) / (1 + decay);
+}
+
+// Near zero the quotient would cancel, so a series takes over.
+INLINE vfloat vtanh(vfloat x) {
+    vfloat decay = vexp(2 * minus_size(x)), size = (1 - decay) / (1 + decay), square = x * x;
+    vfloat series = x * (1 + square * (-1.f / 3 + square * (2.f / 15 - square * (17.f / 315))));
+    return vselect(square < 0.05f, series, vselect(x < 0.f, -size, size));
 }
 
 // Rounds to half floats, to nearest even.
@@ -110,6 +120,12 @@ INLINE vhalves to_f16(vfloat x) {
     vfloat bits = vselect(size < 113 << 23, (vfloat)subnormal, (vfloat)normal);
     bits = vselect(size >= 143 << 23, (vfloat)too_large, bits);
     return __builtin_convertvector((vuint)bits | ((vuint)x >> 16 & 0x8000), vhalves);
+}
+
+INLINE vhalves to_bf16(vfloat x) {
+    vuint bits = (vuint)x, nearest = bits + 0x7fff + (bits >> 16 & 1);
+    return __builtin_convertvector((vuint)vselect(x == x, (vfloat)nearest, vsplat(NAN)) >> 16,
+                                   vhalves);
 }
 
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -24,14 +24,12 @@ from ggplug.backend import (
     Ticket,
     WeightSet,
 )
-from ggplug.graph import Array, Counts, DType, KVCache, Node, RecurrentState, State, Tensor, Weight
-from ggplug_cpu._lowering import LINEAR_OPS, OPS, Lowering, cache_struct, workspace_bytes
+from ggplug.graph import Array, Counts, DType, KVCache, Node, RecurrentState, State, Tensor
+from ggplug_cpu._lowering import Lowering, cache_struct, workspace_bytes
 from ggplug_cpu._native import Block, ffi, lib
-from ggplug_cpu._weights import ALIGNMENT, MATRIX_TYPES, Weights, lay_out
+from ggplug_cpu._support import OPS, support
+from ggplug_cpu._weights import ALIGNMENT, Weights, lay_out
 
-CACHE_TYPES = (DType.F16, DType.F32)
-# Kernels count rows, columns and positions in 32 bits, with room to round up.
-MAX_SIZE = 2**30
 # Larger than any processor's caches.
 SWEEP_BYTES = 1 << 30
 CEILING_ROUNDS = 5
@@ -55,27 +53,7 @@ class CpuDevice(Device):
         self._pool_process = 0
 
     def supports(self, node: Node) -> Support:
-        op = node.op
-        weights = op.operands(Weight)
-        sizes = [size for it in weights for size in it.shape]
-        sizes += [it.width for it in op.operands(Tensor)]
-        for weight in weights:
-            if weight.dtype not in MATRIX_TYPES:
-                return Support.no(f"it has no {weight.dtype.name} weights")
-        for cache in op.operands(KVCache):
-            for dtype in (cache.key_type, cache.value_type):
-                if dtype not in CACHE_TYPES:
-                    return Support.no(f"it has no {dtype.name} cache")
-            if cache.page_size != self._kernels.page_size:
-                return Support.no(f"its pages hold {self._kernels.page_size} positions")
-            tables = [it.width for it in op.operands(Tensor) if it.dtype is DType.I32]
-            sizes += [pages * cache.page_size for pages in (cache.pages, *tables)]
-            sizes += [cache.heads * size for size in (cache.key_size, cache.value_size)]
-        if max(sizes) > MAX_SIZE:
-            return Support.no(f"its sizes stop at {MAX_SIZE:,}")
-        quantized = any(len(it.shape) == 2 and it.dtype.block_size > 1 for it in weights)
-        rounds = quantized and isinstance(op, LINEAR_OPS)
-        return Support.yes(Precision.INT8 if rounds else Precision.F32)
+        return support(node, self._kernels.page_size)
 
     def workspace(self, node: Node, capacity: Counts) -> int:
         return workspace_bytes(node, capacity, self._kernels, self._threads)
@@ -134,9 +112,9 @@ class CpuDevice(Device):
             return _best_rate(sweep)
 
     def peak_rate(self, precision: Precision) -> float | None:
-        if precision is not Precision.INT8:
+        if precision not in (Precision.INT8, Precision.F32):
             return None
-        return _best_rate(lambda: self._kernels.spin(self.pool()))
+        return _best_rate(lambda: self._kernels.spin(self.pool(), precision is Precision.F32))
 
     def pool(self) -> Any:
         """The threads, started at first use, and again after a fork has left them behind."""

@@ -1,35 +1,16 @@
 """Turns each node of a part into kernel calls, as the structs of native/api.h."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ggplug.backend import Bindings, Part, Slot
 from ggplug.graph import Counts, DType, Extent, KVCache, Node, Tensor, Weight, ops
-from ggplug_cpu._native import ffi
+from ggplug_cpu._native import ffi, lib
+from ggplug_cpu._support import ACTIVATIONS
 
-ADDRESSES = ("cache", "positions", "sequences", "page_table")
-OPS = {
-    "add": ("x", "addend"),
-    "attention": (*ADDRESSES, "q", "scale", "window"),
-    "copy_pages": ("cache", "sources", "targets"),
-    "gather": ("x", "rows"),
-    "glu": ("gate", "up"),
-    "kv_write": (*ADDRESSES, "k", "v"),
-    "log_sum_exp": ("x",),
-    "lookup": ("table", "ids"),
-    "matmul": ("x", "weight"),
-    "matmul_add": ("x", "weight", "addend"),
-    "norm_glu": ("x", "norm", "eps", "gate", "up"),
-    "norm_project": ("x", "norm", "eps", "weights", "biases"),
-    "rms_norm": ("x", "weight", "eps"),
-    "rope": ("x", "positions", "frequencies", "head_size", "interleaved"),
-    "rope_kv_write": (
-        *ADDRESSES,
-        *("q", "k", "v", "frequencies", "interleaved", "q_norm", "k_norm", "eps"),
-    ),
-    "top_k": ("x", "k"),
-}
-LINEAR_OPS = (ops.Matmul, ops.MatmulAdd, ops.NormProject, ops.NormGlu)
+LinearOp = ops.Matmul | ops.MatmulAdd | ops.NormProject | ops.NormGlu
+ExpertOp = ops.ExpertMatmul | ops.ExpertGlu
+RecurrentOp = ops.CausalConv | ops.GatedDelta
 MAX_INT32 = 2**31 - 1
 
 
@@ -40,13 +21,20 @@ def cache_struct(cache: KVCache, data: Any = ffi.NULL) -> Any:
 
 def workspace_bytes(node: Node, capacity: Counts, kernels: Any, threads: int) -> int:
     op = node.op
-    if isinstance(op, LINEAR_OPS):
+    if isinstance(op, LinearOp):
         return int(kernels.linear_workspace(op.x.width, capacity[op.x.rows], threads))
     if isinstance(op, ops.Attention):
         sizes = (_group(op), op.page_table.width, capacity[op.q.rows], threads)
         return int(kernels.attention_workspace(cache_struct(op.cache), *sizes))
     if isinstance(op, ops.RopeKVWrite):
-        return op.k.nbytes(capacity)
+        return op.k.nbytes(capacity) + (op.v.nbytes(capacity) if op.value_hadamard else 0)
+    if isinstance(op, ExpertOp):
+        experts, _, columns = _stacks(op)[0].shape
+        choices = capacity[op.x.rows] * op.ids.width
+        any_float = any(it.dtype.block_size == 1 for it in _stacks(op))
+        return int(kernels.expert_workspace(columns, choices, experts, any_float, threads))
+    if isinstance(op, RecurrentOp):
+        return DType.I32.nbytes(capacity[op.positions.rows] + 1)
     return 0
 
 
@@ -73,8 +61,12 @@ class Lowering:
 
     def _lower(self, node: Node, workspace: Any) -> list[Any]:
         op, ys, call = node.op, node.outputs, self._call
-        if isinstance(op, LINEAR_OPS):
+        if isinstance(op, LinearOp):
             return [self._linear(op, ys, workspace)]
+        if isinstance(op, ExpertOp):
+            return [self._experts(op, ys[0], workspace)]
+        if isinstance(op, RecurrentOp):
+            return [self._recurrent(op, ys[0], workspace)]
         match op:
             case ops.Lookup(table, ids):
                 matrix = self._weights.matrix(table)[0]
@@ -83,59 +75,115 @@ class Lowering:
                 return [call("gather", "Gather", rows.rows, x.rows, rows, x, ys[0], x.width)]
             case ops.RmsNorm(x, weight, eps):
                 return [call("norm", "Norm", x.rows, x, weight, ys[0], x.width, *weight.shape, eps)]
-            case ops.Add(a, b) | ops.Glu(a, b):
-                return [call(op.name, "Binary", a.rows, a, b, ys[0], a.width, _stride(b))]
+            case ops.Add(a, b):
+                return [call("add", "Add", a.rows, a, b, ys[0], a.width, _stride(b))]
+            case ops.Glu(gate, up, activation):
+                shape = (up.width, gate.width == 1, ACTIVATIONS[activation])
+                return [call("glu", "Glu", up.rows, gate, up, ys[0], *shape)]
+            case ops.Scale(x, factor, cap):
+                return [call("scale", "Scale", x.rows, x, ys[0], x.width, factor, cap or 0)]
+            case ops.Slice(x, run, start, size):
+                return [call("slice", "Slice", x.rows, x, ys[0], x.width // run, run, start, size)]
+            case ops.Hadamard(x, size):
+                return [self._hadamard(x, x, ys[0], size)]
             case ops.TopK(x, k):
                 return [call("top_k", "Reduction", x.rows, x, *ys, x.width, k)]
             case ops.LogSumExp(x):
                 return [call("log_sum_exp", "Reduction", x.rows, x, ys[0], None, x.width)]
+            case ops.Route(x, k, scales):
+                return [call("route", "Reduction", x.rows, x, *ys, x.width, k, scales)]
+            case ops.WeightedSum(x, shares):
+                sizes = (ys[0].width, shares.width)
+                return [call("weighted_sum", "WeightedSum", x.rows, x, shares, ys[0], *sizes)]
             case ops.Rope(x, head_size=size):
                 return [self._rope(op, size, [(x, None, ys[0], x.width // size)], 0)]
             case ops.KVWrite(cache, k, v):
-                return [call("kv_write", "KVWrite", cache, _addresses(op), k, v)]
-            case ops.RopeKVWrite(cache, q, k, v):
-                size, rotated_k = cache.key_size, ffi.cast("float *", workspace)
-                targets = [
-                    (q, op.q_norm, ys[0], q.width // size),
-                    (k, op.k_norm, rotated_k, cache.heads),
-                ]
-                return [
-                    self._rope(op, size, targets, op.eps or 0),
-                    call("kv_write", "KVWrite", cache, _addresses(op), rotated_k, v),
-                ]
+                return [call("kv_write", "KVWrite", cache, _addresses(op, op.page_table), k, v)]
+            case ops.RopeKVWrite():
+                return list(self._rope_kv_write(op, ys[0], workspace))
             case ops.Attention(cache, q):
                 rest = (_group(op), min(op.window or 0, MAX_INT32), op.scale, workspace)
-                return [call("attention", "Attention", cache, _addresses(op), q, ys[0], *rest)]
+                extras = (op.sinks, op.recent_table, op.recent or ())
+                at = _addresses(op, op.page_table)
+                return [call("attention", "Attention", cache, at, q, ys[0], *rest, *extras)]
             case ops.CopyPages(cache, sources, targets):
                 return [call("copy_pages", "CopyPages", cache, sources.rows, sources, targets)]
         raise AssertionError(f"{op.name} is in OPS and has no lowering")
 
-    def _linear(
-        self,
-        op: ops.Matmul | ops.MatmulAdd | ops.NormProject | ops.NormGlu,
-        ys: Sequence[Tensor],
-        workspace: Any,
-    ) -> Any:
-        addends: Sequence[Tensor | Weight | None] = ()
-        norm, eps, gate = None, 0.0, None
-        if isinstance(op, ops.NormProject):
-            norm, eps, weights, addends = op.norm, op.eps, op.weights, op.biases
-        elif isinstance(op, ops.NormGlu):
-            norm, eps, weights, gate = op.norm, op.eps, (op.up,), self._weights.matrix(op.gate)
+    def _linear(self, op: LinearOp, ys: Sequence[Tensor], workspace: Any) -> Any:
+        norm, eps = (
+            (op.norm, op.eps) if isinstance(op, ops.NormProject | ops.NormGlu) else (None, 0)
+        )
+        if isinstance(op, ops.NormGlu):
+            gate = self._projections([(op.gate, None, ys[0])])
+            projections = self._projections([(op.up, None, ys[0])], op.activation)
+        elif isinstance(op, ops.NormProject):
+            biases = op.biases or [None] * len(ys)
+            gate, projections = None, self._projections(zip(op.weights, biases, ys, strict=True))
         else:
-            weights, addends = (op.weight,), (op.addend,) if isinstance(op, ops.MatmulAdd) else ()
-        entries = [
-            (self._weights.matrix(weight)[0], addend, _stride(addend), y)
-            for weight, addend, y in zip(weights, addends or [None] * len(ys), ys, strict=True)
-        ]
-        projections = ffi.new("Projection[]", self._field(entries))
-        self._structs += [projections, gate]
-        fields = (op.x.rows, op.x, norm, eps, projections, len(entries), gate, workspace)
+            addend = op.addend if isinstance(op, ops.MatmulAdd) else None
+            gate, projections = None, self._projections([(op.weight, addend, ys[0])])
+        fields = (op.x.rows, op.x, norm, eps, projections, len(ys), gate, workspace)
         return self._call("linear", "Linear", *fields)
+
+    def _experts(self, op: ExpertOp, y: Tensor, workspace: Any) -> Any:
+        if isinstance(op, ops.ExpertGlu):
+            gate = self._projections([(op.gate, op.gate_bias, y)])
+            projection = self._projections([(op.up, op.up_bias, y)], op.activation)
+        else:
+            gate, projection = None, self._projections([(op.weight, op.bias, y)])
+        experts, _, columns = _stacks(op)[0].shape
+        rest = (experts, op.ids.width, op.x.width == columns, workspace)
+        return self._call("experts", "Experts", op.x.rows, op.ids, op.x, projection, gate, *rest)
+
+    def _projections(
+        self,
+        entries: Iterable[tuple[Weight, Tensor | Weight | None, Tensor]],
+        activation: str | None = None,
+    ) -> Any:
+        """An array, from each projection's weight, addend and result."""
+        code = ACTIVATIONS[activation] if activation else lib.UNGATED
+        fields = [
+            (self._weights.matrix(weight)[0], addend, _stride(addend), y, code)
+            for weight, addend, y in entries
+        ]
+        self._structs.append(ffi.new("Projection[]", self._field(fields)))
+        return self._structs[-1]
+
+    def _recurrent(self, op: RecurrentOp, y: Tensor, workspace: Any) -> Any:
+        state, table = op.state, op.slot_table
+        data = ffi.cast("float *", self._bindings.caches[state].blocks[0].pointer)
+        addresses = (y.rows, op.positions, op.sequences, table, table.rows)
+        at = (data, state.slots, state.size, *addresses, ffi.cast("int32_t *", workspace))
+        if isinstance(op, ops.CausalConv):
+            taps = op.weight.shape[0] // y.width
+            return self._call("causal_conv", "CausalConv", at, op.x, op.weight, y, y.width, taps)
+        operands = (op.qkv, op.alpha, op.beta, op.rate, op.bias, y)
+        sizes = (op.key_heads, op.key_size, op.alpha.width, y.width // op.alpha.width)
+        return self._call("gated_delta", "GatedDelta", at, *operands, *sizes, op.eps)
+
+    def _rope_kv_write(self, op: ops.RopeKVWrite, q: Tensor, workspace: Any) -> Iterator[Any]:
+        """The workspace holds the keys, and then the values if they change."""
+        size, k, v = op.cache.key_size, ffi.cast("float *", workspace), op.v
+        targets = [(op.q, op.q_norm, q, q.width // size), (op.k, op.k_norm, k, op.cache.heads)]
+        yield self._rope(op, size, targets, op.eps or 0)
+        if op.key_hadamard:
+            yield self._hadamard(op.q, q, q, op.key_hadamard)
+            yield self._hadamard(op.k, k, k, op.key_hadamard)
+        if op.value_hadamard:
+            v = k + self._part.capacity[q.rows] * op.k.width
+            yield self._hadamard(op.v, op.v, v, op.value_hadamard)
+        for cache, table in ((op.cache, op.page_table), (op.recent, op.recent_table)):
+            if table:
+                yield self._call("kv_write", "KVWrite", cache, _addresses(op, table), k, v)
 
     def _rope(self, op: ops.Rope | ops.RopeKVWrite, size: int, targets: Any, eps: float) -> Any:
         inputs = (op.positions.rows, op.positions, op.frequencies, targets)
-        return self._call("rope", "Rope", *inputs, size, *op.frequencies.shape, op.interleaved, eps)
+        turn = (*op.frequencies.shape, op.interleaved, op.magnitude)
+        return self._call("rope", "Rope", *inputs, size, *turn, eps)
+
+    def _hadamard(self, like: Tensor, x: Any, y: Any, size: int) -> Any:
+        return self._call("hadamard", "Hadamard", like.rows, x, y, like.width, size)
 
     def _call(self, kernel: str, struct: str, *fields: Any) -> Any:
         """A step, from its struct's fields in order."""
@@ -167,6 +215,9 @@ def _group(op: ops.Attention) -> int:
     return op.q.width // (op.cache.heads * op.cache.key_size)
 
 
-def _addresses(op: ops.KVWrite | ops.RopeKVWrite | ops.Attention) -> tuple[Any, ...]:
-    table = op.page_table
+def _stacks(op: ExpertOp) -> list[Weight]:
+    return [it for it in op.operands(Weight) if len(it.shape) > 1]
+
+
+def _addresses(op: ops.KVWrite | ops.RopeKVWrite | ops.Attention, table: Tensor) -> tuple[Any, ...]:
     return op.positions.rows, op.positions, op.sequences, table, table.rows, table.width

@@ -1,19 +1,16 @@
-"""Lays a device's weights out in one block: matrices as panels, vectors as float32."""
+"""Lays a device's weights out in one block: matrices as panels, vectors as float32.
 
-from collections.abc import Iterable, Mapping
+A stack of experts is its matrices one after another, each padded to whole panels.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from math import prod
 from typing import Any
 
 from ggplug.graph import DType, Weight
 from ggplug_cpu._native import Block, ffi
 
-MATRIX_TYPES = frozenset(
-    DType[name]
-    for name in (
-        *("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"),
-        *("Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"),
-    )
-)
 ALIGNMENT = 64
 # Small enough that a piece is still in cache when it is repacked.
 PIECE_BYTES = 1 << 20
@@ -29,7 +26,7 @@ def lay_out(weights: Iterable[Weight], kernels: Any) -> tuple[dict[Weight, int],
         if len(weight.shape) == 1:
             nbytes = DType.F32.nbytes(weight.shape[0])
         else:
-            nbytes = _round_up(weight.row_count, kernels.panel_rows) * weight.row_bytes
+            nbytes = prod(weight.shape[:-2]) * _matrix_bytes(weight, kernels)
         end += _round_up(nbytes, ALIGNMENT)
     return offsets, end
 
@@ -45,32 +42,48 @@ class Weights:
             return ffi.NULL
         return ffi.cast("float *", self._start + self._offsets[weight])
 
-    def matrix(self, weight: Weight) -> Any:
-        panels = self._start + self._offsets[weight]
-        return ffi.new("Matrix *", (panels, weight.dtype.value, *weight.shape))
+    def matrix(self, weight: Weight, offset: int = 0) -> Any:
+        panels = self._start + self._offsets[weight] + offset
+        return ffi.new("Matrix *", (panels, weight.dtype.value, *weight.shape[-2:]))
 
     def fill(self, kernels: Any, threads: int) -> None:
         """Reads and repacks piece by piece, so that no weight is ever in memory twice."""
-        runs: dict[int, list[tuple[Weight, int, int]]] = {}
-        for weight, offset in self._offsets.items():
-            rows = _round_up(PIECE_BYTES // weight.row_bytes + 1, kernels.panel_rows)
-            for first in range(0, weight.row_count, rows):
-                run = (offset + first * weight.row_bytes) // RUN_BYTES
-                runs.setdefault(run, []).append((weight, first, first + rows))
+        runs: dict[int, list[tuple[Weight, int, range]]] = {}
+        for weight, start in self._offsets.items():
+            for offset, rows in _pieces(weight, kernels):
+                runs.setdefault((start + offset) // RUN_BYTES, []).append((weight, offset, rows))
 
         # An interrupt can leave a thread running past `close`, so each holds on to the memory.
-        def store(run: list[tuple[Weight, int, int]], memory: Any = self._block.pointer) -> None:
-            for weight, first, stop in run:
+        def store(run: list[tuple[Weight, int, range]], memory: Any = self._block.pointer) -> None:
+            for weight, offset, rows in run:
                 if len(weight.shape) == 1:
                     values = weight.floats()
                     ffi.memmove(self.vector(weight), values, values.nbytes)
                 else:
-                    data = weight.read(first, stop)
+                    data = weight.read(rows.start, rows.stop)
                     source = ffi.from_buffer("uint8_t[]", data)
-                    kernels.repack(self.matrix(weight), source, first, len(data))
+                    kernels.repack(self.matrix(weight, offset), source, len(rows))
 
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(store, runs.values()))
+
+
+def _matrix_bytes(weight: Weight, kernels: Any) -> int:
+    return _round_up(weight.shape[-2], kernels.panel_rows) * weight.row_bytes
+
+
+def _pieces(weight: Weight, kernels: Any) -> Iterator[tuple[int, range]]:
+    """The rows of each piece, after where its panels start in the weight."""
+    if len(weight.shape) == 1:
+        yield 0, range(1)
+        return
+    height = weight.shape[-2]
+    step = _round_up(PIECE_BYTES // weight.row_bytes + 1, kernels.panel_rows)
+    for matrix in range(weight.row_count // height):
+        rows = range(matrix * height, (matrix + 1) * height)
+        for first in range(0, height, step):
+            offset = matrix * _matrix_bytes(weight, kernels) + first * weight.row_bytes
+            yield offset, rows[first : first + step]
 
 
 def _round_up(value: int, multiple: int) -> int:

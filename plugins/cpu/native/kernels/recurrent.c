@@ -1,0 +1,149 @@
+// The causal convolution and the gated delta rule.
+//
+// Neither mixes its columns, so a task is a strip of columns of one sequence, and takes the tokens
+// in order. A slot holds exactly what the next token would have found, so where a step ends makes
+// no difference.
+//
+// Workspace: the first token of each sequence, and then the count of all tokens.
+#include "formats.h"
+
+enum { CONV_STRIP = 128, DELTA_VECTORS = 4, DELTA_STRIP = DELTA_VECTORS * LANES };
+
+// One sequence's tokens. With no `source`, it starts from zeros.
+typedef struct {
+    int64_t first, end;
+    const float *source;
+    float *target;
+} Stretch;
+
+// Fills the workspace. Returns the count of sequences, or -1 for an index out of range.
+static int find_stretches(const Slots *at) {
+    if (!all_below(at->sequences, *at->rows, *at->table_rows)) return -1;
+    int count = 0;
+    for (int t = 0; t < *at->rows; t++) {
+        if (t > 0 && at->sequences[t] == at->sequences[t - 1]) continue;
+        const int32_t *pair = at->table + 2 * (int64_t)at->sequences[t];
+        if (at->positions[t] < 0 || !all_below(pair + 1, 1, at->slots)) return -1;
+        if (at->positions[t] > 0 && !all_below(pair, 1, at->slots)) return -1;
+        at->firsts[count++] = t;
+    }
+    at->firsts[count] = *at->rows;
+    return count;
+}
+
+static Stretch stretch_at(const Slots *at, int64_t index) {
+    int first = at->firsts[index];
+    const int32_t *pair = at->table + 2 * (int64_t)at->sequences[first];
+    const float *source = at->positions[first] ? at->data + (size_t)pair[0] * at->size : NULL;
+    return (Stretch){first, at->firsts[index + 1], source, at->data + (size_t)pair[1] * at->size};
+}
+
+// A strip of the row of x at `token`, which may lie before the stretch. A slot is [row][channel].
+INLINE const float *conv_row(const CausalConv *op, Stretch it, int64_t token, int64_t left) {
+    static const float zeros[CONV_STRIP];
+    if (token >= it.first) return op->x + token * op->channels + left;
+    return it.source ? it.source + (token - it.first + op->taps - 1) * op->channels + left : zeros;
+}
+
+static void conv_strip(const void *context, int64_t task, int thread) {
+    const CausalConv *op = context;
+    int64_t strips = ceil_div(op->channels, CONV_STRIP), left = task % strips * CONV_STRIP;
+    int width = MIN(op->channels - left, CONV_STRIP), taps = op->taps;
+    Stretch it = stretch_at(&op->at, task / strips);
+
+    float weights[MAX_TAPS][CONV_STRIP];
+    for (int j = 0; j < taps; j++)
+        for (int i = 0; i < width; i++) weights[j][i] = op->weight[(left + i) * taps + j];
+    for (int64_t t = it.first; t < it.end; t++) {
+        const float *rows[MAX_TAPS];
+        for (int j = 0; j < taps; j++) rows[j] = conv_row(op, it, t - (taps - 1) + j, left);
+        for (int i = 0; i < width; i += LANES) {
+            vfloat sum = {0};
+            for (int j = 0; j < taps; j++)
+                sum = vfma(load_some(weights[j] + i, width - i), load_some(rows[j] + i, width - i),
+                           sum);
+            store_some(op->y + t * op->channels + left + i, sum * vsigmoid(sum), width - i);
+        }
+    }
+    // Oldest first, because the source may be the target.
+    for (int64_t j = 0; j < taps - 1; j++)
+        memmove(it.target + j * op->channels + left,
+                conv_row(op, it, it.end - (taps - 1) + j, left), width * sizeof(float));
+}
+
+static bool causal_conv(Pool *pool, const void *arguments) {
+    const CausalConv *op = arguments;
+    int stretches = find_stretches(&op->at);
+    if (stretches < 0) return false;
+    parallel_for(pool, stretches * ceil_div(op->channels, CONV_STRIP), conv_strip, op);
+    return true;
+}
+
+INLINE float softplus(float x) { return MAX(x, 0) + log1pf(expf(-fabsf(x))); }
+
+// One token on `width` columns of a head's matrix, which are stored together as [key][width]. The
+// lengths of q and k are taken out of the sums, not out of the vectors.
+INLINE void delta_token(const GatedDelta *op, int64_t token, int head, int left, int width,
+                        float *state) {
+    int64_t size = op->key_size, keys = op->key_heads * size, gate = token * op->heads + head;
+    const float *row = op->qkv + token * (2 * keys + op->heads * op->value_size);
+    const float *q = row + head % op->key_heads * size, *k = q + keys;
+    const float *value = row + 2 * keys + head * op->value_size + left;
+    float q_scale = 1 / sqrtf((sum_squares(q, size) + op->eps) * size);
+    float k_scale = 1 / sqrtf(sum_squares(k, size) + op->eps);
+    float decay = expf(op->rate[head] * softplus(op->alpha[gate] + op->bias[head]));
+    float strength = 1 / (1 + expf(-op->beta[gate]));
+
+    vfloat recalled[DELTA_VECTORS] = {0}, change[DELTA_VECTORS] = {0}, y[DELTA_VECTORS] = {0};
+#define EACH_VECTOR                                                                                \
+    UNROLL                                                                                         \
+    for (int v = 0, at = 0; v < DELTA_VECTORS; v++, at += LANES)                                   \
+        if (at < width)
+    for (int64_t i = 0; i < size; i++) {
+        const float *line = state + i * width;
+        EACH_VECTOR recalled[v] = vfma(vsplat(k[i]), load_some(line + at, width - at), recalled[v]);
+    }
+    EACH_VECTOR {
+        vfloat error = load_some(value + at, width - at) - recalled[v] * (decay * k_scale);
+        change[v] = error * (strength * k_scale);
+    }
+    for (int64_t i = 0; i < size; i++) {
+        float *line = state + i * width;
+        vfloat key = vsplat(k[i]), query = vsplat(q[i]);
+        EACH_VECTOR {
+            // Decoding comes to each strip once, and finds it in no cache.
+            if (at * sizeof(float) % CACHE_LINE == 0)
+                prefetch(line + at, size * width * sizeof *line);
+            vfloat updated = vfma(key, change[v], load_some(line + at, width - at) * decay);
+            store_some(line + at, updated, width - at);
+            y[v] = vfma(query, updated, y[v]);
+        }
+    }
+    EACH_VECTOR store_some(op->y + gate * op->value_size + left + at, y[v] * q_scale, width - at);
+}
+
+static void delta_strip(const void *context, int64_t task, int thread) {
+    const GatedDelta *op = context;
+    int strips = ceil_div(op->value_size, DELTA_STRIP), head = task / strips % op->heads;
+    int left = task % strips * DELTA_STRIP, width = MIN(op->value_size - left, DELTA_STRIP);
+    Stretch it = stretch_at(&op->at, task / strips / op->heads);
+
+    size_t offset = (size_t)(head * op->value_size + left) * op->key_size;
+    size_t bytes = width * sizeof(float) * op->key_size;
+    float *state = it.target + offset;
+    if (!it.source) memset(state, 0, bytes);
+    if (it.source && it.source != it.target) memcpy(state, it.source + offset, bytes);
+    for (int64_t t = it.first; t < it.end; t++) {
+        if (width == DELTA_STRIP) delta_token(op, t, head, left, DELTA_STRIP, state);
+        if (width != DELTA_STRIP) delta_token(op, t, head, left, width, state);
+    }
+}
+
+static bool gated_delta(Pool *pool, const void *arguments) {
+    const GatedDelta *op = arguments;
+    int stretches = find_stretches(&op->at);
+    if (stretches < 0) return false;
+    int64_t strips = op->heads * ceil_div(op->value_size, DELTA_STRIP);
+    parallel_for(pool, stretches * strips, delta_strip, op);
+    return true;
+}
