@@ -1,0 +1,69 @@
+"""Finds the usable GPUs, or says which piece is missing."""
+
+import ctypes
+import sys
+from dataclasses import dataclass
+
+from ggplug.backend import DeviceInfo, DeviceKind, Memory, Unavailable
+
+DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+OLDEST_ARCHITECTURE = 75
+# For what no plan counts: kernels, graphs, cuBLAS and the buffer that uploads pass through.
+RESERVE_BYTES = 512 << 20
+
+
+@dataclass(frozen=True)
+class Card:
+    """`architecture` is the compute capability as a number: 90 for 9.0."""
+
+    ordinal: int
+    name: str
+    architecture: int
+    multiprocessors: int
+    shared_bytes: int
+    l2_bytes: int
+    total_bytes: int
+    free_bytes: int
+    driver_version: int
+
+    @property
+    def can_overlap(self) -> bool:
+        """Whether graphs can hold programmatic dependent launches."""
+        return self.architecture >= 90 and self.driver_version >= 12030
+
+    def info(self) -> DeviceInfo:
+        memory = Memory(self.total_bytes, max(self.free_bytes - RESERVE_BYTES, 0))
+        return DeviceInfo(f"{self.name}, sm_{self.architecture}", DeviceKind.GPU, memory)
+
+
+def find_cards() -> list[Card]:
+    """In the driver's order, which is the fastest first."""
+    extra = f"cuda{min(_driver_major(), 13)}"
+    install = f"Install ggplug with its `{extra}` extra, which suits this driver."
+    try:
+        from ggplug_cuda import _driver
+    except ImportError as error:
+        raise Unavailable(f"CuPy or cuda-bindings cannot be imported ({error})", install) from error
+    _driver.require_nvrtc(install)
+    cards = _driver.list_cards(install)
+    if usable := [it for it in cards if it.architecture >= OLDEST_ARCHITECTURE]:
+        return usable
+    names = ", ".join(it.name for it in cards)
+    raise Unavailable(
+        f"the CUDA plugin needs a Turing GPU or later, and found {names}", "Use the Vulkan plugin."
+    )
+
+
+def _driver_major() -> int:
+    try:
+        library = ctypes.CDLL(DRIVER_LIBRARY)
+    except OSError as error:
+        raise Unavailable(
+            f"there is no NVIDIA driver ({DRIVER_LIBRARY} cannot be loaded)",
+            "Install NVIDIA's driver, or give this container a GPU (--gpus all).",
+        ) from error
+    version = ctypes.c_int()
+    library.cuDriverGetVersion(ctypes.byref(version))
+    if version.value < 12000:
+        raise Unavailable("the NVIDIA driver is older than CUDA 12", "Upgrade it to 525 or later.")
+    return version.value // 1000

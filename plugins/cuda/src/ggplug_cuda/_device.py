@@ -1,0 +1,261 @@
+"""A GPU as a device. A run is a few copies around the replay of one graph."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import accumulate
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ggplug.backend import (
+    Bindings,
+    Device,
+    DeviceError,
+    Executable,
+    InputError,
+    Part,
+    Pending,
+    Precision,
+    Scratch,
+    Slot,
+    Support,
+    Ticket,
+    WeightSet,
+)
+from ggplug.graph import (
+    Array,
+    Counts,
+    Extent,
+    Fused,
+    KVCache,
+    Node,
+    Operand,
+    RecurrentState,
+    State,
+    Tensor,
+    Weight,
+)
+from ggplug_cuda import _ceilings
+from ggplug_cuda._layout import cache_bytes, weight_bytes
+from ggplug_cuda._lowering import OPS, lower, refusals
+from ggplug_cuda._plans import read_plan
+from ggplug_cuda._queue import Call, Locate, Queue, quietly
+from ggplug_cuda._scope import Scope
+from ggplug_cuda._settings import Settings
+from ggplug_cuda._steps import ALIGNMENT, Area, Step, round_up
+from ggplug_cuda._tickets import Tickets
+from ggplug_cuda._upload import Uploader
+
+if TYPE_CHECKING:
+    from ggplug_cuda._driver import Gpu
+
+# Then doubling. There is a graph for each, so their number grows with the limit's logarithm.
+SMALL_CAPACITIES = (1, 4, 16)
+
+
+@dataclass(eq=False)
+class _Held:
+    """Blocks of the card's memory, and for weights where each lies."""
+
+    nbytes: int
+    blocks: list[int] = field(default_factory=list)
+    weights: dict[Weight, int] = field(default_factory=dict)
+
+
+class CudaDevice(Device):
+    ops = OPS
+    alignment = ALIGNMENT
+
+    def __init__(self, gpu: "Gpu", settings: Settings) -> None:
+        self.gpu, self.settings = gpu, settings
+        self.choices = read_plan(gpu.card)
+        self.queue = Queue(gpu, settings.overlap)
+        self.tickets = Tickets(self.queue)
+        self.held: set[_Held | _Compiled] = set()
+        self.counts = {"replays": 0, "launches": 0, "captures": 0}
+        self._workspaces: dict[object, int] = {}
+        self._is_closed = False
+
+    def scope(self, capacity: Counts) -> Scope:
+        return Scope(self.gpu.card, self.settings, self.choices, capacity)
+
+    def supports(self, node: Node) -> Support:
+        if isinstance(node.op, Fused) and not self.settings.fusion:
+            return Support.no("fusion is off")
+        refusal = next(refusals(node, self.scope(dict.fromkeys(Extent, 1))), None)
+        return Support.no(refusal) if refusal else Support.yes(self.settings.precision(node.op))
+
+    def capacities(self, limit: int) -> Sequence[int]:
+        doubling = (SMALL_CAPACITIES[-1] << it for it in range(1, limit.bit_length()))
+        return [*(it for it in (*SMALL_CAPACITIES, *doubling) if it < limit), limit]
+
+    def workspace(self, node: Node, capacity: Counts) -> int:
+        # Layers repeat, and a fit plans many times.
+        key = (node.op.name, *node.op.arguments(_outline).items(), *capacity.items())
+        if key not in self._workspaces:
+            lower(node, scope := self.scope(capacity))
+            self._workspaces[key] = scope.workspace_bytes
+        return self._workspaces[key]
+
+    def footprint(self, thing: WeightSet | State | Scratch | Part) -> int:
+        return 0 if isinstance(thing, Part) else sum(_block_sizes(thing))
+
+    def load(self, weights: WeightSet) -> Any:
+        with ExitStack() as undo:
+            held = self._hold(_block_sizes(weights))
+            undo.callback(self.free, held)
+            starts = accumulate(map(weight_bytes, weights.uses), initial=held.blocks[0])
+            held.weights = dict(zip(weights.uses, starts, strict=False))
+            if held.weights:
+                self._uploader.upload(held.weights)
+            undo.pop_all()
+        return held
+
+    def allocate(self, spec: State | Scratch) -> Any:
+        return self._hold(_block_sizes(spec))
+
+    def compile(self, part: Part, bindings: Bindings) -> Executable:
+        self.held.add(compiled := _Compiled(self, part, bindings))
+        return compiled
+
+    def allocated(self) -> int:
+        return sum(it.nbytes for it in self.held if isinstance(it, _Held))
+
+    def free(self, handle: Any) -> None:
+        if handle not in self.held:
+            return
+        self.queue.drain()
+        self.held.remove(handle)
+        if isinstance(handle, _Held):
+            for block in filter(None, handle.blocks):
+                quietly(self.gpu.release, block)
+        elif handle.graph:
+            quietly(self.gpu.destroy_graph, handle.graph)
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self.queue.drain()
+            self.tickets.close()
+            for handle in list(self.held):
+                self.free(handle)
+            self._is_closed = True
+            self.queue.close()
+
+    def counters(self) -> Mapping[str, int]:
+        graphs = [it for it in self.held if isinstance(it, _Compiled) and it.graph]
+        nbytes = sum(it.graph_bytes for it in graphs)
+        return self.counts | {"graphs": len(graphs), "graph_bytes": nbytes}
+
+    def read_bandwidth(self) -> float:
+        return _ceilings.read_bandwidth(self.queue)
+
+    def peak_rate(self, precision: Precision) -> float | None:
+        return _ceilings.peak_rate(self.queue, precision)
+
+    def tune(self, nodes: Sequence[Node], report: Callable[[str], None]) -> Path | None:
+        from ggplug_cuda._tuning import tune
+
+        return tune(self, nodes, report)
+
+    @cached_property
+    def _uploader(self) -> Uploader:
+        return Uploader(self.queue)
+
+    def _hold(self, sizes: Sequence[int]) -> _Held:
+        if self._is_closed:
+            raise DeviceError("the device is closed")
+        self.held.add(held := _Held(sum(sizes)))
+        with ExitStack() as undo:
+            undo.callback(self.free, held)
+            for size in sizes:
+                held.blocks.append(size and self.gpu.allocate(size))
+            undo.pop_all()
+        return held
+
+
+class _Compiled(Executable):
+    def __init__(self, device: CudaDevice, part: Part, bindings: Bindings) -> None:
+        self._device, self._part, self._bindings = device, part, bindings
+        self._needs = {self, bindings.weights, bindings.scratch, *bindings.caches.values()}
+        self._nodes: list[list[tuple[Step, Locate]]] = []
+        for node, workspace in zip(part.nodes, part.workspaces, strict=True):
+            steps = lower(node, scope := device.scope(part.capacity))
+            if scope.workspace_bytes > workspace.nbytes:
+                raise DeviceError(f"{node.name} was planned with too little workspace; plan again")
+            self._nodes.append([(it, partial(self._locate, workspace=workspace)) for it in steps])
+        self._calls = device.queue.bind([step for it in self._nodes for step in it])
+        self.graph = self.graph_bytes = 0
+        if device.settings.graphs and self._calls:
+            before = device.gpu.free_bytes()
+            self.graph = device.gpu.capture(self._calls, device.queue.stream)
+            self.graph_bytes = max(before - device.gpu.free_bytes(), 0)
+            device.counts["captures"] += 1
+
+    def run(
+        self, inputs: Mapping[Tensor, Array | Pending], live: Counts, wanted: Collection[Tensor]
+    ) -> Ticket:
+        return self._issue(inputs, live, self._launch, wanted)
+
+    def time_nodes(self, inputs: Mapping[Tensor, Array], live: Counts) -> Sequence[float]:
+        queue, seconds = self._device.queue, list[float]()
+        groups: list[list[Call]] = [queue.bind(it) for it in self._nodes]
+        self._issue(inputs, live, lambda: seconds.extend(queue.time(groups)), ()).result()
+        return seconds
+
+    def _issue(
+        self,
+        inputs: Mapping[Tensor, Array | Pending],
+        live: Counts,
+        work: Call,
+        wanted: Collection[Tensor],
+    ) -> Ticket:
+        if not self._needs <= self._device.held:
+            raise DeviceError("the memory of this executable has been freed")
+        for extent, capacity in self._part.capacity.items():
+            if not 0 <= live[extent] <= capacity:
+                raise InputError(f"{live[extent]} {extent} do not fit a capacity of {capacity}")
+        arrays = {it: np.asarray(inputs[it]) for it in self._part.inputs}
+        return self._device.tickets.issue(live, arrays, work, list(wanted), self._locate)
+
+    def _launch(self) -> None:
+        device = self._device
+        if self.graph:
+            device.gpu.replay(self.graph, device.queue.stream)
+            device.counts["replays"] += 1
+        else:
+            for call in self._calls:
+                call()
+        device.counts["launches"] += len(self._calls)
+
+    def _locate(self, base: Operand | Area, workspace: Slot | None = None) -> int:
+        bindings = self._bindings
+        if isinstance(base, Weight):
+            return int(bindings.weights.weights[base])
+        if isinstance(base, State):
+            return int(bindings.caches[base].blocks[0])
+        slot = self._part.slots[base] if isinstance(base, Tensor) else workspace
+        assert slot
+        return int(bindings.scratch.blocks[slot.arena] + slot.offset)
+
+
+def _block_sizes(thing: WeightSet | State | Scratch) -> list[int]:
+    match thing:
+        case WeightSet():
+            return [sum(map(weight_bytes, thing.uses))]
+        case KVCache():
+            return [cache_bytes(thing)]
+        case RecurrentState():
+            return [round_up(4 * thing.slots * thing.size, ALIGNMENT)]
+    return [round_up(it, ALIGNMENT) for it in thing.arenas]
+
+
+def _outline(operand: Operand) -> object:
+    """All that lowering reads of it."""
+    if isinstance(operand, Weight):
+        return operand.dtype, operand.shape
+    if isinstance(operand, Tensor):
+        return operand.rows, operand.row_shape
+    return replace(operand, name="")

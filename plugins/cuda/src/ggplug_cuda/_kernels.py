@@ -1,0 +1,91 @@
+"""Compiles each module once for a card, and keeps the result on disk."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ggplug_cuda._steps import Module
+
+if TYPE_CHECKING:
+    from ggplug_cuda._driver import Gpu
+
+CACHE_VERSION = "cuda-1"
+DIGEST_BYTES = 32
+
+
+@cache
+def sources() -> dict[str, str]:
+    files = sorted(Path(__file__).with_name("kernels").glob("*.cu*"))
+    return {it.name: it.read_text(encoding="utf-8") for it in files}
+
+
+@cache
+def sources_hash() -> str:
+    return short_hash(sources())
+
+
+def short_hash(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+def macro_options(module: Module) -> list[str]:
+    return [f"-D{name}={value}" for name, value in module.macros]
+
+
+def cache_folder() -> Path:
+    import platformdirs
+
+    return platformdirs.user_cache_path("ggplug", appauthor=False) / CACHE_VERSION
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Another process sees the old file or the new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        Path(folder, path.name).write_bytes(data)
+        Path(folder, path.name).replace(path)
+
+
+class Kernels:
+    def __init__(self, gpu: "Gpu") -> None:
+        self._gpu = gpu
+        self._modules: dict[Module, int] = {}
+        self._functions: dict[tuple[Module, str], int] = {}
+
+    def load(self, modules: Iterable[Module]) -> None:
+        """Compiles those that the disk lacks side by side."""
+        missing = [it for it in dict.fromkeys(modules) if it not in self._modules]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for module, image in zip(missing, pool.map(self._image, missing), strict=True):
+                self._modules[module] = self._gpu.load_module(image)
+
+    def function(self, module: Module, name: str) -> int:
+        if (module, name) not in self._functions:
+            self.load([module])
+            self._functions[module, name] = self._gpu.function(self._modules[module], name)
+        return self._functions[module, name]
+
+    def close(self) -> None:
+        self._functions.clear()
+        while self._modules:
+            self._gpu.unload_module(self._modules.popitem()[1])
+
+    def _image(self, module: Module) -> bytes:
+        gpu = self._gpu
+        key = short_hash(sources_hash(), module, gpu.compiler, gpu.card.architecture)
+        path = cache_folder() / "kernels" / key
+        # The driver trusts an image, so a damaged one must not reach it.
+        with suppress(OSError):
+            stored = path.read_bytes()
+            if hashlib.sha256(stored[DIGEST_BYTES:]).digest() == stored[:DIGEST_BYTES]:
+                return stored[DIGEST_BYTES:]
+        image = gpu.compile(sources(), module.file, macro_options(module))
+        with suppress(OSError):  # Without a cache, a start is only slower.
+            write_whole(path, hashlib.sha256(image).digest() + image)
+        return image

@@ -1,0 +1,201 @@
+"""Describes the ops that multiply by a matrix alike, and chooses a path for each product."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import groupby
+from typing import Any
+
+from ggplug.backend import Precision
+from ggplug.graph import Activation, DType, Extent, Node, Tensor, Weight, ops
+from ggplug_cuda._layout import runs, weight_planes
+from ggplug_cuda._scope import Scope
+from ggplug_cuda._steps import THREADS, Address, Launch, Step, ceil_div, module
+
+LINEAR_OPS = (
+    *(ops.Matmul, ops.MatmulAdd, ops.NormProject, ops.NormGlu),
+    *(ops.ExpertMatmul, ops.ExpertGlu),
+)
+
+# The default crossovers, in rows. They are estimates from data sheets, and were never measured.
+MATVEC_ROWS = 4
+F32_MATVEC_ROWS = 16
+NARROW_ROWS = 32
+NARROW_ROWS_PER_EXPERT = 16
+# Data-centre cards sum f16 products in f32 at half the int8 rate, and the others at a quarter.
+BLAS_ROWS = {80: 256, 90: 256, 100: 256, 103: 256}
+OTHER_BLAS_ROWS = 1024
+
+# As in the kernels.
+ACTIVATIONS = {
+    Activation.SILU: 1,
+    Activation.GELU: 2,
+    Activation.SIGMOID: 3,
+    Activation.CLAMPED_SILU: 4,
+}
+# The number of each form that `prepare` writes, and its bytes for a run.
+FORMS = {Precision.INT8: (0, 48), Precision.F16: (1, 64)}
+STAGED_F32_BYTES = 144
+
+
+class Path(StrEnum):
+    MATVEC = "matvec"
+    NARROW = "narrow"
+    WIDE = "wide"
+    BLAS = "blas"
+
+
+# Rows and tokens, in warps.
+TILES = {Path.NARROW: (1, 1), Path.WIDE: (4, 2)}
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One matrix, or a gate and `up` of one type with their activation."""
+
+    weights: tuple[Weight, ...]
+    addends: tuple[Tensor | Weight | None, ...]
+    y: Address
+    activation: Activation | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.weights[0].dtype
+
+    @property
+    def rows(self) -> int:
+        return self.weights[0].shape[-2]
+
+    @property
+    def pairs(self) -> int:
+        return self.rows if self.activation else ceil_div(self.rows, 2)
+
+    def struct(self, first_block: int, blocks: int, first_type: DType) -> tuple[Any, ...]:
+        sides = (0, -1)
+        stride = self.rows if isinstance(self.addends[0], Tensor) else 0
+        return (
+            tuple(weight_planes(self.weights[it]) for it in sides),
+            tuple(self.addends[it] for it in sides),
+            *(self.y, self.rows, stride, ACTIVATIONS[self.activation] if self.activation else 0),
+            *(first_block, blocks, self.dtype is not first_type),
+        )
+
+
+@dataclass(frozen=True)
+class Linear:
+    """The projections of one input that have one precision."""
+
+    scope: Scope
+    x: Tensor
+    norm: Weight | None
+    eps: float
+    ids: Tensor | None
+    precision: Precision
+    projections: tuple[Projection, ...]
+
+    @property
+    def width(self) -> int:
+        return self.projections[0].weights[0].shape[-1]
+
+    @property
+    def tokens(self) -> int:
+        return self.scope.capacity[self.x.rows]
+
+    @property
+    def choices(self) -> int:
+        return self.ids.width if self.ids else 1
+
+    @property
+    def experts(self) -> int:
+        return self.projections[0].weights[0].shape[0] if self.ids else 1
+
+    @property
+    def matvec_warps(self) -> int:
+        return 16 if self.precision is Precision.INT8 else 8
+
+    @property
+    def name(self) -> str:
+        """Its key in a tuning plan."""
+        weights = (weight for it in self.projections for weight in it.weights)
+        shapes = "+".join(f"{it.dtype.name}[{'x'.join(map(str, it.shape))}]" for it in weights)
+        return f"{shapes} {self.precision}, {self.tokens}x{self.choices} {self.x.rows}"
+
+    def paths(self) -> list[Path]:
+        """Those that can run it."""
+        matvec = [Path.MATVEC] * (self.staged_bytes(1) <= self.scope.card.shared_bytes)
+        return matvec + list(TILES) * (self.precision in FORMS) + [Path.BLAS] * (not self.ids)
+
+    def path(self) -> Path:
+        paths = self.paths()
+        wishes = (self.scope.choices.get(self.name), self._default_path(), Path.NARROW, paths[-1])
+        return next(Path(it) for it in wishes if it in paths)
+
+    def _default_path(self) -> Path:
+        card, tokens = self.scope.card, self.tokens
+        if self.precision not in FORMS:
+            return Path.MATVEC if tokens <= F32_MATVEC_ROWS else Path.BLAS
+        if tokens <= MATVEC_ROWS:
+            return Path.MATVEC
+        if self.ids:
+            is_sparse = tokens * self.choices <= NARROW_ROWS_PER_EXPERT * self.experts
+            return Path.NARROW if is_sparse else Path.WIDE
+        # Few of a prompt's rows give logits, and only tiles skip the rows that are not live.
+        if tokens <= NARROW_ROWS or self.x.rows is Extent.OUTPUTS:
+            return Path.NARROW
+        is_long = tokens >= BLAS_ROWS.get(card.architecture, OTHER_BLAS_ROWS)
+        if is_long or self.projections[0].dtype.block_size == 1:
+            return Path.BLAS
+        wide_blocks = sum(ceil_div(it.pairs, 64) for it in self.projections) * ceil_div(tokens, 64)
+        return Path.WIDE if wide_blocks >= card.multiprocessors else Path.NARROW
+
+    def staged_bytes(self, tokens: int) -> int:
+        each = FORMS[Precision.INT8][1] if self.precision is Precision.INT8 else STAGED_F32_BYTES
+        return tokens * (runs(self.width) * each + 4 * self.matvec_warps)
+
+
+def linears(node: Node, scope: Scope) -> tuple[list[Linear], list[Step]]:
+    """The node's products, and the steps that follow them."""
+    op, ys = node.op, [Address(it) for it in node.outputs]
+    norm, eps, ids = (getattr(op, it, None) for it in ("norm", "eps", "ids"))
+    match op:
+        case ops.Matmul(x, weight):
+            projections = [Projection((weight,), (None,), ys[0])]
+        case ops.MatmulAdd(x, weight, addend):
+            projections = [Projection((weight,), (addend,), ys[0])]
+        case ops.ExpertMatmul(x, weight, bias=bias):
+            projections = [Projection((weight,), (bias,), ys[0])]
+        case ops.NormProject(x, weights=weights, biases=biases):
+            each = zip(weights, biases or [None] * len(ys), ys, strict=True)
+            projections = [Projection((weight,), (bias,), y) for weight, bias, y in each]
+        case ops.NormGlu(x, gate=gate, up=up):
+            projections = [Projection((gate, up), (None, None), ys[0], op.activation)]
+        case ops.ExpertGlu(x, gate, up):
+            projections = [Projection((gate, up), (op.gate_bias, op.up_bias), ys[0], op.activation)]
+        case _:
+            raise AssertionError(f"{op.name} is not linear")
+    after: list[Step] = []
+    first, width = projections[0], node.outputs[0].width
+    if first.activation and first.dtype is not first.weights[1].dtype:
+        projections = halves_of(scope, first, scope.capacity[x.rows] * width)
+        after = [glu_of(scope, x.rows, width, projections, ACTIVATIONS[first.activation], first.y)]
+
+    def precision(it: Projection) -> Precision:
+        asked = scope.settings.matrix_precision(op, it.weights[0])
+        lacks_it = asked is Precision.TF32 and scope.card.architecture < 80
+        return Precision.F32 if lacks_it else asked
+
+    groups = groupby(sorted(projections, key=precision), precision)
+    return [Linear(scope, x, norm, eps or 0, ids, key, tuple(it)) for key, it in groups], after
+
+
+def halves_of(scope: Scope, gated: Projection, values: int) -> list[Projection]:
+    """The gate and `up` as projections into the workspace."""
+    sides = zip(gated.weights, gated.addends, strict=True)
+    return [Projection((weight,), (addend,), scope.take(4 * values)) for weight, addend in sides]
+
+
+def glu_of(
+    scope: Scope, rows: Extent, width: int, halves: Sequence[Projection], code: int, y: Address
+) -> Launch:
+    arguments = (rows, width, halves[0].y, width, halves[1].y, code, y)
+    return Launch(module("rows"), "glu", ceil_div(scope.capacity[rows] * width, THREADS), arguments)

@@ -1,0 +1,54 @@
+"""The user's options, and the precision that each node gets from them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from ggplug.backend import InputError, Precision
+from ggplug.graph import DType, Op, Weight
+
+# From the finest to the coarsest.
+PRECISIONS = (Precision.F32, Precision.TF32, Precision.F16, Precision.INT8)
+ROUNDING_OPS = (
+    *("attention", "expert_glu", "expert_matmul"),
+    *("matmul", "matmul_add", "norm_glu", "norm_project"),
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    graphs: bool = True
+    fusion: bool = True
+    overlap: bool = True
+    precisions: Mapping[str, Precision] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> Self:
+        precisions = {}
+        for entry in filter(None, str(options.get("cuda_precision", "")).lower().split(",")):
+            op, _, name = (it.strip() for it in entry.partition("="))
+            if op not in ROUNDING_OPS or name not in PRECISIONS:
+                raise InputError(
+                    f"--cuda-precision takes OP=PRECISION, not {entry!r}; the ops are "
+                    f"{', '.join(ROUNDING_OPS)}, and the precisions {', '.join(PRECISIONS)}"
+                )
+            precisions[op] = Precision(name)
+        switches = (bool(options.get(f"cuda_{it}", True)) for it in ("graphs", "fusion", "overlap"))
+        graphs, fusion, overlap = switches
+        return cls(graphs, fusion, overlap, precisions)
+
+    def matrix_precision(self, op: Op, weight: Weight) -> Precision:
+        """Only quantized weights can use int8, and F32 ones stay exact unless the user says so."""
+        asked = self.precisions.get(op.name, Precision.INT8)
+        if asked is not Precision.INT8 or weight.dtype.block_size > 1:
+            return asked
+        return Precision.F32 if weight.dtype is DType.F32 else Precision.F16
+
+    def precision(self, op: Op) -> Precision:
+        """The coarsest that the op uses."""
+        if op.name == "attention":
+            is_exact = self.precisions.get(op.name) in (Precision.F32, Precision.TF32)
+            return Precision.F32 if is_exact else Precision.F16
+        matrices = (it for it in op.operands(Weight) if len(it.shape) > 1)
+        used = (self.matrix_precision(op, it) for it in matrices if op.name in ROUNDING_OPS)
+        return max(used, key=PRECISIONS.index, default=Precision.F32)

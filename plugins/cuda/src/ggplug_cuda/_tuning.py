@@ -1,0 +1,95 @@
+"""Times every path of each distinct product at each capacity, and keeps the fastest."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ggplug.backend import WeightSet
+from ggplug.graph import Array, Counts, DType, Extent, Node, Operand, Tensor, Weight
+from ggplug_cuda import _linear
+from ggplug_cuda._ceilings import FILLING, sweep
+from ggplug_cuda._linear import LINEAR_OPS, NARROW_ROWS, Linear, linears
+from ggplug_cuda._paths import linear_steps
+from ggplug_cuda._plans import write_plan
+from ggplug_cuda._queue import nowhere
+from ggplug_cuda._steps import Area
+
+if TYPE_CHECKING:
+    from ggplug_cuda._device import CudaDevice
+
+MAX_TOKENS = 2048
+ROUNDS = 5
+# Beyond this many tokens, a mat-vec would only waste the user's time.
+MAX_MATVEC_TOKENS = 32
+
+
+def tune(device: "CudaDevice", nodes: Sequence[Node], report: Callable[[str], None]) -> Path | None:
+    """Choices for other models stay in the plan."""
+    found: dict[str, str] = {}
+    for node in nodes:
+        if not isinstance(node.op, LINEAR_OPS) or not device.offer(node):
+            continue
+        # Few of a prompt's rows give logits, so the times of many would mislead.
+        most = NARROW_ROWS if node.outputs[0].rows is Extent.OUTPUTS else MAX_TOKENS
+        scopes = (device.scope(dict.fromkeys(Extent, it)) for it in device.capacities(most))
+        products = [product for it in scopes for product in linears(node, it)[0]]
+        if new := [it for it in products if it.name not in found]:
+            weights = device.load(WeightSet(dict.fromkeys(node.op.operands(Weight), (node,))))
+            try:
+                for product in new:
+                    times = dict(_time_paths(device, node, product, weights.weights))
+                    found[product.name] = best = min(times, key=times.__getitem__)
+                    each = ", ".join(f"{path} {1e6 * it:,.1f} µs" for path, it in times.items())
+                    report(f"{product.name}: {best} ({each})")
+            finally:
+                device.free(weights)
+    return write_plan(device.gpu.card, device.choices | found) if found else None
+
+
+def _time_paths(
+    device: "CudaDevice", node: Node, product: Linear, weights: dict[Weight, int]
+) -> Iterator[tuple[str, float]]:
+    paths = product.paths()
+    if product.tokens > MAX_MATVEC_TOKENS and len(paths) > 1:
+        paths = [it for it in paths if it is not _linear.Path.MATVEC]
+    for path in paths:
+        scope = replace(product.scope, choices={product.name: path})
+        yield path.value, _time(device, node, replace(product, scope=scope), weights)
+
+
+def _time(device: "CudaDevice", node: Node, product: Linear, weights: dict[Weight, int]) -> float:
+    queue, scope, steps = device.queue, product.scope, list(linear_steps(product))
+    inputs = {it: _values(it, scope.capacity, product.experts) for it in node.op.operands(Tensor)}
+    sizes: dict[Operand | Area, int] = {Area.WORKSPACE: max(scope.workspace_bytes, 1)}
+    sizes.update((it, it.nbytes(scope.capacity)) for it in (*inputs, *node.outputs))
+    with ExitStack() as owned:
+        places = {it: owned.enter_context(queue.borrow(n, 0)).base for it, n in sizes.items()}
+
+        def locate(base: Operand | Area) -> int:
+            address = weights[base] if isinstance(base, Weight) else places[base]
+            assert isinstance(address, int)
+            return address
+
+        # In a model, the other layers have pushed these weights out of the cache.
+        nbytes = 2 * queue.gpu.card.l2_bytes
+        flush = sweep(queue, owned.enter_context(queue.borrow(nbytes, FILLING)), nbytes)
+        groups = [queue.bind([(flush, nowhere)]), queue.bind([(it, locate) for it in steps])]
+        seconds: list[float] = []
+
+        def work() -> None:
+            seconds.extend(queue.time(groups * ROUNDS)[1::2])
+
+        device.tickets.issue(scope.capacity, inputs, work, [], locate).result()
+    return median(seconds)
+
+
+def _values(tensor: Tensor, capacity: Counts, experts: int) -> Array:
+    rng, shape = np.random.default_rng(0), tensor.shape(capacity)
+    if tensor.dtype is DType.I32:
+        return rng.random((shape[0], experts)).argsort()[:, : tensor.width].astype(np.int32)
+    return rng.standard_normal(shape, np.float32)

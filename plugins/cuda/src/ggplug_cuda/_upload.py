@@ -1,0 +1,90 @@
+"""Brings weights to the card in pieces: threads read them into pinned memory, a stream of its own
+copies them, and a kernel repacks each."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from ggplug.graph import Array, Weight
+from ggplug_cuda._layout import runs, weight_planes
+from ggplug_cuda._queue import Queue, quietly
+from ggplug_cuda._steps import THREADS, Address, Launch, ceil_div, module
+
+PIECE_BYTES = 4 << 20
+# Half of the buffers are being read into, while the others are being copied from.
+READERS = 4
+
+
+@dataclass(frozen=True)
+class _Piece:
+    read: Callable[[], Array]
+    target: int
+    repack: Launch | None = None
+
+
+class Uploader:
+    def __init__(self, queue: Queue) -> None:
+        self._queue, gpu = queue, queue.gpu
+        self._stream = gpu.create_stream()
+        queue.defer(gpu.destroy_stream, self._stream)
+        # The stream runs in order, so one buffer on the card is enough.
+        self._landing = queue.reserve(PIECE_BYTES)
+        pinned = gpu.pin(2 * READERS * PIECE_BYTES)
+        queue.defer(gpu.unpin, pinned)
+        self._buffers = [(it, gpu.create_event()) for it in np.split(pinned, 2 * READERS)]
+        for _, event in self._buffers:
+            queue.defer(gpu.destroy_event, event)
+
+    def upload(self, addresses: Mapping[Weight, int]) -> None:
+        """Returns when the weights are in place."""
+        gpu, stream = self._queue.gpu, self._stream
+        pieces = [piece for it in addresses.items() for piece in self._pieces(*it)]
+        self._queue.kernels.load(it.repack.module for it in pieces if it.repack)
+        reading: deque[tuple[_Piece, Future[Array], int]] = deque()
+
+        def send() -> None:
+            piece, future, event = reading.popleft()
+            data = future.result()
+            gpu.copy(piece.target, data.ctypes.data, data.nbytes, stream)
+            gpu.record(event, stream)
+            if piece.repack:
+                self._queue.launcher(piece.repack, addresses.__getitem__, stream)()  # type: ignore[arg-type]
+
+        try:
+            with ThreadPoolExecutor(READERS) as pool:
+                for index, piece in enumerate(pieces):
+                    buffer, event = self._buffers[index % len(self._buffers)]
+                    gpu.wait(event)
+                    reading.append((piece, pool.submit(_read_into, buffer, piece), event))
+                    if len(reading) > READERS:
+                        send()
+                while reading:
+                    send()
+        except BaseException:
+            quietly(gpu.synchronize, stream)
+            raise
+        gpu.synchronize(stream)
+
+    def _pieces(self, weight: Weight, address: int) -> Iterator[_Piece]:
+        if len(weight.shape) == 1:
+            values = weight.floats().view(np.uint8)
+            for start in range(0, values.size, PIECE_BYTES):
+                yield _Piece(values[start : start + PIECE_BYTES].view, address + start)
+            return
+        kernels, width = module("weights", FORMAT=weight.dtype.name), weight.shape[-1]
+        planes, step = weight_planes(weight), PIECE_BYTES // weight.row_bytes
+        for first in range(0, weight.row_count, step):
+            count = min(step, weight.row_count - first)
+            arguments = (planes, Address(self._landing), first, count, width)
+            repack = Launch(kernels, "repack", ceil_div(count * runs(width), THREADS), arguments)
+            yield _Piece(partial(weight.read, first, first + count), self._landing, repack)
+
+
+def _read_into(buffer: Array, piece: _Piece) -> Array:
+    data = piece.read().reshape(-1)
+    buffer[: data.size] = data
+    return buffer[: data.size]

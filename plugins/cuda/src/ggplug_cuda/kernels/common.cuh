@@ -1,0 +1,158 @@
+// What all kernels share: live counts, checked indices, reductions, and one form of each
+// instruction that differs between architectures.
+#pragma once
+#include "ptx.cuh"
+
+#define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__) void
+// A parameter that is indexed at run time, and must not be copied to local memory for that.
+#define IN_PLACE const __grid_constant__
+
+constexpr u32 ALL_LANES = 0xFFFFFFFF;
+// Weights, cached heads and activations are all handled in runs of this many values.
+constexpr int RUN = 32;
+
+template <int N> struct alignas(N >= 4 ? 16 : 4 * N) Words {
+    u32 at[N];
+};
+
+struct alignas(16) Quad {
+    float at[4];
+};
+
+// Uploaded before each run. `fault` points into the run's pinned memory.
+struct Step {
+    int live[4];
+    int *fault;
+};
+
+struct Rows {
+    const Step *step;
+    int extent;
+
+    INLINE int live() const { return step->live[extent]; }
+
+    // Indices are data, and one that is out of range fails the run.
+    INLINE bool allows(int index, int limit) const {
+        if (u32(index) >= u32(limit)) *step->fault = 1;
+        return u32(index) < u32(limit);
+    }
+
+    INLINE int checked(int index, int limit) const { return allows(index, limit) ? index : 0; }
+};
+
+INLINE int lane_id() { return threadIdx.x % 32; }
+INLINE int warp_id() { return threadIdx.x / 32; }
+INLINE u64 thread_id() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
+INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+INLINE float minus_infinity() { return __uint_as_float(0xFF800000); }
+
+// From Hopper on, a kernel starts while earlier ones still run. Until `wait_for_inputs` it may read
+// only weights and the step, and write nothing. Every thread must wait before it returns, or the
+// next kernel's wait would not cover the earlier ones.
+INLINE void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+    griddep_launch();
+#endif
+}
+
+INLINE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+    griddep_wait();
+#endif
+}
+
+INLINE void begin_kernel() {
+    release_next_kernel();
+    wait_for_inputs();
+}
+
+// 16 bytes from global to shared memory, or zeros. They have arrived after `finish_copies`.
+INLINE void start_copy(void *shared, const void *global, bool wanted) {
+#if __CUDA_ARCH__ >= 800
+    cp_async(shared, global, wanted ? 16 : 0);
+#else
+    *static_cast<Words<4> *>(shared) = wanted ? *static_cast<const Words<4> *>(global) : Words<4>{};
+#endif
+}
+
+INLINE void finish_copies() {
+#if __CUDA_ARCH__ >= 800
+    cp_async_wait();
+#endif
+    __syncthreads();
+}
+
+// c += a · b, for 16 rows of a and 8 columns of b, each 32 bytes long. Lane 4g + t holds word t of
+// the first 16 bytes of rows g and g + 8 in a[0] and a[1], and of column g in b0; a[2], a[3] and b1
+// have the other 16. c is row g and then row g + 8, at columns 2t and 2t + 1.
+INLINE void multiply_f16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800
+    mma_f16_16x8x16(c, a, b0, b1);
+#else
+    mma_f16_16x8x8(c, a[0], a[1], b0);
+    mma_f16_16x8x8(c, a[2], a[3], b1);
+#endif
+}
+
+INLINE void multiply_int8_half(int (&c)[4], u32 a0, u32 a1, u32 b) {
+#if __CUDA_ARCH__ >= 800
+    mma_s8_16x8x16(c, a0, a1, b);
+#else
+    mma_s8_8x8x16(c[0], c[1], a0, b);
+    mma_s8_8x8x16(c[2], c[3], a1, b);
+#endif
+}
+
+INLINE void multiply_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800
+    mma_s8_16x8x32(c, a, b0, b1);
+#else
+    multiply_int8_half(c, a[0], a[1], b0);
+    multiply_int8_half(c, a[2], a[3], b1);
+#endif
+}
+
+// Over each aligned group of LANES lanes. The whole warp must take part.
+template <int LANES = 32, class T> INLINE T warp_sum(T value) {
+    UNROLL
+    for (int i = 1; i < LANES; i *= 2) value += __shfl_xor_sync(ALL_LANES, value, i);
+    return value;
+}
+
+template <int LANES = 32, class T> INLINE T warp_max(T value) {
+    UNROLL
+    for (int i = 1; i < LANES; i *= 2) value = max(value, __shfl_xor_sync(ALL_LANES, value, i));
+    return value;
+}
+
+// `partials` is shared memory for a value of each warp, and serves one call.
+INLINE float block_sum(float value, float *partials) {
+    value = warp_sum(value);
+    if (lane_id() == 0) partials[warp_id()] = value;
+    __syncthreads();
+    float sum = 0;
+    for (int warp = 0; warp < blockDim.x / 32; warp++) sum += partials[warp];
+    return sum;
+}
+
+INLINE float inverse_rms(float squares, int count, float eps) {
+    return rsqrtf(squares / count + eps);
+}
+
+INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+// APPLIED is for a gate that has had its activation already.
+enum Activation { NOT_GATED, SILU, GELU, SIGMOID, CLAMPED_SILU, APPLIED };
+
+INLINE float gated(int activation, float gate, float up) {
+    float argument = gate, factor = activation == SIGMOID ? 1 : gate;
+    if (activation == APPLIED) return gate * up;
+    if (activation == GELU) argument = 1.5957691216f * (gate + 0.044715f * gate * gate * gate);
+    if (activation == CLAMPED_SILU) {
+        // Comparisons, since min and max would drop a NaN.
+        factor = gate > 7 ? 7 : gate;
+        argument = 1.702f * factor;
+        up = (up > 7 ? 7 : up < -7 ? -7 : up) + 1;
+    }
+    return factor * sigmoid(argument) * up;
+}

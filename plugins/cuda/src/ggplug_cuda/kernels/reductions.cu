@@ -1,0 +1,97 @@
+// Reductions over a row. A block owns one chunk of a row, with 16 values in each thread. A wider row
+// is reduced to a narrower one, which the next launch reads.
+#include "common.cuh"
+
+constexpr int THREADS = 256, EACH = 16, CHUNK = THREADS * EACH;
+
+KERNEL(THREADS) log_sum_exp(Rows rows, int width, const float *x, float *y) {
+    __shared__ float peaks[THREADS / 32], partials[THREADS / 32];
+    begin_kernel();
+    int chunks = ceil_div(width, CHUNK), row = blockIdx.x / chunks;
+    if (row >= rows.live()) return;
+    float values[EACH], peak = minus_infinity(), sum = 0;
+    UNROLL
+    for (int j = 0; j < EACH; j++) {
+        int i = blockIdx.x % chunks * CHUNK + j * THREADS + threadIdx.x;
+        values[j] = i < width ? x[u64(row) * width + i] : minus_infinity();
+        peak = max(peak, values[j]);
+    }
+    peak = warp_max(peak);
+    if (lane_id() == 0) peaks[warp_id()] = peak;
+    __syncthreads();
+    for (float other : peaks) peak = max(peak, other);
+    // A chunk that is masked throughout must give −∞, not NaN.
+    if (peak == minus_infinity()) peak = 0;
+    UNROLL
+    for (float value : values) sum += expf(value - peak);
+    sum = block_sum(sum, partials);
+    if (threadIdx.x == 0) y[blockIdx.x] = peak + logf(sum);
+}
+
+// Keys sort as the values do, and the lower id wins a tie. No key is 0, which stands for none.
+INLINE u64 key_of(float value, int id) {
+    u32 bits = value == 0 ? 0 : __float_as_uint(value);
+    return u64(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~u32(id);
+}
+
+INLINE int rank_of(u64 key, const u64 *keys, int count) {
+    int rank = 0;
+    for (int i = 0; i < count; i++) rank += keys[i] > key;
+    return rank;
+}
+
+// Reads `width` keys of each row from `earlier`, or else makes them from x. Writes each chunk's k
+// largest to `later`, or else as values and ids.
+KERNEL(THREADS)
+top_k(Rows rows, int width, const u64 *earlier, u64 *later, const float *x, int x_width, int k,
+      float *values, int *ids) {
+    __shared__ u64 maxima[THREADS], candidates[CHUNK], threshold;
+    __shared__ int count;
+    begin_kernel();
+    int chunks = ceil_div(width, CHUNK), row = blockIdx.x / chunks;
+    if (row >= rows.live()) return;
+    x += u64(row) * x_width;
+    u64 keys[EACH] = {}, largest = 0;
+    UNROLL
+    for (int j = 0; j < EACH; j++) {
+        int i = blockIdx.x % chunks * CHUNK + j * THREADS + threadIdx.x;
+        if (i < width) keys[j] = earlier ? earlier[u64(row) * width + i] : key_of(x[i], i);
+        if (keys[j] > largest) largest = keys[j];
+    }
+    maxima[threadIdx.x] = largest;
+    if (threadIdx.x == 0) threshold = 1, count = 0;
+    __syncthreads();
+    // The k-th largest of the threads' maxima rules out all but a few more than k keys.
+    if (width > THREADS && largest && rank_of(largest, maxima, THREADS) == k - 1) threshold = largest;
+    __syncthreads();
+    UNROLL
+    for (u64 key : keys)
+        if (key >= threshold) candidates[atomicAdd(&count, 1)] = key;
+    __syncthreads();
+    for (int i = threadIdx.x; i < max(count, k); i += THREADS) {
+        u64 key = i < count ? candidates[i] : 0;
+        int rank = i < count ? rank_of(key, candidates, count) : i;
+        u64 to = u64(blockIdx.x) * k + rank;
+        if (rank >= k) continue;
+        if (later) {
+            later[to] = key;
+        } else {
+            ids[to] = ~u32(key);
+            values[to] = x[~u32(key)];
+        }
+    }
+}
+
+// Turns the results of `top_k` into a router's shares, in place. A block is one warp.
+KERNEL(32) share(Rows rows, int k, const float *scales, float *values, const int *ids) {
+    begin_kernel();
+    if (blockIdx.x >= rows.live()) return;
+    values += u64(blockIdx.x) * k;
+    ids += u64(blockIdx.x) * k;
+    float peak = values[0], sum = 0;
+    for (int i = lane_id(); i < k; i += 32) sum += expf(values[i] - peak);
+    sum = warp_sum(sum);
+    __syncwarp();
+    for (int i = lane_id(); i < k; i += 32)
+        values[i] = expf(values[i] - peak) / sum * (scales ? scales[ids[i]] : 1);
+}

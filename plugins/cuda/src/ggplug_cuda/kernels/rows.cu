@@ -1,0 +1,68 @@
+// Ops that need neither a matrix nor state. Unless a kernel says otherwise, a thread owns one value
+// of the result.
+#include "common.cuh"
+
+struct Place {
+    u64 index, row;
+    int column;
+    bool is_live;
+};
+
+INLINE Place begin_value(const Rows &rows, int width) {
+    begin_kernel();
+    u64 index = thread_id(), row = index / width;
+    return {index, row, int(index - row * width), row < rows.live()};
+}
+
+KERNEL(256) add(Rows rows, int width, const float *x, const float *addend, int stride, float *y) {
+    Place at = begin_value(rows, width);
+    if (at.is_live) y[at.index] = x[at.index] + addend[at.row * stride + at.column];
+}
+
+KERNEL(256) scale(Rows rows, int width, const float *x, float factor, float cap, float *y) {
+    Place at = begin_value(rows, width);
+    if (!at.is_live) return;
+    float value = factor * x[at.index];
+    y[at.index] = cap ? cap * tanhf(value / cap) : value;
+}
+
+KERNEL(256)
+glu(Rows rows, int width, const float *gate, int gate_width, const float *up, int activation,
+    float *y) {
+    Place at = begin_value(rows, width);
+    if (!at.is_live) return;
+    y[at.index] = gated(activation, gate[gate_width == 1 ? at.row : at.index], up[at.index]);
+}
+
+KERNEL(256) gather(Rows rows, int width, const float *x, Rows x_rows, const int *picked, float *y) {
+    Place at = begin_value(rows, width);
+    if (!at.is_live) return;
+    y[at.index] = x[u64(rows.checked(picked[at.row], x_rows.live())) * width + at.column];
+}
+
+KERNEL(256) slice(Rows rows, int width, const float *x, int run, int start, int size, float *y) {
+    Place at = begin_value(rows, width);
+    if (at.is_live) y[at.index] = x[at.index / size * run + start + at.column % size];
+}
+
+KERNEL(256) weighted_sum(Rows rows, int width, const float *x, const float *shares, int k, float *y) {
+    Place at = begin_value(rows, width);
+    if (!at.is_live) return;
+    float sum = 0;
+    for (u64 i = at.row * k; i < (at.row + 1) * k; i++) sum += shares[i] * x[i * width + at.column];
+    y[at.index] = sum;
+}
+
+// A block owns one run of `size` values, of which a row has `runs`.
+KERNEL(1024)
+rms_norm(Rows rows, int runs, int size, const float *x, const float *weight, float eps, float *y) {
+    __shared__ float partials[32];
+    begin_kernel();
+    if (blockIdx.x / runs >= rows.live()) return;
+    x += u64(blockIdx.x) * size;
+    y += u64(blockIdx.x) * size;
+    float squares = 0;
+    for (int i = threadIdx.x; i < size; i += blockDim.x) squares += x[i] * x[i];
+    float factor = inverse_rms(block_sum(squares, partials), size, eps);
+    for (int i = threadIdx.x; i < size; i += blockDim.x) y[i] = x[i] * factor * weight[i];
+}

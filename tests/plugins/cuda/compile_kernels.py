@@ -1,0 +1,97 @@
+"""Compiles the CUDA kernels with NVRTC for each architecture, and fails on a spill or a warning.
+
+The modules are those that the plugin's own lowering asks for. Every kernel is compiled for every
+architecture, and every specialisation for one of them in turn, or with --full for all.
+"""
+
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+
+from cuda_shim import ARCHITECTURES, card
+
+from ggplug.graph import Builder, DType, Extent, FileRange, KVCache, Tensor, Weight, ops
+from ggplug_cuda._driver import compile_cubin
+from ggplug_cuda._kernels import macro_options, sources
+from ggplug_cuda._layout import PLANE_BYTES
+from ggplug_cuda._lowering import lower
+from ggplug_cuda._scope import Scope
+from ggplug_cuda._settings import Settings
+from ggplug_cuda._steps import Launch, module
+
+HEAD_SIZES = (128, 64, 96, 256, 512)
+# In the most common files, and so compiled for every architecture.
+COMMON_TYPES = ("Q4_K", "Q6_K", "Q8_0", "F16")
+WIDTH = 4096
+
+
+def floats(width):
+    return Tensor("x", DType.F32, Extent.TOKENS, (width,))
+
+
+def weight(dtype, *shape):
+    return Weight("w", dtype, shape, FileRange("", 0))
+
+
+def sample_ops():
+    x, ids = floats(2048), Tensor("ids", DType.I32, Extent.TOKENS)
+    choices = Tensor("choices", DType.I32, Extent.TOKENS, (2,))
+    for dtype in PLANE_BYTES:
+        yield ops.Lookup(weight(dtype, WIDTH, x.width), ids)
+        yield ops.Matmul(x, weight(dtype, WIDTH, x.width))
+        yield ops.ExpertMatmul(x, weight(dtype, 8, WIDTH, x.width), choices)
+    for pair in ((DType.Q4_K, DType.Q6_K), (DType.Q5_K, DType.Q6_K), (DType.Q5_0, DType.Q8_0)):
+        siblings = tuple(weight(it, WIDTH, x.width) for it in pair)
+        yield ops.NormProject(x, weight(DType.F32, x.width), 1e-5, siblings)
+    table = Tensor("table", DType.I32, Extent.SEQUENCES, (64,))
+    for size in HEAD_SIZES:
+        yield ops.Attention(KVCache("cache", 64, 32, 2, size, size), x if size != 96 else floats(192), ids, ids, table, 1.0)
+
+
+def modules(architecture):
+    """Those that models use most, and the rest."""
+    found = {}
+    precisions = ("", "matmul=f16,expert_matmul=f16")
+    for op, tokens, precision in product(sample_ops(), (1, 4, 16, 128), precisions):
+        g, settings = Builder(), Settings.parse({"cuda_precision": precision})
+        g.add(op)
+        scope = Scope(card(architecture), settings, {}, dict.fromkeys(Extent, tokens))
+        for step in lower(g.nodes[0], scope):
+            if isinstance(step, Launch):
+                macros = dict(step.module.macros)
+                is_common = macros.get("FORMAT") in COMMON_TYPES or macros.get("KEY_RUNS") == 4
+                found.setdefault(step.module, is_common and not precision)
+    found |= {module("gated_delta", KEY_SIZE=it): it == 128 for it in (128, 256)}
+    specialised = {it.file for it in found if it.macros}
+    plain = (it for it in sources() if it.endswith(".cu") and it not in specialised)
+    return found | {module(it.removesuffix(".cu")): True for it in plain}
+
+
+def problems(job):
+    architecture, it = job
+    options = [*macro_options(it), "--ptxas-options=-v"]
+    _, log = compile_cubin(sources(), it.file, options, architecture)
+    usage = re.findall(r"properties for (\w+)\n.*?(\d+) bytes stack frame", log)
+    assert usage, log
+    # A stack frame is spills, or an array that did not stay in registers.
+    found = [f"{name} keeps {size} bytes in local memory" for name, size in usage if int(size)]
+    found += re.findall(r".*warning.*", log)
+    return [f"sm_{architecture} {it.file} {' '.join(macro_options(it))}: {line}" for line in found]
+
+
+def main(full):
+    jobs = [
+        (architecture, it)
+        for turn, architecture in enumerate(ARCHITECTURES)
+        for index, (it, is_common) in enumerate(modules(architecture).items())
+        if full or is_common or index % len(ARCHITECTURES) == turn
+    ]
+    with ThreadPoolExecutor(2) as pool:
+        found = [line for lines in pool.map(problems, jobs) for line in lines]
+    print(*found, f"{len(jobs)} modules compiled, {len(found)} problems", sep="\n")
+    return bool(found)
+
+
+if __name__ == "__main__":
+    sys.exit(main("--full" in sys.argv))
