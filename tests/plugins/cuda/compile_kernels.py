@@ -46,7 +46,14 @@ def sample_ops():
         yield ops.NormProject(x, weight(DType.F32, x.width), 1e-5, siblings)
     table = Tensor("table", DType.I32, Extent.SEQUENCES, (64,))
     for size in HEAD_SIZES:
-        yield ops.Attention(KVCache("cache", 64, 32, 2, size, size), x if size != 96 else floats(192), ids, ids, table, 1.0)
+        yield ops.Attention(
+            KVCache("cache", 64, 32, 2, size, size),
+            x if size != 96 else floats(192),
+            ids,
+            ids,
+            table,
+            1.0,
+        )
 
 
 def modules(architecture):

@@ -100,7 +100,9 @@ class ShimGpu:
             for name, text in (sources | own).items():
                 Path(folder, name).write_text(text)
             target = f"-D__CUDA_ARCH__={10 * self.card.architecture}"
-            _build(*KERNEL_FLAGS, target, *options, "-xc++", f"{folder}/{file}", "-o", f"{folder}/so")
+            _build(
+                *KERNEL_FLAGS, target, *options, "-xc++", f"{folder}/{file}", "-o", f"{folder}/so"
+            )
             return Path(folder, "so").read_bytes()
 
     def load_module(self, image):

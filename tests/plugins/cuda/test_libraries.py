@@ -1,0 +1,89 @@
+"""The calls into NVIDIA's libraries, as far as they go without a GPU."""
+
+import ctypes
+import inspect
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ggplug.backend import DeviceError, DeviceLost, OutOfMemory, Precision
+from ggplug_cuda import _blas
+from plugins.cuda.cuda_shim import ShimGpu, card
+
+pytest.importorskip("cupy_backends")
+
+from ggplug_cuda import _driver
+
+
+def public(kind):
+    methods = inspect.getmembers(kind, inspect.isfunction)
+    return {name: list(inspect.signature(it).parameters) for name, it in methods if name[0] != "_"}
+
+
+def test_the_shim_has_the_same_methods():
+    assert public(ShimGpu) == public(_driver.Gpu)
+
+
+def test_cupy_accepts_each_calls_arguments(monkeypatch):
+    """With no GPU, a call that is well formed gets as far as CUDA's own refusal."""
+    if _driver.runtime.driverGetVersion():
+        pytest.skip("there is a driver, so the calls would be made")
+    monkeypatch.setattr(_driver.runtime, "setDevice", lambda ordinal: None)
+    gpu, high = _driver.Gpu(card()), 0x7F0000000000
+    calls = {
+        **dict.fromkeys(("free_bytes", "create_stream", "create_event"), ()),
+        **dict.fromkeys(("allocate", "release", "pin", "synchronize", "wait"), (high,)),
+        **dict.fromkeys(("destroy_stream", "destroy_event", "destroy_graph"), (high,)),
+        **dict.fromkeys(("record", "seconds", "replay"), (high, high)),
+        **dict.fromkeys(("copy", "fill"), (high, 255, high, high)),
+        "unpin": (np.zeros(1, np.uint8),),
+        "capture": ([], high),
+    }
+    for name, arguments in calls.items():
+        with pytest.raises(DeviceError, match="cudaErrorInsufficientDriver"):
+            getattr(gpu, name)(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("status", "kind", "remedy"),
+    [(2, OutOfMemory, "lower the context"), (700, DeviceLost, "restart"), (1, DeviceError, "smi")],
+)
+def test_errors_become_ours(monkeypatch, status, kind, remedy):
+    def refuse(ordinal):
+        raise _driver.runtime.CUDARuntimeError(status)
+
+    monkeypatch.setattr(_driver.runtime, "setDevice", refuse)
+    with pytest.raises(DeviceError, match=remedy) as raised:
+        _driver.Gpu(card()).allocate(1)
+    assert type(raised.value) is kind
+
+
+def test_nvrtc_gives_a_whole_image_or_its_log():
+    source = {"a.cu": '#include "b.cuh"', "b.cuh": 'extern "C" __global__ void NAME() {}'}
+    image, _ = _driver.compile_cubin(source, "a.cu", ["-DNAME=named"], 75)
+    assert b"named" in image
+    assert len(image) % 8 == 0
+    with pytest.raises(DeviceError, match=r"(?s)a\.cu.*error"):
+        _driver.compile_cubin(source, "a.cu", ["-DNAME=+"], 75)
+    with pytest.raises(DeviceError, match="cannot compile for sm_999"):
+        _driver.compile_cubin(source, "a.cu", [], 999)
+
+
+def test_cublas_constants_are_the_headers():
+    include = Path(_blas.load_library()._name).parents[1] / "include"
+    text = (include / "cublasLt.h").read_text() + (include / "cublas_api.h").read_text()
+    prefixes = "CUBLAS_|CUBLASLT_|CUBLASLT_MATMUL_|CUBLASLT_MATRIX_"
+    for name, value in vars(_blas).items():
+        if name.isupper() and not name.startswith("R_"):
+            assert re.search(rf"\b({prefixes}){name} = {value}\b", text), name
+
+
+def test_cublas_accepts_the_descriptions():
+    """Without a handle, the product itself is the first call to be refused."""
+    blas = _blas.Blas.__new__(_blas.Blas)
+    blas._library, blas._handle = _blas.load_library(), ctypes.c_void_p()
+    product = _blas.Product(Precision.F16, *[256] * 9, bias=256, gelu=True, twin=(256, 256))
+    with pytest.raises(DeviceError, match="cublasLtMatmul failed"):
+        blas.multiply(product, 0)

@@ -1,0 +1,93 @@
+"""What the conformance suite's cases do not reach by default: each path that a tuning plan may
+choose, each precision, and the shapes of attention on the smallest and the largest card."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from ggplug.backend import Precision
+from ggplug.graph import Activation, DType, ops
+from ggplug_conformance.cases import all_cases, caches
+from ggplug_conformance.draw import Draw, floats
+from ggplug_conformance.scenario import graph_of
+from ggplug_conformance.trial import Trial
+from ggplug_cuda import _paths
+from ggplug_cuda._linear import Linear, Path
+from ggplug_cuda._settings import ROUNDING_OPS
+from plugins.cuda.cuda_shim import open_shim
+
+pytestmark = pytest.mark.slow
+
+
+def check(device, build):
+    trial = Trial(None, device, np.random.default_rng(0))
+    return trial.check(build(Draw(trial.rng)))
+
+
+def products(draw):
+    x, norm = floats("x", 768), draw.vector(768)
+
+    def matrix(rows, dtype=DType.Q4_K):
+        return draw.matrix(dtype, rows, 768)
+
+    siblings = (matrix(150), matrix(70), matrix(70, DType.Q6_K), matrix(3), matrix(9, DType.F16))
+    graph = graph_of(
+        ops.MatmulAdd(x, matrix(131), floats("residual", 131)),
+        ops.MatmulAdd(x, matrix(131, DType.F16), draw.vector(131)),
+        ops.NormProject(x, norm, 1e-5, siblings),
+        ops.NormGlu(x, norm, 1e-5, matrix(131), matrix(131)),
+        ops.NormGlu(x, norm, 1e-5, matrix(70), matrix(70), Activation.GELU),
+        ops.NormGlu(x, norm, 1e-5, matrix(70), matrix(70, DType.Q6_K)),
+    )
+    return draw.replays(graph, (1, 7, 70))
+
+
+def first_case(prefix):
+    return next(it for it in all_cases().values() if it.id.startswith(prefix) and it.quick)
+
+
+@pytest.mark.parametrize(
+    ("path", "precision"),
+    [
+        *((path, precision) for path in Path for precision in ("int8", "f16")),
+        *((Path.MATVEC, "f32"), (Path.BLAS, "f32"), (Path.BLAS, "tf32")),
+    ],
+)
+def test_each_path_at_each_precision(open_device, monkeypatch, path, precision):
+    monkeypatch.setattr(Linear, "_default_path", lambda self: path)
+    monkeypatch.setattr(_paths, "UNPACKED_BYTES", 1)  # Bands of 64 rows.
+    device = open_device(cuda_precision=",".join(f"{op}={precision}" for op in ROUNDING_OPS))
+    assert check(device, products).precision == precision
+    for op in ("expert_matmul", "expert_glu"):
+        check(device, first_case(f"{op}/q4_k").build)
+
+
+def test_a_precision_is_set_for_one_op(open_device):
+    device = open_device(cuda_precision="matmul=f32, attention=f32")
+    expected = {"matmul/q4_k": "f32", "matmul_add/q4_k": "int8", "attention/f16": "f32"}
+    assert {it: check(device, first_case(it).build).precision for it in expected} == expected
+
+
+@pytest.mark.parametrize("architecture", [75, 90])
+@pytest.mark.parametrize("size", [80, 128, 256, 512])
+def test_prefill_and_split_decode(shim, architecture, size):
+    types, shape = (DType.Q8_0, DType.F16), {"size": size, "heads": 1, "group": 3}
+    with closing(open_shim(architecture, multiprocessors=64)) as device:
+        for past, new in (((300,), (45,)), ((700, 40), (1, 2))):
+            found = check(
+                device, lambda it: caches.attention(it, types, past=past, new=new, **shape)
+            )  # noqa: B023
+            assert found.precision is Precision.F16
+
+
+def test_rows_too_wide_for_shared_memory_take_another_path(shim):
+    def wide(draw):
+        weights = (draw.matrix(it, 5, 16_384) for it in (DType.F32, DType.F16, DType.Q4_K))
+        return draw.replays(
+            graph_of(*(ops.Matmul(floats("x", 16_384), it) for it in weights)), (1, 3), spare=1
+        )
+
+    with closing(open_shim(75)) as device:
+        check(device, wide)
+        assert {"matvec", "tile", "cublasLtMatmul"} <= device.gpu.launched

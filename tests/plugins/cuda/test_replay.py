@@ -1,0 +1,106 @@
+"""Graphs give what eager launches give, are captured once, and do not pile up."""
+
+from contextlib import closing
+from random import Random
+
+import numpy as np
+import pytest
+
+from ggplug.backend import Scratch
+from ggplug.backend.discovery import Catalog, Plugin
+from ggplug.engine.startup import Settings, start_runner
+from ggplug.formats.gguf_reader import read_gguf
+from support.tiny_model import SHAPE
+
+
+@pytest.fixture
+def start(backend, tiny_model):
+    def started(name=backend.name, **options):
+        catalog = Catalog([Plugin(backend.name, "", backend)], options)
+        settings = Settings(name, context=256, micro_batch=64, sequences=8)
+        return closing(start_runner(read_gguf(tiny_model), settings, catalog))
+
+    return started
+
+
+def device_of(runner):
+    (device,) = runner.devices.values()
+    return device
+
+
+def logits(runner, sequences):
+    return runner.advance(dict.fromkeys(sequences, 1), [runner.step.logits])[runner.step.logits]
+
+
+def walk(runner, between=lambda: None):
+    """Steps of sizes on both sides of each capacity, then single tokens over a page's edge."""
+    random, rows = Random(0), []
+    sequence = runner.start([1])
+    for count in (0, 4, 5, 16, 17, 33, 18, 1, 1, 1, 1):
+        sequence.tokens.extend(random.choices(range(SHAPE.vocabulary), k=count))
+        rows.append(logits(runner, [sequence]))
+        between()
+    return np.concatenate(rows)
+
+
+def test_replay_is_the_same_as_eager(start):
+    with start(cuda_graphs=False) as runner:
+        eager, counters = walk(runner), device_of(runner).counters()
+    assert counters["replays"] == counters["graphs"] == 0
+    with start() as runner:
+        device, held = device_of(runner), []
+        captures = device.counters()["captures"]
+
+        def allocate():
+            held.append(device.allocate(Scratch((4096 * len(held) + 1,))))
+            device.free(held[len(held) // 2])
+
+        np.testing.assert_array_equal(walk(runner, allocate), eager)
+        assert (device.counters()["replays"], device.counters()["captures"]) == (11, captures)
+
+
+def test_fusion_saves_launches_and_changes_no_logits(start):
+    found = {}
+    for fusion in (False, True):
+        with start(cuda_fusion=fusion) as runner:
+            found[fusion] = (
+                logits(runner, [runner.start([7])]),
+                device_of(runner).counters()["launches"],
+            )
+    np.testing.assert_allclose(found[True][0], found[False][0], atol=1e-2)
+    # Beside the layers: the lookup, two gathers, the output matrix and two reductions.
+    assert found[True][1] == 6 * SHAPE.layers + 6 < found[False][1] / 2
+
+
+@pytest.mark.parametrize("requests", [40, pytest.param(1000, marks=pytest.mark.slow)])
+def test_graphs_and_memory_level_off(start, requests):
+    random = Random(0)
+    with start() as runner:
+        device = device_of(runner)
+
+        def held():
+            counters = device.counters()
+            return device.allocated(), counters["captures"], counters["graph_bytes"]
+
+        def request(length):
+            return runner.start(random.choices(range(SHAPE.vocabulary), k=length))
+
+        before, long = held(), request(150)
+        logits(runner, [long])
+        long.release()
+        for size in (1, 3, 8, 1):
+            batch = [request(2) for _ in range(size)]
+            logits(runner, batch)
+            replays = device.counters()["replays"]
+            for sequence in batch:
+                sequence.tokens.append(5)
+            logits(runner, batch)
+            assert device.counters()["replays"] == replays + 1
+            for sequence in batch:
+                sequence.release()
+        for _ in range(requests):
+            logits(runner, [sequence := request(random.choice((1, 2, 3, 9, 20, 40)))])
+            sequence.release()
+        assert held() == before
+        assert device.counters()["graphs"] == 5
+        assert len(device.tickets._buffers) <= 4
