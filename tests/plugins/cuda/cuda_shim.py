@@ -93,7 +93,7 @@ class ShimGpu:
         self._multiplied = False
 
     def compile(self, sources, file, options):
-        kernels = re.findall(r"^KERNEL\((.*?)\)\s+(\w+)\(", sources[file], re.MULTILINE)
+        kernels = re.findall(r"^KERNEL\((.*?)\)\s+void (\w+)\(", sources[file], re.MULTILINE)
         exports = "".join(f"EXPORT({name}, {bounds})\n" for bounds, name in kernels)
         own = {"ptx.cuh": (SHIM / "ptx.cuh").read_text(), file: sources[file] + exports}
         with tempfile.TemporaryDirectory() as folder:

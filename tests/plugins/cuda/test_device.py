@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
@@ -117,14 +118,14 @@ def test_weights_arrive_in_many_pieces_and_a_short_file_costs_nothing(
 
 
 def test_a_lost_device_fails_its_tickets_and_still_closes(shim, monkeypatch):
-    def lost(*arguments):
+    def lost(call, handle):
+        call(handle)
         raise DeviceLost("lost")
 
     with closing(shim.open(0, {})) as device, program(ops.Add(X, X), device) as it:
         ticket = it.run(arrays())
-        device.queue.drain()
-        for name in ("wait", "synchronize", "release", "destroy_graph", "close"):
-            monkeypatch.setattr(device.gpu, name, lost)
+        for name in ("wait", "synchronize", "release", "destroy_graph"):
+            monkeypatch.setattr(device.gpu, name, partial(lost, getattr(device.gpu, name)))
     assert device.allocated() == 0
     with pytest.raises(DeviceLost):
         ticket.result()

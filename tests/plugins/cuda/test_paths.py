@@ -2,6 +2,7 @@
 choose, each precision, and the shapes of attention on the smallest and the largest card."""
 
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
@@ -77,8 +78,8 @@ def test_prefill_and_split_decode(shim, architecture, size):
         for past, new in (((300,), (45,)), ((700, 40), (1, 2))):
             found = check(
                 device, lambda it: caches.attention(it, types, past=past, new=new, **shape)
-            )  # noqa: B023
-            assert found.precision is Precision.F16
+            )
+            assert check(device, scenario).precision is Precision.F16
 
 
 def test_rows_too_wide_for_shared_memory_take_another_path(shim):

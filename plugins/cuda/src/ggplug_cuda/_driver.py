@@ -137,7 +137,7 @@ class Gpu:
         """Host bytes that copies need not wait for, and that kernels see at the same address."""
         with self._current():
             address = runtime.hostAlloc(nbytes, runtime.hostAllocMapped)
-        return np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(address))
 
     def unpin(self, array: Array) -> None:
         with self._current():

@@ -157,7 +157,7 @@ def _blas(linear: Linear) -> Iterator[Step]:
                 steps, weights = unpacked(it.weights[0], first, rows, which)
                 yield from steps
                 siblings.append((weights, it.y + 4 * first))
-            at = addend and Address(addend, 4 * first)
+            at = Address(addend, 4 * first) if addend else None
             bias, residual = (at, None) if isinstance(addend, Weight) else (None, at)
             shape = (linear.tokens, rows, row_runs * RUN, total)
             yield Gemm(precision, *shape, x, tuple(siblings), bias, residual, gelu)

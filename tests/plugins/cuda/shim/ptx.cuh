@@ -6,12 +6,14 @@
 // - static and dynamic shared memory;
 // - dp4a, byte_perm, the f16 conversions and the math functions, which are exact here;
 // - ldmatrix and each mma shape, with the fragment layouts of the PTX manual;
-// - cp.async, which lands at the wait, and prefetch, nanosleep and griddepcontrol, which do nothing.
+// - cp.async, which lands at the wait, and prefetch, nanosleep and griddepcontrol, which do
+// nothing.
 //
 // It stops at: a misaligned access; one past the end of an allocation or of dynamic shared memory;
 // a launch past its bounds or with parameters of the wrong size; a warp whose lanes disagree on a
-// collective; a thread that ends without griddepcontrol.wait. Shared memory starts as NaN, and every
-// other launch runs its threads and blocks backwards, so most missing barriers give wrong results.
+// collective; a thread that ends without griddepcontrol.wait. Shared memory starts as NaN, and
+// every other launch runs its threads and blocks backwards, so most missing barriers give wrong
+// results.
 //
 // It cannot find a race in general, or an access before griddepcontrol.wait, and it times nothing.
 #pragma once
@@ -30,7 +32,17 @@ using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 
-enum class Collective { WARP, EXCHANGE, LOAD, LOAD_TRANSPOSED, F16_K8, F16_K16, S8_M8, S8_K16, S8_K32 };
+enum class Collective {
+    WARP,
+    EXCHANGE,
+    LOAD,
+    LOAD_TRANSPOSED,
+    F16_K8,
+    F16_K16,
+    S8_M8,
+    S8_K16,
+    S8_K32
+};
 
 // What a lane brings to a collective. The result replaces `c`, or fills `a`.
 struct Operands {
@@ -72,7 +84,9 @@ void shim_note_wait();
 #define blockDim shim.threads
 #define gridDim shim.blocks
 
-template <class To, class From> inline To same_bits(From value) { return __builtin_bit_cast(To, value); }
+template <class To, class From> inline To same_bits(From value) {
+    return __builtin_bit_cast(To, value);
+}
 template <class T> inline T *dynamic_shared() { return reinterpret_cast<T *>(shim.dynamic_shared); }
 inline Operands &own_operands() { return shim.operands[threadIdx.x % 32]; }
 
@@ -123,7 +137,8 @@ inline void sincospif(float x, float *sin, float *cos) {
 
 inline int __dp4a(int a, int b, int c) {
     using s8 = signed char;
-    return c + s8(a) * s8(b) + s8(a >> 8) * s8(b >> 8) + s8(a >> 16) * s8(b >> 16) + (a >> 24) * (b >> 24);
+    return c + s8(a) * s8(b) + s8(a >> 8) * s8(b >> 8) + s8(a >> 16) * s8(b >> 16) +
+           (a >> 24) * (b >> 24);
 }
 
 inline u32 __byte_perm(u32 x, u32 y, u32 selector) {
@@ -143,7 +158,9 @@ inline void collective(Collective kind, const Operands &operands) {
     shim_collective(kind);
 }
 
-inline void load_matrices(u32 (&m)[4], const void *row) { collective(Collective::LOAD, {{}, {}, m, row}); }
+inline void load_matrices(u32 (&m)[4], const void *row) {
+    collective(Collective::LOAD, {{}, {}, m, row});
+}
 
 inline void load_transposed_matrices(u32 (&m)[4], const void *row) {
     collective(Collective::LOAD_TRANSPOSED, {{}, {}, m, row});
@@ -172,7 +189,9 @@ inline void mma_s8_16x8x32(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     collective(Collective::S8_K32, {{a[0], a[1], a[2], a[3]}, {b0, b1}, c});
 }
 
-inline void cp_async(void *shared, const void *global, int bytes) { shim_start_copy(shared, global, bytes); }
+inline void cp_async(void *shared, const void *global, int bytes) {
+    shim_start_copy(shared, global, bytes);
+}
 inline void cp_async_wait() { shim_land_copies(); }
 #endif
 
@@ -203,5 +222,6 @@ constexpr int first_of(int threads, int = 0) { return threads; }
     using name##_exported = decltype(exported<name>(name));                                        \
     extern "C" __global__ const Kernel name##_kernel = {                                           \
         name##_exported::entry, sizeof(name##_exported::sizes) / sizeof(int),                      \
-        name##_exported::sizes, first_of(__VA_ARGS__), __CUDA_ARCH__ >= 900,                       \
-        __start_shim_shared, __stop_shim_shared};
+        name##_exported::sizes, first_of(__VA_ARGS__),                                             \
+        __CUDA_ARCH__ >= 900,   __start_shim_shared,                                               \
+        __stop_shim_shared};

@@ -76,7 +76,9 @@ void load(bool transposed) {
         if (u64(lane.row) % 16) fail("ldmatrix was given a misaligned row");
     for (int lane = 0; lane < 32; lane++)
         for (int m = 0; m < 4; m++) {
-            auto row = [&](int r) { return static_cast<const u16 *>(shim.operands[8 * m + r].row); };
+            auto row = [&](int r) {
+                return static_cast<const u16 *>(shim.operands[8 * m + r].row);
+            };
             int g = lane / 4, t = lane % 4;
             u32 low = transposed ? row(2 * t)[g] : row(g)[2 * t];
             u32 high = transposed ? row(2 * t + 1)[g] : row(g)[2 * t + 1];
@@ -84,8 +86,9 @@ void load(bool transposed) {
         }
 }
 
-// Register i of A is row g + 8 × (i % 2), in part i / 2 of the depth, and register i of B is column g
-// in part i. In a part, lane 4g + t has the t-th word. C is rows g and g + 8, columns 2t and 2t + 1.
+// Register i of A is row g + 8 × (i % 2), in part i / 2 of the depth, and register i of B is column
+// g in part i. In a part, lane 4g + t has the t-th word. C is rows g and g + 8, columns 2t and 2t
+// + 1.
 template <class Value, class Sum, int ROWS, int PARTS> void multiply() {
     constexpr int EACH = 4 / sizeof(Value), DEPTH = 4 * EACH * PARTS;
     Sum a[ROWS][DEPTH], b[DEPTH][8], c[ROWS][8] = {};
@@ -106,7 +109,8 @@ template <class Value, class Sum, int ROWS, int PARTS> void multiply() {
             for (int column = 0; column < 8; column++) c[row][column] += a[row][k] * b[k][column];
     for (int lane = 0; lane < 32; lane++)
         for (int i = 0; i < ROWS / 4; i++)
-            static_cast<Sum *>(shim.operands[lane].c)[i] += c[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+            static_cast<Sum *>(shim.operands[lane].c)[i] +=
+                c[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
 }
 
 // Until the warp reaches a barrier. Returns false if it has ended.

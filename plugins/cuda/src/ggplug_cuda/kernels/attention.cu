@@ -61,7 +61,8 @@ struct Merged {
 template <class F> constexpr bool IS_F16 = false;
 template <> constexpr bool IS_F16<F16> = true;
 
-// The warp unpacks one slab. Slots outside [from, to) may never have been written, and become zeros.
+// The warp unpacks one slab. Slots outside [from, to) may never have been written, and become
+// zeros.
 template <int RUNS>
 INLINE void stage_slab(Row<RUNS> *rows, const Half &half, int page, int head, int slot,
                        int first_run, int from, int to) {
@@ -72,7 +73,7 @@ INLINE void stage_slab(Row<RUNS> *rows, const Half &half, int page, int head, in
             auto *chunks = reinterpret_cast<const Words<4> *>(half.planes.low) +
                            4 * u64(half.index(page, head, slot, first_run));
             UNROLL_BY(8)
-for (int i = lane_id(); i < SLAB * 4 * RUNS; i += 32) {
+            for (int i = lane_id(); i < SLAB * 4 * RUNS; i += 32) {
                 int row = i / (4 * RUNS), chunk = i % (4 * RUNS);
                 bool wanted = row >= from && row < to && chunk < 4 * runs;
                 start_copy(&rows[row].chunks[chunk],
@@ -107,13 +108,13 @@ struct Running {
     float sums[VALUES / 8][4] = {}, peaks[2] = {NO_PEAK, NO_PEAK}, totals[2] = {};
 
     // `ages` are the positions of the lane's rows, less that of the first key.
-    INLINE void add(const Row<KEY_RUNS> *q, const Row<KEY_RUNS> *keys, const Row<VALUE_RUNS> *values,
-                    const int (&ages)[2], int window, float scale) {
+    INLINE void add(const Row<KEY_RUNS> *q, const Row<KEY_RUNS> *keys,
+                    const Row<VALUE_RUNS> *values, const int (&ages)[2], int window, float scale) {
         const int lane = lane_id();
         float scores[2 * SLABS][4] = {};
         u32 a[4], b[4];
         UNROLL_BY(4)
-for (int chunk = 0; chunk < 4 * KEY_RUNS; chunk += 2) {
+        for (int chunk = 0; chunk < 4 * KEY_RUNS; chunk += 2) {
             load_matrices(a, &q[lane % 16].chunks[chunk + lane / 16]);
             UNROLL
             for (int s = 0; s < SLABS; s++) {
@@ -155,7 +156,8 @@ for (int chunk = 0; chunk < 4 * KEY_RUNS; chunk += 2) {
             }
             UNROLL
             for (int chunk = 0; chunk < VALUES / 8; chunk += 2) {
-                load_transposed_matrices(b, &values[SLAB * s + lane % 16].chunks[chunk + lane / 16]);
+                load_transposed_matrices(b,
+                                         &values[SLAB * s + lane % 16].chunks[chunk + lane / 16]);
                 multiply_f16(sums[chunk], a, b[0], b[1]);
                 multiply_f16(sums[chunk + 1], a, b[2], b[3]);
             }
@@ -187,7 +189,8 @@ INLINE int tile_length(const Attention &op, int token, int limit) {
     return token >= op.rows.live() || continuing & 1 ? 0 : __ffs(~(continuing >> 1));
 }
 
-KERNEL(THREADS, 1) attention(IN_PLACE Attention op, Tiling tiling) {
+KERNEL(THREADS, 1)
+void attention(IN_PLACE Attention op, Tiling tiling) {
     __shared__ int arrived;
     begin_kernel();
     const Half &key_half = op.caches[0].halves[0], &value_half = op.caches[0].halves[1];
@@ -303,7 +306,7 @@ KERNEL(THREADS, 1) attention(IN_PLACE Attention op, Tiling tiling) {
         const Partial *all = partials(row);
         Merged merged;
         UNROLL_BY(4)
-for (int s = 0; s < splits; s++) merged.add(all[s], quad);
+        for (int s = 0; s < splits; s++) merged.add(all[s], quad);
         finish(merged, row, quad);
     }
 }

@@ -12,7 +12,8 @@ INLINE void load_run(float (&x)[RUN], const Half &half, int page, int head, int 
     });
 }
 
-KERNEL(32) attention_f32(IN_PLACE Attention op) {
+KERNEL(32)
+void attention_f32(IN_PLACE Attention op) {
     __shared__ float weighted[PAGE][RUN + 1];
     begin_kernel();
     const Half *shapes = op.caches[0].halves;

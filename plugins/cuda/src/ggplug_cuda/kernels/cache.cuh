@@ -7,7 +7,15 @@
 constexpr int PAGE = 32;
 
 // GGUF's numbers.
-enum Type { F32_TYPE, F16_TYPE, Q4_0_TYPE, Q5_0_TYPE = 6, Q8_0_TYPE = 8, Q4_K_TYPE = 12, Q5_K_TYPE };
+enum Type {
+    F32_TYPE,
+    F16_TYPE,
+    Q4_0_TYPE,
+    Q5_0_TYPE = 6,
+    Q8_0_TYPE = 8,
+    Q4_K_TYPE = 12,
+    Q5_K_TYPE
+};
 
 // The keys or the values.
 struct Half {

@@ -82,7 +82,8 @@ INLINE void encode(const Planes &planes, u32 index, u32 super_index, const float
             float s = steps(scale, d, 1, 63);
             step = d * s;
             scales = int(s) | int(m) << 8;
-            if (wanted && lane_id() % 8 == 0) F::store_super(planes, super_index, to_halves(d, dmin));
+            if (wanted && lane_id() % 8 == 0)
+                F::store_super(planes, super_index, to_halves(d, dmin));
         } else {
             least = F::BIAS ? -F::BIAS : -127;
             most = F::BIAS ? F::BIAS - 1 : 127;
@@ -99,12 +100,14 @@ INLINE void encode(const Planes &planes, u32 index, u32 super_index, const float
     } else {
         typename F::Raw raw = {};
         UNROLL
-        for (int i = 0; i < RUN; i++) raw.at[i * F::BITS / 32] |= F::bits(x[i]) << (i * F::BITS % 32);
+        for (int i = 0; i < RUN; i++)
+            raw.at[i * F::BITS / 32] |= F::bits(x[i]) << (i * F::BITS % 32);
         if (wanted) F::store(planes, index, raw);
     }
 }
 
-KERNEL(32 * HEADS, 1) write_heads(IN_PLACE Write write, int blocks) {
+KERNEL(32 * HEADS, 1)
+void write_heads(IN_PLACE Write write, int blocks) {
     begin_kernel();
     int token = blockIdx.x / blocks, block = blockIdx.x % blocks, which = 0;
     if (token >= write.rows.live()) return;
@@ -154,7 +157,8 @@ KERNEL(32 * HEADS, 1) write_heads(IN_PLACE Write write, int blocks) {
 }
 
 // A warp owns 128 values, which every size divides.
-KERNEL(256) hadamard(Rows rows, int width, const float *x, int size, float *y) {
+KERNEL(256)
+void hadamard(Rows rows, int width, const float *x, int size, float *y) {
     __shared__ float staged[8][4 * (RUN + 1)];
     begin_kernel();
     u64 start = thread_id() / 32 * 128, end = u64(rows.live()) * width;
@@ -168,7 +172,8 @@ KERNEL(256) hadamard(Rows rows, int width, const float *x, int size, float *y) {
 }
 
 // A block copies the keys or the values of one page.
-KERNEL(256) copy_pages(Rows rows, IN_PLACE Cache cache, const int *sources, const int *targets) {
+KERNEL(256)
+void copy_pages(Rows rows, IN_PLACE Cache cache, const int *sources, const int *targets) {
     begin_kernel();
     int copy = blockIdx.x / 2;
     if (copy >= rows.live()) return;

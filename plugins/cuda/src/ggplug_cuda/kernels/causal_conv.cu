@@ -3,12 +3,15 @@
 #include "slots.cuh"
 
 KERNEL(256)
-causal_conv(Slots slots, int channels, int taps, const float *x, const float *weight, float *y) {
+void causal_conv(Slots slots, int channels, int taps, const float *x, const float *weight,
+                 float *y) {
     begin_kernel();
     const int token = thread_id() / channels, channel = thread_id() % channels, kept = taps - 1;
     if (token >= slots.rows.live()) return;
     const int sequence = slots.sequences[token];
-    auto follows = [&](int back) { return token >= back && slots.sequences[token - back] == sequence; };
+    auto follows = [&](int back) {
+        return token >= back && slots.sequences[token - back] == sequence;
+    };
     const bool is_first = !follows(1);
     if (!is_first && !follows(kept)) return;
 

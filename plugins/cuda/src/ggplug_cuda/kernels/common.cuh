@@ -3,7 +3,7 @@
 #pragma once
 #include "ptx.cuh"
 
-#define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__) void
+#define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__)
 // A parameter that is indexed at run time, and must not be copied to local memory for that.
 #define IN_PLACE const __grid_constant__
 

@@ -71,7 +71,9 @@ struct Q4_0 : Scaled<Q4_0, 4, 0> {
 
 struct Q5_0 : Scaled<Q5_0, 4, 1> {
     static constexpr int BYTES = 22, BIAS = 16;
-    static INLINE u32 code(const u8 *b, int, int i) { return nibble(b + 6, i) | fifth_bit(b + 2, i); }
+    static INLINE u32 code(const u8 *b, int, int i) {
+        return nibble(b + 6, i) | fifth_bit(b + 2, i);
+    }
 };
 
 struct IQ4_NL : Scaled<IQ4_NL, 4, 0> {
@@ -112,7 +114,9 @@ struct Q4_1 : Shifted<Q4_1, 0> {
 
 struct Q5_1 : Shifted<Q5_1, 1> {
     static constexpr int BYTES = 24;
-    static INLINE u32 code(const u8 *b, int, int i) { return nibble(b + 8, i) | fifth_bit(b + 4, i); }
+    static INLINE u32 code(const u8 *b, int, int i) {
+        return nibble(b + 8, i) | fifth_bit(b + 4, i);
+    }
 };
 
 // A run's six-bit multiples of its block's scale and minimum get a byte each.
@@ -166,7 +170,9 @@ struct Q3_K : Quantized<Q3_K, 2, 1, 2, 2> {
         u32 low = b[96 + half % 8] >> (half / 8 * 4) & 15;
         return u8((low | (b[104 + half % 4] >> (half / 4 * 2) & 3) << 4) - 32);
     }
-    static INLINE u32 scales(const u8 *b, int r) { return scale(b, 2 * r) | scale(b, 2 * r + 1) << 8; }
+    static INLINE u32 scales(const u8 *b, int r) {
+        return scale(b, 2 * r) | scale(b, 2 * r + 1) << 8;
+    }
     static INLINE u32 super(const u8 *b) { return two_bytes(b + 108); }
     static INLINE Scaling scaling(u32 scales, u32 super) { return signed_halves(scales, super); }
 };

@@ -11,7 +11,8 @@ struct Delta {
 
 constexpr int COLUMN_LANES = 8, COLUMNS = 16, EACH = (KEY_SIZE + COLUMN_LANES - 1) / COLUMN_LANES;
 
-KERNEL(COLUMN_LANES * COLUMNS) gated_delta(Slots slots, Delta op) {
+KERNEL(COLUMN_LANES *COLUMNS)
+void gated_delta(Slots slots, Delta op) {
     begin_kernel();
     const int parts = ceil_div(op.value_size, COLUMNS), head = blockIdx.x / parts % op.heads;
     const int sequence = blockIdx.x / parts / op.heads, part = threadIdx.x % COLUMN_LANES;

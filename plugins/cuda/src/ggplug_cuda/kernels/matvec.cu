@@ -39,7 +39,8 @@ INLINE void accumulate(float (&sums)[TOKENS], const Unpacked &weights, const Int
 }
 
 template <class F, class Unpacked>
-INLINE void accumulate(float (&sums)[TOKENS], const Unpacked &weights, const FloatRun *x, int runs) {
+INLINE void accumulate(float (&sums)[TOKENS], const Unpacked &weights, const FloatRun *x,
+                       int runs) {
     UNROLL
     for (int i = 0; i < 8; i++) {
         Quad w = F::quad(weights, i);
@@ -107,7 +108,8 @@ INLINE void project(const Linear &linear, const Projection &p, int block, int fi
             UNROLL
             for (int i = 0; i < 2 * DEPTH; i++) {
                 int d = i / 2, side = i % 2, run = start + d * 32 + lane;
-                if (run < runs) accumulate<F>(sums[side], F::unpack(raw[d][side]), staged + run, runs);
+                if (run < runs)
+                    accumulate<F>(sums[side], F::unpack(raw[d][side]), staged + run, runs);
                 fetch(d, side, next_pair, next + d * 32 + lane);
             }
         }
@@ -121,7 +123,8 @@ INLINE void project(const Linear &linear, const Projection &p, int block, int fi
 }
 
 // With one int8 token, two blocks fit a multiprocessor: this kernel's, and the next one's.
-KERNEL(32 * WARPS, INT8 && TOKENS == 1 ? 2 : 1) matvec(IN_PLACE Linear linear) {
+KERNEL(32 * WARPS, INT8 &&TOKENS == 1 ? 2 : 1)
+void matvec(IN_PLACE Linear linear) {
     release_next_kernel();
     int block = blockIdx.x % linear.blocks, first = blockIdx.x / linear.blocks * TOKENS;
     int count = min(linear.live() - first, TOKENS);

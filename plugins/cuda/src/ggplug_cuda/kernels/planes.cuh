@@ -76,7 +76,8 @@ template <class F, int LOW, int HIGH, int SCALE_BYTES, int SUPER_BYTES = 0> stru
     static INLINE Raw load(const Planes &planes, u32 index, u32 super_index) {
         Raw raw = {};
         raw.low = reinterpret_cast<const Words<LOW> *>(planes.low)[index];
-        if constexpr (HIGH > 0) raw.high = reinterpret_cast<const Words<HIGH> *>(planes.high)[index];
+        if constexpr (HIGH > 0)
+            raw.high = reinterpret_cast<const Words<HIGH> *>(planes.high)[index];
         raw.scales = load_small<SCALE_BYTES>(planes.scales, index);
         raw.super = load_small<SUPER_BYTES>(planes.supers, super_index);
         return raw;
@@ -111,7 +112,8 @@ template <class F, int LOW, int HIGH, int SCALE_BYTES, int SUPER_BYTES = 0> stru
         UNROLL
         for (int j = 0; j < 4; j++) {
             u32 bits = __byte_perm(codes.bytes.at[i] ^ 0x80808080, 0x4B000000, 0x7440 + j);
-            values.at[j] = (__uint_as_float(bits) - (8388736 + F::BIAS)) * codes.scaling.scale[i / 4];
+            values.at[j] =
+                (__uint_as_float(bits) - (8388736 + F::BIAS)) * codes.scaling.scale[i / 4];
             if constexpr (F::HAS_OFFSET) values.at[j] += codes.scaling.offset[i / 4];
         }
         return values;

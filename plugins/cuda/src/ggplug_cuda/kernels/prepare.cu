@@ -4,7 +4,8 @@
 enum Form { AS_INT8, AS_F16, AS_F32 };
 
 // A block norms one row, and stores it padded to whole runs. A token has `per_token` rows.
-KERNEL(256) prepare(Rows rows, Input input, int per_token, int form, void *y) {
+KERNEL(256)
+void prepare(Rows rows, Input input, int per_token, int form, void *y) {
     __shared__ float partials[8];
     begin_kernel();
     int row = blockIdx.x;
@@ -25,7 +26,8 @@ KERNEL(256) prepare(Rows rows, Input input, int per_token, int form, void *y) {
 // One block makes a counting sort of the choices, and cuts each expert's into groups of at most
 // `size`. The rest of the `capacity` groups are left empty.
 KERNEL(256)
-group_by_expert(Rows rows, Experts experts, int size, int capacity, Group *groups, int *order) {
+void group_by_expert(Rows rows, Experts experts, int size, int capacity, Group *groups,
+                     int *order) {
     begin_kernel();
     int *counts = dynamic_shared<int>(), *starts = counts + experts.count;
     int choices = rows.live() * experts.choices;

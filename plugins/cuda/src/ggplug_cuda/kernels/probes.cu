@@ -2,7 +2,8 @@
 // rule out, so that its work stays.
 #include "common.cuh"
 
-KERNEL(512) sweep(const Words<4> *chunks, int count, u32 *sink) {
+KERNEL(512)
+void sweep(const Words<4> *chunks, int count, u32 *sink) {
     begin_kernel();
     u32 sum = 0;
     UNROLL_BY(4)
@@ -14,7 +15,8 @@ KERNEL(512) sweep(const Words<4> *chunks, int count, u32 *sink) {
 }
 
 // Each round is eight independent products of 16 × 8 × 32 in each warp.
-KERNEL(256) spin_int8(int rounds, u32 *sink) {
+KERNEL(256)
+void spin_int8(int rounds, u32 *sink) {
     begin_kernel();
     u32 seed = threadIdx.x * 2654435761u, a[4] = {seed, ~seed, seed * 3, seed * 5}, sum = 0;
     int c[8][4] = {};
@@ -28,7 +30,8 @@ KERNEL(256) spin_int8(int rounds, u32 *sink) {
 }
 
 // Keeps the stream busy while the host queues the launches that are to be timed.
-KERNEL(32) hold(int microseconds) {
+KERNEL(32)
+void hold(int microseconds) {
     begin_kernel();
     for (int i = 0; i < microseconds; i += 10) __nanosleep(10000);
 }

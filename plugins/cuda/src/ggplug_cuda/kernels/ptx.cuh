@@ -93,10 +93,10 @@ INLINE void mma_s8_16x8x32(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 
 // Writes 16 bytes: the first `bytes` from `global`, and then zeros.
 INLINE void cp_async(void *shared, const void *global, int bytes) {
-    asm volatile(
-        "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(u32(__cvta_generic_to_shared(shared))),
-        "l"(__cvta_generic_to_global(global)), "r"(bytes)
-        : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                     u32(__cvta_generic_to_shared(shared))),
+                 "l"(__cvta_generic_to_global(global)), "r"(bytes)
+                 : "memory");
 }
 
 INLINE void cp_async_wait() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -1,10 +1,11 @@
-// Reductions over a row. A block owns one chunk of a row, with 16 values in each thread. A wider row
-// is reduced to a narrower one, which the next launch reads.
+// Reductions over a row. A block owns one chunk of a row, with 16 values in each thread. A wider
+// row is reduced to a narrower one, which the next launch reads.
 #include "common.cuh"
 
 constexpr int THREADS = 256, EACH = 16, CHUNK = THREADS * EACH;
 
-KERNEL(THREADS) log_sum_exp(Rows rows, int width, const float *x, float *y) {
+KERNEL(THREADS)
+void log_sum_exp(Rows rows, int width, const float *x, float *y) {
     __shared__ float peaks[THREADS / 32], partials[THREADS / 32];
     begin_kernel();
     int chunks = ceil_div(width, CHUNK), row = blockIdx.x / chunks;
@@ -43,8 +44,8 @@ INLINE int rank_of(u64 key, const u64 *keys, int count) {
 // Reads `width` keys of each row from `earlier`, or else makes them from x. Writes each chunk's k
 // largest to `later`, or else as values and ids.
 KERNEL(THREADS)
-top_k(Rows rows, int width, const u64 *earlier, u64 *later, const float *x, int x_width, int k,
-      float *values, int *ids) {
+void top_k(Rows rows, int width, const u64 *earlier, u64 *later, const float *x, int x_width, int k,
+           float *values, int *ids) {
     __shared__ u64 maxima[THREADS], candidates[CHUNK], threshold;
     __shared__ int count;
     begin_kernel();
@@ -62,7 +63,8 @@ top_k(Rows rows, int width, const u64 *earlier, u64 *later, const float *x, int 
     if (threadIdx.x == 0) threshold = 1, count = 0;
     __syncthreads();
     // The k-th largest of the threads' maxima rules out all but a few more than k keys.
-    if (width > THREADS && largest && rank_of(largest, maxima, THREADS) == k - 1) threshold = largest;
+    if (width > THREADS && largest && rank_of(largest, maxima, THREADS) == k - 1)
+        threshold = largest;
     __syncthreads();
     UNROLL
     for (u64 key : keys)
@@ -83,7 +85,8 @@ top_k(Rows rows, int width, const u64 *earlier, u64 *later, const float *x, int 
 }
 
 // Turns the results of `top_k` into a router's shares, in place. A block is one warp.
-KERNEL(32) share(Rows rows, int k, const float *scales, float *values, const int *ids) {
+KERNEL(32)
+void share(Rows rows, int k, const float *scales, float *values, const int *ids) {
     begin_kernel();
     if (blockIdx.x >= rows.live()) return;
     values += u64(blockIdx.x) * k;

@@ -14,12 +14,14 @@ INLINE Place begin_value(const Rows &rows, int width) {
     return {index, row, int(index - row * width), row < rows.live()};
 }
 
-KERNEL(256) add(Rows rows, int width, const float *x, const float *addend, int stride, float *y) {
+KERNEL(256)
+void add(Rows rows, int width, const float *x, const float *addend, int stride, float *y) {
     Place at = begin_value(rows, width);
     if (at.is_live) y[at.index] = x[at.index] + addend[at.row * stride + at.column];
 }
 
-KERNEL(256) scale(Rows rows, int width, const float *x, float factor, float cap, float *y) {
+KERNEL(256)
+void scale(Rows rows, int width, const float *x, float factor, float cap, float *y) {
     Place at = begin_value(rows, width);
     if (!at.is_live) return;
     float value = factor * x[at.index];
@@ -27,25 +29,28 @@ KERNEL(256) scale(Rows rows, int width, const float *x, float factor, float cap,
 }
 
 KERNEL(256)
-glu(Rows rows, int width, const float *gate, int gate_width, const float *up, int activation,
-    float *y) {
+void glu(Rows rows, int width, const float *gate, int gate_width, const float *up, int activation,
+         float *y) {
     Place at = begin_value(rows, width);
     if (!at.is_live) return;
     y[at.index] = gated(activation, gate[gate_width == 1 ? at.row : at.index], up[at.index]);
 }
 
-KERNEL(256) gather(Rows rows, int width, const float *x, Rows x_rows, const int *picked, float *y) {
+KERNEL(256)
+void gather(Rows rows, int width, const float *x, Rows x_rows, const int *picked, float *y) {
     Place at = begin_value(rows, width);
     if (!at.is_live) return;
     y[at.index] = x[u64(rows.checked(picked[at.row], x_rows.live())) * width + at.column];
 }
 
-KERNEL(256) slice(Rows rows, int width, const float *x, int run, int start, int size, float *y) {
+KERNEL(256)
+void slice(Rows rows, int width, const float *x, int run, int start, int size, float *y) {
     Place at = begin_value(rows, width);
     if (at.is_live) y[at.index] = x[at.index / size * run + start + at.column % size];
 }
 
-KERNEL(256) weighted_sum(Rows rows, int width, const float *x, const float *shares, int k, float *y) {
+KERNEL(256)
+void weighted_sum(Rows rows, int width, const float *x, const float *shares, int k, float *y) {
     Place at = begin_value(rows, width);
     if (!at.is_live) return;
     float sum = 0;
@@ -55,7 +60,8 @@ KERNEL(256) weighted_sum(Rows rows, int width, const float *x, const float *shar
 
 // A block owns one run of `size` values, of which a row has `runs`.
 KERNEL(1024)
-rms_norm(Rows rows, int runs, int size, const float *x, const float *weight, float eps, float *y) {
+void rms_norm(Rows rows, int runs, int size, const float *x, const float *weight, float eps,
+              float *y) {
     __shared__ float partials[32];
     begin_kernel();
     if (blockIdx.x / runs >= rows.live()) return;

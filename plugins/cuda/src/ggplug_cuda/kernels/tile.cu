@@ -3,7 +3,8 @@
 //
 // A block of eight warps owns 32 × ROW_WARPS rows and 32 × TOKEN_WARPS tokens. It unpacks STEP runs
 // of each into shared memory, as [run][row], while the next weights are on their way to
-// registers. A warp owns 32 rows × 32 tokens. Where that leaves warps over, they divide the runs of a step.
+// registers. A warp owns 32 rows × 32 tokens. Where that leaves warps over, they divide the runs of
+// a step.
 #include "linear.cuh"
 
 constexpr int THREADS = 256;
@@ -36,7 +37,8 @@ template <class F> INLINE void stage_weights(Slot &slot, const typename F::Raw &
         if constexpr (F::BIAS != 0) {
             // Subtracts the bias from each byte, with no borrow between them.
             UNROLL
-            for (u32 &four : codes.bytes.at) four = (four + (128 - F::BIAS) * 0x01010101) ^ 0x80808080;
+            for (u32 &four : codes.bytes.at)
+                four = (four + (128 - F::BIAS) * 0x01010101) ^ 0x80808080;
         }
         reinterpret_cast<Codes &>(slot) = codes;
     } else {
@@ -67,7 +69,8 @@ INLINE void add_int8(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1, const 
 }
 
 // One run of a warp's 32 rows and `count` tokens.
-template <class F> INLINE void multiply(Sums &sums, const Slot *rows, const Slot *tokens, int count) {
+template <class F>
+INLINE void multiply(Sums &sums, const Slot *rows, const Slot *tokens, int count) {
     const int lane = lane_id();
     auto scales = [](const Slot &slot) { return reinterpret_cast<const Quad &>(slot.chunks[2]); };
     UNROLL
@@ -78,13 +81,15 @@ template <class F> INLINE void multiply(Sums &sums, const Slot *rows, const Slot
         for (int m = 0; m < 2; m++) {
             load_matrices(a[m], &rows[16 * m + lane % 16].chunks[chunk + lane / 16]);
             UNROLL
-            for (int i = 0; i < 2 * INT8; i++) scalings[m][i] = scales(rows[16 * m + 8 * i + lane / 4]);
+            for (int i = 0; i < 2 * INT8; i++)
+                scalings[m][i] = scales(rows[16 * m + 8 * i + lane / 4]);
         }
         UNROLL
         for (int n = 0; n < 4; n++) {
             if (8 * n >= count) break;
             if (n % 2 == 0)
-                load_matrices(b, &tokens[8 * (n + lane / 16) + lane % 8].chunks[chunk + lane / 8 % 2]);
+                load_matrices(b,
+                              &tokens[8 * (n + lane / 16) + lane % 8].chunks[chunk + lane / 8 % 2]);
             u32 b0 = b[n % 2 * 2], b1 = b[n % 2 * 2 + 1];
             if constexpr (INT8) {
                 const Slot *own = tokens + 8 * n + lane % 4 * 2;
@@ -102,7 +107,8 @@ template <class F> INLINE void multiply(Sums &sums, const Slot *rows, const Slot
 
 // With experts, each tile of tokens is one of `groups`.
 KERNEL(THREADS, 2)
-tile(IN_PLACE Linear linear, const Chunk *prepared, const Group *groups, const int *order, int tiles) {
+void tile(IN_PLACE Linear linear, const Chunk *prepared, const Group *groups, const int *order,
+          int tiles) {
     release_next_kernel();
     if (groups) wait_for_inputs();
     // Blocks that read the same weights are neighbours, so that the cache serves all but one.

@@ -25,14 +25,16 @@ INLINE void repack_run(const Planes &planes, u32 index, const u8 *rows, u32 row,
 }
 
 // `rows` has `count` rows as GGUF stores them.
-KERNEL(256) repack(Planes planes, const u8 *rows, int first_row, int count, int width) {
+KERNEL(256)
+void repack(Planes planes, const u8 *rows, int first_row, int count, int width) {
     begin_kernel();
     u32 runs = ceil_div(width, RUN), i = thread_id();
     if (i < count * runs)
         repack_run<FORMAT>(planes, first_row * runs + i, rows, i / runs, i % runs, width);
 }
 
-KERNEL(256) lookup(Rows rows, Planes table, int table_rows, int width, const int *ids, float *y) {
+KERNEL(256)
+void lookup(Rows rows, Planes table, int table_rows, int width, const int *ids, float *y) {
     begin_kernel();
     int runs = ceil_div(width, RUN), token = thread_id() / runs, r = thread_id() % runs;
     if (token >= rows.live()) return;
@@ -46,7 +48,8 @@ KERNEL(256) lookup(Rows rows, Planes table, int table_rows, int width, const int
 }
 
 // `count` runs from index `first`, as the plain matrix that cuBLAS reads.
-KERNEL(256) unpack(Planes planes, int first, int count, void *y, int to_f16) {
+KERNEL(256)
+void unpack(Planes planes, int first, int count, void *y, int to_f16) {
     begin_kernel();
     u32 i = thread_id(), index = first + i;
     if (i >= count) return;
