@@ -76,9 +76,7 @@ def test_prefill_and_split_decode(shim, architecture, size):
     types, shape = (DType.Q8_0, DType.F16), {"size": size, "heads": 1, "group": 3}
     with closing(open_shim(architecture, multiprocessors=64)) as device:
         for past, new in (((300,), (45,)), ((700, 40), (1, 2))):
-            found = check(
-                device, lambda it: caches.attention(it, types, past=past, new=new, **shape)
-            )
+            scenario = partial(caches.attention, types=types, past=past, new=new, **shape)
             assert check(device, scenario).precision is Precision.F16
 
 

@@ -6,8 +6,8 @@
 // - static and dynamic shared memory;
 // - dp4a, byte_perm, the f16 conversions and the math functions, which are exact here;
 // - ldmatrix and each mma shape, with the fragment layouts of the PTX manual;
-// - cp.async, which lands at the wait, and prefetch, nanosleep and griddepcontrol, which do
-// nothing.
+// - cp.async, which lands at the wait;
+// - prefetch, nanosleep and griddepcontrol, which do nothing.
 //
 // It stops at: a misaligned access; one past the end of an allocation or of dynamic shared memory;
 // a launch past its bounds or with parameters of the wrong size; a warp whose lanes disagree on a
