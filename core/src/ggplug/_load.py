@@ -1,11 +1,13 @@
 """The Python entry."""
 
 import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ggplug.backend.discovery import Catalog, discover
 from ggplug.engine.model import Model
-from ggplug.engine.startup import Settings, start_runner
+from ggplug.engine.settings import LayerCount, Settings
+from ggplug.engine.startup import start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.tools.locate import locate_model
 
@@ -20,6 +22,12 @@ def load(
     cache_type_k: str = Settings.cache_type_k,
     cache_type_v: str = Settings.cache_type_v,
     sequences: int = Settings.sequences,
+    gpu_layers: LayerCount = "auto",
+    tensor_split: Sequence[float] | None = None,
+    override_tensor: Mapping[str, str] | None = None,
+    cpu_moe: bool = False,
+    n_cpu_moe: int | None = None,
+    stream_from: int | None = None,
     progress: bool = False,
     **options: Any,
 ) -> Model:
@@ -36,10 +44,21 @@ def load(
         cache_type_v: The type of cached values.
         sequences: The most sequences whose sliding-window pages, recent pages and recurrent
             slots are held at once.
+        gpu_layers: How many of the last layers stay off the CPU, with the output counted as one;
+            `all`; or `auto` for as many as fit.
+        tensor_split: The proportions in which the devices share those layers.
+        override_tensor: Regular expressions for weights' names, each with a device for them.
+        cpu_moe: Whether all experts stay on the CPU.
+        n_cpu_moe: The number of first layers whose experts stay on the CPU.
+        stream_from: The fewest tokens in a step for which the CPU's weights are sent to the GPU,
+            or 0 for never. By default it is measured.
         progress: Whether to show downloads and conversions on stderr.
         options: The plugins' own options, such as `threads`.
     """
-    settings = Settings(device, context, micro_batch, cache_type_k, cache_type_v, sequences)
+    settings = Settings(
+        *(device, context, micro_batch, cache_type_k, cache_type_v, sequences),
+        *(gpu_layers, tensor_split, override_tensor, cpu_moe, n_cpu_moe, stream_from),
+    )
     catalog = Catalog(discover(), options)
     catalog.select(device)  # A wrong device should not cost a download.
     file = read_gguf(locate_model(path, hf, progress=progress))

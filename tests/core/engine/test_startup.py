@@ -63,7 +63,7 @@ def test_a_vast_trained_context_is_cut_to_one_that_fits(tiny_model, tmp_path):
 
 def test_a_given_context_is_never_cut_and_the_advice_is_sound(tiny_model):
     free = needed(tiny_model, 96) + PAGE_BYTES // 2
-    with pytest.raises(ggplug.OutOfMemory, match=r"context of 200.*a context of 96 would fit"):
+    with pytest.raises(ggplug.OutOfMemory, match=r"context of 200.*it would fit with -c 96$"):
         start(tiny_model, free, context=200)
 
 
@@ -144,8 +144,8 @@ def test_weights_that_only_the_reference_reads_are_named_with_their_cost(tmp_pat
         for name, it in tiny_tensors().items()
     ]
     write_gguf(path, tiny_metadata(), weights)
-    ggplug.load(path, device="cpu").close()
-    assert "it has no MXFP4 weights" in caplog.text
+    start(path, 2**30, refuses=lambda node: odd.name in str(node)).close()
+    assert "it was told not to" in caplog.text
     assert "expands its weights to 24,576 bytes of float32" in caplog.text
 
 

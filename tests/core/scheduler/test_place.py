@@ -97,7 +97,7 @@ def test_the_notice_counts_what_ran_elsewhere_and_says_why():
     a = ArenaDevice(without=["rope", "attention.window"])
     assert notice(attention(), a=a, b=ArenaDevice()) == [
         "2 × rope on b: it has no rope op",
-        "1 × kv_write on b: the cache is on b",
+        "1 × kv_write on b: its state is on b",
         "1 × attention on b: its attention op lacks the argument window",
     ]
 

@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -162,16 +163,16 @@ def test_a_failed_load_frees_what_it_took(step, failing):
     assert (a.allocated(), b.allocated()) == (0, 0)
 
 
-def test_a_failure_in_a_stage_that_gives_no_wanted_output_is_raised(step, monkeypatch):
+def test_a_failure_in_a_stage_that_gives_no_wanted_output_is_raised(step):
     class Lost(Ticket):
         def result(self):
             raise DeviceLost("b is gone")
 
     devices = {"a": ArenaDevice(without=["top_k"]), "b": ArenaDevice()}
-    with Program(make_plan(step.graph, devices, LIMITS), devices) as program:
-        monkeypatch.setattr(program._stages[1][0][1], "run", lambda *arguments: Lost())
-        with pytest.raises(DeviceLost):
-            program.run(inputs_for(step, 0, 2, 1), [step.logits]).result()
+    devices["b"].compile = lambda part, bindings: Mock(run=lambda *arguments: Lost())
+    plan = make_plan(step.graph, devices, LIMITS)
+    with Program(plan, devices) as program, pytest.raises(DeviceLost):
+        program.run(inputs_for(step, 0, 2, 1), [step.logits]).result()
 
 
 def test_bad_inputs_are_refused_before_any_device_sees_them(step):

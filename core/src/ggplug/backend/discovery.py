@@ -171,6 +171,14 @@ class Catalog:
         choices = [self._named(name.strip()) for name in names.split(",")]
         return list({choice.name: choice for choice in choices}.values())
 
+    def choice(self, name: str) -> Choice:
+        """One device. The reference is there even where it is not registered."""
+        reference = self.fallbacks()[-1]
+        first, *others = [reference] if name == reference.name else self.select(name)
+        if others:
+            raise InputError(f"one device is needed here, not {name!r}")
+        return first
+
     def fallbacks(self) -> list[Choice]:
         """Where a node goes that the selected devices refuse: a CPU, then the reference."""
         reference = self._ask(Plugin("reference", "", ReferenceBackend()))
@@ -192,6 +200,10 @@ class Catalog:
 
     def _named(self, name: str) -> Choice:
         backend, _, index = name.partition(":")
+        known = [it.name.lower() for it in self.plugins]
+        # llama.cpp writes `cuda:0` as CUDA0.
+        if (joined := re.fullmatch(r"(.*\D)(\d+)", name)) and backend.lower() not in known:
+            backend, index = joined.groups()
         plugins = [it for it in self.plugins if it.name.lower() == backend.lower()]
         if not plugins:
             installed = ", ".join(it.name for it in self.plugins)

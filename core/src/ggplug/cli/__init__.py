@@ -26,6 +26,7 @@ BUILT_IN = (
     "synth",
     "bench",
     "perplexity",
+    "plan",
     "new-backend",
 )
 COMMAND_GROUP = "ggplug.commands"

@@ -1,22 +1,29 @@
 """The flags that commands share, and the engine's objects that they stand for."""
 
 import re
-from argparse import ArgumentError, ArgumentParser, BooleanOptionalAction, Namespace
-from collections.abc import Callable, Iterator
+from argparse import (
+    Action,
+    ArgumentError,
+    ArgumentParser,
+    ArgumentTypeError,
+    BooleanOptionalAction,
+    Namespace,
+)
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from ggplug.backend import DeviceKind, Option
+from ggplug.backend import Option
 from ggplug.backend.discovery import Catalog, declared_options, discover
 from ggplug.cli.terminal import note
 from ggplug.engine.checks import require_integer
 from ggplug.engine.runner import Runner
-from ggplug.engine.startup import CACHE_TYPES, Settings, start_runner
-from ggplug.errors import InputError
+from ggplug.engine.settings import CACHE_TYPES, LayerCount, Settings
+from ggplug.engine.startup import start_runner
 from ggplug.formats.gguf_reader import GgufFile, read_gguf
-from ggplug.models import open_checkpoint
 from ggplug.tools.locate import locate_model
 
 _PLUGIN = "plugin:"
@@ -41,9 +48,11 @@ def combinations(args: Namespace) -> Iterator[Namespace]:
         yield Namespace(**vars(args) | dict(zip(lists, values, strict=True)))
 
 
-def add_source_arguments(parser: ArgumentParser, *, sweep: bool = False) -> None:
+def add_source_arguments(
+    parser: ArgumentParser, *, sweep: bool = False, required: bool = True
+) -> None:
     """-m and -hf."""
-    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add = parser.add_mutually_exclusive_group(required=required).add_argument
     path, name = valued(str, sweep, "PATH"), valued(str, sweep, "REPO[:QUANT]")
     if sweep:
         path["type"] = lambda text: [text] if Path(text).exists() else text.split(",")
@@ -51,9 +60,11 @@ def add_source_arguments(parser: ArgumentParser, *, sweep: bool = False) -> None
     add("-hf", "--hf-repo", **name, help="a model on the Hugging Face hub")
 
 
-def add_model_arguments(parser: ArgumentParser, *, sweep: bool = False) -> None:
+def add_model_arguments(
+    parser: ArgumentParser, *, sweep: bool = False, required: bool = True
+) -> None:
     """All that loading a model takes. Call it after adding the command's own flags."""
-    add_source_arguments(parser, sweep=sweep)
+    add_source_arguments(parser, sweep=sweep, required=required)
     add = parser.add_argument_group("loading").add_argument
     dtype, count = valued(str, sweep, "TYPE"), valued(int, sweep, "N")
     add("-dev", "--device", **valued(str, sweep), help="auto, or names from `ggplug devices`")
@@ -62,19 +73,73 @@ def add_model_arguments(parser: ArgumentParser, *, sweep: bool = False) -> None:
     add("-ub", "--ubatch-size", **count, help=f"the most tokens in a step ({Settings.micro_batch})")
     add("-ctk", "--cache-type-k", **dtype, help=f"of cached keys: {', '.join(CACHE_TYPES)} (f16)")
     add("-ctv", "--cache-type-v", **dtype, help="of cached values, from the same list (f16)")
-    add(
-        *("-ngl", "--gpu-layers", "--n-gpu-layers"),
-        **valued(layer_count, sweep, "all|auto|N"),
-        help="must cover every layer, unless the device is a CPU",
-    )
     ignored = "accepted for llama.cpp's sake; it is always on"
     add("-fa", "--flash-attn", nargs="?", choices=("on", "auto", "1"), help=ignored)
     add("--jinja", "--no-mmap", action="store_true", help=ignored)
+    _add_placement_arguments(parser, sweep)
     add_plugin_arguments(parser, sweep=sweep)
 
 
-def layer_count(text: str) -> int:
-    return -1 if text in ("all", "auto") else int(text)
+def _add_placement_arguments(parser: ArgumentParser, sweep: bool) -> None:
+    add, count = parser.add_argument_group("placement").add_argument, valued(int, sweep, "N")
+    add(
+        *("-ngl", "--gpu-layers", "--n-gpu-layers"),
+        **valued(layer_count, sweep, "all|auto|N"),
+        help="the last N layers stay off the CPU, with the output as one (auto: all that fit)",
+    )
+    add(
+        *("-ts", "--tensor-split"),
+        **valued(proportions, sweep, "N/N/..." if sweep else "N,N,..."),
+        help="how the devices share those layers",
+    )
+    add(
+        *("-ot", "--override-tensor"),
+        **{"action": _Joined} | valued(overrides, sweep, "PATTERN=DEVICE"),
+        help="where the weights go whose names match",
+    )
+    add("-cmoe", "--cpu-moe", action="store_true", help="keep all experts on the CPU")
+    add("-ncmoe", "--n-cpu-moe", **count, help="keep the experts of the first N layers on the CPU")
+    add(
+        "--stream-from",
+        **count,
+        help="send the CPU's weights to the GPU for steps of N tokens or more; 0 never (measured)",
+    )
+    never: dict[str, Any] = {
+        "action": "append_const" if sweep else "store_const",
+        "dest": "stream_from",
+    }
+    add("--no-op-offload", **never, const=0, help="the same with 0")
+
+
+class _Joined(Action):
+    """Joins the tuples of a flag that repeats, since a list would be swept."""
+
+    def __call__(self, parser: ArgumentParser, args: Namespace, values: Any, *_: Any) -> None:
+        setattr(args, self.dest, (*(getattr(args, self.dest) or ()), *values))
+
+
+def layer_count(text: str) -> LayerCount:
+    """llama.cpp also writes -1 for auto and -2 for all."""
+    return "auto" if text in ("auto", "-1") else "all" if text in ("all", "-2") else int(text)
+
+
+def proportions(text: str) -> tuple[float, ...]:
+    return tuple(map(float, re.split("[,/;]", text)))
+
+
+def overrides(text: str) -> tuple[tuple[str, str], ...]:
+    """A pattern may hold commas of its own, as in `{1,2}`."""
+    rule = r"(.+?)=([\w:-]+)(?:[,;]|$)"
+    if re.sub(rule, "", text):
+        raise ArgumentTypeError("it takes PATTERN=DEVICE, such as exps=cpu")
+    return tuple(re.findall(rule, text))
+
+
+def switches(text: str) -> list[bool]:
+    words = {"0": False, "off": False, "1": True, "on": True}
+    if not words.keys() >= set(text.split(",")):
+        raise ArgumentTypeError("it takes 0, 1, or both as 0,1")
+    return [words[it] for it in text.split(",")]
 
 
 def add_plugin_arguments(parser: ArgumentParser, *, sweep: bool = False) -> None:
@@ -83,16 +148,16 @@ def add_plugin_arguments(parser: ArgumentParser, *, sweep: bool = False) -> None
     parser.set_defaults(plugins=plugins)
     group = parser.add_argument_group("plugins")
     for option in declared_options(plugins):
-        how = valued(option.type, sweep, option.name.upper())
+        flags, how = _free_flags(parser, option), valued(option.type, sweep, option.name.upper())
+        add = partial(group.add_argument, dest=_PLUGIN + option.name)
         if option.type is bool:
-            how = {"action": BooleanOptionalAction}
+            swept = {"type": switches, "metavar": "0,1", "nargs": "?", "const": [True]}
+            how = how | swept if sweep else {"action": BooleanOptionalAction}
         with suppress(ArgumentError, ValueError):
-            group.add_argument(
-                *_free_flags(parser, option),
-                **how,
-                dest=_PLUGIN + option.name,
-                help=option.help.replace("%", "%%"),
-            )
+            add(*flags, **how, help=option.help.replace("%", "%%"))
+            if option.type is bool and sweep:
+                negated = [f"--no-{it[2:]}" for it in flags if it.startswith("--")]
+                add(*negated or flags, action="append_const", const=False, help="the same with 0")
 
 
 def _free_flags(parser: ArgumentParser, option: Option) -> list[str]:
@@ -111,7 +176,7 @@ def catalog(args: Namespace) -> Catalog:
     return Catalog(args.plugins, plugin_options(args))
 
 
-def settings(args: Namespace) -> Settings:
+def settings(args: Namespace, sequences: int | None = None) -> Settings:
     micro_batch = Settings.micro_batch if args.ubatch_size is None else args.ubatch_size
     if args.batch_size is not None:
         require_integer("the batch size", args.batch_size, 1)
@@ -122,32 +187,38 @@ def settings(args: Namespace) -> Settings:
         micro_batch,
         args.cache_type_k or Settings.cache_type_k,
         args.cache_type_v or Settings.cache_type_v,
+        Settings.sequences if sequences is None else sequences,
+        Settings.gpu_layers if args.gpu_layers is None else args.gpu_layers,
+        args.tensor_split,
+        _first_of_each(args.override_tensor or ()),
+        args.cpu_moe,
+        args.n_cpu_moe,
+        args.stream_from,
     )
+
+
+def _first_of_each(rules: Sequence[tuple[str, str]]) -> dict[str, str] | None:
+    kept: dict[str, str] = {}
+    for pattern, device in rules:
+        kept.setdefault(pattern, device)
+    return kept or None
 
 
 def read_model(args: Namespace) -> GgufFile:
     return read_gguf(locate_model(args.model, args.hf_repo, progress=True))
 
 
-def prepare(args: Namespace) -> tuple[GgufFile, Settings, Catalog]:
+def prepare(args: Namespace, sequences: int | None = None) -> tuple[GgufFile, Settings, Catalog]:
     """The arguments of `start_runner`. A wrong setting is found before any download."""
-    chosen, plugins = settings(args), catalog(args)
-    device = plugins.select(chosen.device)[0]
-    file = read_model(args)
-    if args.gpu_layers is not None and device.info.kind is not DeviceKind.CPU:
-        layers = open_checkpoint(file).layers
-        if 0 <= args.gpu_layers < layers:
-            raise InputError(
-                f"-ngl {args.gpu_layers} would split the model's {layers} layers between "
-                f"{device.name} and the CPU, which ggplug cannot do; use -ngl all, or -dev cpu"
-            )
-    return file, chosen, plugins
+    chosen, plugins = settings(args, sequences), catalog(args)
+    for names in (chosen.device, *(chosen.override_tensor or {}).values()):
+        plugins.select(names)
+    return read_model(args), chosen, plugins
 
 
 def start(file: GgufFile, chosen: Settings, plugins: Catalog) -> Runner:
     """Loads the model, and says where."""
     runner = start_runner(file, chosen, plugins)
-    choices = plugins.candidates(chosen.device)
-    described = (f"{name} ({choices[name].info.description})" for name in runner.devices)
+    described = (f"{it} ({plugins.choice(it).info.description})" for it in runner.devices)
     note(f"device: {', '.join(described)}; context {runner.context:,}")
     return runner

@@ -1,146 +1,97 @@
-"""From a file and settings to a runner: opens the devices, fits the context, loads."""
+"""From a file and settings to a runner: fits the model to the devices, says how, and loads it."""
 
 import logging
-from collections.abc import Mapping
+import re
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 
-from ggplug.backend import Device, Memory
 from ggplug.backend._reference import ReferenceBackend
 from ggplug.backend.discovery import Catalog
-from ggplug.engine.checks import require_integer
-from ggplug.engine.pages import pages_for
+from ggplug.engine.fit import DoesNotFit, Fit, fit
+from ggplug.engine.machine import Machine
 from ggplug.engine.runner import Runner
-from ggplug.errors import InputError, OutOfMemory
+from ggplug.engine.settings import CACHE_TYPES, Settings
+from ggplug.errors import OutOfMemory
 from ggplug.formats.gguf_reader import GgufFile
-from ggplug.graph import DType, Extent, _rounding
-from ggplug.models import CacheSettings, StepGraph, build_step, open_checkpoint
-from ggplug.models.checkpoint import MAX_SIZE, Checkpoint
-from ggplug.models.step import PAGE_SIZE
-from ggplug.scheduler import Plan, Program, make_plan
+from ggplug.formats.reencode import original
+from ggplug.graph import Weight
+from ggplug.models import open_checkpoint
+from ggplug.scheduler import Plan, Program
+from ggplug.scheduler.plan import fallback_lines
+from ggplug.scheduler.traffic import LESS_TRAFFIC
 
-CACHE_TYPES = tuple(it.name.lower() for it in _rounding.CACHE_TYPES)
-MAX_MICRO_BATCH = MAX_SEQUENCES = 2**16
-# A row of logits is as large as a hundred rows of activations, so a step gives only this many.
-MAX_OUTPUT_ROWS = 128
-# Each try at a context is a whole plan, so the search stops this near to the longest.
-FIT_TOLERANCE = 0.03
+__all__ = ["CACHE_TYPES", "Settings", "fit_model", "reencoded", "start_runner"]
 
 log = logging.getLogger("ggplug")
 
 
-@dataclass(frozen=True)
-class Settings:
-    """See `ggplug.load`."""
-
-    device: str = "auto"
-    context: int | None = None
-    micro_batch: int = 512
-    cache_type_k: str = "f16"
-    cache_type_v: str = "f16"
-    sequences: int = 4
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.device, str):
-            raise InputError(f"the device must be a name or a comma list, not {self.device!r}")
-        if self.context is not None:
-            require_integer("the context", self.context, 1, MAX_SIZE)
-        require_integer("the micro-batch size", self.micro_batch, 1, MAX_MICRO_BATCH)
-        require_integer("the number of sequences", self.sequences, 1, MAX_SEQUENCES)
-        for name in (self.cache_type_k, self.cache_type_v):
-            if str(name).lower() not in CACHE_TYPES:
-                raise InputError(
-                    f"a cache's type must be one of {', '.join(CACHE_TYPES)}, not {name!r}"
-                )
-
-
 def start_runner(file: GgufFile, settings: Settings, catalog: Catalog) -> Runner:
+    with ExitStack() as owned:
+        machine, chosen = fit_model(file, settings, catalog, owned)
+        for line in _plan_notes(chosen.plan):
+            log.warning("%s", line)
+        devices = machine.devices(chosen.plan.shares)
+        program = owned.enter_context(Program(chosen.plan, devices))
+        used = {name: devices[name] for name in chosen.plan.shares}
+        return Runner(program, chosen.step, chosen.context, used, owned.pop_all())
+
+
+def fit_model(
+    file: GgufFile, settings: Settings, catalog: Catalog, owned: ExitStack
+) -> tuple[Machine, Fit]:
+    """Plans without loading. `owned` gets the devices that this opens."""
     model = open_checkpoint(file)
-    choices = catalog.candidates(settings.device)
-    if settings.device == "auto" and len(choices) == 1:
+    machine = Machine(catalog, settings, owned)
+    if settings.device == "auto" and len(machine.choices) == 1:
         causes = " ".join(map(str, catalog.problems())) or "install ggplug-cpu."
         log.warning("only the slow NumPy reference is available: %s", causes)
-    with ExitStack() as owned:
-        devices = {}
-        for name, choice in choices.items():
-            devices[name] = choice.open()
-            owned.callback(devices[name].close)
-        memory = {name: choice.info.memory for name, choice in choices.items()}
-        fit = _fit(model, settings, devices, memory)
-        context, plan = fit.context, fit.plan
+    try:
+        chosen = fit(model, settings, machine)
+    except DoesNotFit as error:
+        raise OutOfMemory("\n".join([str(error), *_plan_notes(error.refused.plan)])) from None
 
-        for line in _fallback_notes(plan, next(iter(devices))):
-            log.warning("%s", line)
-        if context > model.context:
-            log.warning("the model was trained on %d positions, not %d", model.context, context)
-        program = owned.enter_context(Program(plan, devices))
-        used = {name: devices[name] for name in plan.shares}
-        return Runner(program, fit.step, context, used, owned.pop_all())
-
-
-@dataclass(frozen=True)
-class _Attempt:
-    context: int
-    step: StepGraph
-    plan: Plan
-    shortage: str | None
+    if chosen.context > model.context:
+        log.warning("the model was trained on %d positions, not %d", model.context, chosen.context)
+    spill = chosen.layout.spill
+    if settings.gpu_layers == "auto" and (
+        spill.layers or (spill.experts and not settings.moves_experts)
+    ):
+        log.warning("to fit, part of the model is on %s, as with %s", machine.host, chosen.flags())
+    for pattern in settings.override_tensor or ():
+        if not any(re.search(pattern, it.name) for it in chosen.step.graph.operands(Weight)):
+            log.warning("no weight's name matches the pattern '%s' of -ot", pattern)
+    return machine, chosen
 
 
-def _fit(
-    model: Checkpoint,
-    settings: Settings,
-    devices: Mapping[str, Device],
-    memory: Mapping[str, Memory],
-) -> _Attempt:
-    """Plans for the given context, or else for about the longest that fits."""
-    types = DType.parse(settings.cache_type_k), DType.parse(settings.cache_type_v)
-
-    def attempt(context: int) -> _Attempt:
-        tokens = min(settings.micro_batch, context)
-        cache = CacheSettings(pages_for(context), *types, settings.sequences, tokens)
-        step = build_step(model, cache)
-        rows = min(tokens, MAX_OUTPUT_ROWS)
-        limits = {Extent.TOKENS: tokens, Extent.OUTPUTS: rows, Extent.SEQUENCES: rows}
-        plan = make_plan(step.graph, devices, limits)
-        return _Attempt(context, step, plan, _shortage(plan, context, memory))
-
-    wanted = too_long = attempt(int(settings.context or model.context))
-    if not wanted.shortage:
-        return wanted
-    best, low, high = None, 0, pages_for(wanted.context)
-    while high - low > max(high * FIT_TOLERANCE, 1):
-        middle = (low + high) // 2
-        if (tried := attempt(middle * PAGE_SIZE)).shortage:
-            high, too_long = middle, tried
-        else:
-            low, best = middle, tried
-    if best and not settings.context:
-        return best
-    refused = wanted if settings.context else too_long
-    remedy = f"a context of {best.context:,} would fit" if best else "try a smaller model"
-    notes = _fallback_notes(refused.plan, next(iter(devices)))
-    raise OutOfMemory("\n".join([f"{refused.shortage}; {remedy}", *notes]))
+def reencoded(plan: Plan) -> list[dict[str, str | int]]:
+    """For each device and pair of types, the weights that are not loaded as they are stored."""
+    groups: dict[tuple[str, str, str], Counter[str]] = {}
+    for name, share in plan.shares.items():
+        for weight in share.weights.uses:
+            if (stored := original(weight)) is not weight:
+                totals = groups.setdefault((name, stored.dtype.name, weight.dtype.name), Counter())
+                totals.update(weights=1, stored_bytes=stored.nbytes, bytes=weight.nbytes)
+    return [
+        {"device": name, "from": old, "to": new, **totals}
+        for (name, old, new), totals in groups.items()
+    ]
 
 
-def _shortage(plan: Plan, context: int, memory: Mapping[str, Memory]) -> str | None:
-    hosted = [name for name in plan.shares if memory[name].is_host]
-    for name in plan.shares:
-        sharers = hosted if name in hosted else [name]
-        needed = sum(plan.shares[it].nbytes for it in sharers)
-        if needed > memory[name].free:
-            return (
-                f"the model needs {needed:,} bytes on {' and '.join(sharers)} at a context of "
-                f"{context:,}, and {memory[name].free:,} are free"
-            )
-    return None
-
-
-def _fallback_notes(plan: Plan, first: str) -> list[str]:
-    notes = [f"{first} does not run all of this model: {line}" for line in plan.fallbacks()]
+def _plan_notes(plan: Plan) -> Iterator[str]:
+    refused = [it for it in plan.placed if it.refusal not in (None, LESS_TRAFFIC)]
+    for name in dict.fromkeys(it.wished for it in refused):
+        for line in fallback_lines(it for it in refused if it.wished == name):
+            yield f"{name} does not run all of this model: {line}"
     share = plan.shares.get(ReferenceBackend.name)
-    if notes and share and any(it.dtype.block_size > 1 for it in share.weights.uses):
-        notes.append(
+    if refused and share and any(it.dtype.block_size > 1 for it in share.weights.uses):
+        yield (
             f"the reference is slow, and expands its weights to {share.weight_bytes:,} bytes of "
             "float32; a Q4_K_M or Q8_0 file of the model avoids that"
         )
-    return notes
+    for it in reencoded(plan):
+        yield (
+            f"{it['weights']} × {it['from']} weights are re-encoded as {it['to']} for "
+            f"{it['device']}, which slows loading and takes {it['bytes']:,} bytes in place of "
+            f"{it['stored_bytes']:,}"
+        )

@@ -1,82 +1,165 @@
-"""Gives each node to the most preferred device that runs it, whole or in pieces."""
+"""Gives each node to the device that is wished for it, or else to the next that runs it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 from ggplug.backend import Device, Support
 from ggplug.errors import DeviceError
-from ggplug.graph import Graph, Node, State
+from ggplug.formats.reencode import reencodings
+from ggplug.graph import Fused, Graph, Node, Operand, State, Weight, ops
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """Where things go, unless a device refuses them.
+
+    `layers` has a device for each layer and then one for the output. `weights` sends the nodes that
+    read a weight of that name elsewhere, and `lookups` does so for the embeddings.
+    """
+
+    layers: tuple[str, ...]
+    weights: Mapping[str, str] = field(default_factory=dict)
+    lookups: str | None = None
+
+    def pins(self, node: Node) -> list[str]:
+        """The devices that the node's weights are sent to by name."""
+        names = (it.name for it in node.op.operands(Weight))
+        return [self.weights[it] for it in names if it in self.weights] if self.weights else []
+
+    def of(self, node: Node, usual: str) -> list[str]:
+        """The devices wished for a node. Several mean that its weights pull different ways."""
+        if isinstance(node.op, ops.Lookup):
+            usual = self.lookups or usual
+        pins = self.pins(node)
+        if not pins or any(it.name not in self.weights for it in matrices(node)):
+            pins.append(usual)
+        return list(dict.fromkeys(pins))
 
 
 @dataclass(frozen=True)
 class Placed:
-    """A node and its device. `refusal` is why the first device did not get it."""
+    """A node and its device. If another was `wished`, `refusal` is why that did not get it."""
 
     node: Node
     device: str
     refusal: str | None = None
+    wished: str | None = None
 
 
-def place(graph: Graph, devices: Mapping[str, Device]) -> list[Placed]:
-    """`devices` is in order of preference. All nodes that use a cache go where it lives."""
-    homes = _place_caches(graph, devices)
-    first = next(iter(devices))
+def matrices(node: Node) -> list[Weight]:
+    return [it for it in node.op.operands(Weight) if len(it.shape) > 1]
+
+
+def layer_indices(nodes: Sequence[Node]) -> list[int]:
+    """Each node's layer. The embedding is in the first, and the output is one past the last."""
+    reached = list(accumulate((it.layer or 0 for it in nodes), max))
+    end = max((i + 1 for i, it in enumerate(nodes) if it.layer is not None), default=len(nodes))
+    return [layer + (index >= end) for index, layer in enumerate(reached)]
+
+
+def place(
+    graph: Graph, devices: Mapping[str, Device], wishes: Wishes | None = None
+) -> list[Placed]:
+    """`devices` is in order of preference. All nodes that use some state go where it lives."""
+    layers = layer_indices(graph.nodes)
+    wishes = wishes or Wishes((next(iter(devices)),) * (max(layers, default=0) + 1))
+    usual = [wishes.layers[it] for it in layers]
+    homes = _place_states(graph, devices, wishes, usual)
 
     def offer(name: str, node: Node) -> Support:
         support = devices[name].offer(node)
-        for cache in node.op.states:
-            if support and homes[cache] != name:
-                return Support.no(f"the cache is on {homes[cache]}")
+        for state in node.op.states:
+            if support and homes[state] != name:
+                return Support.no(f"its state is on {homes[state]}")
         return support
 
-    def takes_some(name: str, node: Node) -> bool:
-        return any(offer(name, piece) or takes_some(name, piece) for piece in node.pieces())
+    def taken(name: str, node: Node) -> Node | None:
+        if offer(name, node):
+            return node
+        other = _reencoded(node, devices[name])
+        return other if other is not node and offer(name, other) else None
 
-    def why_not_first(node: Node) -> str:
+    def takes_some(name: str, pieces: Sequence[Node]) -> bool:
+        return any(taken(name, it) or takes_some(name, it.pieces()) for it in pieces)
+
+    def why_not(name: str, node: Node) -> str:
         # Fusing is optional, so the reasons that matter are those for refusing the pieces.
-        refusals = (offer(first, piece).refusal for piece in node.primitives())
-        return ", ".join(dict.fromkeys(filter(None, refusals)))
+        pieces = _reencoded(node, devices[name]).primitives()
+        return ", ".join(dict.fromkeys(filter(None, (offer(name, it).refusal for it in pieces))))
 
-    def assign(node: Node, candidates: Sequence[str]) -> Iterator[Placed]:
-        for rank, name in enumerate(candidates):
-            if offer(name, node):
-                yield Placed(node, name, None if name == first else why_not_first(node))
-                return
+    def assign(node: Node, usual: str) -> list[Placed]:
+        wished, *others = wishes.of(node, usual)
+        if others and (pieces := node.pieces()):
+            return [placed for piece in pieces for placed in assign(piece, usual)]
+        for name in dict.fromkeys([wished, *devices]):
+            if own := taken(name, node):
+                if name == wished:
+                    return [Placed(own, name)]
+                return [Placed(own, name, why_not(wished, node), wished)]
             # A node is broken up only for a device that gains by it; the next may take it whole.
-            if takes_some(name, node):
-                for piece in node.pieces():
-                    yield from assign(piece, candidates[rank:])
-                return
+            if takes_some(name, pieces := node.pieces()):
+                return [placed for piece in pieces for placed in assign(piece, wished)]
         raise _unplaceable(node.name, {name: offer(name, node).refusal for name in devices})
 
-    return [placed for node in graph.nodes for placed in assign(node, list(devices))]
+    return [it for pair in zip(graph.nodes, usual, strict=True) for it in assign(*pair)]
 
 
-def _place_caches(graph: Graph, devices: Mapping[str, Device]) -> dict[State, str]:
+def _reencoded(node: Node, device: Device) -> Node:
+    """The node, with each weight of a type that the device lacks in the best type that it has."""
+    for weight in matrices(node):
+        if others := reencodings(weight):
+            readers = [it for it in node.primitives() if weight in matrices(it)]
+            for other in (weight, *others):
+                if all(device.offer(_with_weight(it, weight, other)) for it in readers):
+                    node = _with_weight(node, weight, other)
+                    break
+    return node
+
+
+def _with_weight(node: Node, old: Weight, new: Weight) -> Node:
+    def swapped(operand: Operand) -> Operand:
+        return new if operand == old else operand
+
+    return replace(node, op=replace(node.op, **node.op.arguments(swapped)))
+
+
+def _place_states(
+    graph: Graph, devices: Mapping[str, Device], wishes: Wishes, usual: Sequence[str]
+) -> dict[State, str]:
+    """State lives with the first layer that uses it, and with any that one node uses beside it."""
+    leaders: dict[State, State] = {}
     users: dict[State, list[Node]] = {}
-    for node in graph.nodes:
-        for cache in node.op.states:
-            users.setdefault(cache, []).append(node)
+    wished: dict[State, str] = {}
+    for node, device in zip(graph.nodes, usual, strict=True):
+        if states := node.op.states:
+            leader = next((leaders[it] for it in states if it in leaders), states[0])
+            leaders.update(dict.fromkeys(states, leader))
+            users.setdefault(leader, []).append(node)
+            wished.setdefault(leader, device)
+            # A primitive cannot be parted from its own weights.
+            if not isinstance(node.op, Fused) and (pins := wishes.pins(node)):
+                wished[leader] = pins[0]
 
     homes = {}
-    for cache, nodes in users.items():
+    for leader, nodes in users.items():
         refusals: dict[str, str | None] = {}
-        for name, device in devices.items():
-            refusals[name] = next(_cache_refusals(device, nodes), None)
+        for name in dict.fromkeys([wished[leader], *devices]):
+            refusals[name] = next(_state_refusals(devices[name], nodes), None)
             if refusals[name] is None:
-                homes[cache] = name
+                homes[leader] = name
                 break
         else:
-            raise _unplaceable(cache.name, refusals)
-    return homes
+            raise _unplaceable(leader.name, refusals)
+    return {state: homes[leader] for state, leader in leaders.items()}
 
 
-def _cache_refusals(device: Device, nodes: Sequence[Node]) -> Iterator[str]:
-    """The device's reasons for refusing those pieces of the nodes that touch a cache."""
+def _state_refusals(device: Device, nodes: Sequence[Node]) -> Iterator[str]:
+    """The device's reasons for refusing those pieces of the nodes that touch state."""
     for node in nodes:
         if node.op.states and (refusal := device.offer(node).refusal) is not None:
             pieces = node.pieces()
-            yield from _cache_refusals(device, pieces) if pieces else [refusal]
+            yield from _state_refusals(device, pieces) if pieces else [refusal]
 
 
 def _unplaceable(name: str, refusals: Mapping[str, str | None]) -> DeviceError:

@@ -1,27 +1,38 @@
 """Runs the passes dry: all that a program will hold, and its size, with nothing allocated."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from ggplug.backend import Device, Part, Scratch, WeightSet
-from ggplug.graph import Counts, Graph, Node, State, Weight
+from ggplug.graph import Counts, Graph, Node, State, Tensor, Weight
 from ggplug.scheduler.memory import plan_part, scratch_for
-from ggplug.scheduler.place import Placed, place
+from ggplug.scheduler.place import Placed, Wishes, place
 from ggplug.scheduler.split import split
+from ggplug.scheduler.traffic import reduce_traffic
+
+# One stage's weights are loaded while those of the stage before are in use.
+STREAM_BUFFERS = 2
 
 
 @dataclass(frozen=True)
 class Stage:
-    """A run of nodes on one device, planned for each of its capacities, the smallest first."""
+    """A run of nodes on one device, planned for each of its capacities, the smallest first.
+
+    With `streamed`, these weights are loaded for each run, and are not in the device's share.
+    """
 
     device: str
     parts: tuple[Part, ...]
+    streamed: WeightSet | None = None
 
 
 @dataclass(frozen=True)
 class Share:
-    """What one device holds, and the bytes that it says each will take."""
+    """What one device holds, and the bytes that it says each will take.
+
+    `stream_bytes` is the room for streamed weights, which only a long prompt takes up.
+    """
 
     weights: WeightSet
     caches: tuple[State, ...]
@@ -29,42 +40,99 @@ class Share:
     weight_bytes: int
     cache_bytes: int
     scratch_bytes: int
+    stream_bytes: int
 
     @property
     def nbytes(self) -> int:
-        return self.weight_bytes + self.cache_bytes + self.scratch_bytes
+        return self.weight_bytes + self.cache_bytes + self.scratch_bytes + self.stream_bytes
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """The tensors that the stage at index `target` takes from the one at `source`."""
+
+    source: int
+    target: int
+    tensors: tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Steps of `stream_from` tokens or more take `streaming` in place of `stages`."""
+
     graph: Graph
     limits: Counts
     placed: tuple[Placed, ...]
     stages: tuple[Stage, ...]
     shares: Mapping[str, Share]
+    streaming: tuple[Stage, ...] = ()
+    stream_from: int | None = None
 
     def fallbacks(self) -> list[str]:
-        """One line for each kind of node that the first device did not get, with its reason."""
-        kinds = Counter(
-            (it.node.op.name, it.device, it.refusal) for it in self.placed if it.refusal
-        )
-        return [f"{n} × {op} on {device}: {why}" for (op, device, why), n in kinds.items()]
+        """One line for each kind of node that did not go where it was wished, with the reason."""
+        return fallback_lines(self.placed)
 
 
-def make_plan(graph: Graph, devices: Mapping[str, Device], limits: Counts) -> Plan:
-    """`devices` is in order of preference, and `limits` has the most rows of each extent."""
-    placed = place(graph, devices)
+def make_plan(
+    graph: Graph, devices: Mapping[str, Device], limits: Counts, wishes: Wishes | None = None
+) -> Plan:
+    """`devices` is in order of preference, and `limits` has the most rows of each extent.
+
+    Without `wishes`, the first device gets every node that it takes, however much data crosses.
+    """
+    placed = place(graph, devices, wishes)
+    if wishes:
+        placed = reduce_traffic(placed, devices, wishes)
     stages = []
     for segment in split(placed, graph.outputs):
         device = devices[segment.device]
         parts = (plan_part(segment.graph, device, it) for it in _capacities(device, limits))
         stages.append(Stage(segment.device, tuple(parts)))
-    shares = {
-        name: _share(device, own)
-        for name, device in devices.items()
-        if (own := [stage for stage in stages if stage.device == name])
-    }
-    return Plan(graph, limits, tuple(placed), tuple(stages), shares)
+    return Plan(graph, limits, tuple(placed), tuple(stages), _shares(devices, stages, ()))
+
+
+def with_streaming(
+    plan: Plan,
+    devices: Mapping[str, Device],
+    moved: Mapping[str, Sequence[Node]],
+    target: str,
+    tokens: int,
+) -> Plan:
+    """Adds stages for long steps, in which `target` runs these pieces of the nodes so named."""
+    placed: list[Placed] = []
+    for it in plan.placed:
+        placed += [Placed(piece, target) for piece in moved.get(it.node.name, ())] or [it]
+    names = {piece.name for pieces in moved.values() for piece in pieces}
+    stages = []
+    for segment in split(placed, plan.graph.outputs, names):
+        part = plan_part(segment.graph, devices[segment.device], plan.limits)
+        weights = weight_set(part.nodes) if part.nodes[0].name in names else None
+        stages.append(Stage(segment.device, (part,), weights))
+    shares = _shares(devices, plan.stages, stages)
+    return replace(plan, shares=shares, streaming=tuple(stages), stream_from=tokens)
+
+
+def crossings(stages: Sequence[Stage]) -> list[Crossing]:
+    makers = {it: index for index, stage in enumerate(stages) for it in stage.parts[0].outputs}
+    found: dict[tuple[int, int], list[Tensor]] = {}
+    for index, stage in enumerate(stages):
+        for tensor in stage.parts[0].inputs:
+            if tensor in makers:
+                found.setdefault((makers[tensor], index), []).append(tensor)
+    return [Crossing(*ends, tuple(tensors)) for ends, tensors in found.items()]
+
+
+def fallback_lines(placed: Iterable[Placed]) -> list[str]:
+    kinds = Counter((it.node.op.name, it.device, it.refusal) for it in placed if it.refusal)
+    return [f"{n} × {op} on {device}: {why}" for (op, device, why), n in kinds.items()]
+
+
+def weight_set(nodes: Iterable[Node]) -> WeightSet:
+    uses: dict[Weight, list[Node]] = {}
+    for node in nodes:
+        for weight in dict.fromkeys(node.op.operands(Weight)):
+            uses.setdefault(weight, []).append(node)
+    return WeightSet({weight: tuple(users) for weight, users in uses.items()})
 
 
 def _capacities(device: Device, limits: Counts) -> list[Counts]:
@@ -73,23 +141,31 @@ def _capacities(device: Device, limits: Counts) -> list[Counts]:
     return [{extent: min(size, limit) for extent, limit in limits.items()} for size in sizes]
 
 
-def _share(device: Device, stages: list[Stage]) -> Share:
-    nodes = tuple(node for stage in stages for node in stage.parts[0].nodes)
-    parts = [part for stage in stages for part in stage.parts]
-    uses: dict[Weight, tuple[Node, ...]] = {}
-    for node in nodes:
-        for weight in dict.fromkeys(node.op.operands(Weight)):
-            uses[weight] = (*uses.get(weight, ()), node)
-    weights, caches, scratch = (
-        WeightSet(uses),
-        Graph(nodes, ()).states,
-        scratch_for(parts),
-    )
+def _shares(
+    devices: Mapping[str, Device], stages: Sequence[Stage], streaming: Sequence[Stage]
+) -> dict[str, Share]:
+    shares = {}
+    for name, device in devices.items():
+        usual, long = ([it for it in own if it.device == name] for own in (stages, streaming))
+        if usual or long:
+            shares[name] = _share(device, usual, long)
+    return shares
+
+
+def _share(device: Device, usual: list[Stage], long: list[Stage]) -> Share:
+    nodes = tuple(node for stage in usual for node in stage.parts[0].nodes)
+    weights, caches = weight_set(nodes), Graph(nodes, ()).states
+    scratch = scratch_for(part for stage in usual + long for part in stage.parts)
+    kept = [part for stage in usual + long if not stage.streamed for part in stage.parts]
+    loads = [
+        device.footprint(it.streamed) + device.footprint(it.parts[0]) for it in long if it.streamed
+    ]
     return Share(
         weights,
         caches,
         scratch,
         weight_bytes=device.footprint(weights),
         cache_bytes=sum(map(device.footprint, caches)),
-        scratch_bytes=device.footprint(scratch) + sum(map(device.footprint, parts)),
+        scratch_bytes=device.footprint(scratch) + sum(map(device.footprint, kept)),
+        stream_bytes=sum(max(loads[i::STREAM_BUFFERS], default=0) for i in range(STREAM_BUFFERS)),
     )

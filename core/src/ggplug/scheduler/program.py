@@ -1,65 +1,113 @@
 """Carries out a plan: loads and compiles once, then runs the stages for each step."""
 
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle
+from time import perf_counter
 from typing import Any, Self
 
+import numpy as np
+
 from ggplug.backend import Bindings, Device, Executable, Part, Pending, Ticket
-from ggplug.errors import InputError
-from ggplug.graph import Array, Counts, Extent, Tensor
-from ggplug.scheduler.plan import Plan
+from ggplug.errors import Error, InputError
+from ggplug.graph import Array, Counts, Extent, Graph, Tensor
+from ggplug.scheduler.dispatch import Dispatcher, Job
+from ggplug.scheduler.plan import STREAM_BUFFERS, Plan, Stage
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A part that is ready to run. `loading` is when its weights were streamed, if they were."""
+
+    device: str
+    part: Part
+    bindings: Bindings
+    executable: Executable
+    loading: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One stage of one step, from the moment when its inputs were there until its outputs were."""
+
+    compiled: Compiled
+    inputs: Mapping[Tensor, Array]
+    live: Counts
+    start: float
+    end: float
+
+
+@dataclass(frozen=True, eq=False)
+class _Link:
+    """A stage in a route. A streamed one has a `buffer`, and is compiled anew for each run."""
+
+    stage: Stage
+    variants: Sequence[Compiled]
+    states: Sequence[str]
+    passed_on: Collection[Tensor]
+    buffer: ExitStack | None
 
 
 class Program:
-    """Owns what it allocates on the devices, but not the devices. One thread runs it at a time."""
+    """Owns what it allocates on the devices, but not the devices. One thread runs it at a time.
+
+    `observer`, if set, is called after each stage, while that stage's device is still its own.
+    """
 
     def __init__(self, plan: Plan, devices: Mapping[str, Device]) -> None:
         self.plan = plan
-        with ExitStack() as handles:
-
-            def owned(name: str, handle: Any) -> Any:
-                handles.callback(devices[name].free, handle)
-                return handle
-
-            bindings = {
+        self.observer: Callable[[Observation], None] | None = None
+        self._devices = devices
+        self._dispatcher = Dispatcher()
+        with ExitStack() as self._handles:
+            own = partial(self._own, self._handles)
+            self._bindings = {
                 name: Bindings(
-                    owned(name, devices[name].load(share.weights)),
-                    {it: owned(name, devices[name].allocate(it)) for it in share.caches},
-                    owned(name, devices[name].allocate(share.scratch)),
+                    own(name, devices[name].load(share.weights)),
+                    {it: own(name, devices[name].allocate(it)) for it in share.caches},
+                    own(name, devices[name].allocate(share.scratch)),
                 )
                 for name, share in plan.shares.items()
             }
-            self._stages: list[list[tuple[Part, Executable]]] = []
-            for stage in plan.stages:
-                name = stage.device
-                compiled = [
-                    owned(name, devices[name].compile(it, bindings[name])) for it in stage.parts
-                ]
-                self._stages.append(list(zip(stage.parts, compiled, strict=True)))
-            self._handles = handles.pop_all()
-        self._crossing = {it for stage in plan.stages for it in stage.parts[0].inputs}
+            self._usual, self._streaming = self._route(plan.stages), self._route(plan.streaming)
+            self._handles = self._handles.pop_all()
 
     def run(
         self, inputs: Mapping[Tensor, Array], wanted: Collection[Tensor] | None = None
     ) -> Ticket:
-        """Runs one step. The inputs' row counts are the live counts."""
-        if not self._stages:
+        """Queues one step. The inputs' row counts are the live counts.
+
+        With several stages it returns at once, and steps flow through the devices as a pipeline.
+        Each state sees the steps in the order that they were queued.
+        """
+        if not self._usual:
             raise InputError("the program is closed")
         live = self._live_counts(inputs)
-        wanted = self.plan.graph.outputs if wanted is None else wanted
-        values: dict[Tensor, Array | Pending] = dict(inputs)
-        tickets = []
-        for variants in self._stages:
-            part, executable = next(it for it in variants if _holds(it[0].capacity, live))
-            outputs = [it for it in part.outputs if it in wanted or it in self._crossing]
-            ticket = executable.run({it: values[it] for it in part.inputs}, live, outputs)
-            values.update({it: Pending(ticket, it) for it in outputs})
-            tickets.append(ticket)
-        return _Step(tickets, wanted)
+        wanted = tuple(self.plan.graph.outputs if wanted is None else wanted)
+        if len(self._usual) == 1 and not self._streaming:
+            return self._start(self._usual[0], inputs, live, wanted, {}, None)
+
+        inputs = {it: inputs[it].copy() for it in self.plan.graph.inputs}
+        is_long = self.plan.stream_from and live[Extent.TOKENS] >= self.plan.stream_from
+        makers: dict[Tensor, Job] = {}
+        loads, runs = [], []
+        for link in self._streaming if is_long else self._usual:
+            device, part = link.stage.device, link.stage.parts[0]
+            sources = {it: makers[it] for it in part.inputs if it in makers}
+            load = link.buffer and Job(device, partial(self._stream, link), (), [link.buffer])
+            work = partial(self._start, link, inputs, live, wanted, sources, load)
+            resources = [link.buffer or link, *link.states]
+            runs.append(Job(device, work, list(sources.values()), resources))
+            loads.append(load)
+            makers.update(dict.fromkeys(part.outputs, runs[-1]))
+        self._dispatcher.submit([it for pair in zip(loads, runs, strict=True) for it in pair if it])
+        return _Step(self._dispatcher, runs, wanted)
 
     def close(self) -> None:
-        self._stages = []
+        self._usual = self._streaming = []
+        self._dispatcher.drain()
         self._handles.close()
 
     def __enter__(self) -> Self:
@@ -67,6 +115,70 @@ class Program:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _own(self, handles: ExitStack, name: str, handle: Any) -> Any:
+        handles.callback(self._devices[name].free, handle)
+        return handle
+
+    def _compile(self, handles: ExitStack, name: str, part: Part, bindings: Bindings) -> Compiled:
+        executable = self._own(handles, name, self._devices[name].compile(part, bindings))
+        return Compiled(name, part, bindings, executable)
+
+    def _route(self, stages: Sequence[Stage]) -> list[_Link]:
+        read = {it for stage in stages for it in stage.parts[0].inputs}
+        buffers = cycle([self._handles.enter_context(ExitStack()) for _ in range(STREAM_BUFFERS)])
+        route = []
+        for stage in stages:
+            name, part = stage.device, stage.parts[0]
+            parts = () if stage.streamed else stage.parts
+            variants = [
+                self._compile(self._handles, name, it, self._bindings[name]) for it in parts
+            ]
+            states = [it.name for it in Graph(part.nodes, ()).states]
+            buffer = next(buffers) if stage.streamed else None
+            route.append(_Link(stage, variants, states, read.intersection(part.outputs), buffer))
+        return route
+
+    def _stream(self, link: _Link) -> Compiled:
+        """Puts a stage's weights in its buffer, in place of an earlier stage's."""
+        name, buffer = link.stage.device, link.buffer
+        assert buffer
+        assert link.stage.streamed
+        buffer.close()
+        start = perf_counter()
+        weights = self._own(buffer, name, self._devices[name].load(link.stage.streamed))
+        bindings = Bindings(weights, {}, self._bindings[name].scratch)
+        compiled = self._compile(buffer, name, link.stage.parts[0], bindings)
+        return replace(compiled, loading=(start, perf_counter()))
+
+    def _start(
+        self,
+        link: _Link,
+        inputs: Mapping[Tensor, Array],
+        live: Counts,
+        wanted: Collection[Tensor],
+        sources: Mapping[Tensor, Job],
+        load: Job | None,
+    ) -> Ticket:
+        variants: Sequence[Compiled] = [load.result()] if load else link.variants
+        compiled = next(it for it in variants if _holds(it.part.capacity, live))
+        part, executable = compiled.part, compiled.executable
+        # A device gets the earlier ticket itself, so that it can fetch the tensor its own way.
+        values: dict[Tensor, Array | Pending] = {
+            it: Pending(sources[it].result(), it) if it in sources else inputs[it]
+            for it in part.inputs
+        }
+        outputs = [it for it in part.outputs if it in wanted or it in link.passed_on]
+        if observer := self.observer:
+            arrays = {tensor: np.asarray(it) for tensor, it in values.items()}
+            start = perf_counter()
+            (ticket := executable.run(values, live, outputs)).result()
+            observer(Observation(compiled, arrays, live, start, perf_counter()))
+        else:
+            ticket = executable.run(values, live, outputs)
+        if link.buffer:
+            link.buffer.callback(_settle, ticket)
+        return ticket
 
     def _live_counts(self, inputs: Mapping[Tensor, Array]) -> Counts:
         given: dict[Extent, int] = {}
@@ -88,12 +200,20 @@ def _holds(capacity: Counts, live: Counts) -> bool:
     return all(live[extent] <= capacity[extent] for extent in live)
 
 
+def _settle(ticket: Ticket) -> None:
+    """Waits for a run whose executable is about to go. Its own step reports any failure."""
+    with suppress(Error):
+        ticket.result()
+
+
 @dataclass(frozen=True)
 class _Step(Ticket):
-    tickets: Sequence[Ticket]
+    dispatcher: Dispatcher
+    runs: Sequence[Job]
     wanted: Collection[Tensor]
 
     def result(self) -> Mapping[Tensor, Array]:
+        self.dispatcher.wait(self.runs)
         # Every ticket is awaited, since a stage that only writes a cache can fail too.
-        results = {tensor: array for it in self.tickets for tensor, array in it.result().items()}
+        results = {key: it for job in self.runs for key, it in job.result().result().items()}
         return {tensor: results[tensor] for tensor in self.wanted}

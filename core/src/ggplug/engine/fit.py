@@ -1,0 +1,196 @@
+"""Chooses what the user left open, the layers and then the context, from the free memory."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+from ggplug.backend._reference import ReferenceBackend
+from ggplug.engine.machine import Load, Machine
+from ggplug.engine.pages import pages_for
+from ggplug.engine.settings import Settings
+from ggplug.errors import OutOfMemory
+from ggplug.graph import DType, Extent, Weight
+from ggplug.models import CacheSettings, StepGraph, build_step
+from ggplug.models.checkpoint import Checkpoint
+from ggplug.models.step import PAGE_SIZE
+from ggplug.scheduler import Plan, make_plan
+from ggplug.scheduler.layers import Layers, Layout, Spill
+
+# A row of logits is as large as a hundred rows of activations, so a step gives only this many.
+MAX_OUTPUT_ROWS = 128
+# Layers leave the GPU before the context falls below this, as in llama.cpp.
+USEFUL_CONTEXT = 4096
+# Each try at a context is a whole plan, so the search stops this near to the longest.
+FIT_TOLERANCE = 0.03
+# Memory is nearly a straight line in the context. Where it is not, halving takes over.
+INTERPOLATIONS = 4
+SMALL_MICRO_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Fit:
+    context: int
+    step: StepGraph
+    layout: Layout
+    plan: Plan
+    loads: Sequence[Load]
+
+    @property
+    def shortages(self) -> list[Load]:
+        return [it for it in self.loads if it.excess > 0]
+
+    def flags(self) -> str:
+        """The flags that would ask for this layout."""
+        spill, layers = self.layout.spill, len(self.layout.layers)
+        experts = f" --n-cpu-moe {min(spill.experts, layers - 1)}" if spill.experts else ""
+        return f"-ngl {layers - spill.layers if spill.layers else 'all'}{experts}"
+
+
+class DoesNotFit(OutOfMemory):
+    """`refused` is the plan that was too large."""
+
+    refused: Fit
+
+
+def fit(model: Checkpoint, settings: Settings, machine: Machine) -> Fit:
+    best = _search(model, settings, machine)
+    if not best.shortages:
+        return best
+    needs = ", and ".join(
+        f"{it.needed:,} bytes on {' and '.join(it.devices)}, where {it.free:,} are free"
+        for it in best.shortages
+    )
+    remedies = ", or with ".join(_remedies(model, settings, machine))
+    advice = f"it would fit with {remedies}" if remedies else "try a smaller model"
+    error = DoesNotFit(f"at a context of {best.context:,} the model needs {needs}; {advice}")
+    error.refused = best
+    raise error
+
+
+def _search(model: Checkpoint, settings: Settings, machine: Machine) -> Fit:
+    """The best that fits, or else the smallest."""
+    best = _search_as_given(model, settings, machine)
+    # Streaming that nobody asked for is never the reason that a model is refused.
+    if best.shortages and best.plan.streaming and settings.stream_from is None:
+        return _search_as_given(model, replace(settings, stream_from=0), machine)
+    return best
+
+
+def _search_as_given(model: Checkpoint, settings: Settings, machine: Machine) -> Fit:
+    def attempt(context: int, like: Fit | None = None, *, adapt: bool = True) -> Fit:
+        return _attempt(model, settings, machine, context, like, adapt)
+
+    if settings.context:
+        return attempt(int(settings.context))
+    useful = min(model.context, USEFUL_CONTEXT)
+    if useful < model.context and not (whole := attempt(model.context, adapt=False)).shortages:
+        return whole
+    first = attempt(useful)
+    if first.shortages:
+        least = attempt(min(useful, PAGE_SIZE))
+        return least if least.shortages else _longest(attempt, least, first)
+    if useful == model.context:
+        return first
+    if first.layout != whole.layout or len(set(first.layout.layers) - {machine.host}) > 1:
+        whole = attempt(model.context, first)
+    return _longest(lambda it: attempt(it, first), first, whole) if whole.shortages else whole
+
+
+def _attempt(
+    model: Checkpoint,
+    settings: Settings,
+    machine: Machine,
+    context: int,
+    like: Fit | None,
+    adapt: bool,
+) -> Fit:
+    """The fastest layout that fits at one context. `like` fixes what spills, and the devices."""
+    types = DType.parse(settings.cache_type_k), DType.parse(settings.cache_type_v)
+    tokens = min(settings.micro_batch, context)
+    rows = min(tokens, MAX_OUTPUT_ROWS)
+    limits = {Extent.TOKENS: tokens, Extent.OUTPUTS: rows, Extent.SEQUENCES: rows}
+    step = build_step(model, CacheSettings(pages_for(context), *types, settings.sequences, tokens))
+
+    weights = step.graph.operands(Weight) if settings.override_tensor else ()
+    request = machine.request(settings, (it.name for it in weights))
+    if like and not request.proportions:
+        used = tuple(it for it in request.sharers if it in like.layout.layers)
+        request = replace(request, sharers=used or request.sharers)
+    layers = Layers(step.graph, request, lambda name: machine.devices([name]))
+    spills: Sequence[Spill] = [like.layout.spill] if like else layers.spills()
+    # The reference is too slow to be chosen for layers, and is chosen only to be used.
+    if machine.host in request.sharers or ReferenceBackend.name in (machine.host, *request.sharers):
+        spills = spills[:1]
+
+    def planned(layout: Layout) -> Fit:
+        devices = machine.devices(layout.layers)
+        plan = make_plan(step.graph, devices, limits, layers.wishes(layout))
+        target = next((it for it in layout.layers if it != machine.host), request.sharers[0])
+        plan = machine.streamed(plan, target, settings.stream_from)
+        return Fit(context, step, layout, plan, machine.loads(plan))
+
+    tried = planned(layers.first(spills[0]))
+    if not adapt or (len(spills) == 1 and (request.strict or len(request.sharers) == 1)):
+        return tried
+    room = {name: machine.choices[name].info.memory.free for name in request.sharers}
+    for round in count():
+        over = {it.devices[0]: it.excess for it in tried.shortages if len(it.devices) == 1}
+        if not over.keys() & room.keys():
+            break
+        # The sums leave out scratch, which a plan shows. The first plan is no guide to it, though:
+        # it may hold the output's scratch on a device that will not have the output.
+        if round:
+            sizes = layers.sizes(tried.layout)
+            room |= {it: min(room[it], sizes[it] - over[it]) for it in over if it in room}
+        if (layout := layers.best(spills, room)) != tried.layout:
+            tried = planned(layout)
+        elif round:
+            break
+    return tried
+
+
+def _longest(attempt: Callable[[int], Fit], fitting: Fit, too_long: Fit) -> Fit:
+    for round in count():
+        low, high = pages_for(fitting.context), pages_for(too_long.context)
+        step = max(int(low * FIT_TOLERANCE), 1)
+        if high - low <= step:
+            break
+        pages = (low + high) // 2
+        if round < INTERPOLATIONS:
+            slack = {it.devices: -it.excess for it in fitting.loads}
+            room = ((slack.get(it.devices, 0), it.excess) for it in too_long.shortages)
+            pages = low + max(min((high - low) * it // (it + excess) for it, excess in room), step)
+        if (tried := attempt(pages * PAGE_SIZE)).shortages:
+            too_long = tried
+        else:
+            fitting = tried
+    return fitting
+
+
+def _remedies(model: Checkpoint, settings: Settings, machine: Machine) -> Iterator[str]:
+    """Changes of settings that were each tried: the single ones, or else all of them together."""
+
+    def tried(**changes: Any) -> Fit | None:
+        changed = replace(settings, **changes)
+        best = None if changed == settings else _search(model, changed, machine)
+        return None if best is None or best.shortages else best
+
+    layers = {"gpu_layers": "auto", "cpu_moe": False, "n_cpu_moe": None}
+    pins = {"tensor_split": None, "override_tensor": None, "stream_from": None}
+    flags = zip(("-ts", "-ot", "--stream-from"), pins, strict=True)
+    without = "".join(f" and no {flag}" for flag, name in flags if getattr(settings, name))
+    small = min(settings.micro_batch, SMALL_MICRO_BATCH)
+
+    if shorter := tried(context=None):
+        yield f"-c {shorter.context}"
+    if moved := tried(**layers):
+        yield moved.flags()
+    elif moved := tried(**layers, **pins):
+        yield moved.flags() + without
+    if shorter or moved:
+        return
+    if both := tried(context=None, **layers, **pins):
+        yield f"-c {both.context} {both.flags()}{without}"
+    elif both := tried(context=None, micro_batch=small, **layers, **pins):
+        yield f"-c {both.context} -ub {small} {both.flags()}{without}"

@@ -1,0 +1,132 @@
+"""Runs jobs as soon as what they need is ready, with one job at a time on each device.
+
+A thread is not tied to a device. It goes on with the next job that is ready, so a chain of stages
+crosses between devices with no hand-over, and another thread starts only when two jobs can run.
+Threads end when they run out of work, so an idle program has none to stop or to lose in a fork.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from heapq import heappop, heappush
+from itertools import count
+from typing import Any
+
+
+class Job:
+    """Runs after its `sources`, and after every earlier job that has one of its `resources`."""
+
+    def __init__(
+        self,
+        device: str,
+        work: Callable[[], Any],
+        sources: Sequence["Job"] = (),
+        resources: Sequence[Hashable] = (),
+    ) -> None:
+        self.device, self.sources, self.resources = device, sources, resources
+        self.followers: list[Job] = []
+        self.blockers = self.rank = 0
+        self.is_done = False
+        self._work: Callable[[], Any] | None = work
+        self._value: Any = None
+        self._error: BaseException | None = None
+
+    def run(self) -> None:
+        # A job is kept for its result, and must not keep the jobs before it.
+        work, self._work, self.sources = self._work, None, ()
+        assert work
+        try:
+            self._value = work()
+        except BaseException as error:
+            self._error = error
+
+    def result(self) -> Any:
+        """What the work gave or raised, once it is done."""
+        if self._error:
+            raise self._error
+        return self._value
+
+
+class Dispatcher:
+    def __init__(self) -> None:
+        self._changed = threading.Condition(threading.Lock())
+        # Only workers touch the rest, so Ctrl-C in a caller cannot leave it half changed.
+        self._inbox: deque[Sequence[Job]] = deque()
+        self._ranks = count()
+        self._latest: dict[Hashable, Job] = {}
+        self._ready: dict[str, list[tuple[int, Job]]] = {}
+        self._busy: set[str] = set()
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """Returns at once. A job comes after its sources."""
+        self._inbox.append(jobs)
+        self._add_worker()
+
+    def wait(self, jobs: Sequence[Job]) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: all(it.is_done for it in reversed(jobs)))
+
+    def drain(self) -> None:
+        """Waits for all that was submitted."""
+        self._work()
+        with self._changed:
+            self._changed.wait_for(lambda: not self._busy and not self._free_devices())
+
+    def _add_worker(self) -> None:
+        try:
+            threading.Thread(target=self._work, name="ggplug stages", daemon=True).start()
+        except RuntimeError:  # Python is exiting, or the system has no thread to give.
+            self._work()
+
+    def _work(self) -> None:
+        job = None
+        while True:
+            with self._changed:
+                if job:
+                    self._finish(job)
+                job = self._take()
+                has_more = bool(self._free_devices())
+            if job is None:
+                return
+            if has_more:
+                self._add_worker()
+            job.run()
+
+    def _take(self) -> Job | None:
+        """The oldest job that can run, so that an early micro-batch does not wait for a later."""
+        while self._inbox:
+            for job in self._inbox.popleft():
+                self._admit(job)
+        device = min(self._free_devices(), key=lambda it: self._ready[it][0][0], default=None)
+        if device is None:
+            return None
+        self._busy.add(device)
+        return heappop(self._ready[device])[1]
+
+    def _free_devices(self) -> list[str]:
+        return [name for name, jobs in self._ready.items() if jobs and name not in self._busy]
+
+    def _admit(self, job: Job) -> None:
+        earlier = {*job.sources, *(self._latest.get(it) for it in job.resources)}
+        self._latest.update(dict.fromkeys(job.resources, job))
+        job.rank = next(self._ranks)
+        for it in earlier:
+            if it and not it.is_done:
+                it.followers.append(job)
+                job.blockers += 1
+        self._queue_if_ready(job)
+
+    def _finish(self, job: Job) -> None:
+        job.is_done = True
+        self._busy.remove(job.device)
+        followers, job.followers = job.followers, []
+        for it in followers:
+            it.blockers -= 1
+            self._queue_if_ready(it)
+        # Waking a caller for each stage would make it fight the worker for the interpreter.
+        if not any(job in it.sources for it in followers):
+            self._changed.notify_all()
+
+    def _queue_if_ready(self, job: Job) -> None:
+        if not job.blockers:
+            heappush(self._ready.setdefault(job.device, []), (job.rank, job))

@@ -1,0 +1,129 @@
+"""Describes what a model's plan puts on each device, without loading the weights."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from ggplug.backend.discovery import Catalog
+from ggplug.engine.fit import Fit
+from ggplug.engine.machine import Machine
+from ggplug.engine.settings import Settings
+from ggplug.engine.startup import fit_model, reencoded
+from ggplug.formats.gguf_reader import GgufFile
+from ggplug.graph import Fused, KVCache, RecurrentState, ops
+from ggplug.scheduler import Plan
+from ggplug.scheduler.place import matrices
+from ggplug.scheduler.plan import Stage, crossings
+
+VERSION = 1
+Record = dict[str, Any]
+
+
+def describe(file: GgufFile, settings: Settings, catalog: Catalog) -> Record:
+    """The plan that loading would make now, as docs/placement.md lists it."""
+    with ExitStack() as owned:
+        machine, fit = fit_model(file, settings, catalog, owned)
+        plan = fit.plan
+        fused = Counter(
+            (it.device, it.node.op.name) for it in plan.placed if isinstance(it.node.op, Fused)
+        )
+        fallbacks = Counter(
+            (it.node.op.name, it.wished, it.device, it.refusal) for it in plan.placed if it.refusal
+        )
+        return {
+            "version": VERSION,
+            "context": fit.context,
+            "micro_batch": min(settings.micro_batch, fit.context),
+            "layers": len(fit.layout.layers) - 1,
+            "devices": [_device(name, fit, machine) for name in plan.shares],
+            "crossings": _crossings(plan.stages),
+            "streaming": _streaming(plan, machine),
+            "cache": _cache(fit, machine),
+            "fusions": [{"device": name, "op": op, "count": n} for (name, op), n in fused.items()],
+            "fallbacks": [
+                {"op": op, "count": n, "from": wished, "device": name, "reason": why}
+                for (op, wished, name, why), n in fallbacks.items()
+            ],
+            "reencoded": reencoded(plan),
+        }
+
+
+def _device(name: str, fit: Fit, machine: Machine) -> Record:
+    share, info = fit.plan.shares[name], machine.choices[name].info
+    nodes = [it.node for it in fit.plan.placed if it.device == name]
+    *layers, output = fit.layout.layers
+    experts = {it.layer for it in nodes if any(len(w.shape) == 3 for w in matrices(it))}
+    return {
+        "name": name,
+        "description": info.description,
+        "embedding": any(isinstance(it.op, ops.Lookup) for it in nodes),
+        "layers": [index for index, it in enumerate(layers) if it == name],
+        "experts": sorted(it for it in experts if it is not None),
+        "output": output == name,
+        "weight_bytes": share.weight_bytes,
+        "state_bytes": share.cache_bytes,
+        "scratch_bytes": share.scratch_bytes,
+        "stream_bytes": share.stream_bytes,
+        "total_bytes": share.nbytes,
+        "free_bytes": info.memory.free,
+    }
+
+
+def _crossings(stages: Sequence[Stage]) -> list[Record]:
+    return [
+        {
+            "from": stages[it.source].device,
+            "to": stages[it.target].device,
+            "layer": stages[it.target].parts[0].nodes[0].layer,
+            "tensors": [tensor.name for tensor in it.tensors],
+            "bytes_per_token": sum(tensor.dtype.nbytes(tensor.width) for tensor in it.tensors),
+        }
+        for it in crossings(stages)
+    ]
+
+
+def _streaming(plan: Plan, machine: Machine) -> Record | None:
+    streamed = [(it.device, it.streamed) for it in plan.streaming if it.streamed]
+    if not streamed:
+        return None
+    speed = machine.speeds.get(streamed[0][0])
+    return {
+        "from": machine.host,
+        "to": streamed[0][0],
+        "tokens": plan.stream_from,
+        "bytes": sum(weight.nbytes for _, weights in streamed for weight in weights.uses),
+        "link_gb_s": speed and speed.link / 1e9,
+        "crossings": _crossings(plan.streaming),
+    }
+
+
+def _cache(fit: Fit, machine: Machine) -> Record:
+    """Sizes are the devices' own, so padding is all that they take beyond the values' bits."""
+    plan = fit.plan
+    devices = machine.devices(plan.shares)
+    recent = {it.op.recent for it in plan.graph.nodes if isinstance(it.op, ops.Attention)}
+    totals: Counter[str] = Counter()
+    for name, share in plan.shares.items():
+        for state in share.caches:
+            nbytes = devices[name].footprint(state)
+            if isinstance(state, RecurrentState):
+                totals["recurrent_bytes"] += nbytes
+            elif state in recent:
+                totals["recent_bytes"] += nbytes
+            elif state.pages < fit.step.pools[0].pages:
+                totals["window_bytes"] += nbytes
+            else:
+                # The cost of more pages leaves out whatever a device takes once for each cache.
+                more = devices[name].footprint(replace(state, pages=2 * state.pages)) - nbytes
+                totals["bytes_per_token"] += round(more / state.pages / state.page_size)
+                totals["value_bytes"] += _value_bytes(state)
+    totals["padding_bytes_per_token"] = totals["bytes_per_token"] - totals["value_bytes"]
+    kinds = ("bytes_per_token", "padding_bytes_per_token", "window_bytes", "recent_bytes")
+    return {kind: totals[kind] for kind in (*kinds, "recurrent_bytes")}
+
+
+def _value_bytes(cache: KVCache) -> int:
+    halves = ((cache.key_type, cache.key_size), (cache.value_type, cache.value_size))
+    return sum(cache.heads * size * it.block_bytes // it.block_size for it, size in halves)
