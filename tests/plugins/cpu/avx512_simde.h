@@ -24,6 +24,6 @@
            convert(_mm256_extracti128_si256(x, 1)))
 #define _mm512_cvtepu16_epi32(x) ON_HALVES(simde__m512i, __m256i, _mm256_cvtepu16_epi32, x)
 #define _mm512_cvtph_ps(x) ON_HALVES(simde__m512, __m256, _mm256_cvtph_ps, x)
-#define _mm512_cvtepu8_epi32(x)                                                                    \
-    JOINED(simde__m512i, __m256i, _mm256_cvtepu8_epi32(x),                                         \
-           _mm256_cvtepu8_epi32(_mm_srli_si128(x, 8)))
+#define _mm512_cvtepi8_epi32(x)                                                                    \
+    JOINED(simde__m512i, __m256i, _mm256_cvtepi8_epi32(x),                                         \
+           _mm256_cvtepi8_epi32(_mm_srli_si128(x, 8)))

@@ -1,7 +1,7 @@
 // Flash attention over the pages of cache.c.
 //
 // A query row is one head of one token. The rows that share a cache head are numbered token by
-// token, and cut into bands of up to FLOAT_TOKENS, so that they read its keys and values together.
+// token, and cut into bands as high as a tile, so that they read its keys and values together.
 // A task is one band of one cache head. With few tokens, it is one chunk of that.
 //
 // Positions are taken in fixed chunks. Each chunk's softmax is computed on its own and merged in
@@ -72,7 +72,7 @@ INLINE size_t split_bytes(const Cache *cache, int group, int table_width, int to
 static size_t attention_workspace(const Cache *cache, int32_t group, int32_t table_width,
                                   int32_t rows, int32_t threads) {
     return threads * thread_space_bytes(cache) + split_bytes(cache, group, table_width, rows) +
-           rows * ceil_div(group, FLOAT_TOKENS) * sizeof(Band);
+           rows * ceil_div(group, NARROW_TOKENS) * sizeof(Band);
 }
 
 INLINE int end_of(const Attention *op, int64_t row) {
@@ -99,6 +99,7 @@ INLINE bool follows(const Attention *op, int token) {
 static bool cut_bands(AttentionJob *job) {
     const Attention *op = job->op;
     const Addresses *at = &op->at;
+    int height = most_rows(MIN(job->layout.keys.f.bits, job->layout.values.f.bits));
     for (int token = 0, next; token < *at->rows; token = next) {
         for (next = token + 1; next < *at->rows && follows(op, next);) next++;
         int64_t first = (int64_t)token * op->group, stop = (int64_t)next * op->group;
@@ -110,8 +111,8 @@ static bool cut_bands(AttentionJob *job) {
             !all_below(own_page(at, op->recent_table, token), 1, op->recent.pages))
             return false;
         job->chunks = MAX(job->chunks, ceil_div(end, CHUNK));
-        for (; first < stop; first += FLOAT_TOKENS) {
-            int rows = MIN(stop - first, FLOAT_TOKENS);
+        for (; first < stop; first += height) {
+            int rows = MIN(stop - first, height);
             job->bands[job->band_count++] =
                 (Band){first, rows, start_of(op, first), end_of(op, first + rows - 1)};
         }
@@ -183,8 +184,9 @@ static void attend_chunk(const AttentionJob *job, Band band, int head, int chunk
         uintptr_t next = i < last ? keys_in(pages[i + 1], head) : values_in(pages[first], head);
         FloatTile t = {space.queries, op->cache.key_size, space.scores + slot, CHUNK};
         t.ahead = next - keys_in(pages[i], head);
-        page_product(&pages[i].layout->keys, pages[i].data, head, MAX(start - slot, 0),
-                     MIN(end - slot, PAGE_SLOTS), band.rows, &t);
+        Span span = {&pages[i].layout->keys, pages[i].data, head, MAX(start - slot, 0),
+                     MIN(end - slot, PAGE_SLOTS)};
+        span_product(band.rows, &span, &t);
     }
 
     int from = start / PANEL_ROWS * PANEL_ROWS, to = round_up(end, PANEL_ROWS);
@@ -199,8 +201,9 @@ static void attend_chunk(const AttentionJob *job, Band band, int head, int chunk
         FloatTile t = {space.scores + slot, CHUNK, ((Partial *)partials)->sums, stride};
         t.ahead = next - values_in(pages[i], head);
         t.accumulate = i > first;
-        page_product(&pages[i].layout->values, pages[i].data, head, MAX(start - slot, 0),
-                     MIN(end - slot, PAGE_SLOTS), band.rows, &t);
+        Span span = {&pages[i].layout->values, pages[i].data, head, MAX(start - slot, 0),
+                     MIN(end - slot, PAGE_SLOTS)};
+        span_product(band.rows, &span, &t);
     }
 }
 

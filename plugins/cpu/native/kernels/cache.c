@@ -9,7 +9,7 @@
 //
 //   quants       [panel][step][lane], a byte each. With fewer bits, a byte has the low four of a
 //                lane in the panel's first half, and of the same lane in its second half
-//   fifth bits   a word for each step, with a bit for each lane, in the types that have them
+//   fifth bits   a word for each step, with an inverted bit for each lane, in 5-bit types
 //   scales       a half float for each position, or for a K-quant a byte of s, and then one of m
 //
 // A K-quant's block is eight runs, of whichever heads. Its d and dmin are at the end of the page,
@@ -35,13 +35,16 @@ typedef struct {
 
 INLINE bool is_k_quant(Format f) { return f.size > RUN; }
 
+// What Q8_0, Q5_0 and Q4_0 add to a signed quant to store it.
+INLINE int centre(int bits) { return bits == 8 ? 0 : 1 << (bits - 1); }
+
 INLINE size_t step_bytes(int bits) { return bits == 8 ? PANEL_ROWS : PANEL_ROWS / 2; }
 INLINE size_t fifth_bits_at(int bits) { return RUN * PAGE_SLOTS / PANEL_ROWS * step_bytes(bits); }
 INLINE size_t slab_scales_at(int bits) { return RUN * PAGE_SLOTS * bits / 8; }
 INLINE size_t slab_bytes(int bits) { return slab_scales_at(bits) + HALVES_BYTES; }
 
 // Where a slab has one step of the panel that `lane` is in.
-INLINE size_t step_at(int bits, unsigned lane, int step) {
+INLINE size_t step_at(int bits, unsigned lane, int64_t step) {
     return (lane / PANEL_ROWS * RUN + step) * step_bytes(bits);
 }
 

@@ -66,13 +66,12 @@ INLINE void store_quant(int bits, uint8_t *slab, unsigned lane, int step, unsign
     *byte = bits == 8 ? q : (*byte & ~(15 << shift)) | (q & 15) << shift;
     if (bits != 5) return;
     uint32_t *fifth_bits = (uint32_t *)(slab + fifth_bits_at(bits)) + step;
-    *fifth_bits = (*fifth_bits & ~(1u << lane)) | q >> 4 << lane;
+    *fifth_bits = (*fifth_bits & ~(1u << lane)) | (unsigned)(q < 16) << lane;
 }
 
-// Signed steps are stored with half their range added, so that all quants are unsigned.
 static void store_run(const Side *side, uint8_t *slab, int slot, const Run *run, float raise,
                       float step, int least, int most) {
-    int bits = side->f.bits, bias = least < 0 ? 1 << (bits - 1) : 0;
+    int bits = side->f.bits, bias = least < 0 ? centre(bits) : 0;
     bool is_keys = side->is_keys;
     for (int i = 0; i < RUN; i += LANES) {
         vfloat rounded = steps(run->values[i / LANES] + raise, step, least, most);

@@ -25,9 +25,9 @@ typedef struct {
     int depth;
 } FloatTile;
 
-typedef vfloat FloatSums[FLOAT_TOKENS][PANEL_VECTORS];
+typedef vfloat RowSums[PANEL_VECTORS];
 
-INLINE void start_sums(int rows, const FloatTile *t, int lane, FloatSums sums) {
+INLINE void start_sums(int rows, const FloatTile *t, int lane, RowSums *sums) {
     UNROLL
     for (int r = 0; r < rows; r++) {
         const float *y = t->y + r * t->y_stride + lane;
@@ -37,16 +37,7 @@ INLINE void start_sums(int rows, const FloatTile *t, int lane, FloatSums sums) {
     }
 }
 
-INLINE void add_step(int rows, const FloatTile *t, int64_t step, const vfloat *w, FloatSums sums) {
-    UNROLL
-    for (int r = 0; r < rows; r++) {
-        vfloat x = vsplat(t->x[r * t->x_stride + step]);
-        UNROLL
-        for (int v = 0; v < PANEL_VECTORS; v++) sums[r][v] = vfma(x, w[v], sums[r][v]);
-    }
-}
-
-INLINE void store_sums(int rows, const FloatTile *t, int lane, FloatSums sums) {
+INLINE void store_sums(int rows, const FloatTile *t, int lane, RowSums *sums) {
     UNROLL
     for (int r = 0; r < rows; r++) {
         float *y = t->y + r * t->y_stride + lane;
@@ -57,7 +48,7 @@ INLINE void store_sums(int rows, const FloatTile *t, int lane, FloatSums sums) {
 
 INLINE void float_tile_as(Format f, int rows, FloatTile t) {
     TRACK_KERNEL("float_tile", f, rows);
-    FloatSums sums;
+    RowSums sums[FLOAT_TOKENS];
     start_sums(rows, &t, 0, sums);
     const uint8_t *block = t.panel;
     for (int step = 0; step < t.depth; step++, block += block_bytes(f)) {
@@ -65,7 +56,12 @@ INLINE void float_tile_as(Format f, int rows, FloatTile t) {
         prefetch(block, t.ahead);
         UNROLL
         for (int v = 0; v < PANEL_VECTORS; v++) w[v] = float_value(f, block_at(f, block, v));
-        add_step(rows, &t, step, w, sums);
+        UNROLL
+        for (int r = 0; r < rows; r++) {
+            vfloat x = vsplat(t.x[r * t.x_stride + step]);
+            UNROLL
+            for (int v = 0; v < PANEL_VECTORS; v++) sums[r][v] = vfma(x, w[v], sums[r][v]);
+        }
     }
     store_sums(rows, &t, 0, sums);
 }

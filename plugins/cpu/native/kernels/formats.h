@@ -208,7 +208,7 @@ INLINE vuint mxfp4_quants(Block b, unsigned i) {
 }
 // 2 to the power of e − 128, where the two smallest are subnormal.
 INLINE Scales mxfp4_scales(Block b, unsigned g) {
-    vuint e = load_bytes(b.scales);
+    vuint e = (vuint)load_bytes(b.scales) & 255;
     return centred(vselect((vint)e < 2, (vfloat)((e + 1) << 21), (vfloat)((e - 1) << 23)), 12);
 }
 

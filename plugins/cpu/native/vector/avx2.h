@@ -2,13 +2,13 @@
 #include <immintrin.h>
 
 DECLARE_VECTORS(32);
-enum { PANEL_VECTORS = 2, INT_TOKENS = 4, FLOAT_TOKENS = 6, BYTE_BIAS = 0 };
+enum { PANEL_VECTORS = 2, INT_TOKENS = 4, FLOAT_TOKENS = 6, NARROW_TOKENS = 4, BYTE_BIAS = 0 };
 
 INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vfloat vmax(vfloat a, vfloat b) { return _mm256_max_ps(a, b); }
 INLINE __m128i load_128(const void *p) { return _mm_loadu_si128((const __m128i *)p); }
-INLINE vuint load_bytes(const uint8_t *p) {
-    return (vuint)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)p));
+INLINE vint load_bytes(const uint8_t *p) {
+    return (vint)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)p));
 }
 INLINE vuint load_halves(const uint8_t *p) { return (vuint)_mm256_cvtepu16_epi32(load_128(p)); }
 INLINE vfloat load_f16(const uint8_t *p) { return _mm256_cvtph_ps(load_128(p)); }

@@ -6,13 +6,13 @@
 #endif
 
 DECLARE_VECTORS(64);
-enum { PANEL_VECTORS = 2, INT_TOKENS = 6, FLOAT_TOKENS = 8, BYTE_BIAS = 128 };
+enum { PANEL_VECTORS = 2, INT_TOKENS = 6, FLOAT_TOKENS = 8, NARROW_TOKENS = 8, BYTE_BIAS = 128 };
 
 INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vfloat vmax(vfloat a, vfloat b) { return _mm512_max_ps(a, b); }
 INLINE __m128i load_128(const void *p) { return _mm_loadu_si128((const __m128i *)p); }
 INLINE __m256i load_256(const void *p) { return _mm256_loadu_si256((const __m256i *)p); }
-INLINE vuint load_bytes(const uint8_t *p) { return (vuint)_mm512_cvtepu8_epi32(load_128(p)); }
+INLINE vint load_bytes(const uint8_t *p) { return (vint)_mm512_cvtepi8_epi32(load_128(p)); }
 INLINE vuint load_halves(const uint8_t *p) { return (vuint)_mm512_cvtepu16_epi32(load_256(p)); }
 INLINE vfloat load_f16(const uint8_t *p) { return _mm512_cvtph_ps(load_256(p)); }
 

@@ -1,6 +1,6 @@
 // Any processor: 128-bit vectors that the compiler lowers as it can. Not tuned.
 DECLARE_VECTORS(16);
-enum { PANEL_VECTORS = 2, INT_TOKENS = 3, FLOAT_TOKENS = 4, BYTE_BIAS = 0 };
+enum { PANEL_VECTORS = 2, INT_TOKENS = 3, FLOAT_TOKENS = 4, NARROW_TOKENS = 4, BYTE_BIAS = 0 };
 
 typedef int16_t vshort __attribute__((vector_size(16)));
 typedef uint16_t vushort __attribute__((vector_size(16)));
@@ -12,7 +12,9 @@ INLINE vfloat vmax(vfloat a, vfloat b) {
     return (vfloat)(((a > b) & (vint)a) | (~(a > b) & (vint)b));
 }
 
-INLINE vuint load_bytes(const uint8_t *p) { return (vuint){p[0], p[1], p[2], p[3]}; }
+INLINE vint load_bytes(const uint8_t *p) {
+    return (vint){(int8_t)p[0], (int8_t)p[1], (int8_t)p[2], (int8_t)p[3]};
+}
 
 INLINE vuint load_halves(const uint8_t *p) {
     vhalves halves;

@@ -5,11 +5,12 @@
 //   PANEL_VECTORS   vectors across a register tile; a panel has that many × LANES rows
 //   INT_TOKENS      tokens down a register tile of integer dot products
 //   FLOAT_TOKENS    the same for floats
+//   NARROW_TOKENS   the same for a cache of under 8 bits, whose unpacking takes registers
 //   BYTE_BIAS       what dot_step needs added to a signed 8-bit weight
 //
 //   vfma(a, b, c)              a × b + c
 //   vmax(a, b)                 either one, if one is NaN
-//   load_bytes(p)              LANES unsigned bytes, widened
+//   load_bytes(p)              LANES signed bytes, widened
 //   load_halves(p)             LANES 16-bit integers, widened
 //   load_f16(p)                LANES half floats, widened
 //   lookup_bytes(table, i)     table[i] for every byte of i, each below 16
@@ -33,7 +34,7 @@
 #elif defined(__clang__)
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
 #endif
 
 #define DECLARE_VECTORS(bytes)                                                                     \
