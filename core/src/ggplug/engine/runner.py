@@ -16,7 +16,16 @@ from ggplug.engine.pages import Cache, Sequence, pages_for
 from ggplug.errors import InputError, NumericError
 from ggplug.graph import Array, Extent, Tensor
 from ggplug.models import StepGraph
-from ggplug.models.step import OUTPUT_ROWS, PAGE_SIZE, POSITIONS, SEQUENCES, SLOT_TABLE, TOKENS
+from ggplug.models.step import (
+    OUTPUT_POSITIONS,
+    OUTPUT_ROWS,
+    OUTPUT_SEQUENCES,
+    PAGE_SIZE,
+    POSITIONS,
+    SEQUENCES,
+    SLOT_TABLE,
+    TOKENS,
+)
 from ggplug.scheduler import Program
 
 NOT_FINITE = (
@@ -172,6 +181,8 @@ class Runner:
             for table, run in zip(inputs.values(), chunk.sequence.runs, strict=True):
                 table[index, run.first : run.end] = run.pages
         columns = {TOKENS: tokens, POSITIONS: positions, SEQUENCES: owners, OUTPUT_ROWS: rows}
+        columns[OUTPUT_POSITIONS] = [positions[it] for it in rows]
+        columns[OUTPUT_SEQUENCES] = [owners[it] for it in rows]
         inputs |= {tensor: np.array(column, np.int32) for tensor, column in columns.items()}
         if step.slots:
             sources = (it.sequence.slot for it in batch)

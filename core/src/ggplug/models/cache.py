@@ -3,12 +3,24 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ggplug.graph import DType, KVCache, Tensor, Weight, ops
-from ggplug.models.step import PAGE_SIZE, POSITIONS, SEQUENCES, Step
+from ggplug.graph import DType, Extent, KVCache, Tensor, Weight, ops
+from ggplug.models.step import (
+    OUTPUT_POSITIONS,
+    OUTPUT_SEQUENCES,
+    PAGE_SIZE,
+    POSITIONS,
+    SEQUENCES,
+    Step,
+)
 
 MAX_HADAMARD = 128
 # With these, a token reads its own page unquantized.
 COARSE_TYPES = (DType.Q5_0, DType.Q4_0, DType.Q5_K, DType.Q4_K)
+# Where each row of a tensor lies.
+_PLACES = {
+    Extent.TOKENS: (POSITIONS, SEQUENCES),
+    Extent.OUTPUTS: (OUTPUT_POSITIONS, OUTPUT_SEQUENCES),
+}
 
 
 @dataclass(frozen=True)
@@ -31,7 +43,7 @@ class LayerCache:
         sizes = (pool.pages, PAGE_SIZE, heads, key_size, value_size)
         self._g, self.heads, self._window = g, heads, window
         self._cache = KVCache(f"blk.{g.layer}.cache", *sizes, *types)
-        self._addresses = (POSITIONS, SEQUENCES, pool.table)
+        self._table = pool.table
         self._key_hadamard = _hadamard_size(types[0], key_size)
         self._value_hadamard = _hadamard_size(types[1], value_size)
         self._recent: dict[str, Any] = {}
@@ -57,7 +69,8 @@ class LayerCache:
                 q,
                 k,
                 v,
-                *self._addresses,
+                *_PLACES[q.rows],
+                self._table,
                 rope.frequencies,
                 rope.interleaved,
                 q_norm,
@@ -73,12 +86,12 @@ class LayerCache:
     def queries(self, q: Tensor, rope: Rotary) -> Tensor:
         """The queries for `attend`, in a layer that has no keys of its own."""
         turn = (rope.frequencies, self._cache.key_size, rope.interleaved, rope.magnitude)
-        return self._mixed(self._g(ops.Rope(q, POSITIONS, *turn)), self._key_hadamard)
+        positions, _ = _PLACES[q.rows]
+        return self._mixed(self._g(ops.Rope(q, positions, *turn)), self._key_hadamard)
 
     def attend(self, q: Tensor, scale: float, sinks: Weight | None = None) -> Tensor:
-        op = ops.Attention(
-            self._cache, q, *self._addresses, scale, self._window, sinks, **self._recent
-        )
+        addresses = (*_PLACES[q.rows], self._table)
+        op = ops.Attention(self._cache, q, *addresses, scale, self._window, sinks, **self._recent)
         return self._mixed(self._g(op), self._value_hadamard)
 
     def _mixed(self, x: Tensor, size: int | None) -> Tensor:

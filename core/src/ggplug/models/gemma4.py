@@ -1,7 +1,8 @@
 """Gemma 4: Gemma 3's blocks, with larger heads where there is no window.
 
 Small models give each layer an embedding of its own, and their last layers read earlier layers'
-caches. Sparse models have experts beside each feed-forward block.
+caches, so they run only on the tokens that give logits. Sparse models have experts beside each
+feed-forward block.
 """
 
 import numpy as np
@@ -21,13 +22,15 @@ def gemma4(model: Checkpoint, g: Step) -> Tensor:
     size = model.size("embedding_length_per_layer_input", least=0)
     embeddings = _layer_embeddings(model, g, x, size) if size else None  # (T, layers × size)
     caches: dict[bool, LayerCache] = {}
-    for layer in layers(model, g):
-        x, heads = layer.wanted(x, _attention(layer, x, caches))
+    readers = model.size("attention.shared_kv_layers", 0, least=0)
+    for layer in layers(model, g, readers):
+        shares = layer.index >= model.layers - readers
+        x, heads = layer.wanted(x, _attention(layer, x, caches, shares))
         x = g(ops.Add(x, layer.norm(layer.project(heads, "attn_output"), "post_attention_norm")))
         x = g(ops.Add(x, layer.norm(_feed_forward(layer, x), "post_ffw_norm")))
         if embeddings:
+            (embeddings,) = layer.wanted(embeddings)
             own = g(ops.Slice(embeddings, embeddings.width, layer.index * size, size))
-            (own,) = layer.wanted(own)
             y = g(ops.Glu(layer.project(x, "inp_gate", size), own, Activation.GELU))
             x = g(ops.Add(x, layer.norm(layer.project(y, "proj"), "post_norm")))
         if scale := layer.optional("layer_output_scale.weight", 1):
@@ -45,7 +48,7 @@ def _layer_embeddings(model: Checkpoint, g: Step, x: Tensor, size: int) -> Tenso
     return g(ops.Scale(y, 0.5**0.5))
 
 
-def _attention(layer: Layer, x: Tensor, caches: dict[bool, LayerCache]) -> Tensor:
+def _attention(layer: Layer, x: Tensor, caches: dict[bool, LayerCache], shares: bool) -> Tensor:
     """`caches` holds the latest cache with a window, and the latest without."""
     model, g, slides = layer.model, layer.g, layer.slides(period=6)
     size = model.size("attention.key_length_swa") if slides else model.key_size
@@ -53,7 +56,7 @@ def _attention(layer: Layer, x: Tensor, caches: dict[bool, LayerCache]) -> Tenso
     heads, kv_heads = layer.head_counts()
     widths = {"attn_q": heads * size, "attn_k": kv_heads * size, "attn_v": kv_heads * size}
     fused = layer.has("attn_qkv")
-    if layer.index >= model.layers - model.size("attention.shared_kv_layers", 0, least=0):
+    if shares:
         if slides not in caches or caches[slides].heads != kv_heads:
             raise ModelError(f"layer {layer.index} has no earlier cache of its kind to share")
         for unused in ("attn_k", "attn_v", "attn_k_norm"):

@@ -18,6 +18,7 @@ class Layer:
     model: Checkpoint
     g: Step
     index: int
+    is_last_writer: bool
 
     def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         return self.model.size(key, default, least=least, layer=self.index)
@@ -82,15 +83,18 @@ class Layer:
         return self.g(ops.Add(x, bias)) if bias else x
 
     def wanted(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """Once the last layer has written its state, only the rows that give logits go on."""
-        if self.index < self.model.layers - 1:
+        """Once the last state is written, only the rows that give logits go on."""
+        if not self.is_last_writer:
             return tensors
         return tuple(self.g(ops.Gather(it, OUTPUT_ROWS)) for it in tensors)
 
 
-def layers(model: Checkpoint, g: Step) -> Iterator[Layer]:
-    """Each layer in turn. The nodes that are added meanwhile belong to it."""
+def layers(model: Checkpoint, g: Step, readers: int = 0) -> Iterator[Layer]:
+    """Each layer in turn. The nodes that are added meanwhile belong to it.
+
+    The last `readers` layers write no state.
+    """
     for index in range(model.layers):
         g.layer = index
-        yield Layer(model, g, index)
+        yield Layer(model, g, index, index == model.layers - readers - 1)
     g.layer = None

@@ -12,6 +12,9 @@ TOKENS = Tensor("tokens", DType.I32, Extent.TOKENS)
 POSITIONS = Tensor("positions", DType.I32, Extent.TOKENS)
 SEQUENCES = Tensor("sequences", DType.I32, Extent.TOKENS)
 OUTPUT_ROWS = Tensor("output_rows", DType.I32, Extent.OUTPUTS)
+# POSITIONS and SEQUENCES at OUTPUT_ROWS.
+OUTPUT_POSITIONS = Tensor("output_positions", DType.I32, Extent.OUTPUTS)
+OUTPUT_SEQUENCES = Tensor("output_sequences", DType.I32, Extent.OUTPUTS)
 SLOT_TABLE = Tensor("slot_table", DType.I32, Extent.SEQUENCES, (2,))
 
 
