@@ -1,82 +1,55 @@
 """In F32, logits match transformers' within a thousandth of their standard deviation."""
 
+import json
+import re
 from functools import cache
 
 import numpy as np
 import pytest
 
 import ggplug
+from ggplug.backend.discovery import Catalog, discover
+from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
+from ggplug.graph import DType, Extent
+from ggplug.models import CacheSettings, build_step, open_checkpoint
 from ggplug.tools.convert import convert
+from support.llama_logits import IDS, VOCABULARY, llama_logits
+from support.seeded_models import MODELS, seed, seeded_model, their_logits
 from support.tiny_model import rewrite
 
 TOLERANCE = 1e-3
-IDS = np.random.default_rng(0).integers(0, 300, 90).tolist()
-SIZES = {
-    "vocab_size": 300,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 128,
-    "rms_norm_eps": 0.01,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
-}
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}
-MODELS = {
-    "qwen2": ("Qwen2", {}),
-    "qwen3": ("Qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
-    "llama3": ("Llama", {"rope_parameters": LLAMA3_ROPE}),
-    "linear": ("Llama", {"rope_parameters": LINEAR_ROPE}),
-    "mistral": ("Mistral", {"sliding_window": 20, "head_dim": 32}),
-}
+# Long enough that layers with a window get a pool of their own, whose pages are reused.
+CONTEXT = 2048
 
 
-def error(path, ids, expected, device, **settings):
+def distance(logits, expected):
     """The worst difference, in standard deviations of the expected logits."""
+    return np.abs(logits - expected).max() / expected.std()
+
+
+def error(path, ids, expected, device="cpu", context=CONTEXT, **settings):
     with ggplug.load(
-        path, device=device, context=128, cache_type_k="f32", cache_type_v="f32", **settings
+        path, device=device, context=context, cache_type_k="f32", cache_type_v="f32", **settings
     ) as model:
         assert model.devices == (device,)
-        return np.abs(model.logits(ids) - expected).max() / expected.std()
+        return distance(model.logits(ids), expected)
 
 
-def their_logits(model, ids):
-    import torch
-
-    with torch.no_grad():
-        return model.eval()(torch.tensor([ids])).logits[0].numpy()
+def converted(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    convert(folder, folder / "model.gguf", "F32")
+    return folder / "model.gguf"
 
 
 @pytest.fixture(scope="module")
 def seeded(tmp_path_factory):
-    """Gives a model's GGUF file and transformers' logits for it."""
-    import torch
-    import transformers
+    """Gives a model's GGUF file, transformers' logits for `IDS`, and the model."""
 
     @cache
     def make(name):
-        family, settings = MODELS[name]
-        config = getattr(transformers, f"{family}Config")(**SIZES | settings)
-        model = getattr(transformers, f"{family}ForCausalLM")(config)
-        # Their own start has norms of 1 and biases of 0, which would hide a missing one.
-        generator = torch.Generator().manual_seed(0)
-        for tensor, values in model.named_parameters():
-            mean, spread = (1.0, 0.4) if "norm" in tensor else (0.0, 0.2)
-            values.data.normal_(mean, spread, generator=generator)
-        folder = tmp_path_factory.mktemp(name)
-        model.save_pretrained(folder)
-        convert(folder, folder / "model.gguf", "F32")
-        return folder / "model.gguf", their_logits(model, IDS)
+        model = seeded_model(name)
+        return converted(model, tmp_path_factory.mktemp(name)), their_logits(model, IDS), model
 
     return make
 
@@ -84,40 +57,240 @@ def seeded(tmp_path_factory):
 @pytest.mark.parametrize("micro_batch", [512, 7, 1])
 @pytest.mark.parametrize("name", MODELS)
 def test_seeded_models_match(seeded, name, micro_batch, host_device):
-    path, expected = seeded(name)
+    path, expected, _ = seeded(name)
     assert error(path, IDS, expected, host_device, micro_batch=micro_batch) < TOLERANCE
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_every_norm_bias_and_rope_factor_matters(seeded, name, tmp_path):
-    path, expected = seeded(name)
-    vectors = [it for it in read_gguf(path).weights.values() if len(it.shape) == 1]
-    assert len(vectors) == 5 + {"qwen2": 6, "qwen3": 4, "llama3": 1}.get(name, 0)
-    for vector in vectors:
-        neutral = np.full(vector.shape, 0 if vector.name.endswith(".bias") else 1)
-        changed = rewrite(path, tmp_path / "off.gguf", tensors={vector.name: neutral})
-        assert error(changed, IDS, expected, "reference") > 10 * TOLERANCE, vector.name
+def test_two_sequences_in_a_batch_match(seeded, name, host_device):
+    path, expected, model = seeded(name)
+    ids = IDS[:-70:-1]
+    other = their_logits(model, ids)
+    settings = Settings(host_device, CONTEXT, 16, "f32", "f32")
+    with start_runner(read_gguf(path), settings, Catalog(discover(), {})) as runner:
+        first, second, logits = runner.start(IDS[:45]), runner.start(ids[:22]), runner.step.logits
+        rows = runner.advance({first: 45, second: 22}, [logits])[logits]
+        assert distance(rows, np.concatenate([expected[:45], other[:22]])) < TOLERANCE
+        for step in range(22):
+            first.tokens.append(IDS[45 + step])
+            second.tokens.append(ids[22 + step])
+            rows = runner.advance({first: 1, second: 1}, [logits])[logits]
+            assert distance(rows, np.stack([expected[45 + step], other[22 + step]])) < TOLERANCE
+
+
+def test_layers_that_share_a_cache_run_only_on_the_wanted_tokens(seeded, host_device):
+    path, expected, _ = seeded("gemma4")
+    settings = Settings(host_device, CONTEXT, 32, "f32", "f32")
+    with start_runner(read_gguf(path), settings, Catalog(discover(), {})) as runner:
+        nodes, logits = runner.step.graph.nodes, runner.step.logits
+        late = {it.rows for node in nodes if node.layer in (4, 5) for it in node.outputs}
+        assert late == {Extent.OUTPUTS}
+        # The first micro-batch gives no logits, and the second gives some of all three sequences.
+        outputs = {runner.start(IDS[:size]): count for size, count in ((40, 2), (9, 1), (20, 7))}
+        rows = runner.advance(outputs, [logits])[logits]
+    assert distance(rows, expected[[38, 39, 8, *range(13, 20)]]) < TOLERANCE
+
+
+# llama.cpp gives these no window, and its YaRN reads neither the betas nor `truncate`.
+@pytest.mark.parametrize("name", sorted(MODELS.keys() - {"mistral", "phi3-window", "untruncated"}))
+def test_llama_cpp_agrees_on_the_converted_file(seeded, name, tmp_path):
+    path = rewrite(seeded(name)[0], tmp_path / "text.gguf", VOCABULARY)
+    # Its GELU is a table of f16 values.
+    tolerance = 5 * TOLERANCE if name.startswith("gemma") else TOLERANCE
+    assert error(path, IDS, llama_logits(path)) < tolerance
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_kind_of_norm_bias_scale_and_factor_matters(seeded, name, tmp_path):
+    path, expected, _ = seeded(name)
+    weights = read_gguf(path).weights.values()
+    vectors = (it for it in weights if len(it.shape) == 1 or it.name.endswith(".bias"))
+    kinds = {re.sub(r"blk\.\d+\.", "", it.name): it for it in reversed([*vectors])}
+    kinds.pop("rope_factors_short.weight", None)
+    assert len(kinds) >= 3
+    for kind, vector in kinds.items():
+        neutral = (
+            0 if kind.endswith(".bias") else {"attn_sinks.weight": -1e4, "ssm_a": 0}.get(kind, 1)
+        )
+        off = {vector.name: np.full(vector.shape, neutral)}
+        assert (
+            error(rewrite(path, tmp_path / "off.gguf", {}, off), IDS, expected) > 10 * TOLERANCE
+        ), kind
 
 
 @pytest.mark.parametrize(
-    ("name", "metadata", "tensors"),
+    ("name", "key", "value"),
     [
-        ("mistral", {"llama.attention.sliding_window": None}, {}),
-        ("mistral", {"llama.attention.sliding_window": 21}, {}),
-        ("mistral", {"llama.attention.sliding_window": 19}, {}),
-        ("linear", {"llama.rope.scaling.factor": None}, {}),
-        ("llama3", {"llama.rope.freq_base": None}, {}),
-        ("llama3", {}, {"output.weight": None}),
-        ("qwen2", {"qwen2.rope.dimension_count": 8}, {}),
-        ("qwen3", {"qwen3.attention.layer_norm_rms_epsilon": 1e-6}, {}),
+        ("mistral", "attention.sliding_window", None),
+        ("mistral", "attention.sliding_window", 21),
+        ("mistral", "attention.sliding_window", 19),
+        ("linear", "rope.scaling.factor", None),
+        ("llama3", "rope.freq_base", None),
+        ("qwen2", "rope.dimension_count", 8),
+        ("qwen3", "attention.layer_norm_rms_epsilon", 1e-6),
+        ("qwen3moe", "expert_used_count", 2),
+        ("qwen3moe", "rope.scaling.type", "linear"),
+        ("qwen3moe", "rope.scaling.attn_factor", None),
+        ("qwen3moe", "rope.scaling.original_context_length", None),
+        ("qwen35", "rope.dimension_count", None),
+        ("qwen35moe", "expert_used_count", 3),
+        ("gemma3", "attention.sliding_window", 21),
+        ("gemma3", "attention.sliding_window_pattern", None),
+        ("gemma3", "final_logit_softcapping", None),
+        ("gemma3", "rope.freq_base_swa", None),
+        ("gemma3", "rope.scaling.factor", None),
+        ("gemma4", "attention.sliding_window", 19),
+        ("gemma4", "attention.shared_kv_layers", 4),
+        ("gemma4", "final_logit_softcapping", 0.0),
+        ("gemma4", "rope.freq_base_swa", None),
+        ("gemma4moe", "expert_used_count", 1),
+        ("gpt-oss", "attention.sliding_window", 21),
+        ("gpt-oss", "attention.sliding_window_pattern", 0),
+        ("untruncated", "rope.scaling.yarn_truncate", None),
+        ("untruncated", "rope.scaling.yarn_beta_fast", None),
+        ("untruncated", "rope.scaling.yarn_beta_slow", None),
+        ("phi3", "rope.scaling.attn_factor", None),
+        ("phi3", "rope.scaling.original_context_length", None),
+        ("phi3-window", "attention.sliding_window", 0),
     ],
-    ids=str,
 )
-def test_every_setting_matters(seeded, name, metadata, tensors, tmp_path):
-    path, expected = seeded(name)
-    assert error(rewrite(path, tmp_path / "same.gguf"), IDS, expected, "reference") < TOLERANCE
-    changed = rewrite(path, tmp_path / "off.gguf", metadata, tensors)
-    assert error(changed, IDS, expected, "reference") > 10 * TOLERANCE
+def test_every_setting_matters(seeded, name, key, value, tmp_path):
+    path, expected, _ = seeded(name)
+    assert error(rewrite(path, tmp_path / "same.gguf"), IDS, expected) < TOLERANCE
+    key = f"{read_gguf(path).metadata['general.architecture']}.{key}"
+    assert error(rewrite(path, tmp_path / "off.gguf", {key: value}), IDS, expected) > 10 * TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "change"),
+    [
+        ("llama3", "output.weight", lambda it: None),
+        ("qwen35", "blk.0.ssm_conv1d.weight", lambda it: it * [0, 1, 1, 1]),
+        ("qwen35", "blk.0.ssm_alpha.weight", np.zeros_like),
+        ("qwen35", "blk.0.ssm_beta.weight", np.zeros_like),
+        ("qwen35", "blk.1.attn_q.weight", lambda it: it * (np.arange(len(it)) % 64 < 32)[:, None]),
+        ("qwen35moe", "blk.0.ffn_down_shexp.weight", np.zeros_like),
+        ("gemma4", "per_layer_token_embd.weight", np.zeros_like),
+        ("gemma4", "per_layer_model_proj.weight", np.zeros_like),
+    ],
+)
+def test_every_extra_matrix_matters(seeded, name, tensor, change, tmp_path):
+    path, expected, _ = seeded(name)
+    off = {tensor: change(read_gguf(path).weights[tensor].floats())}
+    assert error(rewrite(path, tmp_path / "off.gguf", {}, off), IDS, expected) > 10 * TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("name", "change"), [("gpt-oss", {"swiglu_limit": 1e9}), ("gpt-oss", {"swiglu_alpha": 1.0})]
+)
+def test_what_no_file_can_turn_off_matters_too(seeded, name, change):
+    assert (
+        error(seeded(name)[0], IDS, their_logits(seeded_model(name, **change), IDS))
+        > 10 * TOLERANCE
+    )
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "gpt-oss", "phi3-window"])
+def test_a_window_keeps_its_layers_caches_short(seeded, name):
+    model = open_checkpoint(read_gguf(seeded(name)[0]))
+
+    def pages(context):
+        settings = CacheSettings(context // 32, DType.F16, DType.F16, sequences=4)
+        return [it.pages for it in build_step(model, settings).graph.states]
+
+    grows = [a != b for a, b in zip(pages(CONTEXT), pages(2 * CONTEXT), strict=True)]
+    expected = {"gemma3": [0, 0, 1], "gemma4": [0, 1, 0, 1], "gpt-oss": [0, 1]}
+    assert grows == expected.get(name, [0, 0])
+
+
+def test_layers_that_share_a_quantized_cache_rotate_their_queries_to_match(seeded, host_device):
+    path, expected, _ = seeded("gemma4")
+    with ggplug.load(path, device=host_device, cache_type_k="q8_0", cache_type_v="q8_0") as model:
+        assert TOLERANCE < distance(model.logits(IDS), expected) < 0.2
+
+
+def test_longrope_takes_its_factors_from_the_context(seeded):
+    path, long, model = seeded("phi3")
+    short = their_logits(model, IDS[:64])
+    assert error(path, IDS[:64], short, context=64) < TOLERANCE
+    for context in (65, None):
+        assert error(path, IDS[:64], long[:64], context=context) < TOLERANCE
+    assert distance(short, long[:64]) > 10 * TOLERANCE
+
+
+def test_gemma_3_at_27b_scales_its_scores_by_width_over_heads(tmp_path):
+    layers = {"num_hidden_layers": 62, "layer_types": None, "query_pre_attn_scalar": 16}
+    model = seeded_model("gemma3", **layers)
+    assert error(converted(model, tmp_path), IDS[:9], their_logits(model, IDS[:9])) < TOLERANCE
+
+
+TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "vision"),
+    [
+        ("gemma3", TOWER),
+        ("gemma4", TOWER | {"num_key_value_heads": 2}),
+        ("qwen35", QWEN_TOWER),
+        ("qwen35moe", QWEN_TOWER),
+    ],
+)
+def test_a_multimodal_checkpoint_gives_its_text_model(seeded, name, vision, tmp_path):
+    import transformers
+
+    kind = getattr(transformers, f"{MODELS[name][0]}ForConditionalGeneration")
+    text = seeded(name)[2].config.to_dict() | {"pad_token_id": 0}
+    if name == "gemma3":
+        text["final_logit_softcapping"] = None  # This class of theirs would ignore it.
+    model = seed(kind(kind.config_class(text_config=text, vision_config=vision)))
+    assert error(converted(model, tmp_path), IDS, their_logits(model, IDS)) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["qwen3moe", "qwen35moe"])
+def test_experts_may_be_saved_one_by_one_or_stacked(seeded, name, tmp_path):
+    path, _, model = seeded(name)
+    stacked = converted(model, tmp_path, save_original_format=False)
+    assert b"experts.0.up_proj" in (path.parent / "model.safetensors").read_bytes()
+    assert b"experts.gate_up_proj" in (tmp_path / "model.safetensors").read_bytes()
+    ours = [
+        {it.name: it.read().tobytes() for it in read_gguf(p).weights.values()}
+        for p in (path, stacked)
+    ]
+    assert ours[0] == ours[1]
+
+
+def test_mxfp4_experts_keep_their_blocks(tmp_path):
+    import torch
+    from safetensors.torch import save_file
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    model, generator = seeded_model("gpt-oss"), torch.Generator().manual_seed(0)
+    model.save_pretrained(tmp_path)
+    saved = model.state_dict()
+    for name in [it for it in saved if it.endswith(("gate_up_proj", "down_proj"))]:
+        values = saved.pop(name)
+        size = (len(values), values.shape[2], values.shape[1] // 32)
+        blocks = torch.randint(256, (*size, 16), generator=generator, dtype=torch.uint8)
+        scales = torch.randint(122, 125, size, generator=generator, dtype=torch.uint8)
+        values.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+        saved |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    save_file(saved, tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    convert(tmp_path, tmp_path / "model.gguf", "F32")
+    weights = read_gguf(tmp_path / "model.gguf").weights.values()
+    assert {it.dtype for it in weights if len(it.shape) == 3} == {DType.MXFP4}
+    # The CPU would round the activations that meet quantized weights.
+    assert error(tmp_path / "model.gguf", IDS, their_logits(model, IDS), "reference") < TOLERANCE
 
 
 @pytest.fixture(scope="module")
