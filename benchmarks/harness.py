@@ -1,0 +1,216 @@
+"""What the benchmarks share: running both engines in turns, their models, and printing tables.
+
+Runs on one machine differ by a fifth and more, so only the ratios from one run mean anything.
+Needs Linux or macOS.
+"""
+
+import argparse
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import median
+from typing import Any, TypeVar
+
+GGPLUG = (sys.executable, "-m", "ggplug")
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+T = TypeVar("T")
+Table = Iterator[Sequence[str]]
+"""The headings, and then the rows."""
+Stage = Callable[[argparse.Namespace], Table]
+
+
+@dataclass(frozen=True)
+class Run:
+    stdout: str
+    stderr: str
+    seconds_to_output: float
+    peak_bytes: int
+
+
+def run(*words: object) -> Run:
+    command = [str(word) for word in words]
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        started = time.perf_counter()
+        child = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log
+        )
+        assert child.stdout
+        with child.stdout:
+            output = child.stdout.read(1)
+            seconds = time.perf_counter() - started
+            output += child.stdout.read()
+        _, status, usage = os.wait4(child.pid, 0)
+        child.returncode = os.waitstatus_to_exitcode(status)
+        log.seek(0)
+        stderr = log.read()
+    if child.returncode:
+        sys.exit(f"{shlex.join(command)} failed:\n{stderr[-2000:]}")
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Run(output.decode(errors="replace"), stderr, seconds, peak)
+
+
+def ours(args: argparse.Namespace, command: str, model: Path, *flags: object) -> Run:
+    return run(*GGPLUG, command, "-m", model, "-dev", "cpu", "-t", args.threads, *flags)
+
+
+def peer(args: argparse.Namespace, program: str, model: Path, *flags: object) -> Run:
+    shared = ("-m", model, "-t", args.threads, "-ngl", 0, "-fa", "on")
+    return run(peer_program(args, program), *shared, *flags)
+
+
+def peer_program(args: argparse.Namespace, name: str) -> Path:
+    if not args.peer:
+        sys.exit(f"error: this stage needs --peer, the folder that holds {name}")
+    return Path(args.peer, name)
+
+
+def in_turns(rounds: int, *jobs: Callable[[], Any]) -> list[list[Any]]:
+    """Each job's results. The order flips every round, so that a drift favours no job."""
+    results: list[list[Any]] = [[] for _ in jobs]
+    for number in range(rounds):
+        print(f"round {number + 1} of {rounds}", file=sys.stderr)
+        for job, own in list(zip(jobs, results, strict=True))[:: -1 if number % 2 else 1]:
+            own.append(job())
+    return results
+
+
+def apart(function: Callable[..., T], *arguments: Any) -> T:
+    """Calls it in another process, since a child's peak memory starts from its parent's."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def ceilings(threads: int) -> tuple[str, float, float]:
+    """The CPU device's description, its read bandwidth in GB/s and its int8 rate in GOP/s."""
+    from ggplug.backend import Precision
+    from ggplug.backend.discovery import Catalog, discover
+
+    (choice,) = Catalog(discover(), {"threads": threads}).select("cpu")
+    with closing(choice.open()) as device:
+        bandwidth, rate = device.read_bandwidth(), device.peak_rate(Precision.INT8)
+    assert bandwidth
+    assert rate
+    return choice.info.description, bandwidth / 1e9, rate / 1e9
+
+
+RACE_HEADINGS = ("ggplug", "llama.cpp", "repack", "ratio", "by round", "of the ceiling")
+
+
+def race(args: argparse.Namespace, model: Path, *flags: object) -> Table:
+    """`ggplug bench` beside llama-bench: for each test, its name and `RACE_HEADINGS`."""
+    flags = (*flags, "-r", args.repetitions, "-o", "json")
+    our_rounds, peer_rounds, limits = in_turns(
+        args.rounds,
+        lambda: json.loads(ours(args, "bench", model, *flags).stdout),
+        lambda: json.loads(peer(args, "llama-bench", model, *flags, "--repack", "0,1").stdout),
+        lambda: apart(ceilings, args.threads),
+    )
+    for rows in zip(*our_rounds, strict=True):
+        by_repack: dict[bool, list[float]] = {False: [], True: []}
+        for row in (row for rows_of_round in peer_rounds for row in rows_of_round):
+            if all(row[key] == rows[0][key] for key in ("n_prompt", "n_gen", "n_depth")):
+                by_repack[bool(row["repack"])].append(row["avg_ts"])
+        yield rows[0]["test"], *judged(rows, by_repack, limits)
+
+
+def judged(
+    rows: Sequence[dict[str, Any]],
+    by_repack: dict[bool, list[float]],
+    limits: Sequence[tuple[str, float, float]],
+) -> Sequence[str]:
+    """`RACE_HEADINGS` for one test, from each round's row of ours, peer's rates and ceilings."""
+    repack = max(by_repack, key=lambda setting: median(by_repack[setting]))
+    our_rates, peer_rates = [row["avg_ts"] for row in rows], by_repack[repack]
+    ratios = [a / b for a, b in zip(our_rates, peer_rates, strict=True)]
+    # Noise only lowers a ceiling, so the highest reading is the truest.
+    key, ceiling, unit = (
+        ("gb_s", max(it[1] for it in limits), "GB/s")
+        if rows[0]["n_gen"]
+        else ("gop_s", max(it[2] for it in limits), "GOP/s")
+    )
+    reached = median(row[key] for row in rows)
+    return (
+        *(f"{median(our_rates):.1f}", f"{median(peer_rates):.1f}", "on" if repack else "off"),
+        f"{median(our_rates) / median(peer_rates):.2f}",
+        f"{min(ratios):.2f} to {max(ratios):.2f}",
+        f"{reached:.1f} of {ceiling:.1f} {unit} ({reached / ceiling:.0%})",
+    )
+
+
+def made(args: argparse.Namespace, name: str, make: Callable[[Path], object]) -> Path:
+    """A file in the work folder, made on first use."""
+    path: Path = args.work / f"{name}.gguf"
+    if not path.exists():
+        print(f"making {path}", file=sys.stderr)
+        args.work.mkdir(parents=True, exist_ok=True)
+        make(path.with_suffix(".partial"))
+        path.with_suffix(".partial").replace(path)
+    return path
+
+
+def small_model(args: argparse.Namespace, dtype: str) -> Path:
+    command = (*GGPLUG, "convert", SMALL_MODEL, "--type", dtype)
+    return made(args, f"SmolLM2-135M-{dtype}", lambda out: run(*command, out))
+
+
+def synthetic(args: argparse.Namespace, shape: str, dtype: str) -> Path:
+    command = (*GGPLUG, "synth", shape, "--type", dtype)
+    return made(args, f"{shape}-{dtype}", lambda out: run(*command, out))
+
+
+def new_parser(description: str | None, stages: Sequence[Stage]) -> argparse.ArgumentParser:
+    """The flags that this module reads. The first stage is the default."""
+    named = {stage.__name__: stage for stage in stages}
+
+    def stage_list(text: str) -> Sequence[Stage]:
+        names = list(named) if text == "all" else text.split(",")
+        if unknown := set(names) - named.keys():
+            raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not among {', '.join(named)}")
+        return [named[name] for name in names]
+
+    def count(text: str) -> int:
+        if int(text) < 1:
+            raise argparse.ArgumentTypeError("must be at least 1")
+        return int(text)
+
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
+    add = parser.add_argument
+    choices = f"all, or a comma list of {', '.join(named)} ({stages[0].__name__})"
+    add("--stages", type=stage_list, default=stages[:1], help=choices)
+    add("--peer", type=Path, metavar="DIR", help="the folder that holds llama-bench")
+    add("--work", type=Path, default=Path(__file__).parents[1] / "build/models", metavar="DIR")
+    add("-t", "--threads", type=count, default=2)
+    add("--rounds", type=count, default=3)
+    add("-r", "--repetitions", type=count, default=3, help="in each round")
+    add("--text", type=Path, default=Path("/usr/share/common-licenses/GPL-3"), metavar="FILE")
+    add("--chunks", type=count, default=8, help="of the text, for perplexity")
+    return parser
+
+
+def print_table(table: Iterable[Sequence[str]]) -> None:
+    head, *body = table
+    widths = [max(map(len, column)) for column in zip(head, *body, strict=True)]
+    for row in (head, ["-" * width for width in widths], *body):
+        print("|", " | ".join(map(str.ljust, row, widths)), "|", flush=True)
+
+
+def run_stages(args: argparse.Namespace) -> None:
+    try:
+        print("Processor:", apart(ceilings, args.threads)[0])
+        for stage in args.stages:
+            table = list(stage(args))
+            print(f"\n{stage.__doc__}\n")
+            print_table(table)
+    except OSError as error:
+        sys.exit(f"error: {error}")
