@@ -1,0 +1,46 @@
+"""What is the same on every Apple GPU."""
+
+from ggplug.backend import Device, DeviceInfo, DeviceKind, Memory, Unavailable, host_memory
+from ggplug_wgpu import Adapter, Api, Settings, Tuning, adapters, open_device, parse_features
+
+SIMD_GROUP = 32
+# Apple's GPUs have no packed dot product.
+FEATURES = "subgroups,f16"
+# Not measured. macOS ends a command buffer that holds up the display for long.
+TUNING = Tuning(busy_groups=256, submission_work=2**36)
+# The system keeps a third of the memory, or a quarter where there is more than this.
+LARGE_MEMORY = 36 << 30
+
+
+def budget(host: Memory) -> Memory:
+    """The GPU's part of the unified memory. What it uses cannot be swapped out."""
+    total = host.total - host.total // (4 if host.total > LARGE_MEMORY else 3)
+    return Memory(total, min(total, host.free), is_host=True)
+
+
+def settings(features: str | None) -> Settings:
+    return Settings(
+        budget(host_memory()).total,
+        parse_features(FEATURES if features is None else features),
+        TUNING,
+        subgroup_size=SIMD_GROUP,
+        unified_memory=True,
+    )
+
+
+def metal_adapters() -> list[Adapter]:
+    if found := adapters(Api.METAL):
+        return found
+    raise Unavailable(
+        "Metal offers no GPU to this process",
+        "Run outside the virtual machine or sandbox, or use -dev cpu.",
+    )
+
+
+def describe(features: str | None) -> list[DeviceInfo]:
+    settings(features)  # Refuses a bad option before anything is opened.
+    return [DeviceInfo(it.name, DeviceKind.GPU, budget(host_memory())) for it in metal_adapters()]
+
+
+def open_adapter(index: int, features: str | None) -> Device:
+    return open_device(metal_adapters()[index], settings(features))

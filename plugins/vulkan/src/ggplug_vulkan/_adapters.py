@@ -1,0 +1,71 @@
+"""Orders the GPUs, tunes for each, and finds it again among wgpu's adapters."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ggplug.backend import Device, DeviceInfo, DeviceKind, Unavailable
+from ggplug_vulkan._loader import (
+    DRIVER_PACKAGES,
+    Kind,
+    PhysicalDevice,
+    physical_devices,
+    quiet_layers,
+)
+from ggplug_wgpu import Api, Feature, Settings, Tuning, adapters, open_device, parse_features
+
+PREFERENCE = (Kind.DISCRETE, Kind.INTEGRATED, Kind.VIRTUAL, Kind.OTHER, Kind.SOFTWARE)
+NVIDIA, AMD, INTEL, ARM, QUALCOMM, MESA = 0x10DE, 0x1002, 0x8086, 0x13B5, 0x5143, 0x10005
+
+# Only lavapipe's row was measured. The others follow from each design's registers and core count.
+_MOBILE = Tuning(
+    matvec_threads=64, matvec_rows=2, gemm_depth=1, busy_groups=64, submission_work=2**33
+)
+TUNINGS = {
+    NVIDIA: Tuning(busy_groups=1024),
+    AMD: Tuning(matvec_threads=256, matvec_rows=2),
+    INTEL: Tuning(matvec_rows=2, busy_groups=256),
+    ARM: _MOBILE,
+    QUALCOMM: _MOBILE,
+    MESA: Tuning(matvec_threads=64, matvec_rows=2, busy_groups=8),
+}
+# A card does this in a few tenths of a second at worst, and a decoding step is one submission.
+DISCRETE_SUBMISSION_WORK = 2**38
+
+
+def ranked() -> list[PhysicalDevice]:
+    return sorted(physical_devices(), key=lambda it: PREFERENCE.index(it.kind))
+
+
+def settings_for(gpu: PhysicalDevice, features: str | None) -> Settings:
+    tuning = TUNINGS.get(gpu.vendor_id, _MOBILE)
+    if gpu.kind is Kind.DISCRETE:
+        tuning = replace(tuning, submission_work=DISCRETE_SUBMISSION_WORK)
+    usual = frozenset(it for it in Feature if it is not Feature.DOTS or gpu.has_fast_dots)
+    return Settings(
+        gpu.memory.total, usual if features is None else parse_features(features), tuning
+    )
+
+
+def describe(gpu: PhysicalDevice, features: str | None) -> DeviceInfo:
+    settings_for(gpu, features)  # Refuses a bad option before anything is opened.
+    if gpu.kind is not Kind.SOFTWARE:
+        return DeviceInfo(f"{gpu.name}, {gpu.kind.name.lower()}", DeviceKind.GPU, gpu.memory)
+    advice = "in software; a GPU needs mesa-vulkan-drivers or its maker's driver"
+    return DeviceInfo(f"{gpu.name}, {advice}", DeviceKind.SOFTWARE, gpu.memory)
+
+
+def open_adapter(gpus: Sequence[PhysicalDevice], index: int, features: str | None) -> Device:
+    gpu = gpus[index]
+    identity = gpu.name, gpu.vendor_id, gpu.device_id
+    # Identical cards keep the loader's order in both lists.
+    earlier = sum((it.name, it.vendor_id, it.device_id) == identity for it in gpus[:index])
+    with quiet_layers():
+        same = [
+            it for it in adapters(Api.VULKAN) if (it.name, it.vendor_id, it.device_id) == identity
+        ]
+    if earlier >= len(same):
+        raise Unavailable(
+            f"wgpu does not accept the Vulkan driver of {gpu.name}",
+            f"Install or update {DRIVER_PACKAGES}.",
+        )
+    return open_device(same[earlier], settings_for(gpu, features))

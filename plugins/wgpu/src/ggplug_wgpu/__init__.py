@@ -1,0 +1,15 @@
+"""WGSL kernels and their runtime, which the Vulkan and Metal plugins share. It has no backend."""
+
+from ggplug_wgpu._open import adapters, open_device
+from ggplug_wgpu._settings import Adapter, Api, Feature, Settings, Tuning, parse_features
+
+__all__ = [
+    "Adapter",
+    "Api",
+    "Feature",
+    "Settings",
+    "Tuning",
+    "adapters",
+    "open_device",
+    "parse_features",
+]

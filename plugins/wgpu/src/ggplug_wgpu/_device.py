@@ -1,0 +1,176 @@
+"""A GPU as a device: it owns the buffers, and keeps count of their bytes."""
+
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from ggplug.backend import (
+    Bindings,
+    Device,
+    DeviceError,
+    DeviceLost,
+    Executable,
+    OutOfMemory,
+    Part,
+    Scratch,
+    Support,
+    WeightSet,
+)
+from ggplug.graph import Counts, Node, State, Weight
+from ggplug_wgpu._executable import Compiled, workspace_sizes
+from ggplug_wgpu._layout import Shard, round_up, row_count, shard_bytes, shard_starts, stored_bytes
+from ggplug_wgpu._native import READBACK, SHARED_RESULTS, STORAGE, View
+from ggplug_wgpu._queue import ALIGNMENT, Queue
+from ggplug_wgpu._settings import Adapter, Feature, Settings
+from ggplug_wgpu._support import OPS, support
+from ggplug_wgpu._upload import summing, upload
+from ggplug_wgpu.lowering import workspace_parts
+
+# Larger than any GPU's caches, and read often enough to hide the wait for the result.
+SWEEP_BYTES = 2**29
+SWEEPS = 8
+SWEEP_ROUNDS = 3
+
+
+@dataclass(eq=False)
+class _Held:
+    """Buffers, with the shards in them. An executable's also lists the others that it uses."""
+
+    buffers: list[View] = field(default_factory=list)
+    shards: dict[Weight | State, list[Shard]] = field(default_factory=dict)
+    uses: Collection["_Held"] = ()
+
+
+class WgpuDevice(Device):
+    ops = OPS
+    alignment = ALIGNMENT
+
+    def __init__(self, adapter: Adapter, settings: Settings) -> None:
+        self._queue = Queue(adapter, settings)
+        self._held: dict[_Held | Compiled, _Held] = {}
+        self.max_arena_bytes = self.settings.binding_bytes
+
+    @property
+    def settings(self) -> Settings:
+        return self._queue.settings
+
+    def use(self, features: frozenset[Feature]) -> None:
+        """Changes the features, while the device holds nothing."""
+        self._queue.settings = replace(self.settings, features=features)
+
+    def supports(self, node: Node) -> Support:
+        return support(node, self.settings)
+
+    def workspace(self, node: Node, capacity: Counts) -> int:
+        return sum(workspace_sizes(workspace_parts(node, capacity, self.settings)))
+
+    def footprint(self, thing: WeightSet | State | Scratch | Part) -> int:
+        if isinstance(thing, Scratch | Part):
+            return sum(self._buffer_sizes(thing))
+        stored = thing.uses if isinstance(thing, WeightSet) else [thing]
+        return sum(stored_bytes(it, self.settings.binding_bytes) for it in stored)
+
+    def _buffer_sizes(self, thing: Scratch | Part) -> list[int]:
+        """Of the arenas, or of the buffers through which a part's outputs reach the host."""
+        if isinstance(thing, Part):
+            outputs = () if self.settings.unified_memory else thing.outputs
+            return [round_up(it.nbytes(thing.capacity) or 1, ALIGNMENT) for it in outputs]
+        return [round_up(it or 1, ALIGNMENT) for it in thing.arenas]
+
+    def load(self, weights: WeightSet) -> Any:
+        with self._taking(self.footprint(weights), "the weights") as held:
+            shards = upload(self._queue, weights.uses, partial(self._buffer, held))
+            held.shards.update(shards.items())
+        return held
+
+    def allocate(self, spec: State | Scratch) -> Any:
+        name = "the activations" if isinstance(spec, Scratch) else spec.name
+        with self._taking(self.footprint(spec), name) as held:
+            if isinstance(spec, Scratch):
+                for nbytes in self._buffer_sizes(spec):
+                    shared = self.settings.unified_memory
+                    self._buffer(held, nbytes, SHARED_RESULTS if shared else STORAGE)
+                return held
+            starts, held.shards[spec] = shard_starts(spec, self.settings.binding_bytes), []
+            for first in starts:
+                count = min(row_count(spec) - first, starts.step)
+                view = self._buffer(held, shard_bytes(spec, count), STORAGE)
+                held.shards[spec].append(Shard(first, count, view))
+        return held
+
+    def compile(self, part: Part, bindings: Bindings) -> Executable:
+        with self._taking(self.footprint(part), "the results") as held:
+            held.uses = (bindings.weights, bindings.scratch, *bindings.caches.values())
+            if not all(it in self._held for it in held.uses):
+                raise DeviceError("the memory of this part has been freed")
+            readbacks = [self._buffer(held, it, READBACK) for it in self._buffer_sizes(part)]
+            shards = {key: value for it in held.uses for key, value in it.shards.items()}
+            outputs = dict(zip(part.outputs, readbacks, strict=False))
+            compiled = Compiled(self._queue, part, bindings.scratch.buffers, shards, outputs)
+            self._held[compiled] = self._held.pop(held)
+        return compiled
+
+    def allocated(self) -> int:
+        return sum(view.nbytes for held in self._held.values() for view in held.buffers)
+
+    def free(self, handle: Any) -> None:
+        with self._queue.lock:
+            if handle not in self._held:
+                return
+            with suppress(DeviceLost):
+                self._queue.fetch_latest()
+            self._queue.gpu.wait()
+            for key, held in self._held.items():
+                if isinstance(key, Compiled) and (key is handle or handle in held.uses):
+                    key.close()
+            for view in self._held.pop(handle).buffers:
+                view.buffer.release()
+
+    def close(self) -> None:
+        with self._queue.lock:
+            for handle in list(self._held):
+                self.free(handle)
+            self._queue.close()
+
+    def read_bandwidth(self) -> float:
+        nbytes = min(SWEEP_BYTES, (self.settings.memory - self.allocated()) // 2)
+        size = round_up(min(nbytes, self.settings.binding_bytes), ALIGNMENT)
+        with self._taking(nbytes, "a measurement") as held:
+            views = [self._buffer(held, size, STORAGE) for _ in range(max(nbytes // size, 1))]
+            seconds = []
+            with summing(self._queue, views * SWEEPS) as sweep:
+                for _ in range(SWEEP_ROUNDS):
+                    started = time.perf_counter()
+                    sweep()
+                    seconds.append(time.perf_counter() - started)
+            self.free(held)
+        return size * len(views) * SWEEPS / min(seconds)
+
+    def counters(self) -> Mapping[str, int]:
+        return dict(self._queue.counts)
+
+    @contextmanager
+    def _taking(self, nbytes: int, purpose: str) -> Iterator[_Held]:
+        """A holder for new buffers, all of which are freed if anything goes wrong."""
+        with self._queue.lock:
+            if self._queue.is_closed:
+                raise DeviceError(f"{self._queue.gpu.name} has been closed")
+            if nbytes > (room := self.settings.memory - self.allocated()):
+                raise OutOfMemory(
+                    f"{self._queue.gpu.name} has {room:,} bytes left, and needs {nbytes:,} for "
+                    f"{purpose}; lower -c or -ngl"
+                )
+            held = _Held()
+            self._held[held] = held
+            try:
+                yield held
+            except BaseException:
+                self.free(held)
+                raise
+
+    def _buffer(self, held: _Held, nbytes: int, usage: int) -> View:
+        held.buffers.append(self._queue.gpu.buffer(nbytes, usage))
+        return held.buffers[-1]

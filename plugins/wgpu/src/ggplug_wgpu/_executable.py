@@ -1,0 +1,177 @@
+"""A compiled part. Commands can be submitted only once, so each run encodes the next one's."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+
+import numpy as np
+
+from ggplug.backend import DeviceError, Executable, InputError, Part, Pending, Slot, Ticket
+from ggplug.graph import Array, Counts, Extent, State, Tensor, Weight, ops
+from ggplug_wgpu._layout import VECTOR_BYTES, Shard, round_up
+from ggplug_wgpu._native import Handle, View
+from ggplug_wgpu._queue import ALIGNMENT, BindGroups, Queue, Run, Submission
+from ggplug_wgpu.lowering import launches, workspace_parts
+from ggplug_wgpu.lowering.site import Site
+
+# The kinds of step whose dispatches are remembered.
+RECORDINGS = 64
+
+
+@dataclass(frozen=True)
+class _Step:
+    """All that a run's dispatches depend on. `depth` is a power of two above every position."""
+
+    live: tuple[tuple[Extent, int], ...]
+    depth: int
+    wanted: frozenset[Tensor]
+
+
+@dataclass(frozen=True)
+class _Recording:
+    """`nodes` has the index of each launch's node, and `results` is where the host reads."""
+
+    submissions: list[Submission]
+    nodes: list[int]
+    copies: list[tuple[View, View]]
+    results: dict[Tensor, View]
+
+
+class Compiled(Executable):
+    def __init__(
+        self,
+        queue: Queue,
+        part: Part,
+        arenas: Sequence[View],
+        shards: Mapping[Weight | State, Sequence[Shard]],
+        readbacks: Mapping[Tensor, View],
+    ) -> None:
+        """Without `readbacks`, results are read where the kernels left them."""
+
+        def view(slot: Slot) -> View:
+            nbytes = round_up(slot.nbytes, VECTOR_BYTES)
+            return arenas[slot.arena].part(slot.offset, nbytes)
+
+        self._queue = queue
+        self._part = part
+        self._shards = shards
+        self._readbacks = readbacks
+        self._tensors = {tensor: view(slot) for tensor, slot in part.slots.items()}
+        self._workspaces = list(map(view, part.workspaces))
+        reading = (it.op for it in part.nodes if isinstance(it.op, ops.Attention))
+        self._positions = {it.positions for it in reading}
+        self._bind_groups = BindGroups()
+        self._recording = lru_cache(RECORDINGS)(self._record)
+        self._ahead: dict[_Step, list[Handle]] = {}
+        self._is_closed = False
+
+    def close(self) -> None:
+        """Lets go of all that keeps a buffer alive."""
+        self._is_closed = True
+        self._drop_ahead()
+        self._recording.cache_clear()
+        while self._bind_groups:
+            self._bind_groups.popitem()[1].release()
+
+    def run(
+        self, inputs: Mapping[Tensor, Array | Pending], live: Counts, wanted: Collection[Tensor]
+    ) -> Ticket:
+        # Waiting for another device must not hold up the readers of this one's tickets.
+        arrays = {it: np.ascontiguousarray(inputs[it], it.numpy_dtype) for it in self._part.inputs}
+        queue = self._queue
+        with queue.lock:
+            step = self._step(arrays, live, wanted)
+            recording = self._recording(step)
+            queue.counts.update(runs=1, runs_encoded_ahead=step in self._ahead)
+            if step not in self._ahead:
+                self._encode_ahead(step)
+            self._write(arrays)
+            commands = self._ahead[step]
+            try:
+                for it in recording.submissions:
+                    last = queue.submit(commands.pop(0), it.dispatches)
+            finally:
+                self._drop_ahead()
+            queue.latest = ticket = Run(queue, last, recording.results, dict(live))
+            self._encode_ahead(step)
+        return ticket
+
+    def time_nodes(self, inputs: Mapping[Tensor, Array], live: Counts) -> Sequence[float] | None:
+        if not self._queue.gpu.has_timestamps:
+            return None
+        arrays = {it: np.ascontiguousarray(inputs[it], it.numpy_dtype) for it in self._part.inputs}
+        seconds = [0.0] * len(self._part.nodes)
+        with self._queue.lock:
+            recording = self._recording(self._step(arrays, live, self._part.outputs))
+            self._write(arrays)
+            for it in filter(lambda it: it.dispatches, recording.submissions):
+                for origin, taken in zip(
+                    it.origins, self._queue.gpu.time(it.dispatches), strict=True
+                ):
+                    seconds[recording.nodes[origin]] += taken
+        return seconds
+
+    def _step(
+        self, arrays: Mapping[Tensor, Array], live: Counts, wanted: Collection[Tensor]
+    ) -> _Step:
+        if self._is_closed:
+            raise DeviceError("the memory of this executable has been freed")
+        for extent, capacity in self._part.capacity.items():
+            if not 0 <= live[extent] <= capacity:
+                raise InputError(f"{live[extent]} {extent} do not fit a capacity of {capacity}")
+        for tensor, array in arrays.items():
+            if array.shape != tensor.shape(live):
+                raise InputError(f"{tensor.name} must be {tensor.shape(live)}, not {array.shape}")
+        deepest = max((int(arrays[it].max(initial=0)) for it in self._positions), default=0)
+        return _Step(tuple(live.items()), 1 << deepest.bit_length(), frozenset(wanted))
+
+    def _write(self, arrays: Mapping[Tensor, Array]) -> None:
+        self._queue.fetch_latest()
+        for tensor, array in arrays.items():
+            if array.size:
+                self._queue.gpu.write(self._tensors[tensor], array)
+
+    def _encode_ahead(self, step: _Step) -> None:
+        self._drop_ahead()
+        recording, encode = self._recording(step), self._queue.gpu.encode
+        *earlier, last = (it.dispatches for it in recording.submissions)
+        self._ahead[step] = [*map(encode, earlier), encode(last, recording.copies)]
+
+    def _drop_ahead(self) -> None:
+        for commands in self._ahead.popitem()[1] if self._ahead else ():
+            commands.release()
+
+    def _record(self, step: _Step) -> _Recording:
+        part, settings, live = self._part, self._queue.settings, dict(step.live)
+        made, nodes = [], []
+        for index in _needed(part, step.wanted):
+            node = part.nodes[index]
+            sizes = workspace_sizes(workspace_parts(node, part.capacity, settings))
+            spans = zip(accumulate(sizes, initial=0), sizes, strict=False)
+            workspace = [self._workspaces[index].part(*it) for it in spans]
+            site = Site(settings, live, step.depth, self._tensors, self._shards, workspace)
+            own = launches(node, site)
+            made += own
+            nodes += [index] * len(own)
+        results = {it: self._tensors[it].part(0, it.nbytes(live)) for it in step.wanted}
+        copies = []
+        if self._readbacks:
+            copies = [(it, self._readbacks[tensor]) for tensor, it in results.items() if it.nbytes]
+            results = {it: self._readbacks[it].part(0, results[it].nbytes) for it in results}
+        return _Recording(self._queue.prepare(made, self._bind_groups), nodes, copies, results)
+
+
+def workspace_sizes(parts: Sequence[int]) -> list[int]:
+    return [round_up(it, ALIGNMENT) for it in parts]
+
+
+def _needed(part: Part, wanted: Collection[Tensor]) -> list[int]:
+    """The nodes that lead to a wanted output or write state, in order."""
+    needed, indices = set(wanted), []
+    for index, node in reversed(list(enumerate(part.nodes))):
+        writes = node.op.states and not isinstance(node.op, ops.Attention)
+        if writes or needed.intersection(node.outputs):
+            needed.update(node.op.operands(Tensor))
+            indices.append(index)
+    return indices[::-1]

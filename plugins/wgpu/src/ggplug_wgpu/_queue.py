@@ -1,0 +1,157 @@
+"""Turns launches into dispatches and submissions. It builds each pipeline and bind group once."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ggplug.backend import Ticket
+from ggplug.graph import Array, Counts, Tensor
+from ggplug_wgpu._kernels import Kernel, Launch, Signature
+from ggplug_wgpu._native import STORAGE, Dispatch, Gpu, Handle, View
+from ggplug_wgpu._settings import Adapter, Settings
+
+# No adapter asks for more at the start of a binding.
+ALIGNMENT = 256
+# Each can then have two timestamps.
+SUBMISSION_DISPATCHES = 2048
+COUNTERS = ("pipelines", "bind_groups", "submissions", "dispatches", "runs", "runs_encoded_ahead")
+
+BindGroups = dict[tuple[Handle, tuple[View, ...]], Handle]
+
+
+@dataclass(frozen=True)
+class Submission:
+    """`origins` has the index of each dispatch's launch."""
+
+    dispatches: list[Dispatch]
+    origins: list[int]
+
+
+class Queue:
+    """A GPU with its settings. Whoever uses it holds `lock`, since any thread may read a ticket."""
+
+    def __init__(self, adapter: Adapter, settings: Settings) -> None:
+        self.gpu = gpu = Gpu(adapter, settings.unified_memory)
+        self.settings = replace(
+            settings,
+            features=settings.features - gpu.lacks,
+            binding_bytes=min(settings.binding_bytes, gpu.binding_bytes) // ALIGNMENT * ALIGNMENT,
+            grid_width=min(settings.grid_width, gpu.grid_width),
+        )
+        self.lock = threading.RLock()
+        self.latest: Run | None = None
+        self.is_closed = False
+        self.counts = Counter(dict.fromkeys(COUNTERS, 0))
+        self._pipelines: dict[Kernel, tuple[Signature, Handle, Handle]] = {}
+        self._layouts: dict[tuple[tuple[int, bool], ...], Handle] = {}
+        # For unused bindings. One buffer cannot be both read-only and writable in a dispatch.
+        self._blanks = [gpu.buffer(ALIGNMENT, STORAGE) for _ in range(2)]
+
+    def fetch_latest(self) -> None:
+        """Saves the last run's results, before their buffers are written or freed."""
+        if self.latest:
+            self.latest.fetch()
+            self.latest = None
+
+    def close(self) -> None:
+        if self.is_closed:
+            return
+        self.is_closed = True
+        pipelines = (pipeline for *_, pipeline in self._pipelines.values())
+        for handle in (*pipelines, *self._layouts.values(), *(it.buffer for it in self._blanks)):
+            handle.release()
+        self.gpu.close()
+
+    def prepare(self, launches: Iterable[Launch], bind_groups: BindGroups) -> list[Submission]:
+        """At least one submission, each within the bound on its work. Adds to `bind_groups`."""
+        bound = self.settings.tuning.submission_work
+        submissions, room = [Submission([], [])], bound
+        for index, launch in enumerate(launches):
+            for dispatch, work in self._dispatches(launch, bind_groups):
+                count = len(submissions[-1].dispatches)
+                if count and (work > room or count == SUBMISSION_DISPATCHES):
+                    submissions.append(Submission([], []))
+                    room = bound
+                submissions[-1].dispatches.append(dispatch)
+                submissions[-1].origins.append(index)
+                room -= work
+        return submissions
+
+    def submit(self, commands: Handle, dispatches: Sequence[Dispatch] = ()) -> int:
+        self.counts.update(submissions=1, dispatches=len(dispatches))
+        return self.gpu.submit(commands)
+
+    def _dispatches(
+        self, launch: Launch, bind_groups: BindGroups
+    ) -> Iterator[tuple[Dispatch, int]]:
+        if not launch.groups:
+            return
+        signature, layout, pipeline = self._pipeline(launch.kernel)
+        assert signature.names.issuperset(launch.arguments), launch
+        views = {
+            number: launch.arguments.get(name) or self._blanks[signature.writable[number]]
+            for name, number in signature.bindings.items()
+        }
+        key = layout, tuple(views.values())
+        if key not in bind_groups:
+            bind_groups[key] = self.gpu.bind_group(layout, views)
+            self.counts["bind_groups"] += 1
+        each = max(launch.work // launch.groups, 1)
+        width = self.settings.grid_width
+        most = min(max(self.settings.tuning.submission_work // each, 1), width * width)
+        for first in range(0, launch.groups, most):
+            count = min(launch.groups - first, most)
+            height = -(-count // width)
+            immediates = signature.immediates(
+                {**launch.arguments, "groups": (first, first + count)}
+            )
+            grid = -(-count // height), height
+            yield Dispatch(pipeline, bind_groups[key], immediates, grid), count * each
+
+    def _pipeline(self, kernel: Kernel) -> tuple[Signature, Handle, Handle]:
+        if kernel not in self._pipelines:
+            source = kernel.source()
+            signature = Signature(source)
+            key = tuple(signature.writable.items())
+            if key not in self._layouts:
+                self._layouts[key] = self.gpu.layout(signature.writable)
+            layout = self._layouts[key]
+            pipeline = self.gpu.pipeline(source, layout, signature.immediate_bytes)
+            self._pipelines[kernel] = signature, layout, pipeline
+            self.counts["pipelines"] += 1
+        return self._pipelines[kernel]
+
+
+class Run(Ticket):
+    """Its results are fetched when they are asked for, or before the next run overwrites them."""
+
+    def __init__(self, queue: Queue, submission: int, views: Mapping[Tensor, View], live: Counts):
+        self._queue = queue
+        self._submission = submission
+        self._views = {tensor: view for tensor, view in views.items() if view.nbytes}
+        self._outputs = {
+            it: np.empty(it.shape(live), it.numpy_dtype) for it in views if it not in self._views
+        }
+        self._live = live
+        self._is_over = False
+
+    def result(self) -> Mapping[Tensor, Array]:
+        if not self._is_over:
+            with self._queue.lock:
+                self.fetch()
+                if not self._is_over and not self._queue.is_closed:
+                    self._queue.gpu.wait(self._submission)
+                    self._queue.gpu.check()
+                self._is_over = True
+        return self._outputs
+
+    def fetch(self) -> None:
+        """Waits only if there are results to lose."""
+        if self._views:
+            arrays = self._queue.gpu.read(list(self._views.values()))
+            for it, data in zip(self._views, arrays, strict=True):
+                self._outputs[it] = data.view(it.numpy_dtype).reshape(it.shape(self._live))
+            self._views, self._is_over = {}, True

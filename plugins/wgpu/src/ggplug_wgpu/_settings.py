@@ -1,0 +1,92 @@
+"""What a plugin tells the runtime about a GPU."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from ggplug.backend import InputError
+
+
+class Api(StrEnum):
+    """The interface through which wgpu reaches a GPU. No other is ever loaded."""
+
+    VULKAN = "Vulkan"
+    METAL = "Metal"
+
+
+class Feature(StrEnum):
+    """What the fast kernels use. Every op is right without any of them."""
+
+    SUBGROUPS = "subgroups"
+    F16 = "f16"
+    DOTS = "dots"
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A GPU as wgpu lists it. `driver` has the driver's version, where the API gives one."""
+
+    api: Api
+    index: int
+    name: str
+    driver: str
+    vendor_id: int
+    device_id: int
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Sizes that change speed, and no result beyond its rounding."""
+
+    matvec_threads: int = 128
+    """A multiple of 32, up to 256."""
+
+    matvec_rows: int = 4
+    """The rows that a team of 32 threads multiplies at once: 2 or 4."""
+
+    matvec_tokens: int = 8
+    """Up to this many tokens take the mat-vec, and more the GEMM."""
+
+    gemm_depth: int = 2
+    """The runs of 32 values in a tile of the 8-bit GEMM: 1 to 4."""
+
+    busy_groups: int = 512
+    """The workgroups that fill the GPU. Attention splits the context to have as many."""
+
+    submission_work: int = 2**35
+    """The multiply-adds in one submission, which must end well before a driver's watchdog bites."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to run on an adapter. Features and limits are cut down to those that it has."""
+
+    memory: int
+    """The bytes beyond which nothing is allocated."""
+
+    features: frozenset[Feature] = frozenset(Feature)
+    tuning: Tuning = Tuning()
+
+    subgroup_size: int | None = None
+    """Set where the API fixes it, so that the kernels leave out the code for other sizes."""
+
+    unified_memory: bool = False
+    """Whether the host writes weights and reads results in the buffers that the kernels use."""
+
+    binding_bytes: int = 2**30
+    """Larger tensors are sharded. Kernels count bytes in 32 bits."""
+
+    grid_width: int = 65_535
+    """Dispatches of more workgroups are folded."""
+
+    upload_bytes: int = 2**24
+    """The part of a weight that is in the host's memory at one time."""
+
+
+def parse_features(text: object) -> frozenset[Feature]:
+    """The features in a comma list, which may be `none`."""
+    names = {it.strip().lower() for it in str(text).split(",")} - {"none"}
+    if not names <= set(Feature):
+        raise InputError(
+            f"the features must be none, or a comma list of {', '.join(Feature)}, not {text!r}"
+        )
+    return frozenset(map(Feature, names))

@@ -1,0 +1,86 @@
+"""Which nodes the kernels run."""
+
+from ggplug.backend import Precision, Support
+from ggplug.graph import KVCache, Node, Op, Tensor, Weight, ops
+from ggplug_wgpu._layout import CODINGS, FIELDS, PAGE, row_bytes, row_count
+from ggplug_wgpu._settings import Settings
+from ggplug_wgpu.lowering.caches import MAX_HEAD
+from ggplug_wgpu.lowering.linear import MAX_EXPERTS, Linear, is_int8
+from ggplug_wgpu.lowering.rows import ACTIVATIONS, MAX_K
+
+PAGES = ("cache", "positions", "sequences", "page_table")
+RECENT = ("recent", "recent_table")
+SLOTS = ("state", "positions", "sequences", "slot_table")
+OPS = {
+    "add": ("x", "addend"),
+    "attention": (*PAGES, *RECENT, "q", "scale", "window", "sinks"),
+    "causal_conv": (*SLOTS, "x", "weight"),
+    "copy_pages": ("cache", "sources", "targets"),
+    "expert_glu": ("x", "gate", "up", "ids", "activation", "gate_bias", "up_bias"),
+    "expert_matmul": ("x", "weight", "ids", "bias"),
+    "gated_delta": (*SLOTS, "qkv", "alpha", "beta", "rate", "bias", "key_heads", "key_size", "eps"),
+    "gather": ("x", "rows"),
+    "glu": ("gate", "up", "activation"),
+    "hadamard": ("x", "size"),
+    "kv_write": (*PAGES, "k", "v"),
+    "log_sum_exp": ("x",),
+    "lookup": ("table", "ids"),
+    "matmul": ("x", "weight"),
+    "matmul_add": ("x", "weight", "addend"),
+    "norm_glu": ("x", "norm", "eps", "gate", "up", "activation"),
+    "norm_project": ("x", "norm", "eps", "weights", "biases"),
+    "rms_norm": ("x", "weight", "eps"),
+    "rope": ("x", "positions", "frequencies", "head_size", "interleaved", "magnitude"),
+    "rope_kv_write": (
+        *PAGES,
+        *RECENT,
+        *("q", "k", "v", "frequencies", "interleaved", "magnitude"),
+        *("q_norm", "k_norm", "eps", "key_hadamard", "value_hadamard"),
+    ),
+    "route": ("x", "k", "scales"),
+    "scale": ("x", "factor", "cap"),
+    "slice": ("x", "run", "start", "size"),
+    "top_k": ("x", "k"),
+    "weighted_sum": ("x", "shares"),
+}
+# Kernels count rows in 32 bits, and one before a shard must wrap to beyond it.
+MAX_ROWS = 2**30
+
+
+def support(node: Node, settings: Settings) -> Support:
+    op = node.op
+    if reason := _refusal(op, settings.binding_bytes):
+        return Support.no(reason)
+    rounds = isinstance(op, Linear) and any(is_int8(it, settings) for it in op.operands(Weight))
+    return Support.yes(Precision.INT8 if rounds else Precision.F32)
+
+
+def _refusal(op: Op, binding_bytes: int) -> str | None:
+    for weight in op.operands(Weight):
+        if weight.dtype not in FIELDS:
+            return f"it has no {weight.dtype.name} weights"
+        if len(weight.shape) == 3 and weight.shape[0] > MAX_EXPERTS:
+            return f"it groups at most {MAX_EXPERTS:,} experts"
+    heads = [getattr(op, name, 0) for name in ("head_size", "key_size")]
+    for cache in op.operands(KVCache):
+        for dtype in (cache.key_type, cache.value_type):
+            if dtype not in CODINGS:
+                return f"it has no {dtype.name} cache"
+        if cache.page_size != PAGE:
+            return f"its pages hold {PAGE} positions"
+        heads += [cache.key_size, cache.value_size]
+    if max(heads) > MAX_HEAD:
+        return f"its heads stop at {MAX_HEAD} values"
+    if isinstance(op, ops.TopK | ops.Route) and op.k > MAX_K:
+        return f"it ranks at most {MAX_K:,} values"
+    if (activation := getattr(op, "activation", ACTIVATIONS[0])) not in ACTIVATIONS:
+        return f"it has no {activation} activation"
+    stored = (*op.operands(Weight), *op.states)
+    if any(row_count(it) > MAX_ROWS for it in stored):
+        return f"its rows, pages and slots stop at {MAX_ROWS:,}"
+    if (
+        max([*map(row_bytes, stored), *(4 * it.width for it in op.operands(Tensor))])
+        > binding_bytes
+    ):
+        return f"a row, page or slot must fit in {binding_bytes:,} bytes"
+    return None

@@ -1,0 +1,248 @@
+// Flash attention over pages, with an online softmax.
+//
+// A workgroup of 128 threads owns up to ROWS queries of one cache head: p.tile.x tokens by p.tile.y
+// query heads. It also owns one of p.splits shares of their pages, and leaves a partial result for
+// merge.wgsl. A page passes through workgroup memory in tiles of 32 positions by 64 values, keys
+// first. For the scores, a thread has one position and every fourth query. For the sums, it has
+// four values of each tile and every eighth query.
+
+struct Params {
+    keys: vec4u,
+    values: vec4u,
+    groups: vec2u,
+    table: vec2u,
+    shard: vec2u,
+    recent_shard: vec2u,
+    tile: vec2u,
+    // The first token of this dispatch, and the one after its last.
+    tokens: vec2u,
+    heads: u32,
+    page_words: u32,
+    group_size: u32,
+    scale: f32,
+    window: u32,
+    has_recent: u32,
+    splits: u32,
+    // Each shard's splits have partial results of their own.
+    first_part: u32,
+    parts: u32,
+}
+
+@group(0) @binding(6) var<storage, read_write> q: array<f32>;
+@group(0) @binding(7) var<storage, read_write> partials: array<vec4f>;
+
+const TILE_QUADS = 16u;
+// One spare entry puts the quads of a position in different banks.
+const TILE_STRIDE = PAGE + 1u;
+const SCORE_ROWS = ROWS / TEAMS;
+const SCORE_PACKS = (SCORE_ROWS + 3u) / 4u;
+const SUM_STEP = THREADS / TILE_QUADS;
+const SUM_ROWS = ROWS / SUM_STEP;
+
+var<workgroup> queries: array<vec4f, ROWS * HEAD_TILES * TILE_QUADS>;
+var<workgroup> tile: array<vec4<Stored>, TILE_QUADS * TILE_STRIDE>;
+var<workgroup> shares: array<f32, ROWS * PAGE>;
+var<workgroup> rescales: array<f32, ROWS>;
+
+// For each of a thread's queries: the largest score, its own position's shares, and its sums.
+var<private> peaks: array<vec4f, SCORE_PACKS>;
+var<private> totals: array<vec4f, SCORE_PACKS>;
+var<private> sums: array<array<vec4f, SUM_ROWS>, HEAD_TILES>;
+
+// Adjacent tokens at consecutive positions of one sequence, which read the same pages. `first`
+// counts from the workgroup's first token.
+struct Streak {
+    first: u32,
+    count: u32,
+    position: u32,
+}
+
+// A page as a streak reads it. No token needs a position outside `low` to `high`, and those may
+// hold NaN.
+struct Visit {
+    page: u32,
+    start: u32,
+    is_recent: bool,
+    low: u32,
+    high: u32,
+}
+
+fn window_start(position: u32) -> u32 {
+    return position - min(position, p.window - 1u);
+}
+
+fn place_in_streak(streak: Streak, row: u32) -> u32 {
+    return row / p.tile.y - streak.first;
+}
+
+fn sees(streak: Streak, visit: Visit, row: u32, position: u32) -> bool {
+    let place = place_in_streak(streak, row);
+    let own = streak.position + place;
+    let in_recent = p.has_recent != 0u && own / PAGE == visit.page;
+    return place < streak.count && position <= own && position >= window_start(own)
+        && in_recent == visit.is_recent;
+}
+
+// A team brings 16 values of each position.
+fn bring_tile(visit: Visit, head: u32, index: u32, is_values: bool, is_quantized: bool) {
+    let side = side_of(is_values, visit.is_recent);
+    let slot = thread % TEAM;
+    let position = visit.page * PAGE + slot;
+    let pieces = ceil_div(side.size, 32u) * 2u;
+    let piece = index * TEAMS + thread / TEAM;
+    let start = visit.start + side.start + slot;
+    var values = mat4x4f();
+    if piece < pieces && position >= visit.low && position <= visit.high {
+        if is_quantized && !visit.is_recent {
+            values = quantized_piece(side, start, head * pieces + piece);
+        } else {
+            values = float_piece(side, start, head * pieces + piece, visit.is_recent);
+        }
+    }
+    workgroupBarrier();
+    for (var i = 0u; i < 4u; i++) {
+        tile[(thread / TEAM * 4u + i) * TILE_STRIDE + slot] = vec4<Stored>(values[i]);
+    }
+    workgroupBarrier();
+}
+
+fn score(streak: Streak, visit: Visit, head: u32) {
+    let slot = thread % TEAM;
+    let team = thread / TEAM;
+    let quads = ceil_div(p.keys.z, 4u);
+    var scores: array<vec4f, SCORE_PACKS>;
+    for (var first = 0u; first < quads; first += TILE_QUADS) {
+        bring_tile(visit, head, first / TILE_QUADS, false, QUANTIZED_KEYS);
+        for (var i = 0u; i < min(quads - first, TILE_QUADS); i++) {
+            let key = vec4f(tile[i * TILE_STRIDE + slot]);
+            for (var r = 0u; r < SCORE_ROWS; r++) {
+                scores[r / 4u][r % 4u] += dot(key, queries[(first + i) * ROWS + r * TEAMS + team]);
+            }
+        }
+    }
+    for (var pack = 0u; pack < SCORE_PACKS; pack++) {
+        let rows = (4u * pack + vec4(0u, 1u, 2u, 3u)) * TEAMS + team;
+        var seen = vec4(false);
+        for (var r = 0u; r < min(SCORE_ROWS, 4u); r++) {
+            seen[r] = sees(streak, visit, rows[r], visit.page * PAGE + slot);
+        }
+        let peak = max(peaks[pack], team_max(select(vec4(LOWEST), scores[pack], seen)));
+        let share = select(vec4f(), exp(scores[pack] - peak), seen);
+        let rescale = exp(peaks[pack] - peak);
+        peaks[pack] = peak;
+        totals[pack] = totals[pack] * rescale + share;
+        for (var r = 0u; r < min(SCORE_ROWS, 4u); r++) {
+            shares[rows[r] * PAGE + slot] = share[r];
+            if slot == 0u {
+                rescales[rows[r]] = rescale[r];
+            }
+        }
+    }
+}
+
+fn accumulate(streak: Streak, visit: Visit, head: u32) {
+    let first_row = thread / TILE_QUADS;
+    let slots = min(visit.high + 1u - visit.page * PAGE, PAGE);
+    for (var index = 0u; index < ceil_div(p.values.z, 4u * TILE_QUADS); index++) {
+        bring_tile(visit, head, index, true, QUANTIZED_VALUES);
+        var added = array<vec4f, SUM_ROWS>();
+        for (var slot = 0u; slot < select(0u, slots, first_row < p.tile.x * p.tile.y); slot++) {
+            let value = vec4f(tile[thread % TILE_QUADS * TILE_STRIDE + slot]);
+            for (var r = 0u; r < SUM_ROWS; r++) {
+                added[r] += shares[(first_row + r * SUM_STEP) * PAGE + slot] * value;
+            }
+        }
+        for (var r = 0u; r < SUM_ROWS; r++) {
+            // Another sequence's NaN must not reach this row through a share of zero.
+            let row = first_row + r * SUM_STEP;
+            if place_in_streak(streak, row) < streak.count {
+                sums[index][r] = sums[index][r] * rescales[row] + added[r];
+            }
+        }
+    }
+}
+
+// With a recent cache, the streak's own pages are visited there, after all that precede its last.
+fn attend(streak: Streak, sequence: u32, head: u32, split: u32) {
+    let last = streak.position + streak.count - 1u;
+    let first_page = window_start(streak.position) / PAGE;
+    let own_pages = p.has_recent * (last / PAGE + 1u - streak.position / PAGE);
+    let older_pages = last / PAGE + 1u - p.has_recent - first_page;
+    let visits = min(older_pages, p.table.y) + own_pages;
+    for (var i = split; i < visits; i += p.splits) {
+        let is_recent = !ALL_F16 && i >= older_pages;
+        let page = select(first_page + i, streak.position / PAGE + i - older_pages, is_recent);
+        let reader = max(streak.position, select(p.has_recent * (page + 1u) * PAGE, 0u, is_recent));
+        let start = page_start(sequence, page, is_recent);
+        if start != ELSEWHERE {
+            let visit = Visit(page, start, is_recent, window_start(reader), last);
+            score(streak, visit, head);
+            accumulate(streak, visit, head);
+        }
+    }
+}
+
+// A row's query, counted over all tokens and heads, or ELSEWHERE if the row is spare.
+fn query_of(row: u32, first_token: u32, tokens: u32, head: u32, first_member: u32) -> u32 {
+    let member = first_member + row % p.tile.y;
+    let query = ((first_token + row / p.tile.y) * p.heads + head) * p.group_size + member;
+    return select(ELSEWHERE, query, row / p.tile.y < tokens && member < p.group_size);
+}
+
+fn work(group: u32) {
+    let member_tiles = ceil_div(p.group_size, p.tile.y);
+    let split = group % p.splits;
+    let first_member = group / p.splits % member_tiles * p.tile.y;
+    let head = group / p.splits / member_tiles % p.heads;
+    let skipped = group / p.splits / member_tiles / p.heads * p.tile.x;
+    let first_token = p.tokens.x + skipped;
+    let tokens = min(p.tokens.y - first_token, p.tile.x);
+
+    let key_quads = ceil_div(p.keys.z, 4u);
+    for (var i = thread; i < ROWS * key_quads; i += THREADS) {
+        let query = query_of(i / key_quads, first_token, tokens, head, first_member);
+        let column = i % key_quads * 4u;
+        var values = vec4f();
+        for (var j = 0u; j < select(min(p.keys.z - column, 4u), 0u, query == ELSEWHERE); j++) {
+            values[j] = q[query * p.keys.z + column + j];
+        }
+        queries[i % key_quads * ROWS + i / key_quads] = p.scale * values;
+    }
+    for (var pack = 0u; pack < SCORE_PACKS; pack++) {
+        peaks[pack] = vec4(LOWEST);
+    }
+
+    for (var first = 0u; first < tokens;) {
+        let token = first_token + first;
+        var streak = Streak(first, 1u, positions[token]);
+        while first + streak.count < tokens && sequences[token + streak.count] == sequences[token]
+            && positions[token + streak.count] == streak.position + streak.count {
+            streak.count++;
+        }
+        attend(streak, sequences[token], head, split);
+        first += streak.count;
+    }
+
+    // A partial result is its sums, then the largest score and the total of the shares.
+    let quads = ceil_div(p.values.z, 4u);
+    let part = p.first_part + split;
+    for (var pack = 0u; pack < SCORE_PACKS; pack++) {
+        let total = team_sum(totals[pack]);
+        let r = thread % TEAM;
+        let row = (4u * pack + r) * TEAMS + thread / TEAM;
+        let query = query_of(row, skipped, tokens, head, first_member);
+        if r < min(SCORE_ROWS, 4u) && query != ELSEWHERE {
+            let at = (query * p.parts + part) * (quads + 1u) + quads;
+            partials[at] = vec4(peaks[pack][r], total[r], 0.0, 0.0);
+        }
+    }
+    for (var i = thread % TILE_QUADS; i < quads; i += TILE_QUADS) {
+        for (var r = 0u; r < SUM_ROWS; r++) {
+            let row = thread / TILE_QUADS + r * SUM_STEP;
+            let query = query_of(row, skipped, tokens, head, first_member);
+            if query != ELSEWHERE {
+                partials[(query * p.parts + part) * (quads + 1u) + i] = sums[i / TILE_QUADS][r];
+            }
+        }
+    }
+}

@@ -1,0 +1,57 @@
+// A thread has one channel of one token. Only a sequence's first token touches its slot: it makes
+// all the results that reach back into the slot, and then rewrites it.
+
+struct Params {
+    groups: vec2u,
+    shard: vec2u,
+    past_shard: vec2u,
+    table_rows: u32,
+    slot_size: u32,
+    tokens: u32,
+    channels: u32,
+    taps: u32,
+}
+
+@group(0) @binding(5) var<storage, read_write> x: array<f32>;
+@group(0) @binding(6) var<storage, read_write> y: array<f32>;
+@group(0) @binding(7) var<storage, read> weight: array<f32>;
+
+// Row i of the slot's rows followed by those of x from token `first`.
+fn joined(slots: Slots, first: u32, i: u32, channel: u32) -> f32 {
+    if i + 1u < p.taps {
+        return past_value(slots, i * p.channels + channel);
+    }
+    return x[(first + i + 1u - p.taps) * p.channels + channel];
+}
+
+fn convolve(slots: Slots, first: u32, i: u32, channel: u32) {
+    var sum = 0.0;
+    for (var tap = 0u; tap < p.taps; tap++) {
+        sum += weight[channel * p.taps + tap] * joined(slots, first, i + tap, channel);
+    }
+    y[(first + i) * p.channels + channel] = sum * sigmoid(sum);
+}
+
+fn work(group: u32) {
+    let token = (group * THREADS + thread) / p.channels;
+    let channel = (group * THREADS + thread) % p.channels;
+    let reach = p.taps - 1u;
+    if token >= p.tokens {
+        return;
+    }
+    if token >= reach && sequences[token - min(token, reach)] == sequences[token] {
+        convolve(Slots(), token - reach, reach, channel);
+        return;
+    }
+    let slots = slots_of(token, false);
+    if (token > 0u && sequences[max(token, 1u) - 1u] == sequences[token]) || !slots.is_served {
+        return;
+    }
+    let count = sequence_end(token, p.tokens) - token;
+    for (var i = 0u; i < min(count, reach); i++) {
+        convolve(slots, token, i, channel);
+    }
+    for (var i = 0u; i < reach; i++) {
+        state[slots.future + i * p.channels + channel] = joined(slots, token, count + i, channel);
+    }
+}

@@ -1,0 +1,27 @@
+// What every kernel starts from. A kernel's own file defines `Params` and `work(group)`.
+//
+// Workgroups are numbered along one line. A dispatch runs those from p.groups.x up to p.groups.y,
+// on a grid that is folded into rows where the line is too long for one dimension.
+
+var<immediate> p: Params;
+var<private> thread: u32;
+
+// Stands for −∞, which a compiler's fast arithmetic may assume away.
+const LOWEST = -3.0e38;
+
+fn enter(index: u32, place: vec3u, grid: vec3u) {
+    thread = index;
+    let group = p.groups.x + place.y * grid.x + place.x;
+    if group < p.groups.y {
+        work(group);
+    }
+}
+
+fn ceil_div(count: u32, size: u32) -> u32 {
+    return (count + size - 1u) / size;
+}
+
+// These order as |x| does, with NaN above all. `max` of floats would drop a NaN.
+fn magnitude_bits(x: f32) -> u32 {
+    return bitcast<u32>(x) & 0x7fffffffu;
+}

@@ -1,0 +1,36 @@
+// Writes the results of a matrix product. p.ending is numbered as Ending is in linear.py.
+
+const STORE = 0u;
+const ADD_RESIDUAL = 1u;
+// y holds the gates already, and is replaced.
+const GATE_IN_PLACE = 2u;
+// Mat-vec alone: the first two matrices are gate and up.
+const GATE_PAIRS = 3u;
+
+@group(0) @binding(3) var<storage, read_write> y: array<f32>;
+@group(0) @binding(4) var<storage, read> bias: array<f32>;
+@group(0) @binding(5) var<storage, read_write> residual: array<f32>;
+
+fn finish(at: u32, value: f32) {
+    var result = value;
+    if p.ending == ADD_RESIDUAL {
+        result += residual[at];
+    } else if p.ending == GATE_IN_PLACE {
+        result = gated(p.activation, y[at], value);
+    }
+    y[at] = result;
+}
+
+// Experts are stacked, so a row is counted from the first of them. Rows before the shard wrap.
+fn in_shard(row: u32) -> bool {
+    return row - p.shard.x < p.shard.y;
+}
+
+fn misses_shard(first_row: u32, rows: u32) -> bool {
+    return first_row + rows <= p.shard.x || first_row >= p.shard.x + p.shard.y;
+}
+
+// A row outside the shard reads one that is inside, and its result is dropped.
+fn row_start(row: u32) -> u32 {
+    return min(row - p.shard.x, p.shard.y - 1u) * p.row_vectors;
+}

@@ -1,0 +1,9 @@
+// Takes a piece of the activations as it is.
+
+fn staged(row: u32, piece: u32) -> Input {
+    return input_quad(row, piece);
+}
+
+fn rescaled(input: Input, scale: f32) -> Input {
+    return input * scale;
+}

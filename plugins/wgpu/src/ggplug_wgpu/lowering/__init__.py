@@ -1,0 +1,56 @@
+"""Turns a node into launches. They depend on a step's live counts, and hold no state."""
+
+from ggplug.graph import Counts, Node, ops
+from ggplug_wgpu._kernels import Launch
+from ggplug_wgpu._settings import Settings
+from ggplug_wgpu.lowering import caches, linear, recurrent, rows
+from ggplug_wgpu.lowering.site import Site
+
+
+def launches(node: Node, site: Site) -> list[Launch]:
+    op, ys = node.op, node.outputs
+    if isinstance(op, linear.Linear):
+        return linear.multiply(op, ys, site)
+    match op:
+        case ops.Lookup():
+            return linear.lookup(op, ys[0], site)
+        case ops.Add() | ops.Scale() | ops.Glu() | ops.Gather() | ops.Slice() | ops.WeightedSum():
+            return rows.elementwise(op, ys[0], site)
+        case ops.RmsNorm():
+            return rows.rms_norm(op, ys[0], site)
+        case ops.LogSumExp():
+            return rows.log_sum_exp(op, ys[0], site)
+        case ops.TopK() | ops.Route():
+            return rows.top_k(op, ys, site)
+        case ops.Hadamard():
+            return caches.hadamard(op, ys[0], site)
+        case ops.Rope():
+            return caches.rope(op, ys[0], site)
+        case ops.KVWrite():
+            return caches.kv_write(op, site.view(op.k), site.view(op.v), site)
+        case ops.RopeKVWrite():
+            return caches.rope_kv_write(op, ys[0], site)
+        case ops.Attention():
+            return caches.attention(op, ys[0], site)
+        case ops.CopyPages():
+            return caches.copy_pages(op, site)
+        case ops.CausalConv():
+            return recurrent.causal_conv(op, ys[0], site)
+        case ops.GatedDelta():
+            return recurrent.gated_delta(op, ys[0], site)
+    raise AssertionError(f"{op.name} is in OPS and has no lowering")
+
+
+def workspace_parts(node: Node, capacity: Counts, settings: Settings) -> list[int]:
+    """The sizes of the runs of bytes that the node's launches find in `Site.workspace`."""
+    op = node.op
+    if isinstance(op, linear.Linear):
+        return linear.workspace(op, capacity, settings)
+    match op:
+        case ops.LogSumExp() | ops.TopK() | ops.Route():
+            return rows.workspace(op, capacity)
+        case ops.RopeKVWrite():
+            return [op.k.nbytes(capacity), op.v.nbytes(capacity) if op.value_hadamard else 0]
+        case ops.Attention():
+            return [caches.partial_slots(op, capacity, settings) * caches.partial_bytes(op)]
+    return []

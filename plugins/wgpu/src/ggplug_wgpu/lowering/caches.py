@@ -1,0 +1,208 @@
+"""Attention, and the ops that prepare its heads and write its cache."""
+
+from itertools import product, zip_longest
+from typing import Any
+
+from ggplug.graph import Counts, DType, KVCache, Tensor, ops
+from ggplug_wgpu._kernels import Launch
+from ggplug_wgpu._layout import (
+    BLOCK_RUNS,
+    CODINGS,
+    PAGE,
+    RUN,
+    VECTOR_BYTES,
+    ceil_div,
+    row_bytes,
+    shard_starts,
+    side_words,
+)
+from ggplug_wgpu._native import View
+from ggplug_wgpu._settings import Feature, Settings
+from ggplug_wgpu.lowering.rows import THREADS
+from ggplug_wgpu.lowering.site import MOVE, Site
+
+HEAD_THREADS = 64
+ATTENTION_THREADS = 128
+MAX_HEAD = 512
+# The values of a head in one tile.
+TILE_VALUES = 64
+# The queries of a workgroup, and the tiles of each head that it then has room for.
+ATTENTION_SHAPES = ((8, 2), (32, 2), (16, 4), (8, 8))
+# The splits that a lone token may take to fill the GPU.
+MAX_SPLITS = 64
+# A workgroup reads about this many tiles at most. That bounds its time, and keeps it within the
+# 65,535 turns after which lavapipe silently leaves every loop.
+GROUP_TILES = 512
+
+_Paged = ops.KVWrite | ops.RopeKVWrite | ops.Attention
+
+
+def _heads(site: Site, tokens: int, **given: Any) -> Launch:
+    kernel = site.kernel("heads teams", THREADS=HEAD_THREADS, MAX_HEAD=MAX_HEAD)
+    groups = tokens * sum(given["heads"])
+    return site.launch(kernel, groups, 4 * MOVE * groups * max(given["sizes"]), **given)
+
+
+def _turning(op: ops.Rope | ops.RopeKVWrite) -> dict[str, Any]:
+    given = {"positions": op.positions, "frequencies": op.frequencies, "magnitude": op.magnitude}
+    return given | {"pairs": op.frequencies.shape[0], "interleaved": op.interleaved}
+
+
+def hadamard(op: ops.Hadamard, y: Tensor, site: Site) -> list[Launch]:
+    size = min(y.width & -y.width, 2 * HEAD_THREADS)
+    shape = {"heads": [y.width // size], "sizes": [size], "hadamards": [op.size]}
+    return [_heads(site, site.rows(y), q=op.x, new_q=y, **shape)]
+
+
+def rope(op: ops.Rope, y: Tensor, site: Site) -> list[Launch]:
+    shape = {"heads": [y.width // op.head_size], "sizes": [op.head_size]}
+    return [_heads(site, site.rows(y), q=op.x, new_q=y, **shape, **_turning(op))]
+
+
+def rope_kv_write(op: ops.RopeKVWrite, y: Tensor, site: Site) -> list[Launch]:
+    cache, (k, v) = op.cache, site.workspace
+    given = _turning(op) | {"q": op.q, "k": op.k, "new_q": y, "new_k": k}
+    given |= {"q_norm": op.q_norm, "k_norm": op.k_norm, "eps": op.eps}
+    given["has_norm"] = [bool(op.q_norm), bool(op.k_norm)]
+    given["heads"] = [y.width // cache.key_size, cache.heads, cache.heads * bool(op.value_hadamard)]
+    given["sizes"] = [cache.key_size, cache.key_size, cache.value_size]
+    given["hadamards"] = [it or 0 for it in (op.key_hadamard, op.key_hadamard, op.value_hadamard)]
+    if op.value_hadamard:
+        given |= {"v": op.v, "new_v": v}
+    else:
+        v = site.view(op.v)
+    return [_heads(site, site.rows(y), **given), *kv_write(op, k, v, site)]
+
+
+def _recent(op: _Paged) -> tuple[KVCache | None, Tensor | None]:
+    return (None, None) if isinstance(op, ops.KVWrite) else (op.recent, op.recent_table)
+
+
+def _shard_arguments(op: _Paged, site: Site) -> list[dict[str, Any]]:
+    """For each dispatch, what pages.wgsl needs: a shard of the cache, and one of the recent one."""
+    cache, (recent, recent_table) = op.cache, _recent(op)
+    key_words = side_words(cache.key_type, cache.heads, cache.key_size)
+    common = {
+        "keys": (*CODINGS[cache.key_type], cache.key_size, 0),
+        "values": (*CODINGS[cache.value_type], cache.value_size, key_words),
+        "heads": cache.heads,
+        "page_words": row_bytes(cache) // 4,
+        "positions": op.positions,
+        "sequences": op.sequences,
+        "page_table": op.page_table,
+        "recent_table": recent_table,
+        "table": (site.rows(op.page_table), op.page_table.width),
+    }
+    return [
+        common
+        | ({"cache": own.view, "shard": own.span} if own else {})
+        | ({"recent": twin.view, "recent_shard": twin.span} if twin else {})
+        for own, twin in zip_longest(site.shards[cache], site.shards[recent] if recent else ())
+    ]
+
+
+def kv_write(op: ops.KVWrite | ops.RopeKVWrite, k: View, v: View, site: Site) -> list[Launch]:
+    cache = op.cache
+    quantizes = max(cache.key_type.block_size, cache.value_type.block_size) > 1
+    kernel = site.kernel("kv_write pages", THREADS=HEAD_THREADS, QUANTIZES=quantizes)
+    runs = (cache.heads * ceil_div(size, RUN) for size in (cache.key_size, cache.value_size))
+    groups = site.rows(op.k) * sum(ceil_div(it, BLOCK_RUNS) for it in runs)
+    work = 4 * MOVE * groups * BLOCK_RUNS * RUN
+    return [site.launch(kernel, groups, work, k=k, v=v, **it) for it in _shard_arguments(op, site)]
+
+
+def copy_pages(op: ops.CopyPages, site: Site) -> list[Launch]:
+    kernel = site.kernel("copy_pages", THREADS=THREADS)
+    vectors = row_bytes(op.cache) // VECTOR_BYTES
+    groups = site.rows(op.sources) * ceil_div(vectors, THREADS)
+    given = {"sources": op.sources, "targets": op.targets, "page_vectors": vectors}
+    return [
+        site.launch(
+            kernel,
+            groups,
+            4 * MOVE * groups * THREADS,
+            source_pages=source.view,
+            source_shard=source.span,
+            target_pages=target.view,
+            target_shard=target.span,
+            **given,
+        )
+        for source, target in product(site.shards[op.cache], repeat=2)
+    ]
+
+
+def partial_bytes(op: ops.Attention) -> int:
+    """Of one token's result over one share of its pages."""
+    return op.q.width // op.cache.key_size * (ceil_div(op.cache.value_size, 4) + 1) * VECTOR_BYTES
+
+
+def partial_slots(op: ops.Attention, capacity: Counts, settings: Settings) -> int:
+    """Room for a result of each token, and for all that a lone token can have."""
+    shards = max(len(shard_starts(it, settings.binding_bytes)) for it in op.operands(KVCache))
+    pages = op.page_table.width
+    splits = max(min(pages, MAX_SPLITS), ceil_div(pages * _page_tiles(op.cache), GROUP_TILES))
+    return max(capacity[op.q.rows], shards * splits)
+
+
+def _page_tiles(cache: KVCache) -> int:
+    return ceil_div(cache.key_size, TILE_VALUES) + ceil_div(cache.value_size, TILE_VALUES)
+
+
+def attention(op: ops.Attention, y: Tensor, site: Site) -> list[Launch]:
+    cache, tokens, shards = op.cache, site.rows(y), _shard_arguments(op, site)
+    if not tokens:
+        return []
+    query_heads, sequences = op.q.width // cache.key_size, max(site.rows(op.page_table), 1)
+    group_size = query_heads // cache.heads
+
+    # Only tokens of one sequence share pages, so a batch that decodes has a token to a workgroup.
+    adjacent = ceil_div(tokens, sequences)
+    largest = max(cache.key_size, cache.value_size)
+    shapes = [it for it in ATTENTION_SHAPES if it[1] * TILE_VALUES >= largest]
+    rows, head_tiles = next((it for it in shapes if it[0] >= adjacent * group_size), None) or max(
+        shapes
+    )
+    members = min(group_size, rows)
+    together = min(rows // members, adjacent)
+    per_tile = cache.heads * ceil_div(group_size, members)
+
+    slots, reach = site.workspace[0].nbytes // partial_bytes(op), op.window or site.depth
+    pages = min(ceil_div(min(site.depth, reach + PAGE), PAGE), op.page_table.width)
+    filling = site.settings.tuning.busy_groups // (ceil_div(tokens, together) * per_tile)
+    filling = min(filling, MAX_SPLITS, ceil_div(pages, 2), slots // (tokens * len(shards)))
+    bounding = ceil_div(pages * _page_tiles(cache) * min(together, sequences), GROUP_TILES)
+    splits = max(min(max(filling, bounding), pages, slots // len(shards)), 1)
+    parts = splits * len(shards)
+    together = min(together, slots // parts)
+
+    types = (cache.key_type, cache.value_type)
+    all_f16 = types == (DType.F16, DType.F16) and not op.recent
+    kernel = site.kernel(
+        "attention read_page pages teams",
+        THREADS=ATTENTION_THREADS,
+        ROWS=rows,
+        HEAD_TILES=head_tiles,
+        QUANTIZED_KEYS=types[0].block_size > 1,
+        QUANTIZED_VALUES=types[1].block_size > 1,
+        ALL_F16=all_f16,
+        Stored="f16" if all_f16 and Feature.F16 in site.settings.features else "f32",
+    )
+    merge = site.kernel("merge", THREADS=HEAD_THREADS)
+    both = {"partials": site.workspace[0], "parts": parts}
+    given = both | {"q": op.q, "scale": op.scale, "window": min(op.window or 2**31, 2**31)}
+    given |= {"tile": (together, members), "group_size": group_size, "splits": splits}
+    given["has_recent"] = bool(op.recent)
+    merging = both | {"y": y, "query_heads": query_heads, "size": cache.value_size}
+    merging |= {"sinks": op.sinks, "has_sinks": bool(op.sinks)}
+
+    launches, batch = [], slots // parts // together * together
+    for first in range(0, tokens, batch):
+        count = min(tokens - first, batch)
+        tiles = ceil_div(count, together) * per_tile
+        work = tiles * (rows + MOVE) * pages * _page_tiles(cache) * PAGE * TILE_VALUES
+        for i, shard in enumerate(shards):
+            own = {"tokens": (first, first + count), "first_part": i * splits}
+            launches.append(site.launch(kernel, tiles * splits, work, **given, **shard, **own))
+        size = count * query_heads, MOVE * count * y.width * parts
+        launches.append(site.launch(merge, *size, first_query=first * query_heads, **merging))
+    return launches

@@ -1,0 +1,246 @@
+"""The ops that read a weight matrix. All but the lookup are products with one input."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from itertools import accumulate, zip_longest
+from typing import Any
+
+from ggplug.graph import Activation, Counts, DType, Tensor, Weight, ops
+from ggplug_wgpu._kernels import Kernel, Launch
+from ggplug_wgpu._layout import RUN, VECTOR_BYTES, ceil_div, row_bytes
+from ggplug_wgpu._native import View
+from ggplug_wgpu._settings import Feature, Settings
+from ggplug_wgpu.lowering.rows import ACTIVATIONS, THREADS
+from ggplug_wgpu.lowering.site import MOVE, Site
+
+Linear = (
+    ops.Matmul | ops.MatmulAdd | ops.NormProject | ops.NormGlu | ops.ExpertMatmul | ops.ExpertGlu
+)
+
+TEAM = 32
+TILE = 64
+GEMM_THREADS = 2 * TILE
+MATVEC_MATRICES = 3
+MATVEC_TOKENS = 4
+# By whether they are bytes: the size of a staged run, and the runs that a mat-vec stages at once.
+STAGED_BYTES = {True: 48, False: 128}
+STAGED_RUNS = {True: 256, False: 128}
+MAX_EXPERTS = 4096
+
+
+class Ending(IntEnum):
+    STORE = 0
+    ADD_RESIDUAL = 1
+    GATE_IN_PLACE = 2
+    GATE_PAIRS = 3
+
+
+@dataclass(frozen=True)
+class _Product:
+    weight: Weight
+    y: Tensor
+    bias: Weight | None = None
+    residual: Tensor | None = None
+    gate: Activation | None = None
+    """If set, the last product's y is the gate of this one."""
+
+    def ending(self) -> dict[str, Any]:
+        if self.gate:
+            return {"ending": Ending.GATE_IN_PLACE, "activation": ACTIVATIONS.index(self.gate)}
+        return {"ending": Ending.ADD_RESIDUAL, "residual": self.residual} if self.residual else {}
+
+
+def is_int8(weight: Weight, settings: Settings) -> bool:
+    """Whether its products round the activations to bytes."""
+    quantized = len(weight.shape) > 1 and weight.dtype.block_size > 1
+    return quantized and Feature.DOTS in settings.features
+
+
+def lookup(op: ops.Lookup, y: Tensor, site: Site) -> list[Launch]:
+    files, constants = _format(op.table.dtype)
+    kernel = site.kernel(f"lookup {files}", THREADS=THREADS, **constants)
+    values = site.rows(y) * y.width
+    given = {"ids": op.ids, "y": y, "tokens": site.rows(y), **_geometry(op.table)}
+    size = ceil_div(values, THREADS), MOVE * values
+    return [
+        site.launch(kernel, *size, weights=it.view, shard=it.span, **given)
+        for it in site.shards[op.table]
+    ]
+
+
+def workspace(op: Linear, capacity: Counts, settings: Settings) -> list[int]:
+    """The GEMM's staged inputs, and with experts its tiles and their order."""
+    tokens, matrices = capacity[op.x.rows], [it for it in op.operands(Weight) if len(it.shape) > 1]
+    if tokens <= settings.tuning.matvec_tokens:
+        return []
+    width = matrices[0].shape[-1]
+    runs = tokens * op.x.width // width * ceil_div(width, RUN)
+    sizes = [runs * max(STAGED_BYTES[is_int8(it, settings)] for it in matrices)]
+    if isinstance(op, ops.ExpertMatmul | ops.ExpertGlu):
+        choices = tokens * op.ids.width
+        sizes += [VECTOR_BYTES * _expert_tiles(choices, matrices[0].shape[0]), 4 * choices]
+    return sizes
+
+
+def multiply(op: Linear, ys: Sequence[Tensor], site: Site) -> list[Launch]:
+    products, tokens = _products(op, ys), site.rows(op.x)
+    width = products[0].weight.shape[-1]
+    reading: dict[str, Any] = {"x": op.x, "width": width}
+    if isinstance(op, ops.NormProject | ops.NormGlu):
+        reading |= {"norm": op.norm, "has_norm": True, "eps": op.eps}
+    ids, routing = None, {"tokens": tokens, "readers": 1, "experts": 0}
+    if isinstance(op, ops.ExpertMatmul | ops.ExpertGlu):
+        ids, experts = op.ids, products[0].weight.shape[0]
+        readers = ids.width * width // op.x.width
+        routing = {"tokens": tokens * ids.width, "readers": readers, "experts": experts}
+    if tokens > site.settings.tuning.matvec_tokens:
+        return list(_gemms(products, reading, routing, ids, site))
+    given = reading | routing | {"ids": ids}
+    return [it for stack in _stacks(products, site) for it in _matvecs(stack, given, site)]
+
+
+def _products(op: Linear, ys: Sequence[Tensor]) -> list[_Product]:
+    match op:
+        case ops.NormProject():
+            return [_Product(*it) for it in zip_longest(op.weights, ys, op.biases)]
+        case ops.NormGlu():
+            return [_Product(op.gate, ys[0]), _Product(op.up, ys[0], gate=op.activation)]
+        case ops.ExpertGlu():
+            up = _Product(op.up, ys[0], op.up_bias, gate=op.activation)
+            return [_Product(op.gate, ys[0], op.gate_bias), up]
+        case ops.ExpertMatmul():
+            return [_Product(op.weight, ys[0], op.bias)]
+        case ops.MatmulAdd(addend=Weight() as bias):
+            return [_Product(op.weight, ys[0], bias)]
+        case ops.MatmulAdd(addend=Tensor() as residual):
+            return [_Product(op.weight, ys[0], residual=residual)]
+    return [_Product(op.weight, ys[0])]
+
+
+def _format(dtype: DType) -> tuple[str, dict[str, int | str]]:
+    """The files that unpack a type, and their constants."""
+    if dtype.block_size > 1:
+        return f"formats/{dtype.name.lower()} formats/blocks", {}
+    return "formats/floats", {"BITS": 8 * dtype.block_bytes, "BRAIN": dtype is DType.BF16}
+
+
+def _geometry(weight: Weight) -> dict[str, int]:
+    return {"width": weight.shape[-1], "row_vectors": row_bytes(weight) // VECTOR_BYTES}
+
+
+def _product_kernel(files: str, weight: Weight, site: Site, **constants: int | str) -> Kernel:
+    unpacking, own = _format(weight.dtype)
+    arithmetic = "int8" if is_int8(weight, site.settings) else "float"
+    files = f"{files} input_{{0}} product_{{0}} {unpacking} results activations".format(arithmetic)
+    return site.kernel(files, **constants, **own)
+
+
+def _stacks(products: Sequence[_Product], site: Site) -> list[list[_Product]]:
+    """Siblings of one type that lie whole in one buffer go in one dispatch."""
+    stacks: list[list[_Product]] = []
+    open_stacks: dict[Any, list[_Product]] = {}
+    for product in products:
+        first, *more = site.shards[product.weight]
+        key = product if more else (product.weight.dtype, first.view.buffer)
+        if key not in open_stacks or len(open_stacks[key]) == MATVEC_MATRICES:
+            open_stacks[key] = []
+            stacks.append(open_stacks[key])
+        open_stacks[key].append(product)
+    return stacks
+
+
+def _matvecs(stack: Sequence[_Product], given: dict[str, Any], site: Site) -> Iterator[Launch]:
+    weight, tuning, tokens = stack[0].weight, site.settings.tuning, given["tokens"]
+    together = 1 if tokens == 1 or given["experts"] else MATVEC_TOKENS
+    kernel = _product_kernel(
+        "matvec inputs stage_{0} teams",
+        weight,
+        site,
+        THREADS=tuning.matvec_threads,
+        ROWS=tuning.matvec_rows,
+        TOKENS=together,
+        CHUNK=STAGED_RUNS[is_int8(weight, site.settings)] // together,
+        RAGGED=weight.dtype.block_size == 1,
+        Stored="f32",
+    )
+    rows, ending = [it.weight.shape[-2] for it in stack], stack[-1].ending()
+    tile_rows = tuning.matvec_threads // TEAM * tuning.matvec_rows
+    ends = list(accumulate(ceil_div(it, tile_rows) for it in rows))
+    if len(stack) > 1 and stack[-1].gate:
+        ends, ending["ending"] = [ceil_div(rows[0], tile_rows // 2)], Ending.GATE_PAIRS
+    given = given | ending | _geometry(weight)
+    given |= {"rows": rows, "tile_ends": ends + ends[-1:] * 2}
+    given["has_bias"] = [bool(it.bias) for it in stack]
+    for prefix, product in zip(("", "second_", "third_"), stack, strict=False):
+        given |= {f"{prefix}y": product.y, f"{prefix}bias": product.bias}
+
+    shards, starts = site.shards[weight], [0]
+    if len(stack) > 1:
+        views = [site.shards[it.weight][0].view for it in stack]
+        low, high = min(it.offset for it in views), max(it.offset + it.nbytes for it in views)
+        starts = [(it.offset - low) // VECTOR_BYTES for it in views]
+        count = max(it.weight.row_count for it in stack)
+        shards = [replace(shards[0], count=count, view=View(views[0].buffer, low, high - low))]
+    batches = ceil_div(tokens, together)
+    size = batches * ends[-1], MOVE * batches * sum(rows) * given["width"]
+    for shard in shards:
+        yield site.launch(
+            kernel, *size, weights=shard.view, shard=shard.span, starts=starts, **given
+        )
+
+
+def _expert_tiles(choices: int, experts: int) -> int:
+    """The most tiles that the choices can fall into."""
+    return min(choices, choices // TILE + experts)
+
+
+def _gemms(
+    products: Sequence[_Product],
+    reading: dict[str, Any],
+    routing: dict[str, int],
+    ids: Tensor | None,
+    site: Site,
+) -> Iterator[Launch]:
+    settings, tokens, width = site.settings, routing["tokens"], reading["width"]
+    tiling: dict[str, Any] = {"token_tiles": ceil_div(tokens, TILE)}
+    if ids:
+        experts, (_, tiles, order) = routing["experts"], site.workspace
+        tiling = {"token_tiles": _expert_tiles(tokens, experts), "tiles": tiles, "order": order}
+        kernel = site.kernel("group_experts", THREADS=THREADS, TILE=TILE, MAX_EXPERTS=MAX_EXPERTS)
+        yield site.launch(kernel, 1, tokens, ids=ids, choices=tokens, experts=experts, **tiling)
+
+    inputs, input_rows, staged = site.workspace[0], tokens // routing["readers"], None
+    for product in products:
+        weight = product.weight
+        int8, rows = is_int8(weight, settings), weight.shape[-2]
+        if staged != int8:
+            staged, files = (
+                int8,
+                "stage inputs input_{0} stage_{0} teams".format("int8" if int8 else "float"),
+            )
+            kernel = site.kernel(files, THREADS=GEMM_THREADS, RAGGED=not int8)
+            yield site.launch(
+                kernel, input_rows, MOVE * input_rows * width, inputs=inputs, **reading
+            )
+        halved = weight.dtype is DType.F16 and Feature.F16 in settings.features
+        kernel = _product_kernel(
+            "gemm",
+            weight,
+            site,
+            THREADS=GEMM_THREADS,
+            TILE=TILE,
+            DEPTH=settings.tuning.gemm_depth if int8 else 1,
+            Stored="f16" if halved else "f32",
+        )
+        groups = tiling["token_tiles"] * ceil_div(rows, TILE)
+        given = routing | tiling | product.ending() | _geometry(weight)
+        given |= {
+            "y": product.y,
+            "rows": rows,
+            "bias": product.bias,
+            "has_bias": bool(product.bias),
+        }
+        for shard in site.shards[weight]:
+            given |= {"inputs": inputs, "weights": shard.view, "shard": shard.span}
+            yield site.launch(kernel, groups, groups * TILE * TILE * width, **given)

@@ -1,0 +1,99 @@
+"""The ops that need neither a matrix nor state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ggplug.graph import Activation, Counts, Tensor, ops
+from ggplug_wgpu._kernels import Launch
+from ggplug_wgpu._layout import ceil_div
+from ggplug_wgpu.lowering.site import MOVE, Site
+
+THREADS = 256
+ACTIVATIONS = (Activation.SILU, Activation.GELU, Activation.SIGMOID, Activation.CLAMPED_SILU)
+ELEMENTWISE = (ops.Add, ops.Scale, ops.Glu, ops.Gather, ops.Slice, ops.WeightedSum)
+# The values of a row that one workgroup reduces.
+CHUNK = 2048
+# So that each round of top-k halves a row.
+MAX_K = CHUNK // 2
+
+
+def elementwise(
+    op: ops.Add | ops.Scale | ops.Glu | ops.Gather | ops.Slice | ops.WeightedSum,
+    y: Tensor,
+    site: Site,
+) -> list[Launch]:
+    rows, width = site.rows(y), y.width
+    given: dict[str, Any]
+    match op:
+        case ops.Add(x, Tensor() as other) | ops.WeightedSum(x, other):
+            given = {"other": other, "other_width": other.width}
+        case ops.Add(x, vector):
+            given = {"vector": vector}
+        case ops.Scale(x, factor, cap):
+            given = {"factor": factor, "cap": cap}
+        case ops.Glu(gate, x, kind):
+            given = {
+                "other": gate,
+                "other_width": gate.width,
+                "activation": ACTIVATIONS.index(kind),
+            }
+        case ops.Gather(x, picks):
+            given = {"picks": picks, "x_rows": max(site.rows(x), 1)}
+        case ops.Slice(x, run, start, width):
+            rows, given = rows * x.width // run, {"run": run, "start": start}
+    kernel = site.kernel("elementwise activations", THREADS=THREADS, OP=ELEMENTWISE.index(type(op)))
+    groups, work = ceil_div(rows * width, THREADS), MOVE * site.rows(y) * (x.width + y.width)
+    return [site.launch(kernel, groups, work, x=x, y=y, rows=rows, width=width, **given)]
+
+
+def rms_norm(op: ops.RmsNorm, y: Tensor, site: Site) -> list[Launch]:
+    values, (size,) = site.rows(y) * y.width, op.weight.shape
+    kernel = site.kernel("rms_norm teams", THREADS=THREADS if size > 512 else 64)
+    given = {"x": op.x, "y": y, "weight": op.weight, "size": size, "eps": op.eps}
+    return [site.launch(kernel, values // size, 2 * MOVE * values, **given)]
+
+
+def workspace(op: ops.LogSumExp | ops.TopK | ops.Route, capacity: Counts) -> list[int]:
+    """The values and the ids of each round but the last."""
+    k = 1 if isinstance(op, ops.LogSumExp) else op.k
+    kept = _round_widths(op.x.width, k)[1:]
+    return [4 * capacity[op.x.rows] * width for width in kept for _ in range(2)]
+
+
+def _round_widths(width: int, k: int) -> list[int]:
+    """The width of a row as each round of a reduction finds it."""
+    widths = [width]
+    while widths[-1] > CHUNK:
+        full, rest = divmod(widths[-1], CHUNK)
+        widths.append(full * k + min(rest, k))
+    return widths
+
+
+def log_sum_exp(op: ops.LogSumExp, y: Tensor, site: Site) -> list[Launch]:
+    kernel = site.kernel("log_sum_exp teams", THREADS=THREADS, CHUNK=CHUNK)
+    rows, stages = site.rows(y), [op.x, *site.workspace[::2], y]
+    return [
+        site.launch(
+            kernel,
+            rows * ceil_div(width, CHUNK),
+            MOVE * rows * width,
+            x=stages[i],
+            y=stages[i + 1],
+            width=width,
+        )
+        for i, width in enumerate(_round_widths(op.x.width, 1))
+    ]
+
+
+def top_k(op: ops.TopK | ops.Route, ys: Sequence[Tensor], site: Site) -> list[Launch]:
+    kernel = site.kernel("top_k", THREADS=THREADS, CHUNK=CHUNK, MAX_K=MAX_K)
+    rows, widths = site.rows(op.x), [*_round_widths(op.x.width, op.k), op.k]
+    stages, launches = [op.x, None, *site.workspace, *ys], []
+    for i, width in enumerate(widths[:-1]):
+        given: dict[str, Any] = {"width": width, "k": op.k, "kept": widths[i + 1], "has_ids": i > 0}
+        given |= zip(("x", "x_ids", "y", "y_ids"), stages[2 * i :], strict=False)
+        if isinstance(op, ops.Route) and width <= CHUNK:
+            given |= {"routes": True, "scales": op.scales, "has_scales": bool(op.scales)}
+        groups = rows * ceil_div(width, CHUNK)
+        launches.append(site.launch(kernel, groups, groups * THREADS * CHUNK, **given))
+    return launches
