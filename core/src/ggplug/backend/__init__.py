@@ -1,5 +1,6 @@
 """The plugin interface. A backend needs nothing from ggplug but this package and `ggplug.graph`."""
 
+from ggplug.backend._find import FoundDevice, find_devices
 from ggplug.backend._hooks import hookimpl
 from ggplug.backend._interface import (
     INTERFACE_VERSION,
@@ -31,6 +32,7 @@ __all__ = [
     "DeviceLost",
     "Executable",
     "Finished",
+    "FoundDevice",
     "InputError",
     "Memory",
     "OpDevice",
@@ -45,6 +47,7 @@ __all__ = [
     "Ticket",
     "Unavailable",
     "WeightSet",
+    "find_devices",
     "hookimpl",
     "host_memory",
 ]

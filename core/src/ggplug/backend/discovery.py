@@ -171,6 +171,15 @@ class Catalog:
         choices = [self._named(name.strip()) for name in names.split(",")]
         return list({choice.name: choice for choice in choices}.values())
 
+    def offered(self, names: str) -> list[Choice]:
+        """Where layers may go. `auto` keeps to one plugin, since another lists the same cards."""
+        named = self.select(names)
+        if names != "auto":
+            return named
+        return [
+            it for it in self.of_kind(DeviceKind.GPU) if it.backend is named[0].backend
+        ] or named
+
     def choice(self, name: str) -> Choice:
         """One device. The reference is there even where it is not registered."""
         reference = self.fallbacks()[-1]

@@ -38,7 +38,7 @@ class Machine:
     def __init__(self, catalog: Catalog, settings: Settings, owned: ExitStack) -> None:
         self._catalog, self._owned = catalog, owned
         self._always = catalog.candidates(settings.device)
-        self.choices = {it.name: it for it in _offered(catalog, settings)} | self._always
+        self.choices = {it.name: it for it in catalog.offered(settings.device)} | self._always
         for name in (settings.override_tensor or {}).values():
             choice = catalog.choice(name)
             self._always[choice.name] = self.choices.setdefault(choice.name, choice)
@@ -56,7 +56,7 @@ class Machine:
         return {name: self._opened[name] for name in wanted}
 
     def request(self, settings: Settings, weights: Iterable[str]) -> Request:
-        offered = _offered(self._catalog, settings)
+        offered = self._catalog.offered(settings.device)
         # As in llama.cpp, a split of only zeros is no split.
         strict = any(proportions := tuple(settings.tensor_split or ()))
         if strict:
@@ -119,15 +119,6 @@ class Machine:
         except DeviceError:  # A device with no room for the probe has none for streaming.
             return None
         return streaming.break_even(nodes, self.speeds[self.host], self.speeds[target])
-
-
-def _offered(catalog: Catalog, settings: Settings) -> list[Choice]:
-    """Where layers may go. `auto` keeps to one plugin, since another lists the same cards."""
-    named = catalog.select(settings.device)
-    if settings.device != "auto":
-        return named
-    gpus = catalog.of_kind(DeviceKind.GPU)
-    return [it for it in gpus if it.backend is named[0].backend] or named
 
 
 def _role(choice: Choice) -> tuple[bool, bool]:
