@@ -1,0 +1,114 @@
+"""What runs in an actor. Devices and all that they hand out stay here, and travel as numbers."""
+
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from ggplug.backend import Bindings, Device, DeviceError, DeviceInfo, Part, find_devices
+from ggplug.graph import Array, Counts, Node, Weight
+from ggplug_ray import _files
+
+# In a run's inputs, this stands for the next of those that come from other runs.
+FED = None
+
+
+def versions() -> str:
+    return ", ".join(f"{it} {version(it)}" for it in ("ggplug-core", "ggplug-ray"))
+
+
+class Worker:
+    """Ray calls it in order on one thread, but for `ping`. Each `open` starts a session."""
+
+    def __init__(self) -> None:
+        self._sessions: dict[int, _Session] = {}
+        self._numbers = count()
+
+    def ping(self) -> str:
+        return versions()
+
+    def survey(self, names: str, options: Mapping[str, Any]) -> list[tuple[str, DeviceInfo]]:
+        return [(it.name, it.info) for it in find_devices(names, options)]
+
+    def open(self, name: str, options: Mapping[str, Any]) -> tuple[Any, ...]:
+        (found,) = find_devices(name, options)
+        device, session = found.open(), next(self._numbers)
+        self._sessions[session] = _Session(device)
+        ops = {name: tuple(arguments) for name, arguments in device.ops.items()}
+        return session, ops, device.alignment, device.max_arena_bytes
+
+    def call(self, session: int, request: bytes) -> Any:
+        method, arguments = pickle.loads(request)
+        own = self._sessions[session]
+        return (getattr(own, method, None) or getattr(own.device, method))(*arguments)
+
+    def run(self, session: int, request: bytes, *fed: Array) -> tuple[Array | None, ...] | None:
+        """Gives None and then each output, as objects of their own that go their own ways."""
+        number, arrays, live, wanted = pickle.loads(request)
+        part, executable = self._sessions[session].held(number)
+        rest = iter(fed)
+        inputs = dict(
+            zip(part.inputs, (next(rest) if it is FED else it for it in arrays), strict=True)
+        )
+        tensors = [part.outputs[it] for it in wanted]
+        outputs = executable.run(inputs, live, tensors).result()
+        return (None, *(outputs[it] for it in tensors)) if tensors else None
+
+    def close(self, session: int) -> None:
+        self._sessions.pop(session).device.close()
+
+    def stamp(self, path: str) -> _files.Stamp | None:
+        return _files.stamp(path)
+
+    def digests(self, path: str, spans: Sequence[_files.Span]) -> list[bytes] | None:
+        return _files.digests(path, spans)
+
+    def read(self, weight: Weight, start: int, stop: int) -> Array:
+        return weight.read(start, stop)
+
+
+@dataclass
+class _Session:
+    """The device's methods whose arguments or results cannot travel as they are."""
+
+    device: Device
+    _held: dict[int, tuple[Part | None, Any]] = field(default_factory=dict)
+    _numbers: "count[int]" = field(default_factory=count)
+
+    def held(self, number: int) -> tuple[Any, Any]:
+        """An executable's part, or None, and the device's handle."""
+        if number not in self._held:
+            raise DeviceError("a handle was used after it was freed")
+        return self._held[number]
+
+    def load(self, weights: Any) -> int:
+        return self._hold(self.device.load(weights))
+
+    def allocate(self, spec: Any) -> int:
+        return self._hold(self.device.allocate(spec))
+
+    def compile(self, part: Part, numbers: Bindings) -> int:
+        caches = {state: self.held(it)[1] for state, it in numbers.caches.items()}
+        bindings = Bindings(self.held(numbers.weights)[1], caches, self.held(numbers.scratch)[1])
+        return self._hold(self.device.compile(part, bindings), part)
+
+    def free(self, number: int) -> None:
+        if number in self._held:
+            self.device.free(self._held.pop(number)[1])
+
+    def time_nodes(self, number: int, inputs: Any, live: Counts) -> Any:
+        return self.held(number)[1].time_nodes(inputs, live)
+
+    def counters(self) -> dict[str, int]:
+        return dict(self.device.counters())
+
+    def tune(self, nodes: Sequence[Node]) -> tuple[Path | None, list[str]]:
+        lines: list[str] = []
+        return self.device.tune(nodes, lines.append), lines
+
+    def _hold(self, handle: Any, part: Part | None = None) -> int:
+        self._held[number := next(self._numbers)] = part, handle
+        return number
