@@ -136,6 +136,13 @@ def test_a_repositorys_only_model_is_its_default(hub):
     assert locate_model(hf="a/one").read_text() == "model"
 
 
+def test_q8_0_is_the_second_default_and_drafts_are_not_models(hub):
+    drafts = ("mtp-m-Q4_K_M.gguf", "MTP/mtp-m-Q8_0.gguf", "eagle3-m-Q8_0.gguf")
+    models = {"m-F16.gguf": b"large", "m-MTP-Q8_0.gguf": b"model"}
+    hub.repositories["a/drafts"] = dict.fromkeys(drafts, b"draft") | models
+    assert locate_model(hf="a/drafts").read_text() == "model"
+
+
 def test_an_ambiguous_or_absent_quant_lists_the_candidates(hub):
     with pytest.raises(HubError, match="has 2 models that match IQ4_XS") as ambiguous:
         locate_model(hf="a/gguf:IQ4_XS")

@@ -11,8 +11,10 @@ from ggplug.errors import HubError
 from ggplug.formats.shards import shard_names
 
 _TIMEOUT_SECONDS = 30
-# GGUF files that lie beside models and are not models: vision projectors and importance matrices.
-_NOT_A_MODEL = re.compile(r"mmproj|(^|[/._-])imatrix\.gguf\Z", re.IGNORECASE)
+# GGUF files that lie beside models: vision projectors, importance matrices and speculative drafts.
+_NOT_A_MODEL = re.compile(
+    r"mmproj|(^|[/._-])imatrix\.gguf\Z|(^|/)(mtp|dflash|dspark|eagle3)-[^/]*\Z", re.IGNORECASE
+)
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 

@@ -108,8 +108,8 @@ def _recorded_model(record: Path) -> Path | None:
 def _fetch_model(repository: hub.Repository, quant: str, entry: Path, progress: bool) -> Path:
     models = hub.gguf_models(repository)
     matches = hub.gguf_models(repository, quant or DEFAULT_QUANT)
-    if not quant and len(models) == 1:
-        matches = models
+    if not (quant or matches):
+        matches = models if len(models) == 1 else hub.gguf_models(repository, DEFAULT_TYPE)
     if len(matches) == 1:
         shards = shard_names(matches[0])
         paths = [hub.download(repository, shard, progress=progress) for shard in shards]
@@ -124,8 +124,9 @@ def _fetch_model(repository: hub.Repository, quant: str, entry: Path, progress: 
             folder = _fetch_safetensors(repository, progress)
             convert(folder, converted, type_name, name=repository.name, progress=progress)
         return converted
+    wanted = quant or f"{DEFAULT_QUANT} or {DEFAULT_TYPE}"
     raise HubError(
-        f"{repository.name} has {len(matches) or 'no'} models that match {quant or DEFAULT_QUANT}; "
+        f"{repository.name} has {len(matches) or 'no'} models that match {wanted}; "
         "after the colon, give the type or the whole name of one of these:"
         + "".join(f"\n  {model}" for model in matches or models)
     )
