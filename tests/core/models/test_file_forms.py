@@ -11,15 +11,17 @@ from ggplug.formats.metadata import Metadata
 from ggplug.graph import DType
 from ggplug.models import CacheSettings, build_step, open_checkpoint
 from ggplug.tools.synth import TINY_SHAPES, synth
+from support.llama_logits import IDS as TEXT_IDS
+from support.llama_logits import VOCABULARY, llama_logits
 from support.tiny_model import rewrite
 
 IDS = list(range(3, 50))
 QKV = ("attn_q", "attn_k", "attn_v")
 
 
-def logits(path):
+def logits(path, ids=IDS):
     with ggplug.load(path, device="reference", cache_type_k="f32", cache_type_v="f32") as model:
-        return model.logits(IDS)
+        return model.logits(ids)
 
 
 @pytest.fixture
@@ -68,6 +70,19 @@ def test_phi3_may_have_its_attention_matrices_apart(tiny):
     parts = np.split(read_gguf(path).weights["blk.0.attn_qkv.weight"].floats(), [256, 384])
     apart = {f"blk.0.{name}.weight": it for name, it in zip(QKV, parts, strict=True)}
     assert_same(path, tensors=apart | {"blk.0.attn_qkv.weight": None})
+
+
+def test_mixtral_is_a_llama_with_experts(tiny):
+    path, rng = tiny("llama", context=512), np.random.default_rng(0)
+    tensors = {f"blk.{i}.ffn_gate_inp.weight": rng.normal(0, 0.2, (4, 64)) for i in range(2)}
+    for name, weight in read_gguf(path).weights.items():
+        if name.endswith(("ffn_gate.weight", "ffn_up.weight", "ffn_down.weight")):
+            stack = rng.normal(0, 0.2, (4, *weight.shape))
+            tensors |= {name: None, name.replace(".weight", "_exps.weight"): stack}
+    rewrite(
+        path, path, VOCABULARY | {"llama.expert_count": 4, "llama.expert_used_count": 2}, tensors
+    )
+    np.testing.assert_allclose(logits(path, TEXT_IDS), llama_logits(path), atol=1e-3)
 
 
 def test_layers_for_multi_token_prediction_are_not_run(tiny):

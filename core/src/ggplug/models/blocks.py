@@ -81,12 +81,13 @@ def experts(
     activation: Activation = Activation.SILU,
     *,
     scores: Tensor | None = None,
+    size: int = 0,
 ) -> Tensor:
     """The weighted sum of each token's best experts, by `scores` or else by a router on x."""
     g, count, used = layer.g, layer.size("expert_count"), layer.size("expert_used_count")
     if used > count:
         raise ModelError(f"a token cannot use {used} of {count} experts")
-    size = layer.size("expert_feed_forward_length", 0, least=0)
+    size = size or layer.size("expert_feed_forward_length", 0, least=0)
     size = size or layer.size("feed_forward_length") // used
 
     if scores is None:

@@ -1,7 +1,10 @@
-"""Llama and Mistral: pre-norm blocks of grouped-query attention with RoPE, then SwiGLU."""
+"""Llama and Mistral: pre-norm blocks of grouped-query attention with RoPE, then SwiGLU.
 
-from ggplug.graph import Tensor
-from ggplug.models.blocks import attention, embed, glu, unembed
+Mixtral has experts in its place.
+"""
+
+from ggplug.graph import Tensor, ops
+from ggplug.models.blocks import attention, embed, experts, glu, unembed
 from ggplug.models.checkpoint import Checkpoint
 from ggplug.models.layer import layers
 from ggplug.models.rope import rotary
@@ -16,5 +19,9 @@ def llama(model: Checkpoint, g: Step) -> Tensor:
     for layer in layers(model, g):
         x, heads = layer.wanted(x, attention(layer, x, rope, window))
         x = layer.add_projection(x, heads, "attn_output")
-        x = layer.add_projection(x, glu(layer, x), "ffn_down")
+        if layer.has("ffn_gate_inp"):
+            size = layer.size("feed_forward_length")
+            x = g(ops.Add(x, experts(layer, layer.norm(x, "ffn_norm"), size=size)))
+        else:
+            x = layer.add_projection(x, glu(layer, x), "ffn_down")
     return unembed(model, g, x)
