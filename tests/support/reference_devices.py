@@ -28,6 +28,7 @@ class ArenaDevice(ReferenceDevice):
         alignment=64,
         max_arena_bytes=None,
         memory_limit=None,
+        weight_types=ReferenceDevice.weight_types,
     ):
         """`without` names ops, or arguments as `op.argument`, that the device does not know."""
         super().__init__(memory_limit)
@@ -41,6 +42,7 @@ class ArenaDevice(ReferenceDevice):
         self.workspace = workspace
         self.alignment = alignment
         self.max_arena_bytes = max_arena_bytes
+        self.weight_types = weight_types
         self.runs = []
         self._refuses = refuses
 

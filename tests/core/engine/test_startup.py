@@ -6,40 +6,26 @@ import psutil
 import pytest
 
 import ggplug
-from ggplug.backend import Backend, DeviceInfo, DeviceKind, Memory, host_memory
+from ggplug.backend import DeviceInfo, DeviceKind, Memory, host_memory
 from ggplug.backend.discovery import Catalog, Plugin
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.gguf_writer import PendingWeight, write_gguf
 from ggplug.graph import DType
-from support.reference_devices import ArenaDevice
+from support.capped_backends import Capped
 from support.tiny_model import tiny_metadata, tiny_tensors, write_tiny_model
 
 PAGE_BYTES = 2 * 32 * 2 * 32 * 2  # layers × positions × heads × (key + value) × f16
 
 
-class Capped(Backend):
-    name = "capped"
-    interface_versions = (1,)
-
-    def __init__(self, free, **traits):
-        self.free, self.device = free, ArenaDevice(memory_limit=free, **traits)
-
-    def devices(self, options):
-        return [DeviceInfo("a small card", DeviceKind.GPU, Memory(self.free, self.free))]
-
-    def open(self, index, options):
-        return self.device
-
-
 def start(path, free, context=None, **traits):
-    catalog = Catalog([Plugin("capped", "", Capped(free, **traits))], {})
+    catalog = Catalog([Plugin("card", "", Capped(free, **traits))], {})
     return start_runner(read_gguf(path), Settings(context=context, micro_batch=16), catalog)
 
 
 def needed(path, context):
     with start(path, 2**30, context) as runner:
-        return runner.devices["capped:0"].allocated()
+        return runner.devices["card:0"].allocated()
 
 
 @pytest.mark.parametrize("context", [32, 96, 224, 256])
@@ -74,7 +60,7 @@ def test_weights_that_do_not_fit_are_reported(tiny_model):
 
 def test_a_fallback_is_reported_and_changes_no_logits(tiny_model, caplog):
     with start(tiny_model, 2**30, without=["glu"]) as runner:
-        assert list(runner.devices) == ["capped:0", "reference"]
+        assert list(runner.devices) == ["card:0", "reference"]
         logits = runner.advance({runner.start(range(9)): 9}, [runner.step.logits])
     assert "no glu op" in caplog.text
     with ggplug.load(tiny_model, device="reference") as model:
@@ -126,13 +112,13 @@ def test_devices_in_host_memory_share_one_budget(tiny_model, monkeypatch):
         backend = Capped(2**30, without=["matmul"])
         backend.devices = lambda options: [DeviceInfo("in RAM", DeviceKind.GPU, memory)]
         monkeypatch.setattr("ggplug.backend._reference.host_memory", lambda: memory)
-        catalog = Catalog([Plugin("capped", "", backend)], {})
+        catalog = Catalog([Plugin("card", "", backend)], {})
         return start_runner(read_gguf(tiny_model), Settings(context=context), catalog)
 
     with start_in(2**30, 64) as runner:
         together = sum(device.allocated() for device in runner.devices.values())
     start_in(together, 64).close()
-    with pytest.raises(ggplug.OutOfMemory, match=r"(?s)on capped:0 and reference.*no matmul op"):
+    with pytest.raises(ggplug.OutOfMemory, match=r"(?s)on card:0 and reference.*no matmul op"):
         start_in(together - 1, 64)
 
 

@@ -2,8 +2,9 @@ import pytest
 
 from ggplug import DeviceError
 from ggplug.graph import Builder, DType, Extent, ops
-from ggplug.scheduler import make_plan
+from ggplug.scheduler import Wishes, make_plan
 from ggplug.scheduler.place import Placed, place
+from ggplug.scheduler.plan import crossings
 from ggplug.scheduler.split import split
 from support.operands import ADDRESSES, CACHE, floats, weight
 from support.reference_devices import FUSED, ArenaDevice
@@ -108,6 +109,18 @@ def test_the_notice_blames_the_pieces_and_not_a_missing_fusion():
     assert notice(feed_forward(), a=a, b=ArenaDevice(fused=FUSED)) == [
         "1 × norm_project on b: it has no rms_norm op, it has no F32 weights"
     ]
+
+
+def test_light_nodes_follow_a_refused_one_where_less_data_crosses():
+    g = Builder()
+    narrow = g(ops.Matmul(X, weight(16, 16)))
+    wide = g(ops.Matmul(narrow, weight(4096, 16, name="refused")))
+    graph = g.finish(g(ops.Matmul(g(ops.LogSumExp(g(ops.Glu(wide, wide)))), weight(16, 1))))
+    devices = {"a": ArenaDevice(refuses=lambda node: "refused" in str(node)), "b": ArenaDevice()}
+    plan = make_plan(graph, devices, dict.fromkeys(Extent, 2), Wishes(("a",)))
+    assert "".join(it.device for it in plan.placed) == "abbba"
+    assert [tensor.width for it in crossings(plan.stages) for tensor in it.tensors] == [16, 1]
+    assert "1 × glu on b: less data crosses that way" in plan.fallbacks()
 
 
 def test_split_passes_on_just_what_is_needed_later():

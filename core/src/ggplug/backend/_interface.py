@@ -1,7 +1,7 @@
 """What a plugin implements.
 
 Core calls a device from one thread at a time, though not always the same one. `Ticket.result` is
-the exception: a device that was given a `Pending` may call it from a thread of its own.
+the exception: any thread may call it, even while the device is inside another call.
 """
 
 from abc import ABC, abstractmethod

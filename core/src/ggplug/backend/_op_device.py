@@ -1,9 +1,10 @@
 """A device made of one method per op, so that a first backend fits on a page."""
 
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
+from time import perf_counter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,7 +19,7 @@ from ggplug.backend._interface import (
     Ticket,
 )
 from ggplug.backend._memory import host_memory
-from ggplug.backend._work import Bindings, Part, Scratch, WeightSet
+from ggplug.backend._work import Bindings, Part, Scratch, Slot, WeightSet
 from ggplug.errors import OutOfMemory
 from ggplug.graph import (
     Array,
@@ -150,21 +151,40 @@ class _Interpreter(Executable):
     def run(
         self, inputs: Mapping[Tensor, Array | Pending], live: Counts, wanted: Collection[Tensor]
     ) -> Ticket:
-        device, part = self.device, self.part
-        # Keyed by slot, so that a result is dropped when the plan reuses its place.
-        values = {part.slots[it]: device.upload(np.array(inputs[it])) for it in part.inputs}
+        values = self._uploaded(inputs)
+        for node in self.part.nodes:
+            self._apply(node, values)
+        arrays = {it: self.device.download(values[self.part.slots[it]]) for it in wanted}
+        return Finished({it: np.array(array, it.numpy_dtype) for it, array in arrays.items()})
+
+    def time_nodes(self, inputs: Mapping[Tensor, Array], live: Counts) -> Sequence[float]:
+        values, seconds = self._uploaded(inputs), []
+        for node in self.part.nodes:
+            start = perf_counter()
+            self._apply(node, values)
+            # A library may work lazily, and a download is the one way to wait for it.
+            for tensor in node.outputs:
+                self.device.download(values[self.part.slots[tensor]])
+            seconds.append(perf_counter() - start)
+        return seconds
+
+    def _uploaded(self, inputs: Mapping[Tensor, Array | Pending]) -> dict[Slot, Any]:
+        """Keyed by slot, so that a result is dropped when the plan reuses its place."""
+        part = self.part
+        return {part.slots[it]: self.device.upload(np.array(inputs[it])) for it in part.inputs}
+
+    def _apply(self, node: Node, values: dict[Slot, Any]) -> None:
+        slots = self.part.slots
 
         def value(operand: Operand) -> Any:
             if isinstance(operand, Tensor):
-                return values[part.slots[operand]]
+                return values[slots[operand]]
             if isinstance(operand, Weight):
                 return self.bindings.weights.value[operand]
             return self.bindings.caches[operand].value
 
         # NaN travels on to the logits, where the engine reports it.
         with np.errstate(all="ignore"):
-            for node in part.nodes:
-                result = getattr(device, OP_PREFIX + node.op.name)(**node.op.arguments(value))
-                results = result if isinstance(result, tuple) else (result,) * len(node.outputs)
-                values.update(zip((part.slots[it] for it in node.outputs), results, strict=True))
-        return Finished({it: np.array(device.download(value(it)), it.numpy_dtype) for it in wanted})
+            result = getattr(self.device, OP_PREFIX + node.op.name)(**node.op.arguments(value))
+        results = result if isinstance(result, tuple) else (result,) * len(node.outputs)
+        values.update(zip((slots[it] for it in node.outputs), results, strict=True))

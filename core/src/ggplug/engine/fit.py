@@ -68,6 +68,12 @@ def fit(model: Checkpoint, settings: Settings, machine: Machine) -> Fit:
     raise error
 
 
+def step_graph(model: Checkpoint, settings: Settings, context: int) -> StepGraph:
+    types = DType.parse(settings.cache_type_k), DType.parse(settings.cache_type_v)
+    tokens = min(settings.micro_batch, context)
+    return build_step(model, CacheSettings(pages_for(context), *types, settings.sequences, tokens))
+
+
 def _search(model: Checkpoint, settings: Settings, machine: Machine) -> Fit:
     """The best that fits, or else the smallest."""
     best = _search_as_given(model, settings, machine)
@@ -106,11 +112,10 @@ def _attempt(
     adapt: bool,
 ) -> Fit:
     """The fastest layout that fits at one context. `like` fixes what spills, and the devices."""
-    types = DType.parse(settings.cache_type_k), DType.parse(settings.cache_type_v)
     tokens = min(settings.micro_batch, context)
     rows = min(tokens, MAX_OUTPUT_ROWS)
     limits = {Extent.TOKENS: tokens, Extent.OUTPUTS: rows, Extent.SEQUENCES: rows}
-    step = build_step(model, CacheSettings(pages_for(context), *types, settings.sequences, tokens))
+    step = step_graph(model, settings, context)
 
     weights = step.graph.operands(Weight) if settings.override_tensor else ()
     request = machine.request(settings, (it.name for it in weights))

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import cycle
+from itertools import count, cycle
 from time import perf_counter
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -32,6 +32,8 @@ class Compiled:
 class Observation:
     """One stage of one step, from the moment when its inputs were there until its outputs were."""
 
+    step: int
+    stage: int
     compiled: Compiled
     inputs: Mapping[Tensor, Array]
     live: Counts
@@ -39,10 +41,18 @@ class Observation:
     end: float
 
 
+class _Call(NamedTuple):
+    step: int
+    inputs: Mapping[Tensor, Array]
+    live: Counts
+    wanted: Collection[Tensor]
+
+
 @dataclass(frozen=True, eq=False)
 class _Link:
     """A stage in a route. A streamed one has a `buffer`, and is compiled anew for each run."""
 
+    index: int
     stage: Stage
     variants: Sequence[Compiled]
     states: Sequence[str]
@@ -60,7 +70,7 @@ class Program:
         self.plan = plan
         self.observer: Callable[[Observation], None] | None = None
         self._devices = devices
-        self._dispatcher = Dispatcher()
+        self._dispatcher, self._steps = Dispatcher(), count()
         with ExitStack() as self._handles:
             own = partial(self._own, self._handles)
             self._bindings = {
@@ -87,9 +97,10 @@ class Program:
         live = self._live_counts(inputs)
         wanted = tuple(self.plan.graph.outputs if wanted is None else wanted)
         if len(self._usual) == 1 and not self._streaming:
-            return self._start(self._usual[0], inputs, live, wanted, {}, None)
+            return self._start(self._usual[0], _Call(next(self._steps), inputs, live, wanted), {})
 
         inputs = {it: inputs[it].copy() for it in self.plan.graph.inputs}
+        call = _Call(next(self._steps), inputs, live, wanted)
         is_long = self.plan.stream_from and live[Extent.TOKENS] >= self.plan.stream_from
         makers: dict[Tensor, Job] = {}
         loads, runs = [], []
@@ -97,7 +108,7 @@ class Program:
             device, part = link.stage.device, link.stage.parts[0]
             sources = {it: makers[it] for it in part.inputs if it in makers}
             load = link.buffer and Job(device, partial(self._stream, link), (), [link.buffer])
-            work = partial(self._start, link, inputs, live, wanted, sources, load)
+            work = partial(self._start, link, call, sources, load)
             resources = [link.buffer or link, *link.states]
             runs.append(Job(device, work, list(sources.values()), resources))
             loads.append(load)
@@ -128,7 +139,7 @@ class Program:
         read = {it for stage in stages for it in stage.parts[0].inputs}
         buffers = cycle([self._handles.enter_context(ExitStack()) for _ in range(STREAM_BUFFERS)])
         route = []
-        for stage in stages:
+        for index, stage in enumerate(stages):
             name, part = stage.device, stage.parts[0]
             parts = () if stage.streamed else stage.parts
             variants = [
@@ -136,7 +147,8 @@ class Program:
             ]
             states = [it.name for it in Graph(part.nodes, ()).states]
             buffer = next(buffers) if stage.streamed else None
-            route.append(_Link(stage, variants, states, read.intersection(part.outputs), buffer))
+            passed_on = read.intersection(part.outputs)
+            route.append(_Link(index, stage, variants, states, passed_on, buffer))
         return route
 
     def _stream(self, link: _Link) -> Compiled:
@@ -152,14 +164,9 @@ class Program:
         return replace(compiled, loading=(start, perf_counter()))
 
     def _start(
-        self,
-        link: _Link,
-        inputs: Mapping[Tensor, Array],
-        live: Counts,
-        wanted: Collection[Tensor],
-        sources: Mapping[Tensor, Job],
-        load: Job | None,
+        self, link: _Link, call: _Call, sources: Mapping[Tensor, Job], load: Job | None = None
     ) -> Ticket:
+        step, inputs, live, wanted = call
         variants: Sequence[Compiled] = [load.result()] if load else link.variants
         compiled = next(it for it in variants if _holds(it.part.capacity, live))
         part, executable = compiled.part, compiled.executable
@@ -173,7 +180,7 @@ class Program:
             arrays = {tensor: np.asarray(it) for tensor, it in values.items()}
             start = perf_counter()
             (ticket := executable.run(values, live, outputs)).result()
-            observer(Observation(compiled, arrays, live, start, perf_counter()))
+            observer(Observation(step, link.index, compiled, arrays, live, start, perf_counter()))
         else:
             ticket = executable.run(values, live, outputs)
         if link.buffer:
@@ -215,5 +222,6 @@ class _Step(Ticket):
     def result(self) -> Mapping[Tensor, Array]:
         self.dispatcher.wait(self.runs)
         # Every ticket is awaited, since a stage that only writes a cache can fail too.
-        results = {key: it for job in self.runs for key, it in job.result().result().items()}
-        return {tensor: results[tensor] for tensor in self.wanted}
+        results = [job.result().result() for job in self.runs]
+        # Only what is wanted is read, so a device may leave the rest where it was made.
+        return {key: own[key] for own in results for key in own if key in self.wanted}

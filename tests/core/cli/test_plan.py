@@ -1,0 +1,93 @@
+import json
+import re
+
+import pytest
+
+from ggplug.tools.synth import TINY_SHAPES, synth
+
+SPLIT = ("-dev", "reference", "-ngl", 2)
+
+
+def test_the_plan_gives_each_devices_share_and_each_crossing(cli, tiny_model, monkeypatch):
+    monkeypatch.setattr("ggplug.graph.Weight.read", None)
+    plan = json.loads(cli.ok("plan", "-m", tiny_model, *SPLIT, "-c", 64, "--json"))
+    held = {it["name"]: (it["embedding"], it["layers"], it["output"]) for it in plan["devices"]}
+    assert held == {"cpu": (True, [0], False), "reference": (False, [1], True)}
+    for it in plan["devices"]:
+        assert it["state_bytes"] >= 64 * 2 * 32 * 2  # The CPU pads a head to its vectors.
+        assert it["total_bytes"] == it["weight_bytes"] + it["state_bytes"] + it["scratch_bytes"]
+    (crossing,) = plan["crossings"]
+    assert [crossing[it] for it in ("from", "to", "layer")] == ["cpu", "reference", 1]
+    assert crossing["bytes_per_token"] == 64 * 4
+    assert {"device": "cpu", "op": "norm_glu", "count": 1} in plan["fusions"]
+    assert (plan["version"], plan["fallbacks"], plan["streaming"]) == (1, [], None)
+
+
+def test_the_plan_reads_at_a_glance(cli, tiny_model):
+    out = cli.ok("plan", "-m", tiny_model, *SPLIT, "--stream-from", 8)
+    assert re.search(r"^cpu +embedding, layer 0 +[\d.]+ KiB", out, re.M)
+    assert re.search(r"^crossings +1 × cpu -> reference, 256 B a token, at layer 1$", out, re.M)
+    assert re.search(r"^streaming +a step of 8 tokens or more sends .* to reference$", out, re.M)
+    assert max(map(len, out.splitlines())) <= 100
+
+
+def test_a_fallback_has_its_reason(cli, tiny_model, monkeypatch):
+    monkeypatch.delattr("ggplug.backend._reference.ReferenceDevice.op_top_k")
+    out = cli.ok("plan", "-m", tiny_model, "-dev", "reference")
+    assert "1 × top_k on cpu, not reference: it has no top_k op" in out
+
+
+def test_the_cache_shows_its_padding_and_its_recent_pages(cli, tiny_model):
+    def cache(dtype):
+        flags = ("-dev", "cpu", "-ctk", dtype, "-ctv", dtype, "-np", 1, "-ub", 32, "--json")
+        plan = json.loads(cli.ok("plan", "-m", tiny_model, *flags))
+        it = plan["cache"]
+        assert plan["devices"][0]["state_bytes"] == 256 * it["bytes_per_token"] + it["recent_bytes"]
+        return it["bytes_per_token"] - it["padding_bytes_per_token"], it
+
+    values = 2 * 2 * 32  # layers × heads × (key + value)
+    stored, plain = cache("f16")
+    assert (stored, plain["recent_bytes"]) == (2 * values, 0)
+    stored, coarse = cache("q4_k")
+    assert stored == values * 144 // 256
+    assert coarse["padding_bytes_per_token"] > 0
+    assert coarse["recent_bytes"] == 3 * 32 * plain["bytes_per_token"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "experts"),
+    [
+        ("--cpu-moe", [0, 1]),
+        ("--n-cpu-moe 1", [0]),
+        (r"-ot blk\.1\..*_exps=CPU -ot never{1,2}=cpu,nor=cpu", [1]),
+    ],
+)
+def test_llama_cpps_flags_move_experts(cli, tmp_path, flags, experts):
+    synth(TINY_SHAPES["qwen3moe"], path := tmp_path / "mixture.gguf", "Q8_0")
+    plan = json.loads(cli.ok("plan", "-m", path, "-dev", "reference", "--json", *flags.split()))
+    cpu = next(it for it in plan["devices"] if it["name"] == "cpu")
+    assert (cpu["layers"], cpu["experts"]) == ([], experts)
+
+
+def test_two_cpu_devices_give_the_text_of_one(cli, tiny_model):
+    run = ("run", "-m", tiny_model, "-p", "Hello there", "-n", 8, "--temp", 0, "-ub", 4)
+    done = cli(*run, "--cpu-devices", 2, "-dev", "cpu:0,cpu:1", "-ts", "1,2")
+    assert "cpu:1" in done.err
+    assert done.out == cli.ok(*run, "-dev", "cpu", "-ngl", 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-ngl some", "invalid layer_count value"),
+        ("-ts 1,x", "invalid proportions value"),
+        ("-ts 1,1", "2 proportions"),
+        ("-ot exps", "PATTERN=DEVICE"),
+        ("-ot exps=npu", "no installed plugin"),
+        ("-ot (=cpu", "not valid"),
+        ("-np 0", "sequences"),
+        (f"-c {2**30} -ctk f32", "it would fit with -c 256"),
+    ],
+)
+def test_plan_names_a_mistake(cli, tiny_model, flags, message):
+    assert message in cli.fails("plan", "-m", tiny_model, "-dev", "cpu", *flags.split())
