@@ -31,7 +31,8 @@ def test_bench_sweeps_comma_lists(cli, bench):
     assert (rows[2]["device_gb_s"], rows[2]["kv_bytes"]) == (2, 32 * 256)
 
 
-def test_bench_sweeps_a_plugins_option(cli, tiny_model):
+def test_bench_sweeps_a_plugins_option(cli, tiny_model, monkeypatch):
+    monkeypatch.setattr("ggplug_cpu._device.SWEEP_BYTES", 2**20)
     out = cli.ok("bench", "-m", tiny_model, "-t", "1,2", "-p", 0, "-n", 2, "-np", 3, "-o", "csv")
     rows = list(csv.DictReader(out.splitlines()))
     assert [(row["threads"], row["test"]) for row in rows] == [("1", "tg2 x3"), ("2", "tg2 x3")]
@@ -41,8 +42,46 @@ def test_bench_sweeps_a_plugins_option(cli, tiny_model):
 def test_bench_gives_a_markdown_table(cli, bench, tiny_model, tmp_path):
     odd = shutil.copy(tiny_model, tmp_path / "a|b,c.gguf")
     lines = cli.ok(*bench, "-m", odd, "-p", 4, "-n", 2).splitlines()
-    assert [len(re.findall(r"(?<!\\)\|", line)) for line in lines] == [9] * 6
+    assert [len(re.findall(r"(?<!\\)\|", line)) for line in lines] == [10] * 6
     assert re.search(r"a\\\|b,c.gguf .* tg2 .* ± .* ms .* MB .* of 2.0 \(\d+%\)", lines[-1])
+
+
+SWITCHED = """
+from ggplug.backend import Option, hookimpl
+from ggplug.backend._reference import ReferenceBackend
+
+class Switched(ReferenceBackend):
+    name = "switched"
+    options = (Option("replay", ("--replay",), bool, "replays steps"),)
+
+    def open(self, index, options):
+        device = super().open(index, options)
+        device.counters = lambda: {"replays": 7} if options["replay"] else {}
+        return device
+
+ggplug_backend = hookimpl(lambda: Switched())
+"""
+
+
+def test_bench_sweeps_a_switch_and_shows_the_devices_counters(cli, bench, install):
+    install("ggplug", "switched", SWITCHED)
+    command = (*bench, "-p", 0, "-n", 2)
+    command = [it if it != "reference" else "switched" for it in command]
+    rows = list(csv.DictReader(cli.ok(*command, "--replay", "0,1", "-o", "csv").splitlines()))
+    assert [(it["replay"], it["switched replays"]) for it in rows] == [("False", ""), ("True", "7")]
+    assert all(0 < float(it["token_ms_p50"]) <= float(it["token_ms_max"]) for it in rows)
+    head, _, on, off = cli.ok(*command, "--replay", "--no-replay").splitlines()
+    assert head.endswith("| switched replays |")
+    assert re.search(r"True .*\| 7 +\|$", on)
+    assert re.search(r"False .*\| +\|$", off)
+
+
+def test_bench_sweeps_the_placement(cli, bench):
+    rows = json.loads(cli.ok(*bench, "-p", 0, "-n", 2, "-ngl", "2,all", "-o", "json"))
+    assert [(it["n_gpu_layers"], it["devices"], it["device_gb_s"]) for it in rows] == [
+        (2, "reference/cpu", None),
+        ("all", "reference", 2),
+    ]
 
 
 def test_a_sweep_that_fails_keeps_its_rows(cli, bench):

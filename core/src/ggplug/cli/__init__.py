@@ -27,6 +27,8 @@ BUILT_IN = (
     "bench",
     "perplexity",
     "plan",
+    "profile",
+    "tune",
     "new-backend",
 )
 COMMAND_GROUP = "ggplug.commands"

@@ -13,39 +13,66 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+from ggplug.backend.discovery import Catalog
 from ggplug.cli import options
 from ggplug.cli.terminal import aligned, note
 from ggplug.engine.checks import require_integer
+from ggplug.engine.settings import Settings
 from ggplug.errors import InputError
-from ggplug.graph import KVCache
+from ggplug.formats.gguf_reader import GgufFile
+from ggplug.graph import ops
+from ggplug.models import StepGraph
 from ggplug.tools import bench
 
+PROMPT, GENERATED = 512, 128
 Row = dict[str, Any]
+_SETTINGS = (
+    *("n_ctx", "n_ubatch", "type_k", "type_v"),
+    *("n_gpu_layers", "tensor_split", "override_tensor", "n_cpu_moe", "stream_from"),
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add, counts = parser.add_argument, options.valued(int, sweep=True, metavar="N")
-    add("-p", "--n-prompt", **counts, help="tokens of prompt to read; 0 for no such test (512)")
-    add("-n", "--n-gen", **counts, help="tokens to generate; 0 for no such test (128)")
-    add("-d", "--n-depth", **counts, help="tokens in the cache beforehand (0)")
-    add("-np", "--parallel", **counts, help="sequences that run together (1)")
+    add = parser.add_argument
+    add_case_arguments(parser, GENERATED)
     add("-r", "--repetitions", type=int, default=5, metavar="N", help="of each test (5)")
     add("-o", "--output", choices=_FORMATS, default="md", help="the format (md)")
     options.add_model_arguments(parser, sweep=True)
 
 
-def main(args: Namespace) -> None:
-    require_integer("the number of repetitions (-r)", args.repetitions, 1)
-    lengths = [(n, 0) for n in args.n_prompt or [512]] + [(0, n) for n in args.n_gen or [128]]
-    cases = [
+def add_case_arguments(parser: ArgumentParser, generated: int) -> None:
+    add, counts = parser.add_argument, options.valued(int, sweep=True, metavar="N")
+    add("-p", "--n-prompt", **counts, help=f"tokens of prompt to read; 0 for no test ({PROMPT})")
+    add("-n", "--n-gen", **counts, help=f"tokens to generate; 0 for no test ({generated})")
+    add("-d", "--n-depth", **counts, help="tokens in the cache beforehand (0)")
+    add("-np", "--parallel", **counts, help="sequences that run together (1)")
+
+
+def cases(args: Namespace, generated: int) -> list[bench.Case]:
+    prompts, replies = args.n_prompt or [PROMPT], args.n_gen or [generated]
+    found = [
         bench.Case(n_prompt, n_gen, depth, parallel)
         for parallel in args.parallel or [1]
         for depth in args.n_depth or [0]
-        for n_prompt, n_gen in lengths
+        for n_prompt, n_gen in [(n, 0) for n in prompts] + [(0, n) for n in replies]
         if n_prompt or n_gen
     ]
-    if not cases:
+    if not found:
         raise InputError("-p 0 with -n 0 leaves nothing to measure")
+    return found
+
+
+def prepare(args: Namespace, tests: Sequence[bench.Case]) -> tuple[GgufFile, Settings, Catalog]:
+    """Unless -c is given, the context is what the tests need."""
+    file, settings, catalog = options.prepare(args, max(it.n_parallel for it in tests))
+    if args.ctx_size is None:
+        settings = replace(settings, context=max(it.context for it in tests))
+    return file, settings, catalog
+
+
+def main(args: Namespace) -> None:
+    require_integer("the number of repetitions (-r)", args.repetitions, 1)
+    tests = cases(args, GENERATED)
     args.n_prompt = args.n_gen = args.n_depth = args.parallel = None  # These need no new load.
     args.device = [names.replace("/", ",") for names in args.device or ["auto"]]
 
@@ -54,49 +81,64 @@ def main(args: Namespace) -> None:
         for loading in options.combinations(args):
             if rows:
                 bench.reset_peak_memory()
-            rows += _rows(loading, cases)
+            rows += _rows(loading, tests)
     finally:
         # A long sweep that fails or is stopped still gives what it has.
         if rows:
             _FORMATS[args.output](rows)
 
 
-def _rows(args: Namespace, cases: Sequence[bench.Case]) -> list[Row]:
-    file, settings, catalog = options.prepare(args)
-    settings = replace(settings, sequences=max(it.n_parallel for it in cases))
-    if args.ctx_size is None:
-        settings = replace(settings, context=max(it.context for it in cases))
+def _rows(args: Namespace, tests: Sequence[bench.Case]) -> list[Row]:
+    file, settings, catalog = prepare(args, tests)
     results = []
     with options.start(file, settings, catalog) as runner:
-        for case in cases:
+        for case in tests:
             results.append(bench.measure(runner, case, args.repetitions))
             note(f"{case.name}: {results[-1].avg_ts:,.2f} tokens/s")
-        position_bytes = sum(it.position_bytes for it in runner.step.graph.operands(KVCache))
-        devices, context = "/".join(runner.devices), runner.context
-    choice = catalog.select(settings.device)[0]
+        position_bytes = _position_bytes(runner.step)
+        choices, context = [catalog.choice(it) for it in runner.devices], runner.context
+    overrides = (settings.override_tensor or {}).items()
     shared = {
         "model_filename": args.hf_repo or args.model,
         "model_size": sum(it.nbytes for it in file.weights.values()),
         "model_n_params": sum(prod(it.shape) for it in file.weights.values()),
-        "devices": devices,
-        "device_info": choice.info.description,
-        "device_gb_s": bench.read_bandwidth(choice),
+        "devices": "/".join(it.name for it in choices),
+        "device_info": " / ".join(it.info.description for it in choices),
+        # No one bandwidth bounds a model that is split.
+        "device_gb_s": None if choices[1:] else bench.read_bandwidth(choices[0]),
         "options": {k: v for k, v in options.plugin_options(args).items() if v is not None},
         "n_ctx": context,
         "n_ubatch": settings.micro_batch,
         "type_k": settings.cache_type_k.lower(),
         "type_v": settings.cache_type_v.lower(),
+        "n_gpu_layers": settings.gpu_layers,
+        "tensor_split": "/".join(f"{it:g}" for it in settings.tensor_split or ()),
+        "override_tensor": ";".join(f"{pattern}={name}" for pattern, name in overrides),
+        "n_cpu_moe": "all" if settings.cpu_moe else settings.n_cpu_moe,
+        "stream_from": settings.stream_from,
     }
     return [
         {**shared, "test": case.name, **asdict(case), **asdict(result)}
         | {"kv_bytes": case.context * position_bytes}
-        for case, result in zip(cases, results, strict=True)
+        for case, result in zip(tests, results, strict=True)
     ]
 
 
+def _position_bytes(step: StepGraph) -> int:
+    """Of the caches that grow with the context."""
+    readers = (it.op for it in step.graph.nodes if isinstance(it.op, ops.Attention))
+    growing = {it.cache for it in readers if it.page_table == step.page_table}
+    return sum(it.position_bytes for it in growing)
+
+
+def _counters(row: Row) -> dict[str, int]:
+    devices = row["counters"].items()
+    return {f"{name} {key}": it for name, counters in devices for key, it in counters.items()}
+
+
 def _print_markdown(rows: Sequence[Row]) -> None:
-    settings = ("n_ctx", "n_ubatch", "type_k", "type_v")
-    swept = [key for key in settings if len({row[key] for row in rows}) > 1]
+    swept = [key for key in _SETTINGS if len({row[key] for row in rows}) > 1]
+    counters = dict.fromkeys(key for row in rows for key in _counters(row))
     table = [
         {
             "model": Path(row["model_filename"]).name,
@@ -106,11 +148,13 @@ def _print_markdown(rows: Sequence[Row]) -> None:
             "test": row["test"],
             "t/s": f"{row['avg_ts']:.2f} ± {row['stddev_ts']:.2f}",
             "first token": f"{row['ttft_ms']:.1f} ms",
+            "token p50, p99": "{p50:.2f}, {p99:.2f} ms".format(**ms) if ms else "",
             "peak memory": f"{row['peak_memory_bytes'] / 1e6:.0f} MB",
             "GOP/s": f"{row['gop_s']:.0f}",
             "GB/s": _traffic(row["gb_s"], row["device_gb_s"]),
+            **{key: str(_counters(row).get(key, "")) for key in counters},
         }
-        for row in rows
+        for row, ms in ((it, it["token_ms"]) for it in rows)
     ]
     cells = [[cell.replace("|", "\\|") for cell in row.values()] for row in table]
     head, *body = aligned([list(table[0]), *cells])
@@ -129,11 +173,16 @@ def _print_json(rows: Sequence[Row]) -> None:
 
 
 def _print_csv(rows: Sequence[Row]) -> None:
+    nested = ("options", "samples_ts", "token_ms", "counters")
     flat = [
-        row["options"] | {k: v for k, v in row.items() if k not in ("options", "samples_ts")}
+        row["options"]
+        | {key: it for key, it in row.items() if key not in nested}
+        | {f"token_ms_{key}": (row["token_ms"] or {}).get(key) for key in bench.LATENCY_PERCENTILES}
+        | _counters(row)
         for row in rows
     ]
-    writer = csv.DictWriter(sys.stdout, flat[0], lineterminator="\n")
+    columns = dict.fromkeys(key for row in flat for key in row)
+    writer = csv.DictWriter(sys.stdout, columns, lineterminator="\n")
     writer.writeheader()
     writer.writerows(flat)
 

@@ -3,13 +3,15 @@
 import re
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from math import prod
+from functools import partial
 from pathlib import Path
 from random import Random
 from statistics import fmean, stdev
+
+import numpy as np
 
 from ggplug.backend.discovery import Choice
 from ggplug.engine import pages
@@ -17,8 +19,11 @@ from ggplug.engine.checks import require_integer
 from ggplug.engine.runner import Runner
 from ggplug.engine.sampling import Sampler, Sampling
 from ggplug.errors import InputError
-from ggplug.graph import Extent, Weight, ops
-from ggplug.models.step import PAGE_SIZE
+from ggplug.graph import Extent, ops
+from ggplug.models.step import PAGE_SIZE, POSITIONS, SEQUENCES
+from ggplug.tools.work import Work, piece_work
+
+LATENCY_PERCENTILES = {"min": 0, "p50": 50, "p99": 99, "max": 100}
 
 
 @dataclass(frozen=True)
@@ -66,47 +71,63 @@ class Result:
     gop_s: float
     """Multiplications and additions with weight matrices."""
     gb_s: float | None
-    """Stored bytes of weights and cache that generating must read. None for a prompt."""
+    """Stored bytes of weights and state that generating must read. None for a prompt."""
+    token_ms: Mapping[str, float] | None
+    """The spread of the time that one step of generating takes. None for a prompt."""
+    counters: Mapping[str, Mapping[str, int]]
+    """The devices' own figures since the model was loaded, for those that have any."""
 
 
 def measure(runner: Runner, case: Case, repetitions: int) -> Result:
     require_integer("the number of repetitions (-r)", repetitions, 1)
-    if case.context > pages.pages_for(runner.context) * PAGE_SIZE:
-        raise InputError(
-            f"{case.name} needs a context of {case.context:,}, not {runner.context:,}; leave -c out"
-        )
-    random = Random(0)
-    sequences = [runner.start([]) for _ in range(case.n_parallel)]
-
-    def repeat(kept: int, fresh: int, steps: int) -> list[float]:
-        for sequence in sequences:
-            sequence.tokens[kept:] = random.choices(range(runner.vocabulary), k=fresh)
-            sequence.cached = kept
-        return _generate(runner, sequences, steps)
-
-    try:
-        if case.n_depth:
-            repeat(0, case.n_depth, 1)
-        repeat(case.n_depth, case.n_prompt or 1, 1)  # warms up
-        runs = [
-            repeat(case.n_depth, case.n_prompt or 1, case.n_gen or 1) for _ in range(repetitions)
-        ]
-    finally:
-        for sequence in sequences:
-            sequence.release()
-
+    with prepared(runner, case) as ready:
+        runs = [ready()() for _ in range(repetitions)]
     tokens = case.n_parallel * (case.n_prompt + case.n_gen)
     rates = [tokens / run[-1] for run in runs]
-    runs_per_second = fmean(rates) / tokens
+    runs_per_second, work = fmean(rates) / tokens, _work(runner, case)
+    steps = 1e3 * np.diff(runs, prepend=0)
+    spread = {name: float(np.percentile(steps, it)) for name, it in LATENCY_PERCENTILES.items()}
     return Result(
         avg_ts=fmean(rates),
         stddev_ts=stdev(rates) if repetitions > 1 else 0.0,
         samples_ts=rates,
         ttft_ms=1e3 * fmean(run[0] for run in runs),
         peak_memory_bytes=peak_memory(),
-        gop_s=_operations(runner, case) * runs_per_second / 1e9,
-        gb_s=_bytes_read(runner, case) * runs_per_second / 1e9 if case.n_gen else None,
+        gop_s=work.operations * runs_per_second / 1e9,
+        gb_s=work.nbytes * runs_per_second / 1e9 if case.n_gen else None,
+        token_ms=spread if case.n_gen else None,
+        counters={name: own for name, it in runner.devices.items() if (own := dict(it.counters()))},
     )
+
+
+@contextmanager
+def prepared(runner: Runner, case: Case) -> Iterator[Callable[[], Callable[[], list[float]]]]:
+    """Warms up, and gives a function that goes back to the case's depth and gives the timed run."""
+    if case.context > pages.pages_for(runner.context) * PAGE_SIZE:
+        raise InputError(
+            f"{case.name} needs a context of {case.context:,}, not {runner.context:,}; leave -c out"
+        )
+    draw = partial(Random(0).choices, range(runner.vocabulary))
+    sequences = [runner.start(draw(k=case.n_depth)) for _ in range(case.n_parallel)]
+
+    def ready(steps: int = case.n_gen or 1) -> Callable[[], list[float]]:
+        for sequence in sequences:
+            del sequence.tokens[case.n_depth :]
+            sequence.cached = min(sequence.cached, case.n_depth)
+        # Windows and recurrent state cannot go back, and recomputing them must not be timed.
+        runner.advance(dict.fromkeys(sequences, 0), ())
+        for sequence in sequences:
+            sequence.tokens += draw(k=case.n_prompt or 1)
+        return partial(_generate, runner, sequences, steps)
+
+    try:
+        for sequence in sequences:
+            sequence.checkpoints.add(pages.page_start(case.n_depth))
+        ready(1)()
+        yield ready
+    finally:
+        for sequence in sequences:
+            sequence.release()
 
 
 def _generate(runner: Runner, sequences: Sequence[pages.Sequence], steps: int) -> list[float]:
@@ -122,30 +143,22 @@ def _generate(runner: Runner, sequences: Sequence[pages.Sequence], steps: int) -
     return ends
 
 
-def _multiplied(runner: Runner) -> list[tuple[Weight, Extent]]:
-    """Each matrix that is multiplied, and by which rows. An embedding is only looked up."""
-    return [
-        (weight, node.outputs[0].rows)
-        for node in runner.step.graph.nodes
-        for weight in node.op.operands(Weight)
-        if len(weight.shape) == 2 and not isinstance(node.op, ops.Lookup)
-    ]
-
-
-def _operations(runner: Runner, case: Case) -> int:
-    rows = {Extent.TOKENS: case.n_prompt + case.n_gen, Extent.OUTPUTS: case.n_gen or 1}
-    products = sum(prod(weight.shape) * rows[extent] for weight, extent in _multiplied(runner))
-    return 2 * case.n_parallel * products
-
-
-def _bytes_read(runner: Runner, case: Case) -> int:
-    total = case.n_gen * sum(weight.nbytes for weight, _ in _multiplied(runner))
-    lengths = range(case.n_depth + 1, case.n_depth + case.n_gen + 1)
-    for node in runner.step.graph.nodes:
-        if isinstance(node.op, ops.Attention):
-            positions = sum(min(length, node.op.window or length) for length in lengths)
-            total += case.n_parallel * positions * node.op.cache.position_bytes
-    return total
+def _work(runner: Runner, case: Case) -> Work:
+    """The bytes that generating reads, and the products with weight matrices."""
+    steps, each = case.n_gen or 1, np.arange(case.n_parallel)
+    live = {Extent.TOKENS: case.n_parallel * (case.n_prompt or 1), Extent.OUTPUTS: case.n_parallel}
+    # Each step reads the cache anew, as the tokens of different sequences do.
+    cached = {POSITIONS: case.n_depth + np.arange(steps), SEQUENCES: np.arange(steps)}
+    nbytes = operations = 0
+    for piece in (it for node in runner.step.graph.nodes for it in node.primitives()):
+        if isinstance(piece.op, ops.Attention):
+            nbytes += case.n_parallel * piece_work(piece, cached, live).nbytes
+        elif isinstance(piece.op, ops.CausalConv | ops.GatedDelta):
+            nbytes += steps * piece_work(piece, {SEQUENCES: each}, live).nbytes
+        elif isinstance(piece.op, ops.Matmul | ops.ExpertMatmul):
+            work = piece_work(piece, {}, live)
+            nbytes, operations = nbytes + steps * work.nbytes, operations + steps * work.operations
+    return Work(nbytes, operations)
 
 
 def read_bandwidth(choice: Choice) -> float | None:

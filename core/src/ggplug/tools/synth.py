@@ -91,13 +91,13 @@ def synth(
 
     weights = []
     for index, (tensor, size) in enumerate(tensor_shapes(shape).items()):
-        dtype = stored_type(_wanted_type(type.upper(), tensor, shape), tensor, size)
+        dtype = stored_type(wanted_type(type.upper(), tensor, shape), tensor, size)
         rng = np.random.default_rng([seed, index])
         weights.append(PendingWeight(tensor, dtype, size, _draw(tensor, dtype, size, shape, rng)))
     write_gguf(out, model_metadata(shape, name, type.upper()), weights, progress=progress)
 
 
-def _wanted_type(type_name: str, tensor: str, shape: Shape) -> DType:
+def wanted_type(type_name: str, tensor: str, shape: Shape) -> DType:
     if type_name not in _MIXES:
         return DType[type_name]
     if tensor == ("token_embd.weight" if shape.tied_output else "output.weight"):

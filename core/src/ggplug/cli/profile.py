@@ -1,0 +1,57 @@
+"""Shows the time, GB/s, GFLOP/s and share of the peak for each op and shape."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from ggplug.cli import bench, options
+from ggplug.cli.terminal import note, print_columns
+from ggplug.errors import InputError
+from ggplug.tools.profile import record, summarize
+from ggplug.tools.trace import trace
+
+GENERATED = 16
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    bench.add_case_arguments(parser, GENERATED)
+    add("--json", action="store_true", help="print the tables as JSON")
+    add("--trace", type=Path, metavar="FILE", help="write a timeline for ui.perfetto.dev")
+    options.add_model_arguments(parser)
+
+
+def main(args: Namespace) -> None:
+    cases = bench.cases(args, GENERATED)
+    file, settings, catalog = bench.prepare(args, cases)
+    if args.trace and args.trace.exists() and any(map(args.trace.samefile, file.paths)):
+        raise InputError(f"the trace would overwrite the model {args.trace}")
+    with options.start(file, settings, catalog) as runner:
+        recordings = [record(runner, it) for it in cases]
+        summary = summarize(recordings, runner.devices)
+    if args.json:
+        print(json.dumps(summary, indent=2))
+    else:
+        for index, test in enumerate(summary["tests"]):
+            print(end="\n" if index else "")
+            _print_test(test)
+    if args.trace:
+        args.trace.write_text(json.dumps(trace(recordings)), encoding="utf-8")
+        note(f"open {args.trace} at https://ui.perfetto.dev")
+
+
+def _print_test(test: dict[str, Any]) -> None:
+    total = sum(it["ms"] for it in test["ops"])
+    print(f"{test['test']}: {test['ms']:,.1f} ms; its ops take {total:,.1f} ms one by one")
+    rows = [
+        [
+            *(it["device"], it["op"], it["shape"], f"{it['calls']:,}", f"{it['ms']:,.2f}"),
+            f"{it['ms'] / total:.1%}" if total else "",
+            *(f"{it['gb_s']:,.1f}", f"{it['gflop_s']:,.1f}"),
+            f"{it['share_of_peak']:.0%} of {it['bound']}" if it["bound"] else "",
+        ]
+        for it in test["ops"]
+    ]
+    head = ["device", "op", "shape", "calls", "ms", "share", "GB/s", "GFLOP/s", "peak"]
+    print_columns([head, *rows])

@@ -1,0 +1,25 @@
+"""Measures a device's choices of kernel, and stores them for later runs.
+
+The choices are for one model's shapes and types, or without a model for those of `ggplug synth`.
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from ggplug.cli import options
+from ggplug.cli.terminal import note, printable
+from ggplug.models import open_checkpoint
+from ggplug.tools.tune import common_models, tune
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_model_arguments(parser, required=False)
+
+
+def main(args: Namespace) -> None:
+    if args.model or args.hf_repo:
+        file, settings, catalog = options.prepare(args)
+        models = [open_checkpoint(file)]
+    else:
+        models, settings, catalog = common_models(), options.settings(args), options.catalog(args)
+    for name, path in tune(models, settings, catalog, note):
+        print(printable(f"{name}: saved in {path}" if path else f"{name} has nothing to tune"))

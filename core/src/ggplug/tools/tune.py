@@ -1,0 +1,61 @@
+"""Has a device measure its choices of kernel for the nodes that it would be given."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggplug.backend.discovery import Catalog
+from ggplug.engine.fit import USEFUL_CONTEXT, step_graph
+from ggplug.engine.machine import Machine
+from ggplug.engine.settings import Settings
+from ggplug.formats.layout import model_metadata, stored_type, tensor_shapes
+from ggplug.formats.metadata import Metadata
+from ggplug.graph import Weight
+from ggplug.models.checkpoint import Checkpoint
+from ggplug.scheduler.place import place
+from ggplug.tools.synth import SHAPES, wanted_type
+
+COMMON_TYPE = "Q4_K_M"
+
+
+def tune(
+    models: Sequence[Checkpoint],
+    settings: Settings,
+    catalog: Catalog,
+    report: Callable[[str], None],
+) -> Iterator[tuple[str, Path | None]]:
+    """Each device, with the file that it wrote. A model need not fit on it."""
+    graphs = [step_graph(it, settings, settings.context or USEFUL_CONTEXT).graph for it in models]
+    for name in (it.name for it in catalog.select(settings.device)):
+        with ExitStack() as owned:
+            devices = Machine(catalog, Settings(name), owned).devices([name])
+            placed = (it for graph in graphs for it in place(graph, devices))
+            yield name, devices[name].tune([it.node for it in placed if it.device == name], report)
+
+
+def common_models() -> list[Checkpoint]:
+    """The shapes of `ggplug synth`, with no file behind them."""
+    models = []
+    for name, shape in SHAPES.items():
+        weights = {}
+        for tensor, size in tensor_shapes(shape).items():
+            dtype = stored_type(wanted_type(COMMON_TYPE, tensor, shape), tensor, size)
+            weights[tensor] = Weight(tensor, dtype, size, _Zeros(dtype.nbytes(size[-1])))
+        metadata = Metadata(model_metadata(shape, name, COMMON_TYPE))
+        models.append(Checkpoint(shape.architecture, metadata, weights))
+    return models
+
+
+@dataclass(frozen=True)
+class _Zeros:
+    row_bytes: int
+
+    def read(self, rows: range) -> NDArray[np.uint8]:
+        return np.zeros((len(rows), self.row_bytes), np.uint8)
+
+    def cut(self, name: str, rows: range) -> "_Zeros":
+        return self
