@@ -1,7 +1,7 @@
 """Tokens to text as they arrive, without showing half a character or part of a stop string."""
 
 import codecs
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from ggplug.errors import InputError
 from ggplug.text.tokenizer import Tokenizer
@@ -11,11 +11,16 @@ class TextStream:
     """What `push` and `finish` return adds up to the text before the first stop string to end.
 
     `starts_text` is for a chat reply, which drops SentencePiece's leading space; a continuation
-    keeps it.
+    keeps it. The control tokens in `shown` are spelled out.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, stop: Sequence[str] = (), *, starts_text: bool = False
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str] = (),
+        *,
+        starts_text: bool = False,
+        shown: Collection[int] = (),
     ) -> None:
         self._stop = (
             tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
@@ -23,6 +28,7 @@ class TextStream:
         if not all(isinstance(text, str) and text for text in self._stop):
             raise InputError(f"stop strings must be strings and not empty, but got {stop!r:.100}")
         self._tokenizer = tokenizer
+        self._shown = shown
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._drops_space = starts_text and tokenizer.adds_space
         self._held = ""
@@ -31,7 +37,12 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """The text that is now safe to show."""
-        return self._advance(self._tokenizer.piece(token), final=False)
+        return self._advance(
+            self._tokenizer.piece(token, special=token in self._shown), final=False
+        )
+
+    def spelling(self, token: int) -> bytes:
+        return self._tokenizer.piece(token, special=True)
 
     def finish(self) -> str:
         """All that was held back."""

@@ -42,7 +42,7 @@ class ChatTemplate:
 
         check_text(source)
         self._tokenizer = tokenizer
-        self._source = source
+        self.source = source
         self._template = compile_template(source)
 
     def render(self, messages: Messages, variables: Mapping[str, Any] = _NO_VARIABLES) -> str:
@@ -57,7 +57,7 @@ class ChatTemplate:
         # A template may join, trim or edit strings, so looking for whole spellings in them is not
         # enough. A second rendering, of inputs that cannot spell a control token, shows which
         # ones the template made. It can differ in other ways, so it is used only when needed.
-        disguise = _Disguise(self._tokenizer, self._source, "".join(strings), prompt)
+        disguise = _Disguise(self._tokenizer, self.source, "".join(strings), prompt)
         if disguise.is_needed:
             disguised = self._render(_copied(inputs, disguise.put_on), strings)
             safe_parts = self._tokenizer.split_controls(disguised)

@@ -1,0 +1,165 @@
+"""How model families mark reasoning and tool calls, and which way a template takes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ggplug.errors import InputError, TemplateError
+from ggplug.text.messages import Calls, Json, Tool
+
+if TYPE_CHECKING:
+    from ggplug.text.template import ChatTemplate
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """A reply opens with `start`, reasoning and `end`, or else with `skip`."""
+
+    start: str
+    end: str
+    skip: str = ""
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """A call is `start`, a head with the tool's name for NAME, the arguments, and `end`.
+
+    A format without `start` has one call, as the whole reply. The arguments are JSON unless
+    `tagged`, which puts each between PARAMETER_START and PARAMETER_END.
+    """
+
+    start: str
+    heads: tuple[str, ...]
+    end: str
+    tagged: bool = False
+
+    def heads_of(self, tool: str) -> list[str]:
+        return [head.replace("NAME", tool) for head in self.heads]
+
+
+PARAMETER_START, PARAMETER_END = "<parameter={}>\n", "\n</parameter>\n"
+
+_FINAL = "<|channel|>final<|message|>"
+# Each under what a template that uses it must mention.
+_THINKING = {
+    "think>": Thinking("<think>", "</think>"),
+    "<|channel>": Thinking("<|channel>thought", "<channel|>"),  # Gemma 4
+    _FINAL: Thinking(
+        "<|channel|>analysis<|message|>", f"<|end|><|start|>assistant{_FINAL}", _FINAL
+    ),
+}
+QWEN_JSON = CallFormat("<tool_call>\n", ('{"name": "NAME", "arguments": ',), "}\n</tool_call>")
+QWEN_TAGS = CallFormat("<tool_call>\n", ("<function=NAME>\n",), "</function>\n</tool_call>", True)
+LLAMA3 = CallFormat(
+    "",
+    ('{"name": "NAME", "parameters": ', '{"type": "function", "name": "NAME", "parameters": '),
+    "}",
+)
+LLAMA3_CALL_TOKEN = "<|python_tag|>"
+
+
+@dataclass(frozen=True)
+class Markup:
+    """What one reply may hold. With `is_thinking`, its prompt has opened the reasoning."""
+
+    thinking: Thinking | None = None
+    is_thinking: bool = False
+    calls: Calls | None = None
+    format: CallFormat = QWEN_JSON
+
+    @property
+    def markers(self) -> list[str]:
+        thinking = [self.thinking.start, self.thinking.end] if self.thinking else []
+        return thinking + ([self.format.start, self.format.end] if self.calls else [])
+
+
+def reply_markup(template: ChatTemplate, prompt_end: str, calls: Calls | None) -> Markup:
+    thinking = next((it for sign, it in _THINKING.items() if sign in template.source), None)
+    if thinking and prompt_end.rstrip().endswith(thinking.end):
+        thinking = None  # The template has turned it off.
+    is_thinking = bool(thinking and prompt_end.rstrip().endswith(thinking.start))
+    return Markup(thinking, is_thinking, calls, _call_format(template) if calls else QWEN_JSON)
+
+
+def effort_variables(source: str, effort: str | None) -> Json:
+    """OpenAI's `reasoning_effort`, as the variables that this template reads."""
+    if effort is None:
+        return {}
+    if not (isinstance(effort, str) and effort.isalpha()):
+        raise InputError(f"reasoning_effort must be a word such as low, not {effort!r:.60}")
+    if effort == "none" and "enable_thinking" in source:
+        return {"enable_thinking": False}
+    if "reasoning_effort" not in source:
+        raise InputError(f"this chat template has no reasoning_effort {effort:.20}; leave it out")
+    return {"reasoning_effort": effort}
+
+
+def parameters(tool: Tool) -> dict[str, Json]:
+    """The schemas of a tool's parameters, for a format that tags them."""
+    properties = tool.parameters.get("properties", {})
+    if not isinstance(properties, Mapping):
+        raise InputError(f'the "properties" of {tool.name} must be an object')
+    return {name: it if isinstance(it, Mapping) else {} for name, it in properties.items()}
+
+
+def bare_choices(schema: Json) -> list[str] | None:
+    choices = schema.get("enum")
+    is_text = isinstance(choices, list) and choices and all(isinstance(it, str) for it in choices)
+    return choices if is_text else None
+
+
+def is_bare(tool: Tool, schema: Json) -> bool:
+    """Whether a tagged value is written as bare text. Any other is JSON, whose limits can hold."""
+    if "enum" in schema:
+        return bool(bare_choices(schema))
+    limits = ("const", "pattern", "format", "minLength", "maxLength") if tool.strict else ("const",)
+    is_limited = any(key in it for it in _alternatives(schema) for key in limits)
+    return "string" in _types(schema) and not is_limited
+
+
+def bare_as_json(schema: Json, text: str) -> str:
+    is_null = text in ("null", "None") and "null" in _types(schema)
+    return json.dumps(None if is_null else text, ensure_ascii=False)
+
+
+def _alternatives(schema: Json) -> list[Json]:
+    others = schema.get("anyOf")
+    return (
+        [schema, *(it for it in others if isinstance(it, Mapping))]
+        if type(others) is list
+        else [schema]
+    )
+
+
+def _types(schema: Json) -> list[Any]:
+    kinds = (it.get("type") for it in _alternatives(schema))
+    return [name for it in kinds for name in (it if isinstance(it, list) else [it])]
+
+
+def _call_format(template: ChatTemplate) -> CallFormat:
+    """The format in which the template itself writes a call."""
+    schema = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
+    tool = {"name": "probe", "description": "Shows the tools", "parameters": schema}
+    call = {"name": "probe", "arguments": {"key": "value"}}
+    calls = [{"id": "abcdefghi", "type": "function", "function": call}]
+    messages: list[Json] = [
+        {"role": "user", "content": "Hello"},
+        {"role": "assistant", "content": "", "tool_calls": calls},
+    ]
+    try:
+        prompt = template.render(messages, {"tools": [{"type": "function", "function": tool}]})
+    except TemplateError:
+        prompt = ""
+    for it in (QWEN_JSON, QWEN_TAGS, LLAMA3):
+        tagged = f"{PARAMETER_START.format('key')}value{PARAMETER_END}"
+        arguments = tagged if it.tagged else json.dumps(call["arguments"])
+        spelled = it.start + it.heads_of("probe")[0] + arguments + it.end
+        if spelled in prompt and "Shows the tools" in prompt:
+            return it
+    raise InputError(
+        "this chat template does not write tool calls as Qwen's or Llama 3's do, so they could "
+        "not be read; leave the tools out, or use another template (--chat-template-file)"
+    )
