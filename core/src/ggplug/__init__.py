@@ -17,13 +17,23 @@ from ggplug.errors import (
 )
 
 # These bring NumPy with them, so the command line gets to run before it is imported.
-_LATE = {"load": "_load", "hookimpl": "backend", "Model": "engine.model", "Reply": "engine.reply"}
+_LATE = {
+    "load": "_load",
+    "hookimpl": "backend",
+    "Model": "engine.model",
+    "Reply": "engine.reply",
+    "Delta": "text.deltas",
+    "Logprob": "text.deltas",
+    "Status": "engine.batcher",
+}
 
 if TYPE_CHECKING:
     from ggplug._load import load
     from ggplug.backend import hookimpl
+    from ggplug.engine.batcher import Status
     from ggplug.engine.model import Model
     from ggplug.engine.reply import Reply
+    from ggplug.text.deltas import Delta, Logprob
 else:
 
     def __getattr__(name: str) -> object:
@@ -36,16 +46,19 @@ else:
 
 
 __all__ = [
+    "Delta",
     "DeviceError",
     "DeviceLost",
     "Error",
     "HubError",
     "InputError",
+    "Logprob",
     "Model",
     "ModelError",
     "NumericError",
     "OutOfMemory",
     "Reply",
+    "Status",
     "TemplateError",
     "Unavailable",
     "hookimpl",

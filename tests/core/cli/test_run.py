@@ -140,7 +140,7 @@ def test_an_empty_file_is_not_answered(cli, run, tmp_path, flag):
         ("-p a -c 8", "no room for a reply in a context of 8"),
         ("-p a -b 0", "batch size"),
         ("-p a -ub 0", "micro-batch size"),
-        ("-p a -ctk q9", "f16 or f32"),
+        ("-p a -ctk q9", "f32, f16"),
         ("-p a --chat-template-kwargs {x}", "not JSON"),
         ("-p a --chat-template-kwargs [1]", "a JSON object"),
         ("-p \udcff", "not valid Unicode"),

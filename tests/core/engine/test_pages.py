@@ -43,6 +43,7 @@ def test_any_history_gives_the_logits_of_a_cold_cache(kind):
             old = random.choice(past[-4:])
             kept = random.choice([len(old), len(old) - 1, random.randint(0, len(old))])
             live.append(runner.start((old[:kept] + some_tokens(40))[:160]))
+            reused += live[-1].cached
             live[-1].checkpoints.add(32 * random.randint(1, 4))
         batch = random.sample(live, min(len(live), random.randint(1, 3)))
         for sequence in batch:
@@ -54,7 +55,6 @@ def test_any_history_gives_the_logits_of_a_cold_cache(kind):
             assert_as_from_a_cold_cache(cold, sequence, logits)
             if random.random() < 0.3:
                 past.append(list(sequence.tokens))
-                reused += sequence.reused
                 live.remove(sequence)
                 sequence.release()
         assert_books_balance(runner.pool)
@@ -71,7 +71,7 @@ def test_a_sequence_goes_on_from_the_end_of_a_released_one(kind):
     first = runner.start(TOKENS[:150])
     last_logits(runner, first)
     first.release()
-    assert runner.start(TOKENS[:160]).reused == 150
+    assert runner.start(TOKENS[:160]).cached == 150
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -79,18 +79,18 @@ def test_the_third_prompt_with_a_common_start_reuses_it(kind):
     runner = stateful_runner(kind, pages=32)
     for ending in range(3):
         sequence = runner.start(TOKENS[:200] + [ending] * 100)
+        reused = sequence.cached
         last_logits(runner, sequence)
         sequence.release()
-    assert sequence.reused == 192
+    assert reused == 192
 
 
 def test_running_sequences_share_their_full_pages():
     runner = stateful_runner("full")
-    sequences = []
-    for _ in range(3):
-        sequences.append(runner.start(TOKENS[:100]))
-        last_logits(runner, sequences[-1])
-    assert [it.reused for it in sequences] == [0, 96, 96]
+    for reused in (0, 96, 96):
+        sequence = runner.start(TOKENS[:100])
+        assert sequence.cached == reused
+        last_logits(runner, sequence)
     assert runner.pool.in_use == 3 + 3
 
 
@@ -98,9 +98,10 @@ def test_a_released_sequence_loses_its_last_pages_first():
     runner = stateful_runner("full")
     for tokens in (TOKENS, TOKENS[:160][::-1], TOKENS):
         sequence = runner.start(tokens)
+        reused = sequence.cached
         last_logits(runner, sequence)
         sequence.release()
-    assert sequence.reused == 512 - 160
+    assert reused == 512 - 160
 
 
 def test_a_window_holds_only_its_own_pages():

@@ -1,12 +1,13 @@
 """Shows replies, and holds a conversation on the terminal."""
 
 import io
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib import import_module
 
-from ggplug.cli.terminal import note, stream
+from ggplug.cli.terminal import note, printable, stream
 from ggplug.engine.reply import Reply
 from ggplug.errors import InputError
 
@@ -18,7 +19,7 @@ def show(reply: Reply, max_tokens: int | None) -> None:
     """Streams the reply to stdout, then its timings to stderr."""
     with reply:
         try:
-            stream(reply)
+            stream(_answer(reply))
         finally:
             print(flush=True)
     if reply.finish_reason == "length" and reply.completion_tokens != max_tokens:
@@ -54,10 +55,33 @@ def chat(answer: Answer, opening: Messages, context: int, max_tokens: int | None
             continue
         if dropped := (len(history) + 1 - len(kept)) // 2:
             note(f"note: the context (-c) is full, so the model forgets {dropped} earlier turn(s)")
-        with suppress(KeyboardInterrupt):
-            show(reply, max_tokens)
+        _show_until_interrupted(reply, max_tokens)
         history = [*kept, {"role": "assistant", "content": reply.text}]
     return status
+
+
+def _answer(reply: Reply) -> Iterator[str]:
+    """The reply's text. Its reasoning is no result, so it goes to stderr."""
+    is_thinking = False
+    try:
+        for delta in reply.deltas():
+            aside = printable(delta.reasoning) or "\n\n" * is_thinking
+            if aside:
+                print(aside, end="", file=sys.stderr, flush=True)
+            is_thinking = bool(delta.reasoning)
+            yield delta.text
+    finally:
+        if is_thinking:
+            note("")
+
+
+def _show_until_interrupted(reply: Reply, max_tokens: int | None) -> None:
+    """Ctrl-C closes the reply. An exception inside a step would cost the conversation's cache."""
+    usual = signal.signal(signal.SIGINT, lambda *_: reply.close())
+    try:
+        show(reply, max_tokens)
+    finally:
+        signal.signal(signal.SIGINT, usual)
 
 
 def _fitting_reply(

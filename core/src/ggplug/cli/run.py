@@ -3,13 +3,14 @@
 import json
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from ggplug.cli import options
 from ggplug.cli.chat import chat, show
 from ggplug.cli.files import read_text
 from ggplug.engine.checks import require_integer
-from ggplug.engine.model import Model, SamplingOptions
+from ggplug.engine.model import Model, ReplyOptions
 from ggplug.engine.sampling import Sampling
 from ggplug.errors import InputError
 
@@ -20,6 +21,7 @@ _SAMPLERS = {
     "min_p": (("--min-p",), float, "0 turns it off"),
     "repeat_penalty": (("--repeat-penalty",), float, "1 turns it off"),
     "presence_penalty": (("--presence-penalty",), float, "0 turns it off"),
+    "frequency_penalty": (("--frequency-penalty",), float, "0 turns it off"),
 }
 
 
@@ -31,10 +33,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("-sys", "--system-prompt", metavar="TEXT", help="the system message")
     add("--raw", "-no-cnv", action="store_true", help="continue the text, with no chat template")
     add("--parse-special", action="store_true", help="with --raw, read control tokens' spellings")
-    add("--chat-template-file", metavar="FILE", help="Jinja to use in place of the model's own")
-    add("--chat-template-kwargs", type=_json_object, metavar="JSON", help="template variables")
+    add_template_arguments(parser)
     add("-n", "--predict", "--n-predict", type=int, default=-1, metavar="N", help="the most tokens")
     add("--stop", action="append", default=[], metavar="TEXT", help="ends the reply; may repeat")
+    add("-j", "--json-schema", type=json_object, metavar="JSON", help="holds the reply to it")
     add("-st", "--single-turn", "--no-display-prompt", action="store_true", help="implied by -p")
 
     add = parser.add_argument_group("sampling").add_argument
@@ -52,6 +54,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_model_arguments(parser)
 
 
+def add_template_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--chat-template-file", metavar="FILE", help="Jinja to use in place of the model's own")
+    add("--chat-template-kwargs", type=json_object, metavar="JSON", help="template variables")
+
+
 def main(args: Namespace) -> int:
     prompt = args.prompt if args.file is None else read_text(args.file)
     template = None if args.chat_template_file is None else read_text(args.chat_template_file)
@@ -59,21 +67,22 @@ def main(args: Namespace) -> int:
     # llama.cpp's -1 and -2 both come to "until the context is full".
     require_integer("-n", args.predict, -2)
     limit = None if args.predict < 0 else args.predict
-    sampling = _sampling(args)
+    wishes = _sampling(args)
+    wishes |= {"max_tokens": limit, "stop": args.stop, "json_schema": args.json_schema}
+    if args.json_schema is not None:
+        import_module("ggplug.text.grammar")  # A missing library should not cost a download.
 
     file, settings, catalog = options.prepare(args)
     with Model(file.metadata, options.start(file, settings, catalog)) as model:
         if args.raw:
             ids = model.tokenize(prompt, special=args.parse_special)
-            show(model.complete(ids, max_tokens=limit, stop=args.stop, **sampling), limit)
+            show(model.complete(ids, **wishes), limit)
             return 0
         answer = partial(
             model.chat,
-            max_tokens=limit,
-            stop=args.stop,
             chat_template=template,
             chat_template_kwargs=args.chat_template_kwargs,
-            **sampling,
+            **wishes,
         )
         system = args.system_prompt
         opening = [] if system is None else [{"role": "system", "content": system}]
@@ -93,20 +102,20 @@ def _check_mode(args: Namespace, prompt: str | None) -> None:
         raise InputError("--parse-special needs --raw: in a chat, only the template makes controls")
 
 
-def _sampling(args: Namespace) -> SamplingOptions:
+def _sampling(args: Namespace) -> ReplyOptions:
     values: Any = {name: getattr(args, name) for name in _SAMPLERS}
     values["top_k"] = max(args.top_k, 0)  # Model cards give -1 for "off".
     values["seed"] = None if args.seed == -1 else args.seed
     Sampling(**values)  # A wrong value should not cost a download.
-    checked: SamplingOptions = values
+    checked: ReplyOptions = values
     return checked
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ArgumentTypeError(f"this is not JSON ({error})") from None
     if not isinstance(value, dict):
-        raise ArgumentTypeError('give a JSON object, such as {"enable_thinking": false}')
+        raise ArgumentTypeError('give a JSON object, such as {"name": "value"}')
     return value

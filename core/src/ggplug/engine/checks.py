@@ -1,10 +1,13 @@
-"""Range checks for the numbers that users pass."""
+"""Range checks for the numbers that users pass, and for those that a model gives."""
 
 from collections.abc import Iterable
 from math import inf
 from numbers import Integral, Real
 
-from ggplug.errors import InputError
+import numpy as np
+
+from ggplug.errors import InputError, NumericError
+from ggplug.graph import Array
 
 
 def require_integer(name: str, value: object, least: float, most: float = inf) -> None:
@@ -22,6 +25,14 @@ def require_ids(ids: Iterable[int]) -> list[int]:
     if isinstance(ids, bytes | bytearray | str) or not isinstance(ids, Iterable):
         raise InputError(f"token ids must be a sequence of whole numbers, not {ids!r:.60}")
     return list(ids)
+
+
+def require_finite(log_sum_exp: Array) -> None:
+    if not np.isfinite(log_sum_exp).all():
+        raise NumericError(
+            "the model's logits are not finite: its weights are damaged, or its keys or "
+            "values overflow the cache's type (try -ctk f32 -ctv f32)"
+        )
 
 
 def _span(least: float, most: float) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
@@ -9,35 +10,55 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from ggplug.engine.checks import require_ids
+from ggplug.engine.batcher import Batcher, Status
+from ggplug.engine.checks import require_ids, require_integer
+from ggplug.engine.generation import REWRITTEN_TOKENS, Generation
 from ggplug.engine.reply import Reply
 from ggplug.engine.runner import Runner
 from ggplug.engine.sampling import Sampler, Sampling
 from ggplug.errors import InputError, ModelError
 from ggplug.formats.metadata import Metadata
+from ggplug.text.markup import LLAMA3_CALL_TOKEN, Markup, effort_variables, reply_markup
+from ggplug.text.messages import Json, allowed_calls, for_template
+from ggplug.text.parser import ReplyParser
 
 if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+    from ggplug.text.grammar import Grammar
+    from ggplug.text.template import ChatTemplate
     from ggplug.text.tokenizer import Tokenizer
 
 
-class SamplingOptions(TypedDict, total=False):
-    """The fields of `Sampling`, as keywords."""
+class ReplyOptions(TypedDict, total=False):
+    """What ends or shapes a reply, then the fields of `Sampling`."""
 
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    json_schema: Json | None
+    ignore_eos: bool
     temperature: float
     top_k: int
     top_p: float
     min_p: float
     repeat_penalty: float
     presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float] | None
     seed: int | None
+    logprobs: int | None
 
 
 class Model:
-    """Made by `ggplug.load`. Threads may share one."""
+    """Made by `ggplug.load`. Its open replies are generated together, and threads may share it."""
 
     def __init__(self, metadata: Metadata, runner: Runner) -> None:
         self._metadata = metadata
         self._runner = runner
+        self._batcher = Batcher(runner)
+        self._template: ChatTemplate | None = None
+        self._grammar_tokens: dict[frozenset[int], LLTokenizer] = {}
+        self._grammar_lock = threading.Lock()
 
     @property
     def context(self) -> int:
@@ -75,35 +96,44 @@ class Model:
 
     def chat(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Sequence[Json],
         *,
-        max_tokens: int | None = None,
-        stop: str | Sequence[str] | None = None,
+        tools: Sequence[Json] | None = None,
+        tool_choice: str | Json = "auto",
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
         chat_template: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **sampling: Unpack[SamplingOptions],
+        chat_template_kwargs: Json | None = None,
+        **options: Unpack[ReplyOptions],
     ) -> Reply:
         """The assistant's next turn. A conversation that goes on reuses its cache.
 
-        `chat_template` is Jinja source to use in place of the model's own.
+        Messages and tools are as in OpenAI's API. `chat_template` is Jinja source to use in place
+        of the model's own.
         """
         from ggplug.text.template import ChatTemplate, template_source
 
         source = template_source(self._metadata) if chat_template is None else chat_template
-        prompt = ChatTemplate(self._tokenizer, source).encode(messages, chat_template_kwargs or {})
-        return self._reply(prompt, max_tokens, stop, Sampling(**sampling), starts_text=True)
+        template = self._template  # Other threads may replace it.
+        if not template or template.source != source:
+            self._template = template = ChatTemplate(self._tokenizer, source)
+        calls = allowed_calls(tools, tool_choice, parallel_tool_calls)
+        variables = chat_template_kwargs or {}
+        if isinstance(variables, Mapping):  # The template refuses anything else.
+            offered = {"tools": tools} if calls else {}
+            variables = {**variables, **offered, **effort_variables(source, reasoning_effort)}
+        prompt = template.encode(for_template(messages), variables)
+        ending = self.detokenize(prompt[-REWRITTEN_TOKENS:], special=True)
+        return self._reply(prompt, reply_markup(template, ending, calls), True, **options)
 
-    def complete(
-        self,
-        prompt: str | Iterable[int],
-        *,
-        max_tokens: int | None = None,
-        stop: str | Sequence[str] | None = None,
-        **sampling: Unpack[SamplingOptions],
-    ) -> Reply:
+    def complete(self, prompt: str | Iterable[int], **options: Unpack[ReplyOptions]) -> Reply:
         """The continuation of a text, or of token ids, with no template."""
         ids = self.tokenize(prompt) if isinstance(prompt, str) else require_ids(prompt)
-        return self._reply(ids, max_tokens, stop, Sampling(**sampling), starts_text=False)
+        return self._reply(self._runner.checked(ids), Markup(), False, **options)
+
+    def status(self) -> Status:
+        """How many replies run and wait, and how full the cache is."""
+        return self._batcher.status()
 
     def close(self) -> None:
         """Frees the devices, once any step in progress is over."""
@@ -130,15 +160,55 @@ class Model:
     def _reply(
         self,
         prompt: list[int],
-        max_tokens: int | None,
-        stop: str | Sequence[str] | None,
-        sampling: Sampling,
-        *,
+        markup: Markup,
         starts_text: bool,
+        /,
+        *,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        json_schema: Json | None = None,
+        ignore_eos: bool = False,
+        **sampling: Any,
     ) -> Reply:
         from ggplug.text.stream import TextStream
 
+        tokenizer, limit = self._tokenizer, self._limit(prompt, max_tokens)
+        # Some vocabularies make control tokens of the markers, and those would leave no text.
+        parts = (part for it in markup.markers for part in tokenizer.split_controls(it))
+        shown = frozenset(it for it in parts if isinstance(it, int))
         stops = [stop] if isinstance(stop, str) else () if stop is None else stop
-        stream = TextStream(self._tokenizer, stops, starts_text=starts_text)
-        sampler = Sampler(sampling, self._runner.step)
-        return Reply(self._runner, prompt, sampler, stream, self._tokenizer.stop_tokens, max_tokens)
+        stream = TextStream(tokenizer, stops, starts_text=starts_text, shown=shown)
+        grammar = None
+        if json_schema is not None or markup.calls:
+            if ignore_eos:
+                raise InputError("ignore_eos cannot be used with a JSON schema or tools")
+            grammar = self._grammar(markup, json_schema, shown)
+        sampler = Sampler(Sampling(**sampling), self._runner.step, grammar)
+        stop_tokens = () if ignore_eos else tokenizer.stop_tokens
+        generation = Generation(prompt, sampler, stream, ReplyParser(markup), stop_tokens, limit)
+        return Reply(self._batcher, generation)
+
+    def _limit(self, prompt: list[int], max_tokens: int | None) -> int:
+        room = self.context - len(prompt)
+        if not prompt:
+            raise InputError("the prompt is empty, and this model has no token to start from")
+        if room < 1:
+            raise InputError(
+                f"the prompt has {len(prompt):,} tokens, which leaves no room for a reply in a "
+                f"context of {self.context:,}; shorten it or raise the context (-c)"
+            )
+        if max_tokens is None:
+            return room
+        require_integer("max_tokens", max_tokens, 0)
+        return min(room, max_tokens)
+
+    def _grammar(self, markup: Markup, schema: Json | None, shown: frozenset[int]) -> Grammar:
+        from ggplug.text.grammar import Grammar, grammar_tokens
+        from ggplug.text.lark import reply_grammar
+
+        tokenizer = self._tokenizer
+        source = reply_grammar(markup, schema, tokenizer.control_tokens.get(LLAMA3_CALL_TOKEN))
+        with self._grammar_lock:  # Making the table is slow enough for requests to pile up.
+            if shown not in self._grammar_tokens:
+                self._grammar_tokens[shown] = grammar_tokens(tokenizer, shown)
+        return Grammar(self._grammar_tokens[shown], source)

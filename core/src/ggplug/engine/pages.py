@@ -40,8 +40,6 @@ class Sequence:
     tokens: list[int]
     cached: int = 0
     checkpoints: set[int] = field(default_factory=set)
-    reused: int = 0
-    """How many positions came from other sequences."""
     written: int = 0
     """The position that `runs` and `slot` stand at."""
     runs: list[Run] = field(default_factory=list)
@@ -135,7 +133,6 @@ class Cache:
         if branch - best >= WORTH_A_CHECKPOINT:
             sequence.checkpoints.add(branch)
         if donor is not sequence:
-            sequence.reused += max(best - sequence.cached, 0)
             self._touch(donor)
         self._copy(donor, best, sequence)
         if donor is not sequence and best % PAGE_SIZE:

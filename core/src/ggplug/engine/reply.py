@@ -1,97 +1,110 @@
-"""A reply, generated as it is read."""
+"""A reply, as its reader sees it."""
 
-from __future__ import annotations
-
-import time
+import os
 import weakref
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Literal, Self
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from typing import Any, Literal, Self
 
-from ggplug.engine.checks import require_integer
-from ggplug.engine.runner import Runner
-from ggplug.engine.sampling import Sampler
-from ggplug.errors import InputError
-
-if TYPE_CHECKING:
-    from ggplug.text.stream import TextStream
+from ggplug.engine.batcher import Batcher
+from ggplug.engine.generation import Generation
+from ggplug.text.deltas import Delta, Logprob
 
 
 class Reply:
-    """An iterator of text pieces, from `Model.chat` or `Model.complete`.
+    """The pieces of an answer's text, for `for` or `async for`. From `Model.chat` or `complete`.
 
-    Its attributes grow as it is read. Closing or dropping it half read frees its cache pages.
+    Reading any reply of a model generates all of its open ones. Closing or dropping one half read
+    frees its cache pages.
 
     Attributes:
-        text: The pieces so far, joined.
-        tokens: The generated ids, with the end-of-turn token if there was one.
-        finish_reason: `stop` or `length` once the model is done; None until then.
-        prompt_tokens: The prompt's length.
-        cached_tokens: How many of those came from the cache.
-        prompt_seconds: The time taken by the prompt and the first token.
-        generation_seconds: The time taken by the other tokens, without the reader's own.
+        text: The answer so far.
+        reasoning: What the model thought before it answered.
+        tool_calls: Its calls, as an assistant's message holds them.
+        logprobs: One for each token but the end of the turn, if they were asked for.
+        finish_reason: `stop`, `length` or `tool_calls` once all is read; None until then.
     """
 
-    def __init__(
-        self,
-        runner: Runner,
-        prompt: list[int],
-        sampler: Sampler,
-        stream: TextStream,
-        stop_tokens: Collection[int],
-        max_tokens: int | None,
-    ) -> None:
-        room = runner.context - len(prompt)
-        if not prompt:
-            raise InputError("the prompt is empty, and this model has no token to start from")
-        if room < 1:
-            raise InputError(
-                f"the prompt has {len(prompt):,} tokens, which leaves no room for a reply in a "
-                f"context of {runner.context:,}; shorten it or raise the context (-c)"
-            )
-        if max_tokens is not None:
-            require_integer("max_tokens", max_tokens, 0)
-        self._runner = runner
-        self._sampler = sampler
-        self._stream = stream
-        self._stop_tokens = stop_tokens
-        self._limit = room if max_tokens is None else min(room, max_tokens)
-        self._sequence = runner.start(prompt)
-        self._release = weakref.finalize(self, self._sequence.release)
+    def __init__(self, batcher: Batcher, generation: Generation) -> None:
+        self._batcher = batcher
+        self._generation = generation
+        self._end = weakref.finalize(self, generation.end)
+        self.text = self.reasoning = ""
+        self.tool_calls: list[dict[str, Any]] = []
+        self.logprobs: list[Logprob] = []
+        self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+        batcher.submit(generation)
 
-        self.text = ""
-        self.tokens: list[int] = []
-        self.finish_reason: Literal["stop", "length"] | None = None
-        self.prompt_tokens = len(prompt)
-        self.cached_tokens = 0
-        self.prompt_seconds = 0.0
-        self.generation_seconds = 0.0
-        if self._limit == 0:
-            self._finish("length")
+    @property
+    def tokens(self) -> list[int]:
+        """The generated ids, with the end-of-turn token if there was one."""
+        return list(self._generation.tokens)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self._generation.prompt_tokens
+
+    @property
+    def cached_tokens(self) -> int:
+        """How many of the prompt's tokens came from the cache. Known with the first token."""
+        return self._generation.cached_tokens
 
     @property
     def completion_tokens(self) -> int:
-        """How many tokens were generated."""
-        return len(self.tokens)
+        return len(self._generation.tokens)
+
+    @property
+    def prompt_seconds(self) -> float:
+        """The time taken by the steps up to the first token."""
+        return self._generation.prompt_seconds
+
+    @property
+    def generation_seconds(self) -> float:
+        """The time taken by the other steps, without the reader's own."""
+        return self._generation.generation_seconds
 
     def read(self) -> str:
         """Generates the rest, and returns the whole text."""
-        for _ in self:
+        for _ in self.deltas():
             pass
         return self.text
 
+    async def aread(self) -> str:
+        async for _ in self.adeltas():
+            pass
+        return self.text
+
+    def deltas(self) -> Iterator[Delta]:
+        """All that is added to the reply, as it comes: reasoning and calls as well as text."""
+        while True:
+            self._batcher.run_until(self._has_news)
+            if not (delta := self._take()):
+                return
+            yield delta
+
+    async def adeltas(self) -> AsyncIterator[Delta]:
+        """As `deltas`. Cancelling the task that waits here closes the reply."""
+        while True:
+            if not self._has_news():
+                await self._news()
+            if not (delta := self._take()):
+                return
+            yield delta
+
     def close(self) -> None:
-        """Ends the reply where it is."""
-        self._release()
+        """Ends the reply where it is. Any thread may call this."""
+        self._end()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> str:
-        while self._release.alive:
-            if piece := self._next_piece():
-                self.text += piece
-                return piece
-        raise StopIteration
+        return next(it.text for it in self.deltas() if it.text)
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        async for delta in self.adeltas():
+            if delta.text:
+                yield delta.text
 
     def __enter__(self) -> Self:
         return self
@@ -99,35 +112,47 @@ class Reply:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _next_piece(self) -> str:
-        token = self._next_token()
-        if token in self._stop_tokens:
-            return self._finish("stop")
-        piece = self._stream.push(token)
-        if self._stream.stopped:
-            return piece + self._finish("stop")
-        if len(self.tokens) == self._limit:
-            return piece + self._finish("length")
-        return piece
+    def _has_news(self) -> bool:
+        return bool(self._generation.deltas) or self._generation.is_over
 
-    def _next_token(self) -> int:
-        started, sequence = time.perf_counter(), self._sequence
+    async def _news(self) -> None:
+        import asyncio
+
+        loop, event = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # The loop is closed.
+                loop.call_soon_threadsafe(event.set)
+
+        self._batcher.listen(self._generation, wake)
         try:
-            outputs = self._runner.advance({sequence: 1}, self._sampler.wanted)
-        except Exception:
+            while not self._has_news():
+                await event.wait()
+                event.clear()
+        except asyncio.CancelledError:
             self.close()
             raise
-        token = self._sampler.choose(outputs, sequence.tokens)
-        if self.tokens:
-            self.generation_seconds += time.perf_counter() - started
-        else:
-            self.cached_tokens = sequence.reused
-            self.prompt_seconds = time.perf_counter() - started
-        sequence.tokens.append(token)
-        self.tokens.append(token)
-        return token
 
-    def _finish(self, reason: Literal["stop", "length"]) -> str:
-        self.finish_reason = reason
-        self.close()
-        return self._stream.finish()
+    def _take(self) -> Delta | None:
+        generation = self._generation
+        if not self._end.alive:
+            return None
+        if not generation.deltas:
+            self.close()
+            if generation.error:
+                raise generation.error
+            has_called = self.tool_calls and generation.finish_reason == "stop"
+            self.finish_reason = "tool_calls" if has_called else generation.finish_reason
+            return None
+        delta = generation.deltas.popleft()
+        self.text += delta.text
+        self.reasoning += delta.reasoning
+        if delta.tool:
+            function = {"name": delta.tool, "arguments": ""}
+            id_ = f"call_{os.urandom(12).hex()}"
+            self.tool_calls.append({"id": id_, "type": "function", "function": function})
+        if delta.arguments:
+            self.tool_calls[-1]["function"]["arguments"] += delta.arguments
+        if delta.logprob:
+            self.logprobs.append(delta.logprob)
+        return delta

@@ -11,9 +11,9 @@ from typing import Self
 import numpy as np
 
 from ggplug.backend import Device, Ticket
-from ggplug.engine.checks import require_integer
+from ggplug.engine.checks import require_finite, require_integer
 from ggplug.engine.pages import Cache, Sequence, pages_for
-from ggplug.errors import InputError, NumericError
+from ggplug.errors import InputError
 from ggplug.graph import Array, Extent, Tensor
 from ggplug.models import StepGraph
 from ggplug.models.step import (
@@ -27,11 +27,6 @@ from ggplug.models.step import (
     TOKENS,
 )
 from ggplug.scheduler import Program
-
-NOT_FINITE = (
-    "the model's logits are not finite: its weights are damaged, or its keys or values overflow "
-    "the cache's type (try -ctk f32 -ctv f32)"
-)
 
 
 @dataclass(frozen=True)
@@ -63,8 +58,9 @@ class Runner:
         self.pool = Cache(step)
         self.depth = len(devices) + 1
         """How many micro-batches to have in flight: one on each device, and the next."""
-        self._lock = threading.RLock()
-        self._busy = self._closing = False
+        self._lock, self._line = threading.RLock(), threading.RLock()
+        self._user: int | None = None
+        self._closing = False
         self._close = weakref.finalize(self, owned.close)
         # At exit a daemon thread may still be inside a kernel, and the system frees it all anyway.
         self._close.atexit = False
@@ -103,17 +99,16 @@ class Runner:
             for ticket in _ahead(self._tickets(outputs, wanted), self.depth):
                 arrays = ticket.result()
                 sums = arrays[self.step.log_sum_exp]
-                if not np.isfinite(sums).all():
-                    raise NumericError(NOT_FINITE)
+                require_finite(sums)
                 for tensor in wanted:
                     results[tensor][row : row + len(sums)] = arrays[tensor]
                 row += len(sums)
         return results
 
     def close(self) -> None:
+        self._closing = True
         with self._lock:
-            self._closing = True
-            if not self._busy:
+            if self._user is None:
                 self._close()
 
     def __enter__(self) -> Self:
@@ -128,19 +123,22 @@ class Runner:
 
         A signal handler can call in on the thread whose turn it is. Its `close` has to wait.
         """
-        with self._lock:
-            if self._busy:
-                raise InputError("the model was called from inside one of its own steps")
+        if self._user == (me := threading.get_ident()):
+            raise InputError("the model was called from inside one of its own steps")
+        with ExitStack() as held:
+            # Locks are not fair. This way, a thread that runs step after step lets a waiter in.
+            with self._line:
+                held.enter_context(self._lock)
             if not self._close.alive:
                 raise InputError("the model is closed")
             try:
-                self._busy = True
+                self._user = me
                 yield
             except BaseException:
                 self.pool.clear()  # No one knows how far the step got.
                 raise
             finally:
-                self._busy = False
+                self._user = None
                 if self._closing:
                     self._close()
 

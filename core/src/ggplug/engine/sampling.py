@@ -1,21 +1,29 @@
 """Chooses the next token, with llama.cpp's samplers in its order and with its defaults."""
 
+from __future__ import annotations
+
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ggplug.engine.checks import require_integer, require_number
+from ggplug.errors import InputError
 from ggplug.graph import Array, Tensor
 from ggplug.models import StepGraph
 
+if TYPE_CHECKING:
+    from ggplug.text.grammar import Grammar
+
 PENALTY_WINDOW = 64
+MAX_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Applied as: penalties, top-k, top-p, min-p, temperature."""
+    """Applied as: bias, penalties, grammar, top-k, top-p, min-p, temperature."""
 
     temperature: float = 0.8
     top_k: int = 40
@@ -23,7 +31,10 @@ class Sampling:
     min_p: float = 0.05
     repeat_penalty: float = 1.0
     presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
+    logprobs: int | None = None
 
     def __post_init__(self) -> None:
         require_number("temperature", self.temperature, 0, 1000)
@@ -32,6 +43,13 @@ class Sampling:
         require_number("min_p", self.min_p, 0, 1)
         require_number("repeat_penalty", self.repeat_penalty, 0.001, 1000)
         require_number("presence_penalty", self.presence_penalty, -1000, 1000)
+        require_number("frequency_penalty", self.frequency_penalty, -1000, 1000)
+        if not isinstance(self.logit_bias, Mapping | None):
+            raise InputError("logit_bias must map token ids to numbers")
+        for bias in (self.logit_bias or {}).values():
+            require_number("a logit_bias", bias, -1000, 1000)
+        if self.logprobs is not None:
+            require_integer("the number of logprobs", self.logprobs, 0, MAX_LOGPROBS)
         if self.seed is not None:
             require_integer("seed", self.seed, 0)
 
@@ -39,33 +57,66 @@ class Sampling:
 class Sampler:
     """One reply's sampler, with a random generator of its own."""
 
-    def __init__(self, settings: Sampling, step: StepGraph) -> None:
+    def __init__(self, settings: Sampling, step: StepGraph, grammar: Grammar | None = None) -> None:
+        self.step = step
         self._settings = settings
-        self._step = step
+        self._grammar = grammar
         self._random = random.Random(None if settings.seed is None else int(settings.seed))
         self._top_k = 1 if settings.temperature == 0 else settings.top_k or step.logits.width
-        self._penalized = settings.repeat_penalty != 1 or settings.presence_penalty != 0
-        device_ranks = not self._penalized and self._top_k <= step.top_ids.width
-        self.wanted = (step.top_ids, step.top_logits) if device_ranks else (step.logits,)
-        """The outputs that `choose` needs."""
+        bias = settings.logit_bias or {}
+        for token in bias:
+            require_integer("a token id in logit_bias", token, 0, step.logits.width - 1)
+        self._bias = np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
+        penalties = (settings.repeat_penalty, settings.presence_penalty, settings.frequency_penalty)
+        self._is_adjusted = bool(bias) or penalties != (1, 0, 0)
+        device_ranks = not (self._is_adjusted or grammar) and self._top_k <= step.top_ids.width
+        self.wanted: tuple[Tensor, ...] = () if device_ranks else (step.logits,)
+        """The outputs that `choose` and `logprobs` need, beside the log-sum-exp."""
+        if device_ranks or settings.logprobs:
+            self.wanted += (step.top_ids, step.top_logits)
 
     def choose(self, outputs: Mapping[Tensor, Array], history: list[int], row: int = 0) -> int:
-        step, k = self._step, self._top_k
+        step, k = self.step, self._top_k
         if step.logits in self.wanted:
-            logits = self._penalize(outputs[step.logits][row], history)
-            ids = _largest(logits, k)
+            logits = self._adjusted(outputs[step.logits][row], history)
+            if self._grammar:
+                allowed = self._grammar.allowed()
+                ids = allowed[_largest(logits[allowed], k)]
+            else:
+                ids = _largest(logits, k)
             ranked = logits[ids]
         else:
             ids, ranked = outputs[step.top_ids][row, :k], outputs[step.top_logits][row, :k]
-        return int(ids[self._draw(ranked.astype(np.float64) - ranked[0]) if k > 1 else 0])
+        token = int(ids[self._draw(ranked.astype(np.float64) - ranked[0]) if k > 1 else 0])
+        if self._grammar:
+            self._grammar.accept(token)
+        return token
 
-    def _penalize(self, logits: Array, history: list[int]) -> Array:
-        if not self._penalized:
+    def logprobs(
+        self, outputs: Mapping[Tensor, Array], token: int, row: int
+    ) -> list[tuple[int, float]]:
+        """The chosen token, then the likeliest, with their log-probabilities; if asked for."""
+        step, count = self.step, self._settings.logprobs
+        if count is None:
+            return []
+        best = []
+        if step.top_ids in self.wanted:
+            ids, logits = (outputs[it][row].tolist() for it in (step.top_ids, step.top_logits))
+            best = list(zip(ids, logits, strict=True))
+        has_row = step.logits in self.wanted
+        chosen = float(outputs[step.logits][row, token]) if has_row else dict(best)[token]
+        total = outputs[step.log_sum_exp][row].item()
+        return [(it, min(logit - total, 0.0)) for it, logit in [(token, chosen), *best[:count]]]
+
+    def _adjusted(self, logits: Array, history: list[int]) -> Array:
+        if not self._is_adjusted:
             return logits
-        logits, seen = logits.copy(), list(set(history[-PENALTY_WINDOW:]))
-        penalty, old = self._settings.repeat_penalty, logits[seen]
+        settings, logits = self._settings, logits.copy()
+        logits[self._bias[0]] += self._bias[1]
+        seen, counts = np.unique(np.array(history[-PENALTY_WINDOW:], np.intp), return_counts=True)
+        penalty, old = settings.repeat_penalty, logits[seen]
         logits[seen] = np.where(old > 0, old / penalty, old * penalty)
-        logits[seen] -= self._settings.presence_penalty
+        logits[seen] -= settings.presence_penalty + settings.frequency_penalty * counts
         return logits
 
     def _draw(self, below_best: Array) -> int:
@@ -81,6 +132,7 @@ class Sampler:
 
 def _largest(logits: Array, k: int) -> Array:
     """The ids that the top_k op would give, without sorting the whole row."""
-    k = min(k, len(logits))
+    if (k := min(k, len(logits))) == 1:
+        return np.argmax(logits, keepdims=True)
     ids = np.flatnonzero(logits >= np.partition(logits, -k)[-k])
     return ids[np.argsort(-logits[ids], kind="stable")[:k]]

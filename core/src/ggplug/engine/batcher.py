@@ -1,0 +1,184 @@
+"""Continuous batching: every step serves all the generations that have room.
+
+There is no thread of its own. Whoever needs a token runs steps for everyone, so a lone reply costs
+no hand-over. Only an event loop, which must not block, has a thread read on its behalf.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ParamSpec
+
+from ggplug.backend import Finished, Ticket
+from ggplug.engine.generation import Generation
+from ggplug.engine.pages import Sequence
+from ggplug.engine.runner import Runner
+from ggplug.errors import DeviceLost, Error
+from ggplug.graph import Extent
+
+# Running replies wait for the prompt tokens in their step, so those get a part of a micro-batch.
+PROMPT_SHARE = 4
+
+P = ParamSpec("P")
+
+
+@dataclass(frozen=True)
+class Status:
+    """How busy a model is. `lost` is the error of a device that stopped working."""
+
+    running: int
+    waiting: int
+    pages_in_use: int
+    pages: int
+    lost: DeviceLost | None
+
+
+@dataclass(frozen=True)
+class _Flight:
+    """A queued step, with all whom it serves and those who get a row of its outputs."""
+
+    ticket: Ticket
+    served: list[Generation]
+    rows: list[Generation]
+
+
+class Batcher:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._generations: list[Generation] = []  # The oldest comes first.
+        self._admitted: dict[Sequence, Generation] = {}
+        self._flights: deque[_Flight] = deque()
+        self._lost: DeviceLost | None = None
+        self._changed = threading.Condition()
+        self._stepper: int | None = None
+        self._pump: threading.Thread | None = None
+
+    def submit(self, generation: Generation) -> None:
+        if self._lost:
+            raise DeviceLost(f"{self._lost}; load the model again")
+        with self._changed:
+            self._generations = [*self._unfinished(), generation]
+
+    def status(self) -> Status:
+        unfinished, pool = self._unfinished(), self._runner.pool
+        running = sum(it.sequence in self._admitted for it in unfinished)
+        pages = self._runner.step.pools[0].pages
+        return Status(running, len(unfinished) - running, pool.in_use, pages, self._lost)
+
+    def run_until(self, is_enough: Callable[[], object]) -> None:
+        """Runs steps, or waits for the thread that does."""
+        me = threading.get_ident()
+        while True:
+            try:
+                with self._changed:
+                    while not (enough := is_enough()) and self._stepper not in (None, me):
+                        self._changed.wait()
+                    if enough:
+                        return
+                    self._stepper = me
+                self._step()
+            finally:
+                with self._changed:
+                    if self._stepper == me:
+                        self._stepper = None
+                        self._changed.notify_all()
+
+    def listen(self, generation: Generation, listener: Callable[[], None]) -> None:
+        """Generates in the background, and calls `listener` from there whenever there is news."""
+        with self._changed:
+            generation.listener = listener
+            # A pump is cleared under this lock, by its last look for listeners.
+            if not (self._pump and self._pump.is_alive()):
+                self._pump = threading.Thread(
+                    target=self.run_until, args=(self._pump_may_stop,), name="ggplug", daemon=True
+                )
+                self._pump.start()
+
+    def _pump_may_stop(self) -> bool:
+        if not any(it.listener for it in self._unfinished()):
+            self._pump = None
+        return not self._pump
+
+    def _unfinished(self) -> list[Generation]:
+        return [it for it in self._generations if not it.is_over]
+
+    def _step(self) -> None:
+        try:
+            with self._runner.turn():
+                self._land()
+        except BaseException as error:
+            self._flights.clear()
+            if not isinstance(error, Exception):
+                raise  # After Ctrl-C, all that is unfinished can still be recomputed.
+            if isinstance(error, DeviceLost):
+                self._lost = error
+            for generation in self._unfinished():
+                generation.end(error)
+
+    def _land(self) -> None:
+        started, flights = time.perf_counter(), self._flights
+        # Steps that give no token yet are queued one behind another.
+        while len(flights) < self._runner.depth and not (flights and flights[-1].rows):
+            if not self._launch():
+                break
+        if flights:
+            flight = flights.popleft()
+            outputs = flight.ticket.result()
+            for generation in flight.served:
+                generation.spend(time.perf_counter() - started)
+            for row, generation in enumerate(flight.rows):
+                _alone(generation, generation.choose, outputs, row)
+            # Where `run` does the work, starting early would only hold the text back by a step.
+            if flight.rows and not isinstance(flight.ticket, Finished):
+                self._launch()
+        for generation in self._unfinished():
+            _alone(generation, generation.tell)
+
+    def _launch(self) -> bool:
+        runner = self._runner
+        candidates = [it for it in self._generations if not it.sequence.released]
+        del candidates[runner.step.sequences :]
+        budget = runner.program.plan.limits[Extent.TOKENS]
+        if decoding := sum(it.is_decoding for it in candidates):
+            budget = decoding + -(-budget // PROMPT_SHARE)
+        self._admit(candidates, budget - decoding)
+        ordered = sorted(self._admitted.values(), key=lambda it: not it.is_decoding)
+        batch = runner.micro_batch({it.sequence: 1 for it in ordered}, budget)
+        if not batch:
+            return False
+        served, rows = [], []
+        for chunk in batch:
+            served.append(self._admitted[chunk.sequence])
+            served[-1].computed += chunk.stop - chunk.start
+            rows += [served[-1]] * chunk.outputs
+        wanted = {tensor for it in rows for tensor in it.sampler.wanted}
+        self._flights.append(_Flight(runner.queue(batch, wanted, self._admitted), served, rows))
+        return True
+
+    def _admit(self, candidates: list[Generation], prompt_tokens: int) -> None:
+        """Takes the oldest that fit. The others wait, and may lose their pages meanwhile."""
+        pool = self._runner.pool
+        for generation in candidates:
+            if prompt_tokens > 0 and not generation.is_decoding:
+                # Looking again before each chunk finds what an earlier prompt has just computed.
+                sequence = generation.sequence
+                pool.resume(sequence, len(sequence.tokens) - 1)
+                prompt_tokens -= len(sequence.tokens) - sequence.cached
+        admitted = {it.sequence: it for it in candidates}
+        while not pool.fit(admitted):
+            admitted.popitem()
+        self._admitted = admitted
+
+
+def _alone(generation: Generation, work: Callable[P, None], *args: P.args, **kw: P.kwargs) -> None:
+    """Does one generation's own work, whose failure ends no other."""
+    try:
+        work(*args, **kw)
+    except Exception as error:
+        generation.end(error)
+    except BaseException:
+        # Its sampler and its parser cannot go back.
+        generation.end(Error("the reply was interrupted in the middle of a token"))
+        raise

@@ -1,0 +1,111 @@
+"""One reply as the batcher sees it: it chooses its tokens, and turns them into deltas."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal
+
+from ggplug.engine.checks import require_finite
+from ggplug.engine.pages import Sequence, page_start
+from ggplug.engine.sampling import Sampler
+from ggplug.graph import Array, Tensor
+from ggplug.text.deltas import Delta, Logprob
+
+if TYPE_CHECKING:
+    from ggplug.text.parser import ReplyParser
+    from ggplug.text.stream import TextStream
+
+# A chat's next turn may spell the end of this prompt differently, as by dropping its "<think>".
+REWRITTEN_TOKENS = 24
+
+
+class Generation:
+    """The thread that steps writes to it. Any thread may take its deltas, or end it."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        sampler: Sampler,
+        stream: TextStream,
+        parser: ReplyParser,
+        stop_tokens: Collection[int],
+        limit: int,
+    ) -> None:
+        self.sequence = Sequence(prompt, checkpoints={page_start(len(prompt) - REWRITTEN_TOKENS)})
+        self.sampler = sampler
+        self._stream = stream
+        self._parser = parser
+        self._stop_tokens = stop_tokens
+        self._limit = limit
+        self._untold: deque[tuple[int, list[tuple[int, float]]]] = deque()
+
+        self.deltas: deque[Delta] = deque()
+        self.listener: Callable[[], None] | None = None
+        self.is_over = False
+        """Whether `deltas`, `finish_reason` and `error` are final."""
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self.error: Exception | None = None
+        self.tokens: list[int] = []
+        self.prompt_tokens = len(prompt)
+        self.cached_tokens = self.computed = 0
+        self.prompt_seconds = self.generation_seconds = 0.0
+        if not limit:
+            self.finish_reason = "length"
+            self.end()
+
+    @property
+    def is_decoding(self) -> bool:
+        return bool(self.tokens) and len(self.sequence.tokens) - self.sequence.cached == 1
+
+    def spend(self, seconds: float) -> None:
+        if self.tokens:
+            self.generation_seconds += seconds
+        else:
+            self.prompt_seconds += seconds
+
+    def choose(self, outputs: Mapping[Tensor, Array], row: int) -> None:
+        """Does only what the next step waits for. `tell` does the rest."""
+        if self.is_over:
+            return
+        require_finite(outputs[self.sampler.step.log_sum_exp][row])
+        token = self.sampler.choose(outputs, self.sequence.tokens, row)
+        if not self.tokens:
+            self.cached_tokens = max(self.prompt_tokens - self.computed, 0)
+        self._untold.append((token, self.sampler.logprobs(outputs, token, row)))
+        self.sequence.tokens.append(token)
+        self.tokens.append(token)
+        if token in self._stop_tokens or len(self.tokens) == self._limit:
+            self.sequence.release()
+
+    def tell(self) -> None:
+        while self._untold and not self.is_over:
+            token, logprobs = self._untold.popleft()
+            ends_turn = token in self._stop_tokens
+            text = "" if ends_turn else self._stream.push(token)
+            is_full = len(self.tokens) - len(self._untold) == self._limit
+            if is_last := ends_turn or is_full or self._stream.stopped:
+                text += self._stream.finish()
+            deltas = self._parser.push(text, is_last)
+            if logprobs and not ends_turn:
+                deltas = deltas or [Delta()]
+                deltas[0] = replace(deltas[0], logprob=self._logprob(logprobs))
+            self.deltas += deltas
+            if is_last:
+                self.finish_reason = "stop" if ends_turn or self._stream.stopped else "length"
+                self.end()
+            elif deltas and self.listener:
+                self.listener()
+
+    def end(self, error: Exception | None = None) -> None:
+        """Takes no lock, so the garbage collector or a signal handler may call it."""
+        self.sequence.release()
+        self.error = self.error or error
+        self.is_over = True
+        if self.listener:
+            self.listener()
+
+    def _logprob(self, logprobs: list[tuple[int, float]]) -> Logprob:
+        chosen, *likeliest = (Logprob(it, self._stream.spelling(it), p) for it, p in logprobs)
+        return replace(chosen, likeliest=tuple(likeliest))
