@@ -19,6 +19,7 @@ from ggplug.errors import Error, InputError
 
 BUILT_IN = (
     "run",
+    "serve",
     "devices",
     "inspect",
     "tokenize",

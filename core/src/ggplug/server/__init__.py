@@ -1,0 +1,1 @@
+"""OpenAI's API over HTTP. It translates requests and replies, and the engine does the rest."""

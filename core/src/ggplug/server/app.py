@@ -1,0 +1,166 @@
+"""The routes, and the limits on what they take."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Sequence
+
+from fastapi import FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from ggplug.engine.reply import Reply
+from ggplug.errors import Error
+from ggplug.server.errors import Refusal, error_response
+from ggplug.server.metrics import Metrics
+from ggplug.server.requests import Body, ChatBody, CompletionBody, Served
+from ggplug.server.responses import Answer
+
+MAX_BODY_BYTES = 8 << 20
+
+log = logging.getLogger("ggplug")
+
+
+def make_app(served: Served, api_key: str | None, max_replies: int) -> FastAPI:
+    """`max_replies` counts those that run and those that wait."""
+    routes = _Routes(served, api_key, max_replies)
+    app = FastAPI(openapi_url=None)
+    app.post("/v1/chat/completions")(routes.chat)
+    app.post("/v1/completions")(routes.completions)
+    app.get("/v1/models")(routes.models)
+    app.get("/v1/models/{name:path}")(routes.model)
+    app.get("/health")(routes.health)
+    app.get("/metrics")(routes.metrics)
+    for kind in (Error, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, routes.fail)
+    return app
+
+
+class _Routes:
+    """All of it runs on the event loop, so the counts need no lock."""
+
+    def __init__(self, served: Served, api_key: str | None, max_replies: int) -> None:
+        self._served = served
+        self._api_key = api_key
+        self._max_replies = max_replies
+        self._open_replies = 0
+        self._watchers: set[asyncio.Task[None]] = set()
+        self._metrics = Metrics(served.model)
+        started = int(time.time())
+        self._card = {
+            "id": served.name,
+            "object": "model",
+            "created": started,
+            "owned_by": "ggplug",
+        }
+
+    async def chat(self, request: Request) -> Response:
+        return await self._answer(request, ChatBody)
+
+    async def completions(self, request: Request) -> Response:
+        return await self._answer(request, CompletionBody)
+
+    async def models(self, request: Request) -> Response:
+        self._authorize(request)
+        return JSONResponse({"object": "list", "data": [self._card]})
+
+    async def model(self, request: Request, name: str) -> Response:
+        self._authorize(request)
+        if name != self._served.name:
+            raise Refusal(f"the model here is {self._served.name}", 404, "model_not_found")
+        return JSONResponse(self._card)
+
+    async def health(self) -> Response:
+        lost = self._served.model.status().lost
+        return error_response(lost) if lost else JSONResponse({"status": "ok"})
+
+    async def metrics(self, request: Request) -> Response:
+        self._authorize(request)
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def fail(self, request: Request, error: Exception) -> Response:
+        headers = None
+        if isinstance(error, HTTPException):
+            headers = error.headers
+            error = Refusal(
+                f"{error.detail}: {request.method} {request.url.path}", error.status_code
+            )
+        elif isinstance(error, ClientDisconnect):
+            error = Refusal("the body was cut short")
+        response = error_response(error)
+        response.headers.update(headers or {})
+        self._metrics.errors.labels(response.status_code).inc()
+        if response.status_code >= 500:
+            log.error("a request failed: %s", error)
+        return response
+
+    def _authorize(self, request: Request) -> None:
+        if self._api_key is None:
+            return
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        is_right = secrets.compare_digest(key.encode("latin-1"), self._api_key.encode())
+        if scheme.lower() != "bearer" or not is_right:
+            raise Refusal("give the API key, as Authorization: Bearer KEY", 401, "invalid_api_key")
+
+    async def _answer(self, request: Request, kind: type[Body]) -> Response:
+        arrived = time.perf_counter()
+        self._authorize(request)
+        body = kind.parse(await _read(request))
+        replies = await self._start(body)
+        watcher = asyncio.create_task(self._close_afterwards(request, replies))
+        self._watchers.add(watcher)  # The loop itself keeps no task alive.
+        watcher.add_done_callback(self._watchers.discard)
+
+        def on_start() -> None:
+            self._metrics.first_token.observe(time.perf_counter() - arrived)
+
+        answer = Answer(self._served.name, body, replies, on_start)
+        if not body.stream:
+            return JSONResponse(await answer.whole())
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return StreamingResponse(answer.events(), 200, headers, "text/event-stream")
+
+    async def _start(self, body: Body) -> list[Reply]:
+        most = self._max_replies
+        if body.size > most:
+            raise Refusal(
+                f"a request may have {most} prompts at most (--max-queue)", param="prompt"
+            )
+        if self._open_replies + body.size > most:
+            raise Refusal(
+                f"the server is full, at {most} replies; try again soon", 429, "queue_full"
+            )
+        self._open_replies += body.size
+        try:
+            # Templates, tokenizers and grammars can take a while, and other streams must flow.
+            return await run_in_threadpool(body.start, self._served)
+        except BaseException:
+            self._open_replies -= body.size
+            raise
+
+    async def _close_afterwards(self, request: Request, replies: Sequence[Reply]) -> None:
+        """ASGI tells of a client that left and of a response that is complete in the same way."""
+        try:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+        finally:
+            for reply in replies:
+                reply.close()
+            self._open_replies -= len(replies)
+            self._metrics.count(replies)
+
+
+async def _read(request: Request) -> bytes:
+    too_large = Refusal(f"the body may have {MAX_BODY_BYTES:,} bytes at most", 413)
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    data = bytearray()
+    async for chunk in request.stream():
+        data += chunk
+        if len(data) > MAX_BODY_BYTES:
+            raise too_large
+    return bytes(data)

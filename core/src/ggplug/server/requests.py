@@ -1,0 +1,213 @@
+"""Request bodies, and the replies that they ask of a model."""
+
+import json
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self, cast
+
+from pydantic import AliasChoices, BaseModel, Field, ValidationError
+
+from ggplug.engine.model import Model, ReplyOptions
+from ggplug.engine.reply import Reply
+from ggplug.server.errors import Refusal
+from ggplug.text.template import MAX_NESTING
+
+MAX_STOPS = 64
+# A template may build a control token from a role, so a client cannot make up its own.
+ROLES = ("system", "developer", "user", "assistant", "tool")
+# Options of this and similar servers that would change the answer, with the values that do not.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("n", "best_of", "typical_p", "tfs_z", "length_penalty"), (1,)),
+    **dict.fromkeys(("echo", "use_beam_search", "continue_final_message"), (False,)),
+    **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
+    **dict.fromkeys(("min_tokens", "top_a"), (0,)),
+    **dict.fromkeys(
+        ("suffix", "grammar", "chat_template", "guided_grammar", "guided_regex"), ("",)
+    ),
+    **dict.fromkeys(("functions", "stop_token_ids", "bad_words", "documents", "lora"), ([],)),
+    **dict.fromkeys(("json_schema", "guided_json", "guided_choice", "structured_outputs"), ()),
+    **dict.fromkeys(("audio", "web_search_options", "samplers", "allowed_token_ids"), ()),
+    **dict.fromkeys(("truncate_prompt_tokens", "prompt_logprobs", "reasoning"), ()),
+    "function_call": ("none",),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
+    "add_generation_prompt": (True,),
+    "repeat_last_n": (64,),
+    "top_n_sigma": (-1,),
+}
+_AS_THEY_ARE = {
+    *("max_tokens", "stop", "ignore_eos", "temperature", "top_p", "min_p"),
+    *("repeat_penalty", "presence_penalty", "frequency_penalty"),
+}
+
+
+@dataclass(frozen=True)
+class Served:
+    """A model, and what its chats take unless a request says otherwise."""
+
+    name: str
+    model: Model
+    chat_template: str | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+class _Strict(BaseModel, strict=True):
+    pass
+
+
+class _StreamOptions(_Strict):
+    include_usage: bool | None = None
+
+
+class _ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: dict[str, Any] | None = None
+    beside: dict[str, Any] | None = Field(None, alias="schema")  # llama.cpp's place for it
+
+    def schema_of_reply(self) -> Any:
+        if self.type == "text":
+            return None
+        schema = (self.json_schema or {}).get("schema", self.beside)
+        if schema is None and self.type == "json_schema":
+            raise Refusal("response_format needs json_schema.schema", param="response_format")
+        return {"type": "object"} if schema is None else schema
+
+
+class Body(_Strict):
+    """What both endpoints take. The engine checks the ranges, and has the defaults."""
+
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    response_format: _ResponseFormat = _ResponseFormat(type="text", schema=None)
+    max_tokens: int | None = Field(
+        None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict")
+    )
+    stop: Annotated[list[str], Field(max_length=MAX_STOPS)] | str | None = None
+    ignore_eos: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = Field(
+        None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
+    )
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,18}$")], float] = {}
+    seed: int = -1
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        given = {name: it for name, it in _json_object(data).items() if it is not None}
+        for name in given.keys() & UNSUPPORTED.keys():
+            if given[name] not in UNSUPPORTED[name]:
+                message = f"{name} is not supported, and would change the answer; leave it out"
+                raise Refusal(message, code="unsupported_parameter", param=name)
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"]))
+            raise Refusal(f"{place:.100}: {first['msg']}", param=str(first["loc"][0])) from None
+
+    @property
+    def size(self) -> int:
+        """How many replies it asks for."""
+        return 1
+
+    def start(self, served: Served) -> list[Reply]:
+        raise NotImplementedError
+
+    def _options(self, logprobs: int | None) -> ReplyOptions:
+        options = self.model_dump(include=_AS_THEY_ARE, exclude_none=True)
+        options["logprobs"] = logprobs
+        options["json_schema"] = self.response_format.schema_of_reply()
+        options["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
+        # To llama.cpp's clients, -1 means "none" in each of these.
+        options["seed"] = None if self.seed == -1 else self.seed % 2**64
+        if self.top_k is not None:
+            options["top_k"] = 0 if self.top_k == -1 else self.top_k
+        if self.max_tokens == -1:
+            del options["max_tokens"]
+        return cast(ReplyOptions, options)
+
+
+class ChatBody(Body):
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    def start(self, served: Served) -> list[Reply]:
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal("top_logprobs needs logprobs to be true", param="top_logprobs")
+        for number, message in enumerate(self.messages, 1):
+            if (role := message.get("role")) not in ROLES:
+                raise Refusal(
+                    f'the "role" of message {number} must be one of {", ".join(ROLES)}, '
+                    f"not {role!r:.60}",
+                    param="messages",
+                )
+        reply = served.model.chat(
+            self.messages,
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_effort=self.reasoning_effort,
+            chat_template=served.chat_template,
+            chat_template_kwargs={**served.chat_template_kwargs, **self.chat_template_kwargs},
+            **self._options(self.top_logprobs if self.logprobs else None),
+        )
+        return [reply]
+
+
+class CompletionBody(Body):
+    prompt: str | list[Any]
+    parse_special: bool = False
+    logprobs: int | None = None
+
+    @property
+    def prompts(self) -> list[Any]:
+        several = isinstance(self.prompt, list) and self.prompt
+        return (
+            list(self.prompt) if several and isinstance(several[0], str | list) else [self.prompt]
+        )
+
+    @property
+    def size(self) -> int:
+        return len(self.prompts)
+
+    def start(self, served: Served) -> list[Reply]:
+        model, options, special = served.model, self._options(self.logprobs), self.parse_special
+        prompts = [
+            model.tokenize(it, special=special) if isinstance(it, str) else it
+            for it in self.prompts
+        ]
+        with ExitStack() as opened:
+            replies = [opened.enter_context(model.complete(it, **options)) for it in prompts]
+            opened.pop_all()
+        return replies
+
+
+def _json_object(data: bytes) -> dict[str, Any]:
+    too_deep = Refusal(f"the body may be nested {MAX_NESTING} deep at most")
+    try:
+        value = json.loads(data)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise Refusal(f"the body is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise Refusal("the body must be a JSON object")
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        items = (item for it in level for item in (it.values() if isinstance(it, dict) else it))
+        level = [it for it in items if isinstance(it, dict | list)]
+    if level:
+        raise too_deep
+    return value
