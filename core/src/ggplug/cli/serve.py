@@ -2,7 +2,6 @@
 
 import signal
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
 from importlib.util import find_spec
 from ipaddress import ip_address
 from pathlib import Path
@@ -48,8 +47,7 @@ def main(args: Namespace) -> None:
     name = args.alias or args.hf_repo or Path(args.model).absolute().name.removesuffix(".gguf")
 
     with listen(args.host, args.port) as listener:  # A port in use should not cost a download.
-        file, settings, catalog = options.prepare(args)
-        settings = replace(settings, sequences=args.parallel)
+        file, settings, catalog = options.prepare(args, sequences=args.parallel)
         with Model(file.metadata, options.start(file, settings, catalog)) as model:
             # A vocabulary or a template that cannot be read fails now, and not in each request.
             model.tokenize("")

@@ -91,6 +91,8 @@ class _Routes:
             )
         elif isinstance(error, ClientDisconnect):
             error = Refusal("the body was cut short")
+        elif not isinstance(error, Error):
+            headers = {"Connection": "close"}  # uvicorn logs the traceback, and then hangs up.
         response = error_response(error)
         response.headers.update(headers or {})
         self._metrics.errors.labels(response.status_code).inc()
