@@ -120,3 +120,25 @@ def test_a_seed_fixes_a_reply_whatever_runs_beside_it(model):
 def test_wrong_settings_are_named_before_anything_is_read(tiny_model, setting):
     with ggplug.load(tiny_model) as model, pytest.raises(ggplug.InputError, match=min(setting)):
         model.complete("a", **setting)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"temperature": 0}, {"top_k": 2}, {"top_k": 2, "logit_bias": {9: 0}}]
+)
+def test_suppressed_tokens_make_way_for_the_next(step, settings):
+    sampler = Sampler(Sampling(**NEUTRAL | settings, seed=0), step, suppressed=TOKENS[:3:2])
+    outputs = outputs_for(step, row_of(np.log(ODDS)))
+    drawn = {sampler.choose({it: outputs[it] for it in sampler.wanted}, []) for _ in range(50)}
+    assert drawn == ({3, 259} if "top_k" in settings else {3})
+
+
+def test_a_reply_lacks_the_tokens_that_its_file_suppresses(tiny_model, tmp_path):
+    def reply(path):
+        with ggplug.load(path, device="reference") as model:
+            return set(model.complete("Hi", max_tokens=8, temperature=0).read())
+
+    usual = reply(tiny_model)
+    keys = {"tokenizer.ggml.suppress_tokens": np.array([*map(ord, usual), -1, 10**6], np.int32)}
+    other = reply(write_tiny_model(tmp_path / "m.gguf", keys))
+    assert other
+    assert not other & usual

@@ -148,3 +148,8 @@ def test_missing_or_cut_tokenizer_file(copy):
     (copy / "tokenizer.json").unlink()
     with pytest.raises(ModelError, match=r"has no tokenizer\.json"):
         vocabulary_metadata(copy)
+
+
+def test_suppressed_tokens_come_from_the_generation_config(copy):
+    (copy / "generation_config.json").write_text(json.dumps({"suppress_tokens": [7, 5, 10**12]}))
+    assert Tokenizer(Metadata(vocabulary_metadata(copy))).suppressed_tokens == {5, 7}

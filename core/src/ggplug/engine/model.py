@@ -183,7 +183,8 @@ class Model:
             if ignore_eos:
                 raise InputError("ignore_eos cannot be used with a JSON schema or tools")
             grammar = self._grammar(markup, json_schema, shown)
-        sampler = Sampler(Sampling(**sampling), self._runner.step, grammar)
+        step, suppressed = self._runner.step, tokenizer.suppressed_tokens
+        sampler = Sampler(Sampling(**sampling), step, grammar, suppressed)
         stop_tokens = () if ignore_eos else tokenizer.stop_tokens
         generation = Generation(prompt, sampler, stream, ReplyParser(markup), stop_tokens, limit)
         return Reply(self._batcher, generation)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -57,26 +57,34 @@ class Sampling:
 class Sampler:
     """One reply's sampler, with a random generator of its own."""
 
-    def __init__(self, settings: Sampling, step: StepGraph, grammar: Grammar | None = None) -> None:
+    def __init__(
+        self,
+        settings: Sampling,
+        step: StepGraph,
+        grammar: Grammar | None = None,
+        suppressed: Collection[int] = (),
+    ) -> None:
         self.step = step
         self._settings = settings
         self._grammar = grammar
         self._random = random.Random(None if settings.seed is None else int(settings.seed))
         self._top_k = 1 if settings.temperature == 0 else settings.top_k or step.logits.width
+        self._suppressed = list(suppressed)
+        self._candidates = self._top_k + len(suppressed)
         bias = settings.logit_bias or {}
         for token in bias:
             require_integer("a token id in logit_bias", token, 0, step.logits.width - 1)
         self._bias = np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
         penalties = (settings.repeat_penalty, settings.presence_penalty, settings.frequency_penalty)
         self._is_adjusted = bool(bias) or penalties != (1, 0, 0)
-        device_ranks = not (self._is_adjusted or grammar) and self._top_k <= step.top_ids.width
+        device_ranks = not (self._is_adjusted or grammar) and self._candidates <= step.top_ids.width
         self.wanted: tuple[Tensor, ...] = () if device_ranks else (step.logits,)
         """The outputs that `choose` and `logprobs` need, beside the log-sum-exp."""
         if device_ranks or settings.logprobs:
             self.wanted += (step.top_ids, step.top_logits)
 
     def choose(self, outputs: Mapping[Tensor, Array], history: list[int], row: int = 0) -> int:
-        step, k = self.step, self._top_k
+        step, k = self.step, self._candidates
         if step.logits in self.wanted:
             logits = self._adjusted(outputs[step.logits][row], history)
             if self._grammar:
@@ -87,7 +95,10 @@ class Sampler:
             ranked = logits[ids]
         else:
             ids, ranked = outputs[step.top_ids][row, :k], outputs[step.top_logits][row, :k]
-        token = int(ids[self._draw(ranked.astype(np.float64) - ranked[0]) if k > 1 else 0])
+        if self._suppressed and len(kept := np.flatnonzero(~np.isin(ids, self._suppressed))):
+            ids, ranked = ids[kept[: self._top_k]], ranked[kept[: self._top_k]]
+        rank = self._draw(ranked.astype(np.float64) - ranked[0]) if self._top_k > 1 else 0
+        token = int(ids[rank])
         if self._grammar:
             self._grammar.accept(token)
         return token

@@ -59,6 +59,10 @@ def _convert(folder: Path, size: int | None) -> dict[str, Any]:
     keys |= {"tokens": tokens, "token_type": np.array(types, np.int32)}
     keys |= _special_ids(tokens, settings, config, generation)
     keys["add_bos_token"] = "bos_token_id" in keys and _adds_bos(tokenizer, settings)
+    if suppressed := generation.get("suppress_tokens"):
+        keys["suppress_tokens"] = np.array(
+            [it for it in suppressed if 0 <= it < len(tokens)], np.int32
+        )
     named = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     return named | _chat_template(folder, settings)
 

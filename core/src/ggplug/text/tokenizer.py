@@ -5,6 +5,8 @@ import string
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 
+import numpy as np
+
 from ggplug.errors import InputError, ModelError
 from ggplug.formats.metadata import Metadata
 from ggplug.text.vocabulary import TokenType, read_vocabulary
@@ -43,6 +45,9 @@ class Tokenizer:
         """The token that starts every text, or None where the model wants none."""
         self.stop_tokens = vocabulary.stop_tokens
         """Every token that ends a reply."""
+        suppressed = metadata.numbers("tokenizer.ggml.suppress_tokens", np.empty(0))
+        self.suppressed_tokens = frozenset(int(it) for it in suppressed.flat if 0 <= it < self.size)
+        """The tokens that a reply must not have, such as Gemma 4's marks for images."""
         self.control_tokens = vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN)
         """The tokens that ordinary text never makes, by their spelling."""
         self.adds_space = self._bpe.adds_space
