@@ -42,8 +42,8 @@ def load(
         micro_batch: The most tokens in one step.
         cache_type_k: The type of cached keys.
         cache_type_v: The type of cached values.
-        sequences: The most sequences whose sliding-window pages, recent pages and recurrent
-            slots are held at once.
+        sequences: The most replies in one batch. Sliding-window pages, recent pages and
+            recurrent slots are held for so many.
         gpu_layers: How many of the last layers stay off the CPU, with the output counted as one;
             `all`; or `auto` for as many as fit.
         tensor_split: The proportions in which the devices share those layers.

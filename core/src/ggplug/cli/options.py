@@ -92,11 +92,8 @@ def _add_placement_arguments(parser: ArgumentParser, sweep: bool) -> None:
         **valued(proportions, sweep, "N/N/..." if sweep else "N,N,..."),
         help="how the devices share those layers",
     )
-    add(
-        *("-ot", "--override-tensor"),
-        **{"action": _Joined} | valued(overrides, sweep, "PATTERN=DEVICE"),
-        help="where the weights go whose names match",
-    )
+    rules: dict[str, Any] = {"action": _Joined, **valued(overrides, sweep, "PATTERN=DEVICE")}
+    add("-ot", "--override-tensor", **rules, help="where the weights go whose names match")
     add("-cmoe", "--cpu-moe", action="store_true", help="keep all experts on the CPU")
     add("-ncmoe", "--n-cpu-moe", **count, help="keep the experts of the first N layers on the CPU")
     add(

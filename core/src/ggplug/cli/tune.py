@@ -8,7 +8,8 @@ from argparse import ArgumentParser, Namespace
 from ggplug.cli import options
 from ggplug.cli.terminal import note, printable
 from ggplug.models import open_checkpoint
-from ggplug.tools.tune import common_models, tune
+from ggplug.tools.synth import SHAPES
+from ggplug.tools.tune import fileless_model, tune
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,6 +21,7 @@ def main(args: Namespace) -> None:
         file, settings, catalog = options.prepare(args)
         models = [open_checkpoint(file)]
     else:
-        models, settings, catalog = common_models(), options.settings(args), options.catalog(args)
+        settings, catalog = options.settings(args), options.catalog(args)
+        models = [fileless_model(it) for it in SHAPES.values()]
     for name, path in tune(models, settings, catalog, note):
         print(printable(f"{name}: saved in {path}" if path else f"{name} has nothing to tune"))

@@ -107,7 +107,9 @@ class Program:
         for link in self._streaming if is_long else self._usual:
             device, part = link.stage.device, link.stage.parts[0]
             sources = {it: makers[it] for it in part.inputs if it in makers}
-            load = link.buffer and Job(device, partial(self._stream, link), (), [link.buffer])
+            load = None
+            if link.buffer:
+                load = Job(device, partial(self._stream, link), (), [link.buffer])
             work = partial(self._start, link, call, sources, load)
             resources = [link.buffer or link, *link.states]
             runs.append(Job(device, work, list(sources.values()), resources))

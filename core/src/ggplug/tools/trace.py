@@ -48,7 +48,8 @@ def _events(recording: Recording, ids: Iterator[int]) -> Iterator[Event]:
         if compiled.loading:
             yield span("load weights", "stream", device, *compiled.loading)
         name = f"step {stage.step - stages[0].step}"
-        yield span(name, "stage", device, stage.start, stage.end, **stage.live)
+        rows = {extent.value: it for extent, it in stage.live.items()}
+        yield span(name, "stage", device, stage.start, stage.end, **rows)
         for node, start, end in _fitted(nodes, stage):
             yield span(node.op, "op", device, start, end, shape=node.shape)
         for tensor in compiled.part.inputs:

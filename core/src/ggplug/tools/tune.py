@@ -17,7 +17,7 @@ from ggplug.formats.metadata import Metadata
 from ggplug.graph import Weight
 from ggplug.models.checkpoint import Checkpoint
 from ggplug.scheduler.place import place
-from ggplug.tools.synth import SHAPES, wanted_type
+from ggplug.tools.synth import Shape, wanted_type
 
 COMMON_TYPE = "Q4_K_M"
 
@@ -37,17 +37,14 @@ def tune(
             yield name, devices[name].tune([it.node for it in placed if it.device == name], report)
 
 
-def common_models() -> list[Checkpoint]:
-    """The shapes of `ggplug synth`, with no file behind them."""
-    models = []
-    for name, shape in SHAPES.items():
-        weights = {}
-        for tensor, size in tensor_shapes(shape).items():
-            dtype = stored_type(wanted_type(COMMON_TYPE, tensor, shape), tensor, size)
-            weights[tensor] = Weight(tensor, dtype, size, _Zeros(dtype.nbytes(size[-1])))
-        metadata = Metadata(model_metadata(shape, name, COMMON_TYPE))
-        models.append(Checkpoint(shape.architecture, metadata, weights))
-    return models
+def fileless_model(shape: Shape) -> Checkpoint:
+    """A model of that shape in the most common type, whose weights read as zeros."""
+    weights = {}
+    for tensor, size in tensor_shapes(shape).items():
+        dtype = stored_type(wanted_type(COMMON_TYPE, tensor, shape), tensor, size)
+        weights[tensor] = Weight(tensor, dtype, size, _Zeros(dtype.nbytes(size[-1])))
+    metadata = Metadata(model_metadata(shape, "", COMMON_TYPE))
+    return Checkpoint(shape.architecture, metadata, weights)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,134 @@
+"""What a split costs and gains, on one-thread CPU devices, and how long planning takes."""
+
+import argparse
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from statistics import median
+from typing import Any
+
+from ggplug.backend import DeviceInfo, DeviceKind, Memory
+from ggplug.backend.discovery import Catalog, Plugin, discover
+from ggplug.engine.fit import fit
+from ggplug.engine.machine import Machine
+from ggplug.engine.runner import Runner
+from ggplug.engine.startup import Settings, start_runner
+from ggplug.formats.gguf_reader import read_gguf
+from ggplug.formats.shape import Experts, Shape
+from ggplug.scheduler.plan import crossings
+from ggplug.tools.bench import Case, measure
+from ggplug.tools.tune import fileless_model
+from ggplug_cpu import CpuBackend
+from harness import Table, in_turns, new_parser, run_stages, small_model
+
+# SmolLM2 has 30 layers, and the output counts as one more.
+HALVES: dict[str, Any] = {"device": "cpu:0,cpu:1", "tensor_split": (15, 16)}
+PROMPT, MICRO_BATCHES, GENERATED = 2048, (512, 128), 32
+
+LLAMA_70B = Shape("llama", 80, 8192, 28_672, 64, 8, 128, 128_256, context=131_072)
+MIXTURE = replace(LLAMA_70B, architecture="qwen3moe", experts=Experts(32, 4, 1024))
+LAYER_COUNTS = (20, 40, 80, 160)
+# In proportion to the layers, so that each model has the same part of itself on a card.
+CARD_BYTES_PER_LAYER = 24 * 2**30 // 80
+
+
+def start(args: argparse.Namespace, **settings: Any) -> Runner:
+    catalog = Catalog(discover(), {"cpu_devices": 2, "threads": 1})
+    return start_runner(read_gguf(small_model(args, "Q8_0")), Settings(**settings), catalog)
+
+
+def prefill_rate(runner: Runner, depth: int) -> float:
+    runner.depth = depth
+    sequence, started = runner.start([]), time.perf_counter()
+    sequence.tokens += range(PROMPT)
+    runner.advance({sequence: 1}, [runner.step.top_ids])
+    sequence.release()
+    return PROMPT / (time.perf_counter() - started)
+
+
+def pipeline(args: argparse.Namespace) -> Table:
+    """Tokens per second of SmolLM2-135M Q8_0 on 2,048 tokens, with 15 layers on each device."""
+    yield "micro-batch", "in sequence", "as a pipeline", "ratio", "by round", "at best"
+    for size in MICRO_BATCHES:
+        with start(args, **HALVES, context=PROMPT, micro_batch=size) as runner:
+            jobs = [partial(prefill_rate, runner, it) for it in (1, runner.depth)]
+            jobs[1]()  # touches the cache's memory
+            serial, piped = in_turns(args.rounds, *jobs)
+        ratios, steps = [a / b for a, b in zip(piped, serial, strict=True)], PROMPT // size
+        yield (
+            *(str(size), f"{median(serial):,.0f}", f"{median(piped):,.0f}"),
+            f"{median(piped) / median(serial):.2f}",
+            f"{min(ratios):.2f} to {max(ratios):.2f}",
+            f"{2 * steps / (steps + 1):.2f}",
+        )
+
+
+def crossing(args: argparse.Namespace) -> Table:
+    """The median time of a generated token of SmolLM2-135M Q8_0."""
+    yield "placement", "crossings", "token", "for each crossing"
+    placements = {
+        "one device": {"device": "cpu:0"},
+        "halves": HALVES,
+        "feed-forward blocks apart": {"device": "cpu:0", "override_tensor": {"ffn": "cpu:1"}},
+    }
+
+    def microseconds(runner: Runner) -> float:
+        spread = measure(runner, Case(n_gen=GENERATED), 1).token_ms
+        assert spread
+        return 1e3 * spread["p50"]
+
+    with ExitStack() as owned:
+        runners = [owned.enter_context(start(args, **it, context=64)) for it in placements.values()]
+        jobs = [partial(microseconds, it) for it in runners]
+        times = in_turns(args.rounds * args.repetitions, *jobs)
+        for name, runner, own in zip(placements, runners, times, strict=True):
+            count = len(crossings(runner.program.plan.stages))
+            extra = median(a - b for a, b in zip(own, times[0], strict=True))
+            each = f"{extra / count:,.0f} µs" if count else ""
+            yield name, str(count), f"{median(own):,.0f} µs", each
+
+
+class Sized(CpuBackend):
+    """The CPU plugin's answers, with other devices' memory. A plan allocates nothing."""
+
+    def __init__(self, name: str, kind: DeviceKind, *sizes: int) -> None:
+        self.name, self.kinds = name, (kind,)
+        self._devices = [DeviceInfo(name, kind, Memory(it, it)) for it in sizes]
+
+    def devices(self, options: Mapping[str, Any]) -> Sequence[DeviceInfo]:
+        return self._devices
+
+
+def planning_seconds(shape: Shape, cards: Sequence[float], settings: Settings) -> float:
+    sizes = (int(it * CARD_BYTES_PER_LAYER * shape.layers) for it in cards)
+    backends = Sized("card", DeviceKind.GPU, *sizes), Sized("host", DeviceKind.CPU, 2**40)
+    catalog, model = (
+        Catalog([Plugin(it.name, "", it) for it in backends], {}),
+        fileless_model(shape),
+    )
+    with ExitStack() as owned:
+        started = time.perf_counter()
+        fit(model, settings, Machine(catalog, settings, owned))
+        return time.perf_counter() - started
+
+
+def planning(args: argparse.Namespace) -> Table:
+    """Seconds from a header to a fitted plan, for Llama 3 70B's sizes in Q4_K_M, by its layers."""
+    yield "task", *map(str, LAYER_COUNTS)
+    streaming = Settings(stream_from=32)
+    tasks = {
+        "all on one card": (LLAMA_70B, [8], Settings()),
+        "-ngl 10 -c 8192": (LLAMA_70B, [1], replace(streaming, gpu_layers=10, context=8192)),
+        "fit the context to two cards": (LLAMA_70B, [1, 1], streaming),
+        "fit the layers and the context to one": (LLAMA_70B, [1], streaming),
+        "fit a mixture's experts and the context": (MIXTURE, [1], streaming),
+    }
+    for name, (shape, *rest) in tasks.items():
+        jobs = (partial(planning_seconds, replace(shape, layers=it), *rest) for it in LAYER_COUNTS)
+        yield name, *(f"{median(it):.2f}" for it in in_turns(args.rounds, *jobs))
+
+
+if __name__ == "__main__":
+    run_stages(new_parser(__doc__, [pipeline, crossing, planning]).parse_args())
