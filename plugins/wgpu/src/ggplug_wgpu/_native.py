@@ -34,6 +34,7 @@ OPTIONAL = {
 # cffi cannot read the header's flags: WGPUInstanceBackend and WGPUShaderRuntimeChecks.
 BACKENDS = {Api.VULKAN: 1, Api.METAL: 4}
 NO_CHECKS = 0
+LOSS = "device is lost"
 _COPIED = BufferUsage.COPY_SRC | BufferUsage.COPY_DST
 STORAGE = BufferUsage.STORAGE | _COPIED
 SHARED_WEIGHTS = STORAGE | BufferUsage.MAP_WRITE
@@ -138,6 +139,9 @@ class Gpu:
             self._lost = _text(message)
 
         def failed(device: Any, kind: int, message: Any, *_: Any) -> None:
+            # A call that meets a lost device reports a validation error, before `lost` is called.
+            if LOSS in _text(message).lower():
+                self._lost = self._lost or LOSS
             error = OutOfMemory if kind == lib.WGPUErrorType_OutOfMemory else DeviceError
             remedy = (
                 "Lower -c or -ngl." if error is OutOfMemory else "Try -dev cpu, and report this."
