@@ -1,0 +1,1 @@
+from plugins.wgpu.fixtures import adapter, cache_home, edit_kernels, gpu  # noqa: F401

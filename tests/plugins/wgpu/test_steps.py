@@ -1,0 +1,102 @@
+"""A model's steps build nothing twice, are encoded ahead, and can be timed."""
+
+from random import Random
+
+import numpy as np
+import pytest
+
+from ggplug.backend import DeviceLost
+from ggplug.backend.discovery import Catalog, discover
+from ggplug.engine.startup import Settings, start_runner
+from ggplug.formats.gguf_reader import read_gguf
+from ggplug.graph import ops
+from ggplug_conformance.rig import Rig
+from ggplug_conformance.scenario import Run, graph_of
+from plugins.wgpu.fixtures import results
+from support.operands import floats, weight
+from support.tiny_model import SHAPE
+
+X = {floats(64): np.ones((3, 64), np.float32)}
+
+
+def start(model, device):
+    settings = Settings(device, context=256, micro_batch=32, sequences=8)
+    return start_runner(read_gguf(model), settings, Catalog(discover(), {}))
+
+
+@pytest.fixture
+def runner(adapter, tiny_model):
+    with start(tiny_model, "vulkan:0") as runner:
+        assert list(runner.devices) == ["vulkan:0"]
+        yield runner
+
+
+def logits(runner, *sequences):
+    return runner.advance(dict.fromkeys(sequences, 1), [runner.step.logits])[runner.step.logits]
+
+
+def built(runner):
+    device = runner.devices["vulkan:0"]
+    return device.counters()["pipelines"], device.counters()["bind_groups"], device.allocated()
+
+
+def test_nothing_is_rebuilt_as_the_context_grows(runner, tiny_model):
+    tokens = Random(0).choices(range(SHAPE.vocabulary), k=140)
+    logits(runner, sequence := runner.start(tokens[:1]))
+    before, counted = built(runner), runner.devices["vulkan:0"].counters()
+    for token in tokens[1:]:
+        sequence.tokens.append(token)
+        last = logits(runner, sequence)
+    assert built(runner) == before
+    now = runner.devices["vulkan:0"].counters()
+    gained = {name: now[name] - counted[name] for name in now}
+    # A step is planned anew at each of the positions 1, 2, 4, … 128.
+    assert (gained["runs"], gained["runs_encoded_ahead"], gained["submissions"]) == (139, 131, 139)
+    with start(tiny_model, "reference") as reference:
+        np.testing.assert_allclose(last, logits(reference, reference.start(tokens)), atol=0.02)
+
+
+def test_varied_requests_level_off(runner):
+    random = Random(0)
+
+    def serve(*lengths):
+        batch = [runner.start(random.choices(range(SHAPE.vocabulary), k=it)) for it in lengths]
+        logits(runner, *batch)
+        for sequence in batch:
+            sequence.release()
+
+    for lengths in ([100], [1], [1] * 3, [1] * 8, [9], [2, 2], [20, 5]):
+        serve(*lengths)
+    before = built(runner)
+    for _ in range(20):
+        serve(*random.choices((1, 2, 3, 9, 20), k=random.randint(1, 4)))
+    assert built(runner) == before
+
+
+def test_nodes_are_timed(gpu):
+    run = Run(graph_of(ops.Scale(floats(64), 2.0), ops.Matmul(floats(64), weight(4096, 64))), X)
+    with Rig(gpu(), [run]) as rig:
+        ((_, executable),) = rig._compiled[run.graph]
+        seconds = executable.time_nodes(X, run.live)
+    assert len(seconds) == 2
+    assert all(0 < it < 60 for it in seconds)
+
+
+def test_measuring_the_bandwidth_keeps_nothing(gpu):
+    device = gpu(memory=2**21)
+    assert device.read_bandwidth() > 0
+    assert device.allocated() == 0
+
+
+def test_a_lost_device_raises_and_still_closes(gpu):
+    from ggplug_wgpu._native import lib
+
+    device, run = gpu(), Run(graph_of(ops.Scale(floats(64), 2.0)), X)
+    with Rig(device, [run]) as rig:
+        rig.play()
+        lib.wgpuDeviceDestroy(device._queue.gpu._device)
+        with pytest.raises(DeviceLost, match="stopped working"):
+            rig.play()
+    device.close()
+    assert device.allocated() == 0
+    assert results(gpu(), ops.Scale(floats(64), 2.0), X)[0].sum() == 2 * 3 * 64
