@@ -1,7 +1,9 @@
-"""A real server on loopback, in a thread, so that tests can reach its model too."""
+"""Real servers on loopback: in a thread, where tests can reach the model, or in a process."""
 
 import json
 import socket
+import subprocess
+import sys
 import time
 import warnings
 from contextlib import contextmanager
@@ -73,6 +75,19 @@ def serving(model, api_key=None, max_replies=16, template=None):
             server.should_exit = True
             thread.join(PATIENCE)
             assert not thread.is_alive()
+
+
+@contextmanager
+def serve_command(*words):
+    """The process of `ggplug serve`, and a client of it."""
+    command = [sys.executable, "-m", "ggplug", "serve", "--port", "0", *map(str, words)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            line = next(it for it in process.stderr if it.startswith("listening on "))
+            assert line.startswith("listening on http://127.0.0.1:")
+            yield process, Client(line.split()[-1])
+        finally:
+            process.kill()
 
 
 class Gate:

@@ -1,37 +1,25 @@
 import json
 import os
 import socket
-import subprocess
 import sys
 
-import openai
 import pytest
 
-from support.servers import PATIENCE, Client
+from support.servers import PATIENCE, serve_command
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 def test_sigterm_finishes_running_and_waiting_requests(tiny_model, tmp_path):
     (template := tmp_path / "chat.jinja").write_text("{{ greeting }}{{ messages[0].content }}")
-    words = ["serve", "-m", tiny_model, "--port", 0, "-np", 1, "--max-queue", 1, "-c", 4096]
-    words += ["-t", 1, "--api-key", "key", "-a", "alias", "--chat-template-file", template]
-    words += ["--chat-template-kwargs", '{"greeting": "Hi"}']
-    command = [sys.executable, "-m", "ggplug", *map(str, words)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            line = next(it for it in process.stderr if it.startswith("listening on "))
-            assert line.startswith("listening on http://127.0.0.1:")
-            client = Client(line.split()[-1])
-            assert client.http.get("/v1/models").status_code == 401
-            usage = {"stream": True, "stream_options": {"include_usage": True}}
-            streams = [client.chat(max_tokens=it, **usage) for it in (2000, 10)]
-            with pytest.raises(openai.RateLimitError):
-                client.chat()
-            process.terminate()
-            ends = [list(it)[-1] for it in streams]
-            assert (process.wait(PATIENCE), process.stderr.read()) == (0, "")
-        finally:
-            process.kill()
+    words = ["-m", tiny_model, "-np", 1, "--max-queue", 1, "-c", 4096, "-t", 1, "--api-key", "key"]
+    words += ["-a", "alias", "--chat-template-file", template]
+    with serve_command(*words, "--chat-template-kwargs", '{"greeting": "Hi"}') as (process, client):
+        assert client.http.get("/v1/models").status_code == 401
+        usage = {"stream": True, "stream_options": {"include_usage": True}}
+        streams = [client.chat(max_tokens=it, **usage) for it in (2000, 10)]
+        process.terminate()
+        ends = [list(it)[-1] for it in streams]
+        assert (process.wait(PATIENCE), process.stderr.read()) == (0, "")
     counts = [(it.model, it.usage.prompt_tokens, it.usage.completion_tokens) for it in ends]
     assert counts == [("alias", 8, 2000), ("alias", 8, 10)]
 

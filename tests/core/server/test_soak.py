@@ -1,18 +1,16 @@
-import gc
 import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from random import Random
 
-import psutil
 import pytest
 
-import ggplug
-from support.servers import wait_until
+from support.servers import PATIENCE, serve_command, wait_until
 
 REQUESTS, ROUNDS, CLIENTS, VARIANTS = 2000, 4, 12, 150
 KINDS = ["whole", "streamed", "chat", "schema", "leaves", "bad"]
+GAUGES = ["replies_running", "replies_waiting", "pages_in_use"]
 SCHEMA = {"type": "string", "maxLength": 9}
 
 
@@ -23,13 +21,17 @@ def question(variant):
     return f"{start}{variant}", {"seed": variant, "max_tokens": random.randrange(12, 40)}
 
 
-@pytest.mark.slow
-def test_mixed_requests_are_neither_lost_nor_crossed_and_leave_nothing(
-    own_server, model, tiny_model
-):
-    loaded = ggplug.load(tiny_model, device="cpu", threads=1, context=384, sequences=8)
-    server = own_server(loaded, max_replies=64)
+@pytest.fixture
+def server(tiny_model):
+    words = ("-m", tiny_model, "-dev", "cpu", "-t", 1, "-c", 384, "-np", 8, "--max-queue", 56)
+    with serve_command(*words) as (process, client):
+        yield client
+        process.terminate()
+        assert (process.wait(PATIENCE), process.stderr.read()) == (0, "")
 
+
+@pytest.mark.slow
+def test_mixed_requests_are_neither_lost_nor_crossed_and_leave_nothing(server, model):
     @cache
     def alone(kind, variant):
         prompt, options = question(variant)
@@ -70,15 +72,13 @@ def test_mixed_requests_are_neither_lost_nor_crossed_and_leave_nothing(
             for kind, variant, text in zip(kinds, variants, texts, strict=True):
                 assert text == (alone(kind, variant) if kind in KINDS[:4] else None)
                 answered[kind in KINDS[:4]] += 1
-            wait_until(lambda: loaded.status() == ggplug.Status(0, 0, 0, 12, None))
-            gc.collect()
-            resident.append((psutil.Process().memory_info().rss, len(gc.get_objects())))
+            wait_until(lambda: not any(server.metric(f"ggplug_{it}") for it in GAUGES))
+            resident.append(server.metric("process_resident_memory_bytes"))
 
-    print(f"answered {answered[True]}; resident bytes and objects after each round: {resident}")
+    print(f"{answered[True]} answered; resident bytes after each round: {resident}")
     assert answered[True] > REQUESTS // 2
     assert server.metric('ggplug_replies_total{finish_reason="unfinished"}') > 100
+    # Neither a place in the queue nor a page has gone missing.
     assert len(server.complete(["a"] * 64, max_tokens=1).choices) == 64
     assert server.complete([97] * 383).choices[0].finish_reason == "length"
-    (first_bytes, first_objects), (last_bytes, last_objects) = resident[1], resident[-1]
-    assert last_bytes - first_bytes < 4 << 20
-    assert last_objects - first_objects < REQUESTS // 2
+    assert 0 < resident[-1] < resident[1] * 1.03

@@ -119,7 +119,8 @@ def test_a_call_is_forced_on_a_model_that_would_write_text(ask, family, choice):
 def test_no_call_is_started_where_none_may_be(ask, family):
     _, text, calls, _ = ask(family, family, tools=TOOLS, tool_choice="none", max_tokens=12)
     assert (bool(text), calls) == (True, [])
-    assert not ("<tool_call>" in text or text.startswith('{"name": "'))
+    assert "<tool_call>" not in text
+    assert not text.startswith('{"name": "')
 
 
 def test_calls_need_not_be_parallel(ask):

@@ -1,5 +1,6 @@
 """Serves a model behind OpenAI's API."""
 
+import gc
 import signal
 from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ from ggplug.engine.model import Model
 from ggplug.errors import InputError
 
 _LIBRARIES = ("fastapi", "uvicorn", "prometheus_client", "llguidance")
+_YOUNG_OBJECTS = 2000  # Python's own default
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -59,5 +61,8 @@ def main(args: Namespace) -> None:
                 note("note: anyone who reaches this address can use the model; see --api-key")
             # Once it has finished, uvicorn passes the signal on, and by default that would kill.
             signal.signal(signal.SIGTERM, server.handle_exit)
+            # Requests leave garbage, unlike starting up. Collections skip what is here to stay.
+            gc.freeze()
+            gc.set_threshold(_YOUNG_OBJECTS)
             note(f"listening on {url(listener)}")
             server.run([listener])

@@ -85,8 +85,7 @@ class Reply:
     async def adeltas(self) -> AsyncIterator[Delta]:
         """As `deltas`. Cancelling the task that waits here closes the reply."""
         while True:
-            if not self._has_news():
-                await self._news()
+            await self._news()
             if not (delta := self._take()):
                 return
             yield delta
@@ -124,8 +123,11 @@ class Reply:
             with suppress(RuntimeError):  # The loop is closed.
                 loop.call_soon_threadsafe(event.set)
 
-        self._batcher.listen(self._generation, wake)
         try:
+            if self._has_news():
+                await asyncio.sleep(0)  # A reader that has fallen behind must not hold the loop.
+            else:
+                self._batcher.listen(self._generation, wake)
             while not self._has_news():
                 await event.wait()
                 event.clear()

@@ -7,7 +7,6 @@ import time
 from collections.abc import Sequence
 
 from fastapi import FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -139,7 +138,7 @@ class _Routes:
         self._open_replies += body.size
         try:
             # Templates, tokenizers and grammars can take a while, and other streams must flow.
-            return await run_in_threadpool(body.start, self._served)
+            return await asyncio.to_thread(body.start, self._served)
         except BaseException:
             self._open_replies -= body.size
             raise
