@@ -48,7 +48,8 @@ INLINE float minus_infinity() { return __uint_as_float(0xFF800000); }
 
 // From Hopper on, a kernel starts while earlier ones still run. Until `wait_for_inputs` it may read
 // only weights and the step, and write nothing. Every thread must wait before it returns, or the
-// next kernel's wait would not cover the earlier ones.
+// next kernel's wait would not cover the earlier ones. No pointer may be `__restrict__`, since the
+// compiler moves such loads above the wait.
 INLINE void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
     griddep_launch();

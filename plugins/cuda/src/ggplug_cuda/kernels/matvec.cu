@@ -53,8 +53,8 @@ INLINE void accumulate(float (&sums)[TOKENS], const Unpacked &weights, const Flo
     }
 }
 
-// Returns the norm's factor for the token whose number is the lane's. It is applied to the sums,
-// which saves a pass over x.
+// Returns the norm's factor for token lane / 2. It is applied to the sums, which saves a pass over
+// x.
 INLINE float stage_tokens(const Linear &linear, int first, int count, Staged *staged, int runs) {
     const Input &input = linear.input;
     float *partials = reinterpret_cast<float *>(staged + TOKENS * runs);
@@ -66,9 +66,10 @@ INLINE float stage_tokens(const Linear &linear, int first, int count, Staged *st
         if (lane_id() == 0) partials[t * WARPS + warp_id()] = squares;
     }
     __syncthreads();
-    if (!input.norm || lane_id() >= count) return 1;
+    const int token = lane_id() / 2;
+    if (!input.norm || token >= count) return 1;
     float squares = 0;
-    for (int warp = 0; warp < WARPS; warp++) squares += partials[lane_id() * WARPS + warp];
+    for (int warp = 0; warp < WARPS; warp++) squares += partials[token * WARPS + warp];
     return inverse_rms(squares, input.width, input.eps);
 }
 
@@ -97,10 +98,9 @@ INLINE void project(const Linear &linear, const Projection &p, int block, int fi
     const float factor = stage_tokens(linear, first, count, staged, runs);
 
     for (; pair < pairs; pair += stride) {
-        float sums[2][TOKENS] = {}, results[2] = {};
-        UNROLL
-        for (int side = 0; side < 2; side++)
-            if (lane < count) results[side] = p.addend(first + lane, expert, pair, side);
+        // Lane 2t + s has the result for token t and side s.
+        float sums[2][TOKENS] = {}, result = 0;
+        if (lane < 2 * count) result = p.addend(first + lane / 2, expert, pair, lane % 2);
         ROLLED
         for (int start = 0; start < runs; start += 32 * DEPTH) {
             bool is_last = start + 32 * DEPTH >= runs;
@@ -116,9 +116,10 @@ INLINE void project(const Linear &linear, const Projection &p, int block, int fi
         UNROLL
         for (int i = 0; i < 2 * TOKENS; i++) {
             float sum = warp_sum(sums[i % 2][i / 2]);
-            if (lane == i / 2) results[i % 2] += sum * factor;
+            if (lane == i) result += sum * factor;
         }
-        if (lane < count) p.finish(first + lane, pair, results[0], results[1]);
+        float second = __shfl_xor_sync(ALL_LANES, result, 1);
+        if (lane < 2 * count && lane % 2 == 0) p.finish(first + lane / 2, pair, result, second);
     }
 }
 

@@ -15,6 +15,9 @@ constexpr int ROW_LOADS = INT8 ? 2 : 1, STEP = ROW_LOADS * THREADS / ROWS;
 constexpr int CHUNKS = INT8 ? 3 : 4, STRIDE = CHUNKS | 1;
 constexpr int TOKEN_THREADS = THREADS / TOKENS, TOKEN_LOADS = STEP * CHUNKS / TOKEN_THREADS;
 
+// On a multiprocessor. Turing's shared memory holds one.
+constexpr int BLOCKS = __CUDA_ARCH__ >= 800 ? 2 : 1;
+
 using Chunk = Words<4>;
 
 struct Slot {
@@ -106,7 +109,7 @@ INLINE void multiply(Sums &sums, const Slot *rows, const Slot *tokens, int count
 }
 
 // With experts, each tile of tokens is one of `groups`.
-KERNEL(THREADS, 2)
+KERNEL(THREADS, BLOCKS)
 void tile(IN_PLACE Linear linear, const Chunk *prepared, const Group *groups, const int *order,
           int tiles) {
     release_next_kernel();
