@@ -21,6 +21,7 @@ MAX_VALUE_RUNS, MAX_RUN_SLABS = 8, 16
 
 # As in the kernels.
 HEADS_PER_BLOCK = 8
+F32_WARPS = 8
 STATIC_SHARED_BYTES = 16
 ARRIVAL_COUNTERS = 1 << 14
 NO_WINDOW = 2**30
@@ -70,8 +71,9 @@ def attention(op: ops.Attention, y: Tensor, scope: Scope) -> Launch:
     inputs = (op.positions, op.sequences, op.q, op.sinks)
     struct = (op.q.rows, _caches(op), *inputs, y, float(op.scale), window, group)
     if scope.settings.precision(op) is Precision.F32:
-        blocks = tokens * cache.heads * group
-        return Launch(module("attention_f32"), "attention_f32", blocks, (struct,), 32)
+        blocks, sums = tokens * cache.heads * group, F32_WARPS * runs(cache.value_size) * RUN
+        kernels = module("attention_f32")
+        return Launch(kernels, "attention_f32", blocks, (struct,), 32 * F32_WARPS, 4 * sums)
 
     key_runs, value_parts = runs(cache.key_size), ceil_div(runs(cache.value_size), MAX_VALUE_RUNS)
     value_runs = ceil_div(runs(cache.value_size), value_parts)

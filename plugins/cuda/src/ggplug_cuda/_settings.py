@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from ggplug.backend import InputError, Precision
-from ggplug.graph import DType, Op, Weight
+from ggplug.graph import DType, Op, Weight, ops
 
 # From the finest to the coarsest.
 PRECISIONS = (Precision.F32, Precision.TF32, Precision.F16, Precision.INT8)
@@ -46,9 +46,11 @@ class Settings:
 
     def precision(self, op: Op) -> Precision:
         """The coarsest that the op uses."""
-        if op.name == "attention":
-            is_exact = self.precisions.get(op.name) in (Precision.F32, Precision.TF32)
-            return Precision.F32 if is_exact else Precision.F16
+        if isinstance(op, ops.Attention):
+            # An F32 cache is the remedy for keys or values that overflow f16.
+            is_f32 = op.cache.key_type is op.cache.value_type is DType.F32
+            asked = self.precisions.get(op.name, Precision.F32 if is_f32 else Precision.F16)
+            return Precision.F32 if asked in (Precision.F32, Precision.TF32) else Precision.F16
         matrices = (it for it in op.operands(Weight) if len(it.shape) > 1)
         used = (self.matrix_precision(op, it) for it in matrices if op.name in ROUNDING_OPS)
         return max(used, key=PRECISIONS.index, default=Precision.F32)

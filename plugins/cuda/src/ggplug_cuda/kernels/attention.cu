@@ -14,8 +14,6 @@ constexpr int SLAB = 16, STAGE = POSITION_WARPS * SLABS * SLAB;
 constexpr int VALUES = VALUE_RUNS * RUN;
 constexpr int MIN_STAGES_PER_SPLIT = 2;
 constexpr float LOG2_E = 1.4426950409f;
-// Below any score, and finite, so that a row that has seen nothing yet makes no NaN.
-constexpr float NO_PEAK = -1e30f;
 
 struct Tiling {
     // The most tokens and heads in a tile. The first is a power of two that divides a page.

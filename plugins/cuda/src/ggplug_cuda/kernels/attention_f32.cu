@@ -1,7 +1,9 @@
-// Attention with no rounding to f16, and no tensor cores. A block is one warp, and owns one query
-// head of one token. It takes a page at a time, with a position to each lane, and keeps its running
-// sums in the result.
+// Attention with no rounding to f16, and no tensor cores. A block owns one query head of one token.
+// Its warps take the pages in turn, with a position to each lane, and keep their running sums in
+// shared memory, as [warp][value].
 #include "cache.cuh"
+
+constexpr int WARPS = 8;
 
 INLINE void load_run(float (&x)[RUN], const Half &half, int page, int head, int run) {
     with_format(half.type, [&](auto format) {
@@ -12,21 +14,34 @@ INLINE void load_run(float (&x)[RUN], const Half &half, int page, int head, int 
     });
 }
 
-KERNEL(32)
+// Lane i gets the warp's sum of x[i]. In each round a lane hands over half of what it has left.
+template <int STEP = RUN / 2> INLINE float column_sum(float (&x)[RUN]) {
+    const bool is_upper = lane_id() & STEP;
+    UNROLL
+    for (int i = 0; i < STEP; i++) {
+        float lower = x[i], upper = x[i + STEP];
+        x[i] =
+            (is_upper ? upper : lower) + __shfl_xor_sync(ALL_LANES, is_upper ? lower : upper, STEP);
+    }
+    if constexpr (STEP > 1) column_sum<STEP / 2>(x);
+    return x[0];
+}
+
+KERNEL(32 * WARPS, 2)
 void attention_f32(IN_PLACE Attention op) {
-    __shared__ float weighted[PAGE][RUN + 1];
+    __shared__ float peaks[WARPS], totals[WARPS];
     begin_kernel();
     const Half *shapes = op.caches[0].halves;
     const int lane = lane_id(), heads = shapes[0].heads * op.group, token = blockIdx.x / heads;
     if (token >= op.rows.live()) return;
-    const int head = blockIdx.x % heads / op.group;
+    const int head = blockIdx.x % heads / op.group, values = shapes[1].runs() * RUN;
     const int own = op.position(token), first = op.first_visible(own);
     const float *q = op.q + u64(blockIdx.x) * shapes[0].size;
-    float *y = op.y + u64(blockIdx.x) * shapes[1].size;
+    float *all_sums = dynamic_shared<float>(), *sums = all_sums + warp_id() * values;
 
-    float peak = op.sinks ? op.sinks[blockIdx.x % heads] : -1e30f, total = op.sinks ? 1 : 0, x[RUN];
-    for (int i = lane; i < shapes[1].size; i += 32) y[i] = 0;
-    for (int start = first / PAGE * PAGE; start <= own; start += PAGE) {
+    float peak = NO_PEAK, total = 0, x[RUN];
+    for (int i = lane; i < values; i += 32) sums[i] = 0;
+    for (int start = (first / PAGE + warp_id()) * PAGE; start <= own; start += WARPS * PAGE) {
         const Cache &cache = op.source(own, start);
         const int page = max(cache.page(op.sequences[token], start), 0);
         const bool is_visible = start + lane >= first && start + lane <= own;
@@ -44,13 +59,25 @@ void attention_f32(IN_PLACE Attention op) {
         for (int run = 0; run < shapes[1].runs(); run++) {
             if (is_visible) load_run(x, cache.halves[1], page, head, run);
             UNROLL
-            for (int i = 0; i < RUN; i++) weighted[lane][i] = is_visible ? share * x[i] : 0;
-            __syncwarp();
-            float sum = 0;
-            for (int slot = 0; slot < PAGE; slot++) sum += weighted[slot][lane];
-            if (int i = run * RUN + lane; i < shapes[1].size) y[i] = y[i] * fade + sum;
-            __syncwarp();
+            for (float &value : x) value = is_visible ? share * value : 0;
+            float &sum = sums[run * RUN + lane];
+            sum = sum * fade + column_sum(x);
         }
     }
-    for (int i = lane; i < shapes[1].size; i += 32) y[i] /= total;
+    if (lane == 0) peaks[warp_id()] = peak, totals[warp_id()] = total;
+    __syncthreads();
+
+    const float sink = op.sinks ? op.sinks[blockIdx.x % heads] : minus_infinity();
+    peak = sink;
+    for (float other : peaks) peak = max(peak, other);
+    for (int i = threadIdx.x; i < shapes[1].size; i += blockDim.x) {
+        float sum = 0;
+        total = expf(sink - peak);
+        for (int warp = 0; warp < WARPS; warp++) {
+            float fade = expf(peaks[warp] - peak);
+            sum += all_sums[warp * values + i] * fade;
+            total += totals[warp] * fade;
+        }
+        op.y[u64(blockIdx.x) * shapes[1].size + i] = sum / total;
+    }
 }

@@ -5,6 +5,8 @@
 #include "formats.cuh"
 
 constexpr int PAGE = 32;
+// Below any score, and finite, so that a row that has seen nothing yet makes no NaN.
+constexpr float NO_PEAK = -1e30f;
 
 // GGUF's numbers.
 enum Type {
