@@ -5,7 +5,7 @@ CuPy's arrays and memory pool are left out, since a plan must account for every 
 
 import ctypes
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 
 import numpy as np
@@ -43,11 +43,22 @@ def list_cards(install: str) -> list[Card]:
         raise Unavailable(reason, install if error.status == OLD_DRIVER else remedy) from error
 
 
+@contextmanager
+def _using(ordinal: int) -> Iterator[None]:
+    """The current device belongs to a thread, and the caller's other libraries rely on theirs."""
+    earlier = driver.ctxGetCurrent()
+    runtime.setDevice(ordinal)
+    try:
+        yield
+    finally:
+        driver.ctxSetCurrent(earlier)
+
+
 def _card(ordinal: int) -> Card:
     it = runtime.getDeviceProperties(ordinal)
     try:
-        runtime.setDevice(ordinal)
-        free, _ = runtime.memGetInfo()
+        with _using(ordinal):
+            free, _ = runtime.memGetInfo()
     except CUDA_ERRORS:  # A card that is full or taken must not hide the others.
         free = 0
     return Card(
@@ -192,8 +203,12 @@ class Gpu:
             try:
                 for call in calls:
                     call()
-            finally:
-                graph = runtime.streamEndCapture(stream)
+            except BaseException:
+                # Ending a spoilt capture fails too, which would hide the cause.
+                with suppress(*CUDA_ERRORS):
+                    runtime.graphDestroy(runtime.streamEndCapture(stream))
+                raise
+            graph = runtime.streamEndCapture(stream)
             try:
                 ready = runtime.graphInstantiate(graph)
             finally:
@@ -260,9 +275,8 @@ class Gpu:
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        """The current device belongs to a thread, and core calls from many."""
         try:
-            runtime.setDevice(self.card.ordinal)
-            yield
+            with _using(self.card.ordinal):
+                yield
         except CUDA_ERRORS as error:
             raise translated(error.status, str(error), self.card) from error

@@ -23,8 +23,8 @@ Locate = Callable[[Operand | Area], int]
 EXTENTS = (Extent.TOKENS, Extent.OUTPUTS, Extent.SEQUENCES, Extent.COPIES)
 # What NVIDIA recommends for Hopper, and more than enough for the others.
 BLAS_WORKSPACE_BYTES = 32 << 20
-# More than Python takes to queue a step.
-HOLD_MICROSECONDS = 60
+# More than Python takes to queue a step, even through cuBLASLt.
+HOLD_MICROSECONDS = 200
 
 
 def nowhere(base: Operand | Area) -> int:
