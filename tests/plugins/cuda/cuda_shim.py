@@ -22,6 +22,8 @@ from pathlib import Path
 import numpy as np
 
 from ggplug.backend import DeviceInfo, DeviceKind, Option, OutOfMemory, Precision, hookimpl
+from ggplug_conformance.draw import Draw
+from ggplug_conformance.trial import Trial
 from ggplug_cuda import CudaBackend
 from ggplug_cuda._cards import Card
 from ggplug_cuda._device import CudaDevice
@@ -33,6 +35,7 @@ KERNEL_FLAGS = (
     *("-O1", "-fvisibility=hidden", "-fno-exceptions", "-nostdlib", "-pipe"),
     *("-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"),
 )
+RACE_FLAGS = ("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0")
 # The shared memory that a block may have.
 ARCHITECTURES = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 MAX_PARAMETER_BYTES = 4096
@@ -60,9 +63,12 @@ def _build(*arguments):
 @cache
 def runtime():
     with tempfile.TemporaryDirectory() as folder:
-        _build("-O3", "-mno-red-zone", SHIM / "runtime.cpp", "-o", f"{folder}/runtime.so")
+        files = (SHIM / "runtime.cpp", SHIM / "races.cpp")
+        flags = ("-O3", "-mno-red-zone", "-fno-semantic-interposition")
+        _build(*flags, *files, "-o", f"{folder}/runtime.so")
         library = ctypes.CDLL(f"{folder}/runtime.so", ctypes.RTLD_GLOBAL)
     library.shim_map.restype = c_uint64
+    library.shim_launch.restype = ctypes.c_char_p
     return library
 
 
@@ -84,9 +90,10 @@ def _view(address, dtype, shape, stride):
 class ShimGpu:
     """`live` has all that was made and not yet released, and `launched` the kernels that ran."""
 
-    def __init__(self, card):
+    def __init__(self, card, races=False):
         self.card, self.live, self.launched = card, {}, set()
-        shim = (SHIM / "ptx.cuh").read_bytes() + repr((FLAGS, KERNEL_FLAGS)).encode()
+        self._flags = KERNEL_FLAGS + RACE_FLAGS * races
+        shim = (SHIM / "ptx.cuh").read_bytes() + repr((FLAGS, self._flags)).encode()
         self.compiler = hashlib.sha256(shim).hexdigest()
         self._runtime, self._serial = runtime(), itertools.count(1)
         self._captured = None
@@ -101,7 +108,7 @@ class ShimGpu:
                 Path(folder, name).write_text(text)
             target = f"-D__CUDA_ARCH__={10 * self.card.architecture}"
             _build(
-                *KERNEL_FLAGS, target, *options, "-xc++", f"{folder}/{file}", "-o", f"{folder}/so"
+                *self._flags, target, *options, "-xc++", f"{folder}/{file}", "-o", f"{folder}/so"
             )
             return Path(folder, "so").read_bytes()
 
@@ -199,7 +206,8 @@ class ShimGpu:
 
         def work():
             self.launched.add(name)
-            self._runtime.shim_launch(ctypes.byref(kernel), blocks, threads, shared, pointers)
+            race = self._runtime.shim_launch(ctypes.byref(kernel), *shape, pointers, overlap)
+            assert not race, f"a race in {name}: {race.decode()}"
 
         return partial(self._queue, stream, work, is_launch=True)
 
@@ -278,13 +286,25 @@ class ShimGpu:
 
 
 def open_shim(architecture=90, options=None, **changes):
-    return CudaDevice(ShimGpu(card(architecture, **changes)), Settings.parse(options or {}))
+    options = options or {}
+    gpu = ShimGpu(card(architecture, **changes), options.get("shim_races", False))
+    return CudaDevice(gpu, Settings.parse(options))
+
+
+def check(device, build):
+    """Judges a scenario as the conformance suite does."""
+    trial = Trial(None, device, np.random.default_rng(0))
+    return trial.check(build(Draw(trial.rng)))
 
 
 class ShimBackend(CudaBackend):
     name = "shim"
     kinds = (DeviceKind.SOFTWARE,)
-    options = (*CudaBackend.options, Option("shim_sm", ("--shim-sm",), int, "the architecture"))
+    options = (
+        *CudaBackend.options,
+        Option("shim_sm", ("--shim-sm",), int, "the architecture"),
+        Option("shim_races", ("--shim-races",), bool, "look for races, which is slower"),
+    )
 
     def devices(self, options):
         info = card(options.get("shim_sm", 90)).info()

@@ -4,26 +4,19 @@ choose, each precision, and the shapes of attention on the smallest and the larg
 from contextlib import closing
 from functools import partial
 
-import numpy as np
 import pytest
 
 from ggplug.backend import Precision
 from ggplug.graph import Activation, DType, ops
 from ggplug_conformance.cases import all_cases, caches
-from ggplug_conformance.draw import Draw, floats
+from ggplug_conformance.draw import floats
 from ggplug_conformance.scenario import graph_of
-from ggplug_conformance.trial import Trial
 from ggplug_cuda import _paths
 from ggplug_cuda._linear import Linear, Path
 from ggplug_cuda._settings import ROUNDING_OPS
-from plugins.cuda.cuda_shim import open_shim
+from plugins.cuda.cuda_shim import check, open_shim
 
 pytestmark = pytest.mark.slow
-
-
-def check(device, build):
-    trial = Trial(None, device, np.random.default_rng(0))
-    return trial.check(build(Draw(trial.rng)))
 
 
 def products(draw):

@@ -15,7 +15,8 @@
 // every other launch runs its threads and blocks backwards, so most missing barriers give wrong
 // results.
 //
-// It cannot find a race in general, or an access before griddepcontrol.wait, and it times nothing.
+// With --shim-races it also looks for races, as races.cpp describes. It times nothing, and it
+// cannot show that a card agrees with its reading of the PTX manual.
 #pragma once
 
 #define INLINE inline
@@ -77,6 +78,9 @@ void shim_barrier();
 void shim_start_copy(void *shared, const void *global, int bytes);
 void shim_land_copies();
 void shim_note_wait();
+void shim_fence();
+int shim_atomic_add(int *at, int value);
+extern "C" void __tsan_read_range(void *at, u64 nbytes), __tsan_write_range(void *at, u64 nbytes);
 #pragma GCC visibility pop
 
 #define threadIdx shim.thread
@@ -92,9 +96,18 @@ inline Operands &own_operands() { return shim.operands[threadIdx.x % 32]; }
 
 inline void __syncthreads() { shim_barrier(); }
 inline void __syncwarp() { shim_collective(Collective::WARP); }
-inline void __threadfence() {}
+inline void __threadfence() { shim_fence(); }
 inline void __nanosleep(u32) {}
-inline void prefetch(const void *global) { (void)*static_cast<const volatile u8 *>(global); }
+__attribute__((no_sanitize_thread)) inline void prefetch(const void *global) {
+    (void)*static_cast<const volatile u8 *>(global);
+}
+
+// An access that the runtime makes for a thread, where the sanitizer does not see it.
+inline void note(void (*hook)(void *, u64), const void *at, int nbytes) {
+#ifdef __SANITIZE_THREAD__
+    hook(const_cast<void *>(at), nbytes);
+#endif
+}
 
 template <class T> inline T __shfl_xor_sync(u32, T value, int mask) {
     own_operands().b[0] = same_bits<u32>(value);
@@ -108,7 +121,7 @@ inline u32 __ballot_sync(u32, bool vote) {
     return votes;
 }
 
-inline int atomicAdd(int *at, int value) { return (*at += value) - value; }
+inline int atomicAdd(int *at, int value) { return shim_atomic_add(at, value); }
 
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
@@ -159,10 +172,12 @@ inline void collective(Collective kind, const Operands &operands) {
 }
 
 inline void load_matrices(u32 (&m)[4], const void *row) {
+    note(__tsan_read_range, row, 16);
     collective(Collective::LOAD, {{}, {}, m, row});
 }
 
 inline void load_transposed_matrices(u32 (&m)[4], const void *row) {
+    note(__tsan_read_range, row, 16);
     collective(Collective::LOAD_TRANSPOSED, {{}, {}, m, row});
 }
 
@@ -190,6 +205,8 @@ inline void mma_s8_16x8x32(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 }
 
 inline void cp_async(void *shared, const void *global, int bytes) {
+    note(__tsan_read_range, global, bytes);
+    note(__tsan_write_range, shared, 16);
     shim_start_copy(shared, global, bytes);
 }
 inline void cp_async_wait() { shim_land_copies(); }

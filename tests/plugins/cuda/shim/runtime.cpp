@@ -5,7 +5,7 @@
 #include <cstring>
 #include <sys/mman.h>
 
-#include "ptx.cuh"
+#include "races.h"
 
 Shim shim;
 
@@ -66,7 +66,7 @@ inline __attribute__((always_inline)) void yield(int reason) {
 
 void run_thread() {
     kernel->call(parameters);
-    if (kernel->waits && !fibers[threadIdx.x].has_waited) fail("a thread never waited for inputs");
+    if (!has_waited()) fail("a thread never waited for inputs");
     if (fibers[threadIdx.x].copy_count) fail("a thread ended with copies on their way");
     for (;;) yield(ENDED);
 }
@@ -122,7 +122,7 @@ bool run_warp(int warp) {
             if (lanes[lane].reason != lanes[0].reason) fail("a warp's lanes have diverged");
         if (lanes[0].reason < 0) return lanes[0].reason == AT_BARRIER;
         switch (Collective(lanes[0].reason)) {
-        case Collective::WARP: break;
+        case Collective::WARP: note_warp_barrier(warp); break;
         case Collective::EXCHANGE:
             for (int lane = 0; lane < 32; lane++) shim.exchanged[lane] = shim.operands[lane].b[0];
             break;
@@ -139,17 +139,20 @@ bool run_warp(int warp) {
 
 void run_block() {
     int warps = blockDim.x / 32;
+    note_block();
     for (u32 i = 0; i < blockDim.x; i++)
         fibers[i] = {{stacks[i] + STACK_BYTES - 8, nullptr, reinterpret_cast<void *>(run_thread)}};
     for (int waiting = warps; waiting;) {
         waiting = 0;
         for (int i = 0; i < warps; i++) waiting += run_warp(backwards ? warps - 1 - i : i);
         if (waiting && waiting != warps) fail("some warps ended before a barrier");
+        note_barrier();
     }
 }
 
 } // namespace
 
+bool has_waited() { return !kernel->waits || fibers[threadIdx.x].has_waited; }
 void shim_collective(Collective kind) { yield(int(kind)); }
 void shim_barrier() { yield(AT_BARRIER); }
 void shim_note_wait() { fibers[threadIdx.x].has_waited = true; }
@@ -182,16 +185,20 @@ extern "C" void shim_unmap(u8 *address, u64 nbytes) {
     munmap(address - slack - PAGE_BYTES, slack + nbytes + 2 * PAGE_BYTES);
 }
 
-extern "C" void shim_launch(const Kernel *launched, int blocks, int threads, int shared_bytes,
-                            void *const *launch_parameters) {
+// Returns a race, or null.
+extern "C" const char *shim_launch(const Kernel *launched, int blocks, int threads,
+                                   int shared_bytes, void *const *launch_parameters,
+                                   bool overlaps) {
     static u8 *shared_end = shim_map(SHARED_BYTES) + SHARED_BYTES;
     kernel = launched, parameters = launch_parameters, backwards ^= 31;
     gridDim.x = blocks, blockDim.x = threads;
     shim.dynamic_shared = shared_end - (shared_bytes + 15) / 16 * 16;
+    note_launch(*kernel, shared_bytes, overlaps);
     for (int i = 0; i < blocks; i++) {
         blockIdx.x = backwards ? blocks - 1 - i : i;
         memset(shim.dynamic_shared, 0xFF, shared_bytes);
         memset(kernel->shared_start, 0xFF, kernel->shared_end - kernel->shared_start);
         run_block();
     }
+    return found_race();
 }

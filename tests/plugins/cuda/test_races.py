@@ -1,0 +1,53 @@
+"""The shim's search for races, on the shipped kernels with one safeguard taken out of each."""
+
+from contextlib import closing
+from functools import partial
+
+import pytest
+
+from ggplug.graph import DType, ops
+from ggplug_conformance.cases import caches
+from ggplug_conformance.draw import floats
+from ggplug_conformance.scenario import graph_of
+from ggplug_cuda import _kernels
+from plugins.cuda.cuda_shim import check, open_shim
+
+pytestmark = pytest.mark.slow
+
+decode = partial(caches.attention, types=(DType.F16,) * 2, size=64, past=(400,), new=(1,), heads=1)
+
+
+def product(draw):
+    return draw.replays(
+        graph_of(ops.Matmul(floats("x", 768), draw.matrix(DType.Q4_0, 5, 768))), (7,)
+    )
+
+
+def rotation(draw):
+    return draw.replays(graph_of(ops.Hadamard(floats("x", 128), 128)), (1,))
+
+
+@pytest.mark.parametrize(
+    ("file", "safeguard", "build", "race"),
+    [
+        ("cache_write.cu", "__syncwarp();", rotation, "hadamard.*shared"),
+        ("tile.cu", "__syncthreads();", product, "tile.*shared"),
+        ("tile.cu", "\n    wait_for_inputs();", product, "tile.*an earlier launch"),
+        ("attention.cu", "__threadfence();", decode, "attention.*global"),
+    ],
+    ids=["warp barrier", "barrier", "wait", "fence"],
+)
+def test_a_race_is_found(shim, monkeypatch, file, safeguard, build, race):
+    def play():
+        with closing(open_shim(90, {"shim_races": True}, multiprocessors=64)) as device:
+            check(device, build)
+
+    play()
+    sources = _kernels.sources()
+    broken = sources[file].replace(safeguard, "", 1)
+    if "wait" in safeguard:  # A thread that never waits is caught sooner.
+        broken = broken.replace("    Results &results", "wait_for_inputs(); Results &results")
+    monkeypatch.setitem(sources, file, broken)
+    monkeypatch.setattr(_kernels, "sources_hash", lambda: _kernels.short_hash(broken))
+    with pytest.raises(AssertionError, match=f"a race in {race}"):
+        play()
