@@ -1,6 +1,5 @@
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import tokenizers
@@ -57,16 +56,11 @@ def test_llama_cpp_tokenizes_the_export_as_we_do(
     assert tokenizer.encode(text, special=special) == llama_tokenize(keys, text, *options)
 
 
-def test_smollm2_equals_its_own_tokenizer(mixed_text):
-    from huggingface_hub import try_to_load_from_cache
-
-    path = try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
-    if not isinstance(path, str):
-        pytest.skip("SmolLM2-135M-Instruct is not in the Hugging Face cache")
-    keys = vocabulary_metadata(Path(path).parent)
+def test_smollm2_equals_its_own_tokenizer(smollm2_folder, mixed_text):
+    keys = vocabulary_metadata(smollm2_folder)
     tokenizer = Tokenizer(Metadata(keys))
     assert (keys["tokenizer.ggml.pre"], tokenizer.size, tokenizer.bos) == ("smollm", 49152, None)
-    original = tokenizers.Tokenizer.from_file(path)
+    original = tokenizers.Tokenizer.from_file(str(smollm2_folder / "tokenizer.json"))
     for text in ("<|im_start|>user\nHello, 12 llamas!<|im_end|>", mixed_text * 4):
         assert tokenizer.encode(text, special=True) == original.encode(text).ids
 
