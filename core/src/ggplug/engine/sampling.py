@@ -144,6 +144,6 @@ class Sampler:
 def _largest(logits: Array, k: int) -> Array:
     """The ids that the top_k op would give, without sorting the whole row."""
     if (k := min(k, len(logits))) == 1:
-        return np.argmax(logits, keepdims=True)
+        return np.array([logits.argmax()])
     ids = np.flatnonzero(logits >= np.partition(logits, -k)[-k])
     return ids[np.argsort(-logits[ids], kind="stable")[:k]]

@@ -62,7 +62,8 @@ def q6_k(values: Floats, peak: int) -> Bytes:
     groups = _groups(values, 16)
     half, scales, steps = _two_levels(np.abs(groups).max(axis=0) / peak, 4 * _TOP_IQ_SCALE)
     codes = _in_order(_levels(groups, steps, 32 * steps, 63))
-    return np.hstack([_pack(codes & 15, 4, 64), _pack(codes >> 4, 2, 32), scales, half])
+    low, high = np.bitwise_and(codes, 15), np.right_shift(codes, 4)
+    return np.hstack([_pack(low, 4, 64), _pack(high, 2, 32), scales, half])
 
 
 def _groups(values: Floats, size: int) -> Floats:
@@ -106,7 +107,8 @@ def _levels(groups: Floats, steps: Floats, depths: Floats, last: int) -> Floats:
     """The number, from 0 to `last`, of the level nearest to each value."""
     levels = groups + depths
     levels *= np.where(steps > 0, 1 / steps, 0)
-    return np.rint(levels.clip(0, last, out=levels), out=levels)
+    np.rint(levels.clip(0, last, out=levels), out=levels)
+    return levels
 
 
 def _in_order(levels: Floats) -> Bytes:
