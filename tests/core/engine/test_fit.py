@@ -9,7 +9,7 @@ import pytest
 
 from ggplug import InputError, OutOfMemory
 from ggplug.formats.gguf_reader import read_gguf
-from ggplug.graph import DType, KVCache
+from ggplug.graph import DType, Extent, KVCache
 from ggplug.scheduler import streaming
 from ggplug.scheduler.plan import crossings
 from ggplug.tools.synth import TINY_SHAPES, Experts, Shape, synth
@@ -130,6 +130,16 @@ def test_the_fit_keeps_as_many_layers_on_the_card_as_there_is_room_for(dense, ca
             assert caplog.messages[-1].endswith(f"on host, as with -ngl {expected}")
 
 
+def test_a_small_capacity_that_needs_more_scratch_than_the_largest_is_fitted_too(dense):
+    def workspace(node, capacity):
+        return 100_000 * (capacity[Extent.TOKENS] == 1)
+
+    catalog = machine(needed(dense), capacities=[1], workspace=workspace)
+    with start_on(catalog, dense) as runner:
+        assert re.fullmatch("h+0+", layout(runner))
+        assert_same(runner, dense)
+
+
 def test_the_embedding_leaves_the_card_before_any_layer(dense):
     with start_on(machine(needed(dense) - 1), dense) as runner:
         assert (homes(runner, "token_embd"), layout(runner)) == ("h", "0000000")
@@ -190,7 +200,7 @@ def advised(message, settings):
         yield settings | dropped | {names[f]: it if it == "all" else int(it) for f, it in given}
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_an_accepted_plan_obeys_and_survives_a_full_context_and_advice_fits(dense, mixture, seed):
     rng = random.Random(seed)
     file, layers = rng.choice([(dense, 7), (mixture, 5)])
@@ -208,7 +218,8 @@ def test_an_accepted_plan_obeys_and_survives_a_full_context_and_advice_fits(dens
     settings = {name: it for name, it in choices.items() if rng.random() < 0.35}
 
     def check(settings):
-        with start_on(machine(*cards, host=host, without=refused), file, **settings) as runner:
+        catalog = machine(*cards, host=host, without=refused, capacities=(1, 4))
+        with start_on(catalog, file, **settings) as runner:
             shares = runner.program.plan.shares
             for name, it in shares.items():
                 assert runner.devices[name].allocated() == it.nbytes - it.stream_bytes

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from ggplug import DeviceError
-from ggplug.backend import Pending, Ticket
-from ggplug.graph import Builder, Extent, ops
+from ggplug.backend import Finished, Pending, Ticket
+from ggplug.graph import Builder, Extent, Graph, ops
 from ggplug.scheduler import Program, Wishes, make_plan
 from support.operands import floats, weight
 from support.reference_devices import ArenaDevice
@@ -46,7 +46,7 @@ def meeting(barrier, on_run):
 def program_of(graph, **devices):
     """A weight's name is that of its device."""
     wishes = Wishes(("a",), {name: name for name in devices})
-    return Program(make_plan(graph, devices, {Extent.TOKENS: 4}, wishes), devices)
+    return Program(make_plan(graph, devices, dict.fromkeys(Extent, 4), wishes), devices)
 
 
 def chain(*names):
@@ -77,15 +77,33 @@ def test_steps_flow_through_the_devices_as_a_pipeline():
             np.testing.assert_array_equal(ticket.result()[graph.outputs[0]], expected(graph, value))
 
 
-def test_branches_with_no_dependency_run_at_once():
-    g, barrier = Builder(), threading.Barrier(2)
+def branches():
+    g = Builder()
     x = g(ops.Matmul(X, weight(16, 16, name="a")))
     routed = g(ops.Matmul(x, weight(16, 16, name="b")))
     shared = g(ops.Matmul(x, weight(16, 16, name="shared")))
-    graph = g.finish(g(ops.Add(routed, shared)))
+    return g.finish(g(ops.Add(routed, shared)))
+
+
+def test_branches_with_no_dependency_run_at_once():
+    graph, barrier = branches(), threading.Barrier(2)
     with program_of(graph, a=meeting(barrier, 1), b=meeting(barrier, 0)) as program:
         got = program.run(rows(1)).result()[graph.outputs[0]]
     np.testing.assert_array_equal(got, expected(graph, 1))
+
+
+def test_a_decoding_step_stays_on_its_thread_and_feeds_a_device_before_leaving_it():
+    def logging(name):
+        return Hooked(lambda run, it: (calls.append((name, threading.get_ident())), run(it))[1])
+
+    graph, calls, table = branches(), [], floats(1, "table", Extent.SEQUENCES)
+    (g := Builder("last."))(ops.LogSumExp(table))
+    graph = Graph((*graph.nodes, *g.nodes), graph.outputs)
+    with program_of(graph, a=logging("a"), b=logging("b")) as program:
+        ticket = program.run(rows(1) | {table: np.ones((2, 1), np.float32)})
+    assert calls == [(name, threading.get_ident()) for name in "aaba"]
+    assert isinstance(ticket, Finished)
+    np.testing.assert_array_equal(ticket.result()[graph.outputs[0]], expected(branches(), 1))
 
 
 def test_a_device_is_never_in_two_calls():

@@ -14,8 +14,9 @@ from ggplug.graph import DType, Extent, Weight
 from ggplug.models import CacheSettings, StepGraph, build_step
 from ggplug.models.checkpoint import Checkpoint
 from ggplug.models.step import PAGE_SIZE
-from ggplug.scheduler import Plan, make_plan
+from ggplug.scheduler import Plan
 from ggplug.scheduler.layers import Layers, Layout, Spill
+from ggplug.scheduler.plan import completed, draft_plan
 
 # A row of logits is as large as a hundred rows of activations, so a step gives only this many.
 MAX_OUTPUT_ROWS = 128
@@ -76,16 +77,28 @@ def step_graph(model: Checkpoint, settings: Settings, context: int) -> StepGraph
 
 def _search(model: Checkpoint, settings: Settings, machine: Machine) -> Fit:
     """The best that fits, or else the smallest."""
-    best = _search_as_given(model, settings, machine)
+    draft = _search_as_given(model, settings, machine, lambda it: it)
+    best = _completed(draft, machine)
+    if best.shortages and not draft.shortages:
+        best = _search_as_given(model, settings, machine, lambda it: _completed(it, machine))
     # Streaming that nobody asked for is never the reason that a model is refused.
     if best.shortages and best.plan.streaming and settings.stream_from is None:
-        return _search_as_given(model, replace(settings, stream_from=0), machine)
+        return _search(model, replace(settings, stream_from=0), machine)
     return best
 
 
-def _search_as_given(model: Checkpoint, settings: Settings, machine: Machine) -> Fit:
+def _completed(draft: Fit, machine: Machine) -> Fit:
+    plan = completed(draft.plan, machine.devices(draft.plan.shares))
+    return replace(draft, plan=plan, loads=machine.loads(plan))
+
+
+def _search_as_given(
+    model: Checkpoint, settings: Settings, machine: Machine, finish: Callable[[Fit], Fit]
+) -> Fit:
+    """Each draft goes through `finish` before it is judged."""
+
     def attempt(context: int, like: Fit | None = None, *, adapt: bool = True) -> Fit:
-        return _attempt(model, settings, machine, context, like, adapt)
+        return _attempt(model, settings, machine, finish, context, like, adapt)
 
     if settings.context:
         return attempt(int(settings.context))
@@ -107,6 +120,7 @@ def _attempt(
     model: Checkpoint,
     settings: Settings,
     machine: Machine,
+    finish: Callable[[Fit], Fit],
     context: int,
     like: Fit | None,
     adapt: bool,
@@ -130,10 +144,10 @@ def _attempt(
 
     def planned(layout: Layout) -> Fit:
         devices = machine.devices(layout.layers)
-        plan = make_plan(step.graph, devices, limits, layers.wishes(layout))
+        plan = draft_plan(step.graph, devices, limits, layers.wishes(layout))
         target = next((it for it in layout.layers if it != machine.host), request.sharers[0])
         plan = machine.streamed(plan, target, settings.stream_from)
-        return Fit(context, step, layout, plan, machine.loads(plan))
+        return finish(Fit(context, step, layout, plan, machine.loads(plan)))
 
     tried = planned(layers.first(spills[0]))
     if not adapt or (len(spills) == 1 and (request.strict or len(request.sharers) == 1)):

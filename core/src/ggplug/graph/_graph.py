@@ -42,9 +42,11 @@ class Op(ABC):
 
     def operands(self, kind: type[T]) -> tuple[T, ...]:
         """The operands of one kind: `Tensor`, `Weight`, `KVCache` or `RecurrentState`."""
-        return tuple(operand for operand in self._operands if isinstance(operand, kind))
+        if (found := self._by_kind.get(kind)) is None:
+            found = self._by_kind[kind] = tuple(it for it in self._operands if isinstance(it, kind))
+        return found
 
-    @property
+    @cached_property
     def states(self) -> tuple[State, ...]:
         """The operands that outlive a step."""
         return tuple(operand for operand in self._operands if isinstance(operand, State))
@@ -53,6 +55,10 @@ class Op(ABC):
     def _set_arguments(self) -> dict[str, Any]:
         values = ((field, getattr(self, field.name)) for field in fields(self))
         return {field.name: value for field, value in values if value != field.default}
+
+    @cached_property
+    def _by_kind(self) -> dict[type, tuple[Any, ...]]:
+        return {}
 
     @cached_property
     def _operands(self) -> list[Operand]:

@@ -37,6 +37,9 @@ class Tensor:
     rows: Extent
     row_shape: tuple[int, ...] = ()
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # Planning looks operands up all the time.
+
     @property
     def width(self) -> int:
         """The values in one row."""
@@ -83,6 +86,9 @@ class Weight:
     dtype: DType
     shape: tuple[int, ...]
     source: FileRange | bytes | ComputedRows = field(repr=False)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.shape))
 
     @classmethod
     def from_floats(cls, name: str, values: ArrayLike) -> "Weight":

@@ -70,7 +70,14 @@ class Dispatcher:
         """Waits for all that was submitted."""
         self._work()
         with self._changed:
-            self._changed.wait_for(lambda: not self._busy and not self._free_devices())
+            self._changed.wait_for(self._is_idle)
+
+    def is_idle(self) -> bool:
+        with self._changed:
+            return self._is_idle()
+
+    def _is_idle(self) -> bool:
+        return not (self._inbox or self._busy or self._free_devices())
 
     def _add_worker(self) -> None:
         try:

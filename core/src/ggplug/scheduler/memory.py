@@ -1,11 +1,13 @@
 """Gives every tensor and workspace of a part a slot, reusing those whose last reader has run."""
 
+from bisect import insort
 from collections.abc import Iterable
-from itertools import count, zip_longest
 
 from ggplug.backend import Device, Part, Scratch, Slot
 from ggplug.errors import OutOfMemory
 from ggplug.graph import Counts, Graph, Tensor
+
+_EMPTY = Slot(0, 0, 0)
 
 
 def plan_part(graph: Graph, device: Device, capacity: Counts) -> Part:
@@ -22,7 +24,7 @@ def plan_part(graph: Graph, device: Device, capacity: Counts) -> Part:
             slots[tensor] = arenas.take(tensor.name, tensor.nbytes(capacity))
         workspaces.append(arenas.take(node.name, device.workspace(node, capacity)))
         arenas.release(workspaces[-1])
-        for tensor in (*node.op.operands(Tensor), *node.outputs):
+        for tensor in {*node.op.operands(Tensor), *node.outputs}:
             if last_reader.get(tensor, index) == index and tensor not in graph.outputs:
                 arenas.release(slots[tensor])
     return Part(graph.nodes, graph.inputs, graph.outputs, capacity, slots, tuple(workspaces))
@@ -30,12 +32,11 @@ def plan_part(graph: Graph, device: Device, capacity: Counts) -> Part:
 
 def scratch_for(parts: Iterable[Part]) -> Scratch:
     """The smallest arenas in which each of the parts can run."""
-    sizes: list[int] = []
+    sizes: dict[int, int] = {}
     for part in parts:
         for slot in (*part.slots.values(), *part.workspaces):
-            ends = [0] * slot.arena + [slot.offset + slot.nbytes]
-            sizes = [max(pair) for pair in zip_longest(sizes, ends, fillvalue=0)]
-    return Scratch(tuple(sizes))
+            sizes[slot.arena] = max(sizes.get(slot.arena, 0), slot.offset + slot.nbytes)
+    return Scratch(tuple(sizes[arena] for arena in range(len(sizes))))
 
 
 class _Arenas:
@@ -44,7 +45,7 @@ class _Arenas:
     def __init__(self, alignment: int, limit: int | None) -> None:
         self._alignment = alignment
         self._limit = float("inf") if limit is None else limit
-        self._live: set[Slot] = set()
+        self._live: list[list[tuple[int, int]]] = []  # Each arena's starts and ends, in order.
 
     def take(self, name: str, nbytes: int) -> Slot:
         if nbytes > self._limit:
@@ -52,18 +53,23 @@ class _Arenas:
                 f"{name} needs {nbytes:,} bytes, and the device's buffers hold {self._limit:,}; "
                 "lower the micro-batch size (-ub)"
             )
-        fits = (Slot(arena, self._first_gap(arena, nbytes), nbytes) for arena in count())
-        slot = next(it for it in fits if it.offset + nbytes <= self._limit)
-        self._live.add(slot)
-        return slot
+        if not nbytes:
+            return _EMPTY
+        for arena, live in enumerate(self._live):
+            if (offset := self._first_gap(live, nbytes)) + nbytes <= self._limit:
+                insort(live, (offset, offset + nbytes))
+                return Slot(arena, offset, nbytes)
+        self._live.append([(0, nbytes)])
+        return Slot(len(self._live) - 1, 0, nbytes)
 
     def release(self, slot: Slot) -> None:
-        self._live.discard(slot)
+        if slot.nbytes:
+            self._live[slot.arena].remove((slot.offset, slot.offset + slot.nbytes))
 
-    def _first_gap(self, arena: int, nbytes: int) -> int:
+    def _first_gap(self, live: list[tuple[int, int]], nbytes: int) -> int:
         offset = 0
-        for start, size in sorted((it.offset, it.nbytes) for it in self._live if it.arena == arena):
+        for start, end in live:
             if offset + nbytes <= start:
                 break
-            offset = -(-(start + size) // self._alignment) * self._alignment
+            offset = end + -end % self._alignment
         return offset

@@ -80,15 +80,34 @@ def make_plan(
 
     Without `wishes`, the first device gets every node that it takes, however much data crosses.
     """
+    return completed(draft_plan(graph, devices, limits, wishes), devices)
+
+
+def draft_plan(
+    graph: Graph, devices: Mapping[str, Device], limits: Counts, wishes: Wishes | None
+) -> Plan:
+    """With only the largest capacity, which decides nearly all of the memory."""
     placed = place(graph, devices, wishes)
     if wishes:
         placed = reduce_traffic(placed, devices, wishes)
+    stages = tuple(
+        Stage(it.device, (plan_part(it.graph, devices[it.device], dict(limits)),))
+        for it in split(placed, graph.outputs)
+    )
+    return Plan(graph, limits, tuple(placed), stages, _shares(devices, stages, ()))
+
+
+def completed(plan: Plan, devices: Mapping[str, Device]) -> Plan:
+    """The plan with all the capacities that its devices ask for."""
     stages = []
-    for segment in split(placed, graph.outputs):
-        device = devices[segment.device]
-        parts = (plan_part(segment.graph, device, it) for it in _capacities(device, limits))
-        stages.append(Stage(segment.device, tuple(parts)))
-    return Plan(graph, limits, tuple(placed), tuple(stages), _shares(devices, stages, ()))
+    for stage in plan.stages:
+        device, largest = devices[stage.device], stage.parts[-1]
+        graph = Graph(largest.nodes, largest.outputs)
+        smaller = (plan_part(graph, device, it) for it in _smaller_capacities(device, plan.limits))
+        stages.append(Stage(stage.device, (*smaller, largest)))
+    if all(len(it.parts) == 1 for it in stages):
+        return plan
+    return replace(plan, stages=tuple(stages), shares=_shares(devices, stages, plan.streaming))
 
 
 def with_streaming(
@@ -135,9 +154,9 @@ def weight_set(nodes: Iterable[Node]) -> WeightSet:
     return WeightSet({weight: tuple(users) for weight, users in uses.items()})
 
 
-def _capacities(device: Device, limits: Counts) -> list[Counts]:
+def _smaller_capacities(device: Device, limits: Counts) -> list[Counts]:
     most = max(limits.values())
-    sizes = sorted({most, *(size for size in device.capacities(most) if 0 < size < most)})
+    sizes = sorted({size for size in device.capacities(most) if 0 < size < most})
     return [{extent: min(size, limit) for extent, limit in limits.items()} for size in sizes]
 
 

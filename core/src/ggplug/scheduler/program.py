@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ggplug.backend import Bindings, Device, Executable, Part, Pending, Ticket
+from ggplug.backend import Bindings, Device, Executable, Finished, Part, Pending, Ticket
 from ggplug.errors import Error, InputError
 from ggplug.graph import Array, Counts, Extent, Graph, Tensor
 from ggplug.scheduler.dispatch import Dispatcher, Job
@@ -81,7 +81,8 @@ class Program:
                 )
                 for name, share in plan.shares.items()
             }
-            self._usual, self._streaming = self._route(plan.stages), self._route(plan.streaming)
+            self._usual = self._route(_eager_order(plan.stages))
+            self._streaming = self._route(plan.streaming)
             self._handles = self._handles.pop_all()
 
     def run(
@@ -89,34 +90,21 @@ class Program:
     ) -> Ticket:
         """Queues one step. The inputs' row counts are the live counts.
 
-        With several stages it returns at once, and steps flow through the devices as a pipeline.
-        Each state sees the steps in the order that they were queued.
+        Steps flow through several devices as a pipeline, and each state sees them in the order
+        that they were queued.
         """
         if not self._usual:
             raise InputError("the program is closed")
         live = self._live_counts(inputs)
         wanted = tuple(self.plan.graph.outputs if wanted is None else wanted)
-        if len(self._usual) == 1 and not self._streaming:
-            return self._start(self._usual[0], _Call(next(self._steps), inputs, live, wanted), {})
-
-        inputs = {it: inputs[it].copy() for it in self.plan.graph.inputs}
         call = _Call(next(self._steps), inputs, live, wanted)
-        is_long = self.plan.stream_from and live[Extent.TOKENS] >= self.plan.stream_from
-        makers: dict[Tensor, Job] = {}
-        loads, runs = [], []
-        for link in self._streaming if is_long else self._usual:
-            device, part = link.stage.device, link.stage.parts[0]
-            sources = {it: makers[it] for it in part.inputs if it in makers}
-            load = None
-            if link.buffer:
-                load = Job(device, partial(self._stream, link), (), [link.buffer])
-            work = partial(self._start, link, call, sources, load)
-            resources = [link.buffer or link, *link.states]
-            runs.append(Job(device, work, list(sources.values()), resources))
-            loads.append(load)
-            makers.update(dict.fromkeys(part.outputs, runs[-1]))
-        self._dispatcher.submit([it for pair in zip(loads, runs, strict=True) for it in pair if it])
-        return _Step(self._dispatcher, runs, wanted)
+        if self.plan.stream_from and live[Extent.TOKENS] >= self.plan.stream_from:
+            return self._dispatch(self._streaming, call)
+        # No step can follow one that only decodes, and waking a thread would add to each token.
+        is_alone = len(self._usual) == 1 or live[Extent.TOKENS] == live.get(Extent.SEQUENCES)
+        if is_alone and self._dispatcher.is_idle():
+            return self._run_here(call)
+        return self._dispatch(self._usual, call)
 
     def close(self) -> None:
         self._usual = self._streaming = []
@@ -128,6 +116,45 @@ class Program:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _run_here(self, call: _Call) -> Ticket:
+        makers: dict[Tensor, Ticket] = {}
+        tickets = []
+        for link in self._usual:
+            tickets.append(self._start(link, link.variants, call, makers))
+            makers.update(dict.fromkeys(link.passed_on, tickets[-1]))
+        if len(tickets) == 1:
+            return tickets[0]
+        step = _Step(lambda: tickets, call.wanted)
+        return Finished(step.result()) if all(isinstance(it, Finished) for it in tickets) else step
+
+    def _dispatch(self, route: Sequence[_Link], call: _Call) -> Ticket:
+        call = call._replace(inputs={it: call.inputs[it].copy() for it in self.plan.graph.inputs})
+
+        def start(link: _Link, load: Job | None, sources: Mapping[Tensor, Job]) -> Ticket:
+            tickets = {tensor: job.result() for tensor, job in sources.items()}
+            return self._start(link, [load.result()] if load else link.variants, call, tickets)
+
+        def await_tickets() -> list[Ticket]:
+            self._dispatcher.wait(runs)
+            return [job.result() for job in runs]
+
+        makers: dict[Tensor, Job] = {}
+        jobs, runs = [], []
+        for link in route:
+            device, part, load = link.stage.device, link.stage.parts[0], None
+            if link.buffer:
+                jobs.append(load := Job(device, partial(self._stream, link), (), [link.buffer]))
+            sources = {it: makers[it] for it in part.inputs if it in makers}
+            work, resources = (
+                partial(start, link, load, sources),
+                [link.buffer or link, *link.states],
+            )
+            runs.append(Job(device, work, list(sources.values()), resources))
+            jobs.append(runs[-1])
+            makers.update(dict.fromkeys(part.outputs, runs[-1]))
+        self._dispatcher.submit(jobs)
+        return _Step(await_tickets, call.wanted)
 
     def _own(self, handles: ExitStack, name: str, handle: Any) -> Any:
         handles.callback(self._devices[name].free, handle)
@@ -166,16 +193,18 @@ class Program:
         return replace(compiled, loading=(start, perf_counter()))
 
     def _start(
-        self, link: _Link, call: _Call, sources: Mapping[Tensor, Job], load: Job | None = None
+        self,
+        link: _Link,
+        variants: Sequence[Compiled],
+        call: _Call,
+        makers: Mapping[Tensor, Ticket],
     ) -> Ticket:
         step, inputs, live, wanted = call
-        variants: Sequence[Compiled] = [load.result()] if load else link.variants
         compiled = next(it for it in variants if _holds(it.part.capacity, live))
         part, executable = compiled.part, compiled.executable
         # A device gets the earlier ticket itself, so that it can fetch the tensor its own way.
         values: dict[Tensor, Array | Pending] = {
-            it: Pending(sources[it].result(), it) if it in sources else inputs[it]
-            for it in part.inputs
+            it: Pending(makers[it], it) if it in makers else inputs[it] for it in part.inputs
         }
         outputs = [it for it in part.outputs if it in wanted or it in link.passed_on]
         if observer := self.observer:
@@ -205,6 +234,20 @@ class Program:
         return live
 
 
+def _eager_order(stages: Sequence[Stage]) -> list[Stage]:
+    """A device gets all that it can start on, before a stage that may block goes to another."""
+    unmade = {it for stage in stages for it in stage.parts[0].outputs}
+    waiting, ordered = list(stages), list[Stage]()
+    while waiting:
+        own = (i for i, it in enumerate(waiting) if ordered and it.device == ordered[-1].device)
+        index = next(own, 0)
+        ordered.append(
+            waiting.pop(index if unmade.isdisjoint(waiting[index].parts[0].inputs) else 0)
+        )
+        unmade.difference_update(ordered[-1].parts[0].outputs)
+    return ordered
+
+
 def _holds(capacity: Counts, live: Counts) -> bool:
     return all(live[extent] <= capacity[extent] for extent in live)
 
@@ -217,13 +260,11 @@ def _settle(ticket: Ticket) -> None:
 
 @dataclass(frozen=True)
 class _Step(Ticket):
-    dispatcher: Dispatcher
-    runs: Sequence[Job]
+    tickets: Callable[[], Sequence[Ticket]]
     wanted: Collection[Tensor]
 
     def result(self) -> Mapping[Tensor, Array]:
-        self.dispatcher.wait(self.runs)
         # Every ticket is awaited, since a stage that only writes a cache can fail too.
-        results = [job.result().result() for job in self.runs]
+        results = [it.result() for it in self.tickets()]
         # Only what is wanted is read, so a device may leave the rest where it was made.
         return {key: own[key] for own in results for key in own if key in self.wanted}
