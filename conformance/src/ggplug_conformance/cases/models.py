@@ -12,7 +12,15 @@ from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.metadata import Metadata
 from ggplug.graph import DType, Graph
 from ggplug.models import ARCHITECTURES, CacheSettings, StepGraph, build_step, open_checkpoint
-from ggplug.models.step import OUTPUT_ROWS, PAGE_SIZE, POSITIONS, SEQUENCES, TOKENS
+from ggplug.models.step import (
+    OUTPUT_POSITIONS,
+    OUTPUT_ROWS,
+    OUTPUT_SEQUENCES,
+    PAGE_SIZE,
+    POSITIONS,
+    SEQUENCES,
+    TOKENS,
+)
 from ggplug.tools.synth import TINY_SHAPES, TYPES, synth
 from ggplug_conformance.cases import recurrent
 from ggplug_conformance.cases.pages import PageTable, Types, interleaved, pages_held
@@ -80,6 +88,7 @@ def _runs(draw: Draw, step: StepGraph, graph: Graph, steps: Steps) -> Iterator[R
         inputs |= {pool.table: table.needed(tokens, pool.reach) for pool, table in tables.items()}
         inputs[TOKENS] = draw.rng.integers(VOCABULARY, size=len(tokens), dtype=np.int32)
         inputs[OUTPUT_ROWS] = np.arange(len(tokens) - outputs, len(tokens), dtype=np.int32)
+        inputs[OUTPUT_SEQUENCES], inputs[OUTPUT_POSITIONS] = tokens[inputs[OUTPUT_ROWS]].T.copy()
         yield Run(graph, {it: inputs[it] for it in graph.inputs})
         cached += counts
 
