@@ -21,11 +21,12 @@ from ggplug.scheduler.plan import crossings
 from ggplug.tools.bench import Case, measure
 from ggplug.tools.tune import fileless_model
 from ggplug_cpu import CpuBackend
-from harness import Table, in_turns, new_parser, run_stages, small_model
+from harness import GGPLUG, Table, in_turns, new_parser, run, run_stages, small_model
 
 # SmolLM2 has 30 layers, and the output counts as one more.
 HALVES: dict[str, Any] = {"device": "cpu:0,cpu:1", "tensor_split": (15, 16)}
-PROMPT, MICRO_BATCHES, GENERATED = 2048, (512, 128), 32
+PROMPT, MICRO_BATCHES, GENERATED = 2048, (512, 128, 64), 32
+GPU_LAYERS = (2, 8, 16, 24)
 
 LLAMA_70B = Shape("llama", 80, 8192, 28_672, 64, 8, 128, 128_256, context=131_072)
 MIXTURE = replace(LLAMA_70B, architecture="qwen3moe", experts=Experts(32, 4, 1024))
@@ -90,6 +91,18 @@ def crossing(args: argparse.Namespace) -> Table:
             yield name, str(count), f"{median(own):,.0f} µs", each
 
 
+def quality(args: argparse.Namespace) -> Table:
+    """Perplexity of SmolLM2-135M Q8_0 at -c 512, split between the CPU and --device."""
+    yield "-ngl", "perplexity", "against the CPU"
+    command = (*GGPLUG, "perplexity", "-m", small_model(args, "Q8_0"), "-f", args.text)
+    flags = ("--chunks", args.chunks, "-t", args.threads, "-dev", args.device, "--stream-from", 0)
+    alone = None
+    for layers in (0, *GPU_LAYERS):
+        value = float(run(*command, *flags, "-ngl", layers).stdout.split()[-3])
+        alone = alone or value
+        yield str(layers), f"{value:.4f}", f"{value / alone - 1:+.2%}"
+
+
 class Sized(CpuBackend):
     """The CPU plugin's answers, with other devices' memory. A plan allocates nothing."""
 
@@ -120,7 +133,7 @@ def planning(args: argparse.Namespace) -> Table:
     streaming = Settings(stream_from=32)
     tasks = {
         "all on one card": (LLAMA_70B, [8], Settings()),
-        "-ngl 10 -c 8192": (LLAMA_70B, [1], replace(streaming, gpu_layers=10, context=8192)),
+        "-ngl 10 -c 8192": (LLAMA_70B, [8], replace(streaming, gpu_layers=10, context=8192)),
         "fit the context to two cards": (LLAMA_70B, [1, 1], streaming),
         "fit the layers and the context to one": (LLAMA_70B, [1], streaming),
         "fit a mixture's experts and the context": (MIXTURE, [1], streaming),
@@ -131,4 +144,6 @@ def planning(args: argparse.Namespace) -> Table:
 
 
 if __name__ == "__main__":
-    run_stages(new_parser(__doc__, [pipeline, crossing, planning]).parse_args())
+    parser = new_parser(__doc__, [pipeline, crossing, planning, quality])
+    parser.add_argument("--device", default="vulkan:0", help="the other device of `quality`")
+    run_stages(parser.parse_args())
