@@ -15,6 +15,7 @@ from ggplug.backend import Finished, Ticket
 from ggplug.engine.generation import Generation
 from ggplug.engine.pages import Sequence
 from ggplug.engine.runner import Runner
+from ggplug.engine.waking import wake
 from ggplug.errors import DeviceLost, Error
 from ggplug.graph import Extent
 
@@ -85,11 +86,10 @@ class Batcher:
                         self._stepper = None
                         self._changed.notify_all()
 
-    def listen(self, generation: Generation, listener: Callable[[], None]) -> None:
-        """Generates in the background, and calls `listener` from there whenever there is news."""
+    def run_in_background(self) -> None:
+        """Has a thread run steps for as long as a generation with a waiter is unfinished."""
         with self._changed:
-            generation.listener = listener
-            # A pump is cleared under this lock, by its last look for listeners.
+            # A pump is cleared under this lock, by its last look for waiters.
             if not (self._pump and self._pump.is_alive()):
                 self._pump = threading.Thread(
                     target=self.run_until, args=(self._pump_may_stop,), name="ggplug", daemon=True
@@ -97,7 +97,7 @@ class Batcher:
                 self._pump.start()
 
     def _pump_may_stop(self) -> bool:
-        if not any(it.listener for it in self._unfinished()):
+        if not any(it.waiter for it in self._unfinished()):
             self._pump = None
         return not self._pump
 
@@ -133,8 +133,9 @@ class Batcher:
             # Where `run` does the work, starting early would only hold the text back by a step.
             if flight.rows and not isinstance(flight.ticket, Finished):
                 self._launch()
-        for generation in self._unfinished():
+        for generation in (unfinished := self._unfinished()):
             _alone(generation, generation.tell)
+        wake(it.waiter for it in unfinished if it.deltas)
 
     def _launch(self) -> bool:
         runner = self._runner

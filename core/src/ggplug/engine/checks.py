@@ -1,13 +1,10 @@
 """Range checks for the numbers that users pass, and for those that a model gives."""
 
 from collections.abc import Iterable
-from math import inf
+from math import inf, isfinite
 from numbers import Integral, Real
 
-import numpy as np
-
 from ggplug.errors import InputError, NumericError
-from ggplug.graph import Array
 
 
 def require_integer(name: str, value: object, least: float, most: float = inf) -> None:
@@ -27,8 +24,8 @@ def require_ids(ids: Iterable[int]) -> list[int]:
     return list(ids)
 
 
-def require_finite(log_sum_exp: Array) -> None:
-    if not np.isfinite(log_sum_exp).all():
+def require_finite(log_sum_exp: Iterable[float]) -> None:
+    if not all(map(isfinite, log_sum_exp)):
         raise NumericError(
             "the model's logits are not finite: its weights are damaged, or its keys or "
             "values overflow the cache's type (try -ctk f32 -ctv f32)"

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from ggplug.engine.checks import require_finite
 from ggplug.engine.pages import Sequence, page_start
 from ggplug.engine.sampling import Sampler
+from ggplug.engine.waking import wake
 from ggplug.graph import Array, Tensor
 from ggplug.text.deltas import Delta, Logprob
 
 if TYPE_CHECKING:
+    from asyncio import Future
+
     from ggplug.text.parser import ReplyParser
     from ggplug.text.stream import TextStream
 
@@ -42,7 +45,8 @@ class Generation:
         self._untold: deque[tuple[int, list[tuple[int, float]]]] = deque()
 
         self.deltas: deque[Delta] = deque()
-        self.listener: Callable[[], None] | None = None
+        self.waiter: Future[None] | None = None
+        """What a task last waited on for its deltas, if a task reads them."""
         self.is_over = False
         """Whether `deltas`, `finish_reason` and `error` are final."""
         self.finish_reason: Literal["stop", "length"] | None = None
@@ -69,7 +73,7 @@ class Generation:
         """Does only what the next step waits for. `tell` does the rest."""
         if self.is_over:
             return
-        require_finite(outputs[self.sampler.step.log_sum_exp][row])
+        require_finite([outputs[self.sampler.step.log_sum_exp].item(row)])
         token = self.sampler.choose(outputs, self.sequence.tokens, row)
         if not self.tokens:
             self.cached_tokens = max(self.prompt_tokens - self.computed, 0)
@@ -95,16 +99,13 @@ class Generation:
             if is_last:
                 self.finish_reason = "stop" if ends_turn or self._stream.stopped else "length"
                 self.end()
-            elif deltas and self.listener:
-                self.listener()
 
     def end(self, error: Exception | None = None) -> None:
         """Takes no lock, so the garbage collector or a signal handler may call it."""
         self.sequence.release()
         self.error = self.error or error
         self.is_over = True
-        if self.listener:
-            self.listener()
+        wake([self.waiter])
 
     def _logprob(self, logprobs: list[tuple[int, float]]) -> Logprob:
         chosen, *likeliest = (Logprob(it, self._stream.spelling(it), p) for it, p in logprobs)

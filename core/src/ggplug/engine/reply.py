@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections.abc import AsyncIterator, Iterator
-from contextlib import suppress
 from typing import Any, Literal, Self
 
 from ggplug.engine.batcher import Batcher
@@ -117,20 +116,14 @@ class Reply:
     async def _news(self) -> None:
         import asyncio
 
-        loop, event = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # The loop is closed.
-                loop.call_soon_threadsafe(event.set)
-
         try:
             if self._has_news():
                 await asyncio.sleep(0)  # A reader that has fallen behind must not hold the loop.
-            else:
-                self._batcher.listen(self._generation, wake)
             while not self._has_news():
-                await event.wait()
-                event.clear()
+                self._generation.waiter = waiter = asyncio.get_running_loop().create_future()
+                self._batcher.run_in_background()
+                if not self._has_news():  # News that came before the waiter woke no one.
+                    await waiter
         except asyncio.CancelledError:
             self.close()
             raise

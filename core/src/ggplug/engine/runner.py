@@ -99,7 +99,7 @@ class Runner:
             for ticket in _ahead(self._tickets(outputs, wanted), self.depth):
                 arrays = ticket.result()
                 sums = arrays[self.step.log_sum_exp]
-                require_finite(sums)
+                require_finite(sums.ravel().tolist())
                 for tensor in wanted:
                     results[tensor][row : row + len(sums)] = arrays[tensor]
                 row += len(sums)
@@ -125,22 +125,22 @@ class Runner:
         """
         if self._user == (me := threading.get_ident()):
             raise InputError("the model was called from inside one of its own steps")
-        with ExitStack() as held:
-            # Locks are not fair. This way, a thread that runs step after step lets a waiter in.
-            with self._line:
-                held.enter_context(self._lock)
+        # Locks are not fair. This way, a thread that runs step after step lets a waiter in.
+        with self._line:
+            self._lock.acquire()
+        try:
+            self._user = me
             if not self._close.alive:
                 raise InputError("the model is closed")
-            try:
-                self._user = me
-                yield
-            except BaseException:
-                self.pool.clear()  # No one knows how far the step got.
-                raise
-            finally:
-                self._user = None
-                if self._closing:
-                    self._close()
+            yield
+        except BaseException:
+            self.pool.clear()  # No one knows how far the step got.
+            raise
+        finally:
+            self._user = None
+            self._lock.release()
+            if self._closing:
+                self.close()
 
     def micro_batch(self, outputs: Mapping[Sequence, int], most_tokens: int) -> list[Chunk]:
         """The next step's share of the uncached tokens. Outputs come in the sequences' order."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from math import inf, log
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 PENALTY_WINDOW = 64
 MAX_LOGPROBS = 20
+_COLDEST = 1e-200  # No float32 overflows a float64 when divided by this.
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class Sampler:
         penalties = (settings.repeat_penalty, settings.presence_penalty, settings.frequency_penalty)
         self._is_adjusted = bool(bias) or penalties != (1, 0, 0)
         device_ranks = not (self._is_adjusted or grammar) and self._candidates <= step.top_ids.width
+        self._reads_row = not device_ranks
         self.wanted: tuple[Tensor, ...] = () if device_ranks else (step.logits,)
         """The outputs that `choose` and `logprobs` need, beside the log-sum-exp."""
         if device_ranks or settings.logprobs:
@@ -85,7 +88,7 @@ class Sampler:
 
     def choose(self, outputs: Mapping[Tensor, Array], history: list[int], row: int = 0) -> int:
         step, k = self.step, self._candidates
-        if step.logits in self.wanted:
+        if self._reads_row:
             logits = self._adjusted(outputs[step.logits][row], history)
             if self._grammar:
                 allowed = self._grammar.allowed()
@@ -97,7 +100,7 @@ class Sampler:
             ids, ranked = outputs[step.top_ids][row, :k], outputs[step.top_logits][row, :k]
         if self._suppressed and len(kept := np.flatnonzero(~np.isin(ids, self._suppressed))):
             ids, ranked = ids[kept[: self._top_k]], ranked[kept[: self._top_k]]
-        rank = self._draw(ranked.astype(np.float64) - ranked[0]) if self._top_k > 1 else 0
+        rank = self._draw(ranked) if self._top_k > 1 else 0
         token = int(ids[rank])
         if self._grammar:
             self._grammar.accept(token)
@@ -114,8 +117,7 @@ class Sampler:
         if step.top_ids in self.wanted:
             ids, logits = (outputs[it][row].tolist() for it in (step.top_ids, step.top_logits))
             best = list(zip(ids, logits, strict=True))
-        has_row = step.logits in self.wanted
-        chosen = float(outputs[step.logits][row, token]) if has_row else dict(best)[token]
+        chosen = float(outputs[step.logits][row, token]) if self._reads_row else dict(best)[token]
         total = outputs[step.log_sum_exp][row].item()
         return [(it, min(logit - total, 0.0)) for it, logit in [(token, chosen), *best[:count]]]
 
@@ -130,15 +132,17 @@ class Sampler:
         logits[seen] -= settings.presence_penalty + settings.frequency_penalty * counts
         return logits
 
-    def _draw(self, below_best: Array) -> int:
+    def _draw(self, ranked: Array) -> int:
+        """The rank of a token. A step leaves the processor's caches cold, so each call counts."""
         settings = self._settings
-        odds = np.exp(below_best)
-        mass = np.cumsum(odds)
-        nucleus = int(np.searchsorted(mass, settings.top_p * mass[-1])) + 1
-        kept = min(nucleus, int(np.count_nonzero(odds >= settings.min_p)))
-        with np.errstate(over="ignore"):
-            tempered = np.cumsum(np.exp(below_best[:kept] / settings.temperature))
-        return int(np.searchsorted(tempered, self._random.random() * tempered[-1]))
+        gaps = np.subtract(ranked[0], ranked, dtype=np.float64)
+        kept = gaps.searchsorted(-log(settings.min_p) if settings.min_p else inf, "right")
+        if kept == 1:
+            return 0
+        mass = np.exp(-gaps).cumsum()
+        kept = min(kept, mass.searchsorted(settings.top_p * mass[-1]) + 1)
+        tempered = np.exp(gaps[:kept] / -max(settings.temperature, _COLDEST)).cumsum()
+        return int(tempered.searchsorted(self._random.random() * tempered[-1]))
 
 
 def _largest(logits: Array, k: int) -> Array:
@@ -146,4 +150,7 @@ def _largest(logits: Array, k: int) -> Array:
     if (k := min(k, len(logits))) == 1:
         return np.array([logits.argmax()])
     ids = np.flatnonzero(logits >= np.partition(logits, -k)[-k])
-    return ids[np.argsort(-logits[ids], kind="stable")[:k]]
+    # Whole numbers that order as (-logit, id) sort several times faster than a stable argsort.
+    bits = (0 - logits[ids]).view(np.int32).astype(np.int64)
+    keys = np.where(bits < 0, bits ^ 0x7FFFFFFF, bits) << 32 | ids
+    return np.sort(keys)[:k] & 0xFFFFFFFF

@@ -96,7 +96,7 @@ class Program:
         if not self._usual:
             raise InputError("the program is closed")
         live = self._live_counts(inputs)
-        wanted = tuple(self.plan.graph.outputs if wanted is None else wanted)
+        wanted = frozenset(self.plan.graph.outputs if wanted is None else wanted)
         call = _Call(next(self._steps), inputs, live, wanted)
         if self.plan.stream_from and live[Extent.TOKENS] >= self.plan.stream_from:
             return self._dispatch(self._streaming, call)

@@ -54,6 +54,8 @@ class TextStream:
         if data and self._drops_space:
             data, self._drops_space = data.removeprefix(b" "), False
         text = self._held + self._decoder.decode(data, final)
+        if not self._stop:
+            return text
         # Going by where a stop string ends makes the result independent of how tokens fall.
         found = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
         if found:

@@ -74,7 +74,7 @@ class Tokenizer:
 
     def piece(self, token: int, *, special: bool = False) -> bytes:
         """A token's bytes, which may be part of a character. Most control tokens have none."""
-        if not isinstance(token, Integral) or not 0 <= token < self.size:
+        if not isinstance(token, (int, Integral)) or not 0 <= token < self.size:
             raise InputError(f"{token!r:.40} is not a token id; they go from 0 to {self.size - 1}")
         text = self._vocabulary.tokens[token]
         match self._vocabulary.types.item(token):
