@@ -79,6 +79,7 @@ def test_the_fault_is_located(model, device, phrases):
         ("qwen35", DType.F16, KeepsStateInF16, "causal_conv"),
         ("qwen3moe", DType.F16, TakesTheRunnerUp, "route"),
         ("gemma3", DType.Q4_K, Encoding, "no node diverges"),
+        ("gemma4", DType.F16, Int8, "no node diverges"),
         ("llama", DType.Q8_0, DoesNotQuantize, "attention"),
     ],
 )

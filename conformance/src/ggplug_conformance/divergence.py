@@ -14,7 +14,15 @@ from numpy.typing import ArrayLike
 from ggplug.backend import Device
 from ggplug.graph import Graph, Node, Tensor, Weight, ops
 from ggplug.models import StepGraph
-from ggplug.models.step import OUTPUT_ROWS, POSITIONS, SEQUENCES, SLOT_TABLE, TOKENS
+from ggplug.models.step import (
+    OUTPUT_POSITIONS,
+    OUTPUT_ROWS,
+    OUTPUT_SEQUENCES,
+    POSITIONS,
+    SEQUENCES,
+    SLOT_TABLE,
+    TOKENS,
+)
 from ggplug.scheduler import Program, make_plan
 from ggplug.scheduler.place import place
 from ggplug_conformance.rig import copied
@@ -40,11 +48,14 @@ def steps_of(step: StepGraph, tokens: Sequence[int], decode: int, micro_batch: i
     runs = []
     edges = [*range(0, prefill, micro_batch), *range(prefill, len(tokens) + 1)]
     for start, stop in pairwise(edges):
+        wanted = range(start, stop)[-MAX_OUTPUT_ROWS:]
         inputs: dict[Tensor, ArrayLike] = {
             TOKENS: tokens[start:stop],
             POSITIONS: range(start, stop),
             SEQUENCES: [0] * (stop - start),
-            OUTPUT_ROWS: range(stop - start)[-MAX_OUTPUT_ROWS:],
+            OUTPUT_ROWS: [position - start for position in wanted],
+            OUTPUT_POSITIONS: wanted,
+            OUTPUT_SEQUENCES: [0] * len(wanted),
             SLOT_TABLE: [(0, 0)],
             **tables,
         }

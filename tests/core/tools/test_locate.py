@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from ggplug.errors import HubError, InputError, ModelError
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import DType
-from ggplug.tools import locate
+from ggplug.tools import convert
 from ggplug.tools.locate import cache_folder, fetch_safetensors, locate_model
 from support.llama_programs import run_llama
 from support.mock_hub import MockHub
@@ -101,8 +101,8 @@ def test_a_folder_converts_once_and_again_when_it_changes(tmp_path):
 
 @pytest.mark.parametrize("source", ["folder", "hub"])
 def test_callers_at_once_share_one_conversion(hub, tmp_path, monkeypatch, source):
-    conversions, convert = [], locate.convert
-    monkeypatch.setattr(locate, "convert", lambda *a, **k: conversions.append(convert(*a, **k)))
+    conversions, write = [], convert.write_gguf
+    monkeypatch.setattr(convert, "write_gguf", lambda *a, **k: conversions.append(write(*a, **k)))
     arguments = {"path": tmp_path / "published"} if source == "folder" else {"hf": "a/plain"}
     with ThreadPoolExecutor(3) as pool:
         (path,) = set(pool.map(lambda _: locate_model(**arguments), range(3)))

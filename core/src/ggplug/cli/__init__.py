@@ -42,6 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command line, and gives its exit status."""
     # Starting up makes many objects and little garbage, so frequent collections only cost time.
     gc.set_threshold(100_000)
+    # NumPy's idle threads would spin for a tenth of a second, on the cores that load the model.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     tolerate_any_text()
     log, notices = logging.getLogger("ggplug"), Notices()
     log.addHandler(notices)

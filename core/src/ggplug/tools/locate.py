@@ -3,7 +3,6 @@
 What is cached is found with a few file checks: no network, and none of the heavy imports.
 """
 
-import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -11,27 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
-from ggplug.errors import HubError, InputError, ModelError
-from ggplug.formats import hub
-from ggplug.formats.safetensors_reader import INDEX_FILE, SINGLE_FILE, indexed_files
+from ggplug.errors import InputError, ModelError
 from ggplug.formats.shards import shard_names
-from ggplug.tools.convert import DEFAULT_TYPE, TYPES, VOCABULARY_FILES, convert, parse_type
-from ggplug.tools.convert_config import read_recipe
-
-DEFAULT_QUANT = "Q4_K_M"
 
 # Raise this whenever the cache's layout or what `convert` writes changes.
 _CACHE_VERSION = "v1"
 _REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
-# What a conversion reads besides config.json and the weights.
-_TEXT_FILES = (
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-    "special_tokens_map.json",
-    "tokenizer_config.json",
-    *VOCABULARY_FILES,
-)
 
 
 def locate_model(
@@ -51,7 +35,10 @@ def locate_model(
 
 def fetch_safetensors(repo: str, *, progress: bool = False) -> Path:
     """Downloads what `convert` needs of a repository, and gives the folder."""
-    return _fetch_safetensors(hub.list_repository(_checked_name(repo)), progress)
+    from ggplug.formats import hub
+    from ggplug.tools.fetch import fetch_folder
+
+    return fetch_folder(hub.list_repository(_checked_name(repo)), progress)
 
 
 def cache_folder() -> Path:
@@ -72,6 +59,8 @@ def _from_folder(folder: Path, progress: bool) -> Path:
     version = _digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
     converted = cache_folder() / "folders" / _digest(folder.resolve()) / f"{version}.gguf"
     if not converted.exists():
+        from ggplug.tools.convert import convert
+
         with _locked(converted.parent):
             if not converted.exists():
                 convert(folder, converted, progress=progress)
@@ -87,9 +76,12 @@ def _from_hub(source: str, progress: bool) -> Path:
     with _naming_file_errors():
         if cached := _recorded_model(record):
             return cached
+        from ggplug.formats import hub
+        from ggplug.tools.fetch import fetch_model
+
         repository = hub.list_repository(name)
         with _locked(entry):
-            model = _fetch_model(repository, quant, entry, progress)
+            model = fetch_model(repository, quant, entry, progress)
             partial = record.with_suffix(".partial")
             partial.write_bytes(os.fsencode(model))
             partial.replace(record)
@@ -105,51 +97,6 @@ def _recorded_model(record: Path) -> Path | None:
     return model if whole else None
 
 
-def _fetch_model(repository: hub.Repository, quant: str, entry: Path, progress: bool) -> Path:
-    models = hub.gguf_models(repository)
-    matches = hub.gguf_models(repository, quant or DEFAULT_QUANT)
-    if not (quant or matches):
-        matches = models if len(models) == 1 else hub.gguf_models(repository, DEFAULT_TYPE)
-    if len(matches) == 1:
-        shards = shard_names(matches[0])
-        paths = [hub.download(repository, shard, progress=progress) for shard in shards]
-        return paths[0]
-
-    if not models and not _has_safetensors(repository):
-        raise HubError(f"{repository.name} holds neither a GGUF model nor a safetensors one")
-    type_name = quant.upper() or DEFAULT_TYPE
-    if not models or (not matches and type_name in TYPES and _has_safetensors(repository)):
-        converted = entry / f"{parse_type(type_name).name}.gguf"
-        if not converted.exists():
-            folder = _fetch_safetensors(repository, progress)
-            convert(folder, converted, type_name, name=repository.name, progress=progress)
-        return converted
-    wanted = quant or f"{DEFAULT_QUANT} or {DEFAULT_TYPE}"
-    raise HubError(
-        f"{repository.name} has {len(matches) or 'no'} models that match {wanted}; "
-        "after the colon, give the type or the whole name of one of these:"
-        + "".join(f"\n  {model}" for model in matches or models)
-    )
-
-
-def _has_safetensors(repository: hub.Repository) -> bool:
-    return SINGLE_FILE in repository.files or INDEX_FILE in repository.files
-
-
-def _fetch_safetensors(repository: hub.Repository, progress: bool) -> Path:
-    if not _has_safetensors(repository):
-        raise HubError(f"{repository.name} has no {SINGLE_FILE} or {INDEX_FILE} to convert")
-    config = hub.download(repository, "config.json")
-    read_recipe(config)  # refuses a model that cannot be converted before its weights are fetched
-    if SINGLE_FILE in repository.files:
-        weights = [SINGLE_FILE]
-    else:
-        weights = indexed_files(hub.download(repository, INDEX_FILE))
-    for file in [*(file for file in _TEXT_FILES if file in repository.files), *weights]:
-        hub.download(repository, file, progress=progress)
-    return config.parent
-
-
 def _checked_name(name: str) -> str:
     if not _REPOSITORY.fullmatch(name) or "--" in name or ".." in name:
         raise InputError(f"{name!r} is not a repository's name, which looks like OWNER/MODEL")
@@ -157,6 +104,8 @@ def _checked_name(name: str) -> str:
 
 
 def _digest(value: object) -> str:
+    import hashlib
+
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 

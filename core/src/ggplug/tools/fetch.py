@@ -1,0 +1,66 @@
+"""Downloads a model from the hub, and converts it where the repository has no such GGUF file."""
+
+from pathlib import Path
+
+from ggplug.errors import HubError
+from ggplug.formats import hub
+from ggplug.formats.safetensors_reader import INDEX_FILE, SINGLE_FILE, indexed_files
+from ggplug.formats.shards import shard_names
+from ggplug.tools.convert import DEFAULT_TYPE, TYPES, VOCABULARY_FILES, convert, parse_type
+from ggplug.tools.convert_config import read_recipe
+
+DEFAULT_QUANT = "Q4_K_M"
+# What a conversion reads besides config.json and the weights.
+_TEXT_FILES = (
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    *VOCABULARY_FILES,
+)
+
+
+def fetch_model(repository: hub.Repository, quant: str, entry: Path, progress: bool) -> Path:
+    models = hub.gguf_models(repository)
+    matches = hub.gguf_models(repository, quant or DEFAULT_QUANT)
+    if not (quant or matches):
+        matches = models if len(models) == 1 else hub.gguf_models(repository, DEFAULT_TYPE)
+    if len(matches) == 1:
+        shards = shard_names(matches[0])
+        paths = [hub.download(repository, shard, progress=progress) for shard in shards]
+        return paths[0]
+
+    if not models and not _has_safetensors(repository):
+        raise HubError(f"{repository.name} holds neither a GGUF model nor a safetensors one")
+    type_name = quant.upper() or DEFAULT_TYPE
+    if not models or (not matches and type_name in TYPES and _has_safetensors(repository)):
+        converted = entry / f"{parse_type(type_name).name}.gguf"
+        if not converted.exists():
+            folder = fetch_folder(repository, progress)
+            convert(folder, converted, type_name, name=repository.name, progress=progress)
+        return converted
+    wanted = quant or f"{DEFAULT_QUANT} or {DEFAULT_TYPE}"
+    raise HubError(
+        f"{repository.name} has {len(matches) or 'no'} models that match {wanted}; "
+        "after the colon, give the type or the whole name of one of these:"
+        + "".join(f"\n  {model}" for model in matches or models)
+    )
+
+
+def _has_safetensors(repository: hub.Repository) -> bool:
+    return SINGLE_FILE in repository.files or INDEX_FILE in repository.files
+
+
+def fetch_folder(repository: hub.Repository, progress: bool) -> Path:
+    if not _has_safetensors(repository):
+        raise HubError(f"{repository.name} has no {SINGLE_FILE} or {INDEX_FILE} to convert")
+    config = hub.download(repository, "config.json")
+    read_recipe(config)  # refuses a model that cannot be converted before its weights are fetched
+    if SINGLE_FILE in repository.files:
+        weights = [SINGLE_FILE]
+    else:
+        weights = indexed_files(hub.download(repository, INDEX_FILE))
+    for file in [*(file for file in _TEXT_FILES if file in repository.files), *weights]:
+        hub.download(repository, file, progress=progress)
+    return config.parent
