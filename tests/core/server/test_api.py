@@ -52,6 +52,12 @@ def test_several_prompts_get_a_choice_each(server, model, prompts):
     assert streamed == expected
 
 
+def test_a_prompt_makes_control_tokens_only_if_it_asks_to(server):
+    extras = ({}, {"parse_special": True})
+    answers = [server.complete("<|im_end|>", it, max_tokens=0) for it in extras]
+    assert [it.usage.prompt_tokens for it in answers] == [11, 2]
+
+
 def test_a_stop_string_ends_a_stream(server, model):
     whole = model.chat(HELLO, **GREEDY).read()
     choice = server.streamed_chat(stop=["!", whole[4:7]], **GREEDY)

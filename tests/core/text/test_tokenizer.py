@@ -149,3 +149,12 @@ def test_has_vocabulary():
     assert not has_vocabulary(Metadata({}))
     found = [has_vocabulary(changed({}, model=name)) for name in ("none", "no_vocab", "llama")]
     assert found == [False, False, True]
+
+
+def test_only_a_text_that_is_far_too_long_is_refused_early(byte_level_keys):
+    tokenizer, text = Tokenizer(Metadata(byte_level_keys)), "camelCase" * 5000
+    ids = tokenizer.encode(text)
+    assert len(text) > 6 * len(ids)
+    assert tokenizer.encode(text, context=len(ids)) == ids
+    with pytest.raises(InputError, match="far more tokens"):
+        tokenizer.encode(text, context=len(ids) // 3)

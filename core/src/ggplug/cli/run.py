@@ -75,8 +75,7 @@ def main(args: Namespace) -> int:
     file, settings, catalog = options.prepare(args)
     with Model(file.metadata, options.start(file, settings, catalog)) as model:
         if args.raw:
-            ids = model.tokenize(prompt, special=args.parse_special)
-            show(model.complete(ids, **wishes), limit)
+            show(model.complete(prompt, special=args.parse_special, **wishes), limit)
             return 0
         answer = partial(
             model.chat,

@@ -122,13 +122,17 @@ class Model:
         if isinstance(variables, Mapping):  # The template refuses anything else.
             offered = {"tools": tools} if calls else {}
             variables = {**variables, **offered, **effort_variables(source, reasoning_effort)}
-        prompt = template.encode(for_template(messages), variables)
+        prompt = template.encode(for_template(messages), variables, self.context)
         ending = self.detokenize(prompt[-REWRITTEN_TOKENS:], special=True)
         return self._reply(prompt, reply_markup(template, ending, calls), True, **options)
 
-    def complete(self, prompt: str | Iterable[int], **options: Unpack[ReplyOptions]) -> Reply:
-        """The continuation of a text, or of token ids, with no template."""
-        ids = self.tokenize(prompt) if isinstance(prompt, str) else require_ids(prompt)
+    def complete(
+        self, prompt: str | Iterable[int], *, special: bool = False, **options: Unpack[ReplyOptions]
+    ) -> Reply:
+        """The continuation of a text or of ids, with no template. `special` is as in `tokenize`."""
+        if isinstance(prompt, str):
+            prompt = self._tokenizer.encode(prompt, special=special, context=self.context)
+        ids = require_ids(prompt)
         return self._reply(self._runner.checked(ids), Markup(), False, **options)
 
     def status(self) -> Status:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
@@ -14,6 +15,7 @@ from ggplug.server.errors import Refusal
 from ggplug.text.template import MAX_NESTING
 
 MAX_STOPS = 64
+MAX_MESSAGES = 16_384
 # A template may build a control token from a role, so a client cannot make up its own.
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # Options of this and similar servers that would change the answer, with the values that do not.
@@ -134,7 +136,7 @@ class Body(_Strict):
 
 
 class ChatBody(Body):
-    messages: list[dict[str, Any]]
+    messages: Annotated[list[dict[str, Any]], Field(max_length=MAX_MESSAGES)]
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
@@ -183,13 +185,10 @@ class CompletionBody(Body):
         return len(self.prompts)
 
     def start(self, served: Served) -> list[Reply]:
-        model, options, special = served.model, self._options(self.logprobs), self.parse_special
-        prompts = [
-            model.tokenize(it, special=special) if isinstance(it, str) else it
-            for it in self.prompts
-        ]
+        options = self._options(self.logprobs)
+        complete = partial(served.model.complete, special=self.parse_special, **options)
         with ExitStack() as opened:
-            replies = [opened.enter_context(model.complete(it, **options)) for it in prompts]
+            replies = [opened.enter_context(complete(it)) for it in self.prompts]
             opened.pop_all()
         return replies
 

@@ -33,6 +33,7 @@ class Answer:
 
     async def whole(self) -> Json:
         choices = []
+        fields: Json
         for index, reply in enumerate(self.replies):
             async for _ in self._deltas(reply):
                 pass

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from math import inf
 from types import MappingProxyType
 from typing import Any
 
@@ -49,7 +50,9 @@ class ChatTemplate:
         """The prompt for the next reply. It cannot tell control tokens from a message's text."""
         return self._render(*self._inputs(messages, variables))
 
-    def encode(self, messages: Messages, variables: Mapping[str, Any] = _NO_VARIABLES) -> list[int]:
+    def encode(
+        self, messages: Messages, variables: Mapping[str, Any] = _NO_VARIABLES, context: float = inf
+    ) -> list[int]:
         """The ids of the prompt for the next reply. Only the template makes control tokens."""
         inputs, strings = self._inputs(messages, variables)
         prompt = self._render(inputs, strings)
@@ -63,7 +66,7 @@ class ChatTemplate:
             safe_parts = self._tokenizer.split_controls(disguised)
             if _controls(safe_parts) != _controls(parts):
                 parts = [disguise.take_off(p) if isinstance(p, str) else p for p in safe_parts]
-        return self._tokenizer.encode_chat(parts)
+        return self._tokenizer.encode_chat(parts, context)
 
     def _inputs(
         self, messages: Messages, variables: Mapping[str, Any]

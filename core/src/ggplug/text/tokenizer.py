@@ -3,6 +3,7 @@
 import re
 import string
 from collections.abc import Iterable, Mapping, Sequence
+from math import inf
 from numbers import Integral
 
 import numpy as np
@@ -13,6 +14,9 @@ from ggplug.text.vocabulary import TokenType, read_vocabulary
 
 Part = str | int
 """A stretch of text, or a token that is already chosen."""
+
+_SLICE = 1 << 14
+_USUAL_CHARACTERS_PER_TOKEN = 6
 
 
 def has_vocabulary(metadata: Metadata) -> bool:
@@ -53,15 +57,20 @@ class Tokenizer:
         self.adds_space = self._bpe.adds_space
         """Whether `encode` puts a space before a text, which `decode` takes off again."""
 
-    def encode(self, text: str, *, add_bos: bool = True, special: bool = False) -> list[int]:
-        """`add_bos` gives one BOS where the model wants one; `special` reads control tokens."""
+    def encode(
+        self, text: str, *, add_bos: bool = True, special: bool = False, context: float = inf
+    ) -> list[int]:
+        """`add_bos` gives one BOS where the model wants one; `special` reads control tokens.
+
+        A text that is far too long for `context` is refused, at little cost.
+        """
         check_text(text)
         parts = self.split_controls(text) if special else [text]
-        return self._encode(parts, add_bos, spaces_every_text=True)
+        return self._encode(parts, add_bos, True, context)
 
-    def encode_chat(self, parts: Sequence[Part]) -> list[int]:
+    def encode_chat(self, parts: Sequence[Part], context: float = inf) -> list[int]:
         """The ids of a rendered chat, whose control tokens are already chosen."""
-        return self._encode(parts, add_bos=True, spaces_every_text=self._chat_spaces_every_text)
+        return self._encode(parts, True, self._chat_spaces_every_text, context)
 
     def split_controls(self, text: str) -> list[Part]:
         return _split(text, self.control_tokens)
@@ -95,7 +104,9 @@ class Tokenizer:
         token = self._vocabulary.roles.get(role)
         return "" if token is None else self._vocabulary.tokens[token]
 
-    def _encode(self, parts: Sequence[Part], add_bos: bool, spaces_every_text: bool) -> list[int]:
+    def _encode(
+        self, parts: Sequence[Part], add_bos: bool, spaces_every_text: bool, context: float
+    ) -> list[int]:
         parts = [
             inner
             for part in parts
@@ -107,6 +118,7 @@ class Tokenizer:
             for index, part in enumerate(parts)
             if isinstance(part, str)
         ]
+        self._refuse_far_too_long(texts, context)
         encoded = iter(self._bpe.encode(texts))
         ids = []
         if add_bos and self.bos is not None and parts[:1] != [self.bos]:
@@ -114,6 +126,19 @@ class Tokenizer:
         for part in parts:
             ids += next(encoded) if isinstance(part, str) else [part]
         return ids
+
+    def _refuse_far_too_long(self, texts: Sequence[str], context: float) -> None:
+        """A megabyte takes the library a second and 250 MB, and it lets no other thread run."""
+        size, count = sum(map(len, texts)), 0
+        if size <= max(_USUAL_CHARACTERS_PER_TOKEN * context, _SLICE):
+            return
+        for piece in (it[at : at + _SLICE] for it in texts for at in range(0, len(it), _SLICE)):
+            count += len(self._bpe.encode([piece])[0])
+            if count > 2 * context:  # The cuts add a few tokens.
+                raise InputError(
+                    f"the prompt has {size:,} characters, which make far more tokens than fit in "
+                    f"a context of {context:,}; shorten it or raise the context (-c)"
+                )
 
 
 def check_text(text: str) -> None:
