@@ -1,7 +1,7 @@
 """A real model that recites scripts, for tests of what models write.
 
 Each script is cut into tokens of its own, and each token's likeliest successor is the next.
-After any other token all are about as likely, so a small bias chooses the script.
+After any other token the first script starts, unless a small bias chooses another.
 """
 
 import numpy as np
@@ -40,6 +40,8 @@ def write_reciting_model(path, scripts):
     embedding, output = np.zeros((2, len(tokens), WIDTH))
     for lane, (token, successor) in enumerate(successors.items()):
         embedding[token, lane], output[successor, lane] = 1, 4
+    tensors["output.bias"] = np.zeros(len(tokens))
+    tensors["output.bias"][list(next(iter(biases.values())))] = 1
     tensors |= {"token_embd.weight": embedding, "output.weight": output}
     keys |= model_metadata(shape, "reciting", "F32") | {"tokenizer.ggml.model": "gpt2"}
     keys |= {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": np.array(types, "i4")}

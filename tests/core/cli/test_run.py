@@ -4,6 +4,7 @@ import pytest
 
 import ggplug
 from ggplug.tools import locate
+from support.reciting_model import write_reciting_model
 from support.tiny_model import TURN_END
 
 GREEDY = ("-n", 16, "--temp", 0)
@@ -41,6 +42,14 @@ def test_the_reply_goes_to_stdout_and_the_rest_to_stderr(cli, run, model):
     done = cli(*run, "-p", "Hi", "-sys", "Be brief", *GREEDY)
     assert (done.status, done.out) == (0, answer(model, "Hi", system="Be brief") + "\n")
     assert re.fullmatch(r"device: cpu .*\nprompt: .*; reply: 16 tokens, .* tokens/s\n", done.err)
+
+
+def test_reasoning_goes_to_stderr(cli, tmp_path):
+    path, template = tmp_path / "reciting.gguf", tmp_path / "chat.jinja"
+    write_reciting_model(path, {"only": "Hm, well.</think>\n\nYes indeed."})
+    template.write_text("{{ messages[0].content }}<think>")
+    done = cli("run", "-m", path, "-p", "Hi", "--chat-template-file", template, *GREEDY)
+    assert (done.out, "Hm, well.\n" in done.err) == ("Yes indeed.\n", True)
 
 
 @pytest.mark.parametrize("prompt", ["-x", "--", "-p", "--help", "- a list", "=", "a=b", "", r"a\n"])
