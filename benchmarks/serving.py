@@ -1,0 +1,190 @@
+"""Times `ggplug serve` over HTTP, beside llama-batched-bench, on the CPU.
+
+Our figures include HTTP, sampling, text and this client. The peer's are its model's steps alone,
+with its better setting of repacking. Each figure is the median of the rounds.
+"""
+
+import argparse
+import asyncio
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from random import Random
+from statistics import median, quantiles
+from typing import Any
+
+from harness import GGPLUG, Table, in_turns, new_parser, peer, run_stages, small_model
+
+PREFIX_TOKENS, SUFFIX_TOKENS = 2000, 16
+# Ordinary tokens in any vocabulary. No two prompts start alike, so none is cached by chance.
+TOKEN_IDS = range(1000, 30000)
+
+random = Random(0)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """When a request was sent, and when each of its pieces of text came."""
+
+    sent: float
+    arrivals: list[float]
+    usage: dict[str, Any]
+
+    @property
+    def first_token(self) -> float:
+        return self.arrivals[0] - self.sent
+
+
+def model_of(args: argparse.Namespace) -> Path:
+    return Path(args.model or small_model(args, "Q8_0"))
+
+
+@contextmanager
+def serving(args: argparse.Namespace, sequences: int, context: int) -> Iterator[int]:
+    """The port of a server that has answered once."""
+    flags = ("-dev", "cpu", "-t", args.threads, "-np", sequences, "-c", context, "--port", 0)
+    command = [*GGPLUG, "serve", "-m", str(model_of(args)), *map(str, flags)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        assert server.stderr
+        try:
+            said = ""
+            while not (line := server.stderr.readline()).startswith("listening on "):
+                said += line or sys.exit(f"the server did not start:\n{said}")
+            port = int(line.rpartition(":")[2])
+            together(port, [prompt_of(args.n_prompt)], 8)
+            yield port
+        finally:
+            server.terminate()
+
+
+def prompt_of(length: int) -> list[int]:
+    return random.choices(TOKEN_IDS, k=length)
+
+
+async def stream(port: int, prompt: list[int], tokens: int) -> Stream:
+    """This client shares the cores with the server, so it parses nothing until the end."""
+    options = {"stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True}
+    body = json.dumps({"prompt": prompt, "max_tokens": tokens, "seed": prompt[0], **options})
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    sent, received = time.perf_counter(), []
+    writer.write(f"{head}\r\nConnection: close\r\n\r\n{body}".encode())
+    while data := await reader.read(1 << 16):
+        received.append((time.perf_counter(), data))
+    writer.close()
+    lines = b"".join(data for _, data in received).splitlines()
+    if b"data: [DONE]" not in lines:
+        sys.exit(f"a request failed: {lines[-5:]}")
+    usage = json.loads([it for it in lines if it.startswith(b"data: {")][-1][6:])["usage"]
+    arrivals = [at for at, data in received for _ in range(data.count(b'"finish_reason": null'))]
+    return Stream(sent, arrivals or [received[-1][0]], usage)
+
+
+def together(port: int, prompts: Sequence[list[int]], tokens: int) -> list[Stream]:
+    async def all_at_once() -> list[Stream]:
+        return await asyncio.gather(*(stream(port, it, tokens) for it in prompts))
+
+    return asyncio.run(all_at_once())
+
+
+def our_figures(args: argparse.Namespace, port: int, count: int) -> list[float]:
+    """Tokens per second overall and in decode, then both latencies' medians and tails in ms."""
+    done = together(port, [prompt_of(args.n_prompt) for _ in range(count)], args.n_gen)
+    seconds = max(it.arrivals[-1] for it in done) - min(it.sent for it in done)
+    # From the last first token to the first last token, all streams decode and none has a prompt.
+    start, end = max(it.arrivals[0] for it in done), min(it.arrivals[-1] for it in done)
+    decoded = sum(start < at <= end for it in done for at in it.arrivals)
+    figures = [sum(it.usage["completion_tokens"] for it in done) / seconds, decoded / (end - start)]
+    gaps = [later - earlier for it in done for earlier, later in pairwise(it.arrivals)]
+    for times in ([it.first_token for it in done], gaps):
+        tail = quantiles(times, n=100, method="inclusive")[-1] if times[1:] else times[0]
+        figures += [1000 * median(times), 1000 * tail]
+    return figures
+
+
+def peer_figures(args: argparse.Namespace, context: int, repack: str) -> list[list[float]]:
+    """For each count: the same two rates, the time for all prompts, and the mean step."""
+    counts = ",".join(map(str, args.streams))
+    flags = ("-npp", args.n_prompt, "-ntg", args.n_gen, "-npl", counts, "-c", context, repack)
+    done = peer(args, "llama-batched-bench", model_of(args), *flags, "--output-format", "jsonl")
+    return [
+        [
+            it["pl"] * it["tg"] / it["t"],
+            it["speed_tg"],
+            1e3 * it["t_pp"],
+            1e3 * it["t_tg"] / it["tg"],
+        ]
+        for it in map(json.loads, done.stdout.strip().splitlines())
+    ]
+
+
+def streams(args: argparse.Namespace) -> Table:
+    """Streams that start together: generated tokens per second in all, and latencies in ms."""
+    context = max(args.streams) * (args.n_prompt + args.n_gen)
+    with serving(args, max(args.streams), context) as port:
+        results = in_turns(
+            args.rounds,
+            lambda: [our_figures(args, port, count) for count in args.streams],
+            *(partial(peer_figures, args, context, f"--{it}") for it in args.repack),
+        )
+    yield (
+        *("streams", "engine", "overall", "in decode"),
+        *("first token", "99th percentile", "between tokens", "99th percentile"),
+    )
+    for index, count in enumerate(args.streams):
+        own, *peers = (
+            [median(column) for column in zip(*(it[index] for it in rounds), strict=True)]
+            for rounds in results
+        )
+        overall, decode, first, between = max(peers)
+        ratios = (
+            f"{it:.0f} ({it / other:.2f}×)" for it, other in ((own[0], overall), (own[1], decode))
+        )
+        yield str(count), "ggplug", *ratios, *(f"{it:.1f}" for it in own[2:])
+        yield (
+            "",
+            "llama.cpp",
+            f"{overall:.0f}",
+            f"{decode:.0f}",
+            f"{first:.1f}",
+            "",
+            f"{between:.1f}",
+            "",
+        )
+
+
+def prefix(args: argparse.Namespace) -> Table:
+    """Milliseconds to the first token after a new 2,000-token prefix, and after a repeated one."""
+    yield "new", "repeated", "cached tokens", "ratio"
+    pairs = []
+    with serving(args, 4, 4 * PREFIX_TOKENS) as port:
+        for _ in range(args.rounds):
+            shared = prompt_of(PREFIX_TOKENS)
+            pairs.append([together(port, [shared + prompt_of(SUFFIX_TOKENS)], 4)[0] for _ in "12"])
+    new, repeated = (1000 * median(pair[i].first_token for pair in pairs) for i in (0, 1))
+    cached = min(it.usage["prompt_tokens_details"]["cached_tokens"] for _, it in pairs)
+    yield f"{new:.0f}", f"{repeated:.1f}", str(cached), f"{new / repeated:.1f}"
+
+
+def main() -> None:
+    parser = new_parser(__doc__, (streams, prefix))
+    add, settings = parser.add_argument, ("repack", "no-repack")
+    add("-m", "--model", type=Path, help="in place of SmolLM2-135M Q8_0")
+    add("--streams", type=int, nargs="+", default=(1, 4, 8, 32), metavar="N")
+    add(
+        "--repack", nargs="+", choices=settings, default=settings, help="the peer's settings to try"
+    )
+    add("-p", "--n-prompt", type=int, default=128)
+    add("-n", "--n-gen", type=int, default=128)
+    run_stages(parser.parse_args())
+
+
+if __name__ == "__main__":
+    main()
