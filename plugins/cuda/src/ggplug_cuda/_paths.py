@@ -23,6 +23,8 @@ from ggplug_cuda._steps import THREADS, Address, Gemm, Launch, Step, ceil_div, m
 # From this many pairs for each warp, a mat-vec is long enough to take both places on a
 # multiprocessor, and leave none for the next kernel to start early in.
 LONG_MATVEC_PAIRS = 16
+# In a multiprocessor. A block with fewer pairs would leave some of them idle.
+SCHEDULERS = 4
 UNPACKED_BYTES = 64 << 20
 
 # As in the kernels.
@@ -82,10 +84,10 @@ def _matvec(linear: Linear) -> Iterator[Step]:
         budget = card.multiprocessors * (2 if is_long and is_int8 and tokens == 1 else 1)
         # Siblings end together if they share the blocks as they share the bytes.
         sizes = [sum(weight.nbytes for weight in it.weights) for it in group]
-        shares = (budget * size // (rounds * sum(sizes)) for size in sizes)
+        spare = max(budget // rounds - len(group), 0)
         blocks = [
-            min(max(share, 1), ceil_div(it.pairs, linear.matvec_warps))
-            for it, share in zip(group, shares, strict=True)
+            min(1 + spare * size // sum(sizes), ceil_div(it.pairs, SCHEDULERS))
+            for it, size in zip(group, sizes, strict=True)
         ]
         types = dict.fromkeys(it.dtype.name for it in group)
         formats = dict(zip(("FORMAT", "OTHER_FORMAT"), types, strict=False))
