@@ -11,9 +11,19 @@ from typing import Any
 
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
-FOLDERS = {"ggplug-core": "core", "ggplug-cpu": "plugins/cpu", "ggplug-conformance": "conformance"}
-REQUIRED = ["ggplug-core", "ggplug-cpu"]
-EXTRAS = {"conformance": ["ggplug-conformance"]}
+REQUIRED = ["core", "cpu"]
+# An installer finds no sibling by itself, so an extra also names what its plugin needs.
+EXTRAS = {
+    "conformance": ["conformance"],
+    "cuda": ["cuda[cuda]"],
+    "cuda12": ["cuda[cuda12]"],
+    "cuda13": ["cuda[cuda13]"],
+    "metal": ["metal", "wgpu"],
+    "ray": ["ray"],
+    "server": ["core[server]"],
+    "vulkan": ["vulkan", "wgpu"],
+}
+OUTSIDE_PLUGINS = ("core", "conformance")
 
 
 class Siblings(MetadataHookInterface):
@@ -22,10 +32,12 @@ class Siblings(MetadataHookInterface):
         # An unpacked sdist has no siblings to point at.
         pinned = os.environ.get("GGPLUG_RELEASE") == "1" or (root / "PKG-INFO").exists()
 
-        def requirements(names: list[str]) -> list[str]:
+        def requirement(sibling: str) -> str:
             if pinned:
-                return [f"{name}=={metadata['version']}" for name in names]
-            return [f"{name} @ {(root / FOLDERS[name]).as_uri()}" for name in names]
+                return f"ggplug-{sibling}=={metadata['version']}"
+            name = sibling.partition("[")[0]
+            folder = root / name if name in OUTSIDE_PLUGINS else root / "plugins" / name
+            return f"ggplug-{sibling} @ {folder.as_uri()}"
 
-        metadata["dependencies"] = requirements(REQUIRED)
-        metadata["optional-dependencies"] = {it: requirements(EXTRAS[it]) for it in EXTRAS}
+        metadata["dependencies"] = [*map(requirement, REQUIRED)]
+        metadata["optional-dependencies"] = {it: [*map(requirement, EXTRAS[it])] for it in EXTRAS}

@@ -13,7 +13,8 @@ from support.environments import QUESTION, Environment, artifact, call, clone, r
 
 pytestmark = pytest.mark.slow
 
-NAMES = ("ggplug", "ggplug_core", "ggplug_cpu", "ggplug_conformance")
+SIBLINGS = ("core", "cpu", "cuda", "wgpu", "vulkan", "metal", "ray", "conformance")
+NAMES = ("ggplug", *(f"ggplug_{it}" for it in SIBLINGS))
 
 
 @pytest.fixture
@@ -79,9 +80,29 @@ def test_an_install_answers_a_question_on_the_cpu(tmp_path_factory, base, source
         environment.install(f"git+{clone(base).as_uri()}")
     else:
         folder = shutil.copytree(clone(base), environment.folder / "my clone")
-        environment.install(".[conformance]", cwd=folder)
+        environment.install(".[conformance,server,vulkan,metal]", cwd=folder)
     assert_answers(environment, "cpu")
     assert ("\n  conformance" in environment.ggplug("--help").stdout) == (source == "clone")
+
+
+def test_the_extras_install_together_and_each_plugin_loads(tmp_path_factory):
+    environment = Environment.create(tmp_path_factory, "uv")
+    environment.install_release("[cuda,vulkan,metal,ray,server]")
+    plugins = json.loads(environment.ggplug("devices", "--json").stdout)
+    assert {it["name"] for it in plugins} == {"reference", "cpu", "cuda", "vulkan", "metal", "ray"}
+    environment.shell(
+        "python -c 'import ggplug_cuda._driver, ggplug_wgpu._native, ggplug.server.app, ray'"
+    )
+
+
+def test_the_cuda12_extra_brings_nothing_of_cuda_13(base):
+    wheel = artifact(base, "ggplug-*.whl")
+    (base / "needs").write_text(f"ggplug[cuda12] @ {wheel.as_uri()}")
+    command = (find_uv_bin(), "pip", "compile", "needs", "--find-links", release(base))
+    pinned = call(*command, cwd=base).stdout
+    assert "cupy-cuda12x==" in pinned
+    assert "nvidia-cuda-nvrtc-cu12==" in pinned
+    assert "cuda13x" not in pinned
 
 
 def test_core_alone_runs_on_the_reference(tmp_path_factory, base):
