@@ -42,7 +42,7 @@ def split(
 
 
 def _cut(before: list[Node], run: list[Node], after: list[Node]) -> list[tuple[Node, ...]]:
-    """Cuts off a start or an end that can work beside its neighbour, as a shared expert can."""
+    """Cuts off a start or an end that can work beside its neighbour."""
     edges = {0, len(run)}
     if before:
         given = {it for node in before for it in node.outputs}

@@ -14,7 +14,7 @@ from ggplug.engine.machine import Machine
 from ggplug.engine.settings import Settings
 from ggplug.formats.layout import model_metadata, stored_type, tensor_shapes
 from ggplug.formats.metadata import Metadata
-from ggplug.graph import Weight
+from ggplug.graph import DType, Weight
 from ggplug.models.checkpoint import Checkpoint
 from ggplug.scheduler.place import place
 from ggplug.tools.synth import Shape, wanted_type
@@ -38,21 +38,26 @@ def tune(
 
 
 def fileless_model(shape: Shape) -> Checkpoint:
-    """A model of that shape in the most common type, whose weights read as zeros."""
+    """A model of that shape in the most common type, whose weights are constants."""
     weights = {}
     for tensor, size in tensor_shapes(shape).items():
         dtype = stored_type(wanted_type(COMMON_TYPE, tensor, shape), tensor, size)
-        weights[tensor] = Weight(tensor, dtype, size, _Zeros(dtype.nbytes(size[-1])))
+        # Some vectors are divisors, and blocks of zeros are valid in every type.
+        block = np.float32(1).tobytes() if dtype is DType.F32 else bytes(dtype.block_bytes)
+        weights[tensor] = Weight(
+            tensor, dtype, size, _Repeated(block, size[-1] // dtype.block_size)
+        )
     metadata = Metadata(model_metadata(shape, "", COMMON_TYPE))
     return Checkpoint(shape.architecture, metadata, weights)
 
 
 @dataclass(frozen=True)
-class _Zeros:
-    row_bytes: int
+class _Repeated:
+    block: bytes
+    blocks_in_row: int
 
     def read(self, rows: range) -> NDArray[np.uint8]:
-        return np.zeros((len(rows), self.row_bytes), np.uint8)
+        return np.tile(np.frombuffer(self.block, np.uint8), (len(rows), self.blocks_in_row))
 
-    def cut(self, name: str, rows: range) -> "_Zeros":
+    def cut(self, name: str, rows: range) -> "_Repeated":
         return self
