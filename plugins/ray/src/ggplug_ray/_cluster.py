@@ -2,14 +2,14 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import psutil
 import ray
 
-from ggplug.backend import DeviceInfo, DeviceKind, InputError, Unavailable
+from ggplug.backend import DeviceInfo, DeviceKind, InputError, Memory, Unavailable
 from ggplug_ray._link import Link
 from ggplug_ray._settings import AUTO, Settings
 from ggplug_ray._start import connect
@@ -36,6 +36,7 @@ class Cluster:
         self.address = AUTO
         self._home = ray.get_runtime_context().get_node_id()
         self._links: dict[tuple[str, int], Link] = {}
+        self._peers: set[Link] = set()
         self._surveys: dict[Settings, list[Offer]] = {}
 
     def survey(self, settings: Settings) -> list[Offer]:
@@ -89,8 +90,12 @@ class Cluster:
             name, info = found[slot % len(found)]
             # Another machine's RAM is no part of this one's budget.
             is_host = info.memory.is_host and node["NodeID"] == self._home
-            description = f"{name} on {link.node}: {info.description}"
-            info = DeviceInfo(description, DeviceKind.REMOTE, replace(info.memory, is_host=is_host))
+            # Core divides this machine's RAM itself, but cannot see local workers share a card.
+            sharers = 1 if is_host else len(slots[slot % len(found) :: len(found)])
+            memory = Memory(info.memory.total, info.memory.free // sharers, is_host)
+            info = DeviceInfo(
+                f"{name} on {link.node}: {info.description}", DeviceKind.REMOTE, memory
+            )
             yield Offer(link, name, options, info)
 
     def _start(self, places: Sequence[tuple[RayNode, int]]) -> list[Link]:
@@ -98,8 +103,8 @@ class Cluster:
         keys = [(node["NodeID"], slot) for node, slot in places]
         started = []
         for key, (node, _) in zip(keys, places, strict=True):
-            if key not in self._links or self._links[key].loss or not self._links[key].is_alive():
-                self._links[key] = Link(node)
+            if key not in self._links or not self._links[key].is_alive():
+                self._links[key] = Link(node, self._peers)
                 started.append(self._links[key])
         for link in started:
             link.is_alive()

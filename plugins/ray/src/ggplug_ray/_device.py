@@ -4,6 +4,8 @@ import pickle
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -29,16 +31,19 @@ from ggplug_ray._files import pack
 from ggplug_ray._link import Link
 from ggplug_ray._settings import Settings
 from ggplug_ray._sources import Sources
-from ggplug_ray._worker import FED
+from ggplug_ray._worker import Run, view
+
+# Ray returns less than 100 KB in the call's reply, and leaves more in the node's object store.
+BUNDLE_BYTES = 96_000
 
 
 class RayDevice(Device):
     def __init__(self, name: str, offer: Offer, cluster: Cluster, settings: Settings) -> None:
         self.link = offer.link
         opened = self.link.call("open", offer.name, offer.options)
-        self._session, self.ops, self.alignment, self.max_arena_bytes = opened
+        self.session, self.ops, self.alignment, self.max_arena_bytes = opened
         self._sources = Sources(name, self.link, settings.copies, cluster.reader)
-        self._feeders: set[Link] = set()
+        self.feeders: set[Link] = set()
         self._answers: dict[tuple[Any, ...], Any] = {}
         self._calls = self._fetched_bytes = 0
         self._is_closed = False
@@ -72,7 +77,7 @@ class RayDevice(Device):
         return 0 if self._is_closed or self.link.loss else int(self.ask("allocated"))
 
     def free(self, handle: Any) -> None:
-        if not self._is_closed and not any(it.loss for it in self._feeders):
+        if not self._is_closed and not any(it.loss for it in self.feeders):
             with suppress(DeviceLost):
                 self.ask("free", handle.number if isinstance(handle, _Executable) else handle)
 
@@ -80,7 +85,7 @@ class RayDevice(Device):
         if not self._is_closed:
             self._is_closed = True
             with suppress(DeviceLost):
-                self.get(self.link.send("close", self._session))
+                self.get(self.link.send("close", self.session))
 
     def read_bandwidth(self) -> float | None:
         rate: float | None = self.ask("read_bandwidth")
@@ -105,31 +110,22 @@ class RayDevice(Device):
         return path and Path(path)
 
     def ask(self, method: str, *arguments: Any) -> Any:
-        return self.get(self._send("call", pack((method, arguments), self._sources.chosen)))
+        request = pack((method, arguments), self._sources.chosen)
+        return self.get(self.send("call", self.session, request))
 
-    def queue(self, request: bytes, fed: Sequence[Pending], outputs: Sequence[Tensor]) -> Ticket:
-        """Ray starts the call when what it is `fed` is there, and moves that itself."""
-        sources = [it.ticket for it in fed if isinstance(it.ticket, _Ticket)]
-        self._feeders.update(it.device.link for it in sources)
-        given = (source.references[it.tensor] for source, it in zip(sources, fed, strict=True))
-        sent = self._send("run", request, *given, results=1 + len(outputs))
-        done, *references = sent if outputs else [sent]
-        return _Ticket(self, done, dict(zip(outputs, references, strict=True)), sources)
-
-    def get(self, reference: Any) -> Any:
-        return self.link.get(reference, tuple(self._feeders))
-
-    def fetch(self, reference: Any) -> Array:
-        """A copy, since Ray's own array is read-only and holds on to its object store."""
-        array = np.array(self.get(reference))
-        self._fetched_bytes += array.nbytes
-        return array
-
-    def _send(self, method: str, *arguments: Any, results: int = 1) -> Any:
+    def send(self, method: str, *arguments: Any, results: int = 1) -> Any:
         if self._is_closed:
             raise DeviceError("the device is closed")
         self._calls += 1
-        return self.link.send(method, self._session, *arguments, results=results)
+        return self.link.send(method, *arguments, results=results)
+
+    def get(self, reference: Any) -> Any:
+        return self.link.get(reference, tuple(self.feeders))
+
+    def fetch(self, reference: Any) -> Any:
+        data = self.get(reference)
+        self._fetched_bytes += memoryview(data).nbytes
+        return data
 
     def _ask_once(self, method: str, *arguments: Any) -> Any:
         """Fitting a model plans it many times, and each question is a round trip."""
@@ -148,62 +144,80 @@ class _Executable(Executable):
     def run(
         self, inputs: Mapping[Tensor, Array | Pending], live: Counts, wanted: Collection[Tensor]
     ) -> Ticket:
-        arrays: list[Array | None] = []
-        fed = []
-        for value in (inputs[it] for it in self.part.inputs):
-            if isinstance(value, Pending) and isinstance(value.ticket, _Ticket):
-                fed.append(value)
-                arrays.append(FED)
+        values: list[bytes | int] = []
+        sources, fed = [], []
+        for tensor in self.part.inputs:
+            value = inputs[tensor]
+            if isinstance(value, Pending) and isinstance(source := value.ticket, _Ticket):
+                reference, offset = source.places[value.tensor]
+                self.device.feeders.add(source.device.link)
+                sources.append(source)
+                fed.append(reference)
+                values.append(offset)
             else:
-                arrays.append(np.asarray(value))
+                values.append(np.asarray(value, tensor.numpy_dtype).tobytes())
+
         outputs = {it: index for index, it in enumerate(self.part.outputs) if it in wanted}
-        request = (self.number, arrays, dict(live), list(outputs.values()))
-        return self.device.queue(pickle.dumps(request, pickle.HIGHEST_PROTOCOL), fed, list(outputs))
+        *offsets, total = accumulate((it.nbytes(live) for it in outputs), initial=0)
+        counts, is_bundled = {it.value: int(live[it]) for it in live}, total <= BUNDLE_BYTES
+        run = Run(self.device.session, self.number, counts, values, [*outputs.values()], is_bundled)
+        # Ray holds the call back until what it is fed is there, and moves that itself.
+        send = partial(self.device.send, "run", pickle.dumps(tuple(run)), *fed)
+        if is_bundled:
+            reply = send()
+            places = [(reply, it) for it in offsets]
+        else:
+            reply, *references = send(results=1 + len(outputs))
+            places = [(it, 0) for it in references]
+        return _Ticket(
+            self.device, reply, dict(zip(outputs, places, strict=True)), dict(live), sources
+        )
 
     def time_nodes(self, inputs: Mapping[Tensor, Array], live: Counts) -> Sequence[float] | None:
         seconds: list[float] | None = self.device.ask("time_nodes", self.number, inputs, live)
         return seconds
 
 
+@dataclass(eq=False)
 class _Ticket(Ticket):
-    def __init__(
-        self,
-        device: RayDevice,
-        done: Any,
-        references: Mapping[Tensor, Any],
-        sources: Sequence["_Ticket"],
-    ) -> None:
-        self.device, self.references = device, references
-        self._done, self._sources = done, sources
-        self._outputs: _Outputs | None = None
+    """`places` has each output's object and its offset there. The `reply` is always small."""
+
+    device: RayDevice
+    reply: Any
+    places: Mapping[Tensor, tuple[Any, int]]
+    live: Counts
+    sources: Sequence["_Ticket"]
+    _bundle: bytes | None = None
 
     def result(self) -> Mapping[Tensor, Array]:
-        if self._outputs is None:
+        if self._bundle is None:
             # Ray fails this run if one of those failed, and the error to give is the first.
-            for source in self._sources:
+            for source in self.sources:
                 source.result()
-            self.device.get(self._done)
-            self._outputs, self._sources = _Outputs(self.device, self.references), ()
-        return self._outputs
+            self._bundle, self.sources = self.device.fetch(self.reply), ()
+        return _Outputs(self)
+
+    def read(self, tensor: Tensor) -> Array:
+        """A copy, since Ray's own array is read-only and holds on to its object store."""
+        reference, offset = self.places[tensor]
+        data = self._bundle if reference is self.reply else self.device.fetch(reference)
+        return view(data, offset, tensor, self.live).copy()
 
 
 class _Outputs(Mapping[Tensor, Array]):
-    """Fetches an array when it is first read, so the driver gets none that only workers need."""
+    """Fetches an array when it is read, so the driver gets no large one that only workers need."""
 
-    def __init__(self, device: RayDevice, references: Mapping[Tensor, Any]) -> None:
-        self._device, self._references = device, references
-        self._arrays: dict[Tensor, Array] = {}
+    def __init__(self, ticket: _Ticket) -> None:
+        self._ticket, self._read = ticket, cache(ticket.read)
 
     def __getitem__(self, tensor: Tensor) -> Array:
-        if tensor not in self._arrays:
-            self._arrays[tensor] = self._device.fetch(self._references[tensor])
-        return self._arrays[tensor]
+        return self._read(tensor)
 
     def __contains__(self, tensor: object) -> bool:
-        return tensor in self._references
+        return tensor in self._ticket.places
 
     def __iter__(self) -> Iterator[Tensor]:
-        return iter(self._references)
+        return iter(self._ticket.places)
 
     def __len__(self) -> int:
-        return len(self._references)
+        return len(self._ticket.places)

@@ -3,8 +3,8 @@
 import copy
 import time
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
-from weakref import WeakSet
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
@@ -23,13 +23,16 @@ _PULSE = "pulse"
 _ACTOR: Any = ray.remote(num_cpus=0, concurrency_groups={_PULSE: 1}, enable_task_events=False)(
     Worker
 )
-_started: WeakSet["Link"] = WeakSet()
 
 
 class Link:
-    """Its constructor returns at once, so that many workers can start together."""
+    """Its constructor returns at once, so that many workers can start together.
 
-    def __init__(self, node: Mapping[str, Any]) -> None:
+    Once its worker has started it joins `peers`, which are all watched while any is waited for.
+    """
+
+    def __init__(self, node: Mapping[str, Any], peers: set["Link"]) -> None:
+        self._peers = peers
         self.node = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
         self.loss: str | None = None
         where = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
@@ -39,7 +42,9 @@ class Link:
 
     def is_alive(self) -> bool:
         """Waits for a worker that is still starting, and raises if it never does."""
-        if self not in _started:
+        if self.loss:
+            return False
+        if self not in self._peers:
             self._await_start()
         try:
             self.get(self._send_ping())
@@ -51,7 +56,13 @@ class Link:
         """Queues a call, and gives a reference to its result, or a list of several."""
         self._require_alive()
         remote = getattr(self.actor, method)
-        return (remote.options(num_returns=results) if results > 1 else remote).remote(*arguments)
+        try:
+            return (remote.options(num_returns=results) if results > 1 else remote).remote(
+                *arguments
+            )
+        except RayError as error:  # The handle is from before a shutdown.
+            self._died(error)
+            raise self._lost() from error
 
     def call(self, method: str, *arguments: Any) -> Any:
         return self.get(self.send(method, *arguments))
@@ -63,24 +74,31 @@ class Link:
             try:
                 return ray.get(reference, timeout=POLL_SECONDS)
             except GetTimeoutError:
-                for it in list(_started):
+                for it in list(self._peers):
                     it._poll()
                 for it in feeders:
                     it._require_alive()
             except RayTaskError as error:
+                # A worker may die after its run, and take with it the outputs that this one needs.
+                for it in feeders:
+                    if isinstance(error.cause, RayError) and not it.is_alive():
+                        raise it._lost() from error
                 raise self._named(error.cause) from error
             except RayError as error:
-                self._lose(f"it died, or its node did ({type(error).__name__})")
+                self._died(error)
 
     def _require_alive(self) -> None:
         # Any call would otherwise start a new Ray, with all its defaults.
         if not ray.is_initialized():
             self.loss = self.loss or "Ray was shut down"
         if self.loss:
-            raise DeviceLost(
-                f"lost the Ray worker on {self.node}: {self.loss}; see that node's memory and "
-                "Ray's logs there, then load the model again"
-            )
+            raise self._lost()
+
+    def _lost(self) -> DeviceLost:
+        return DeviceLost(
+            f"lost the Ray worker on {self.node}: {self.loss}; see that node's memory and Ray's "
+            "logs there, then load the model again"
+        )
 
     def _named(self, error: Any) -> Exception:
         """The worker's own error, of the same type if that is one of ggplug's."""
@@ -103,7 +121,7 @@ class Link:
         if theirs != versions():
             self._lose("it has another version")
             raise Unavailable(f"{self.node} has {theirs}", remedy)
-        _started.add(self)
+        self._peers.add(self)
 
     def _send_ping(self) -> Any:
         return self.actor.ping.options(concurrency_group=_PULSE).remote()
@@ -113,13 +131,22 @@ class Link:
         if self.loss or time.monotonic() - self._polled < POLL_SECONDS:
             return
         self._polled = time.monotonic()
-        if ray.wait([self._ping], timeout=0)[0]:
+        try:
+            ray.get(self._ping, timeout=0)
+        except GetTimeoutError:
+            self._silent_polls += 1
+            if self._silent_polls >= SILENT_POLLS:
+                self._lose(f"it has not answered for {SILENT_POLLS * POLL_SECONDS:g} seconds")
+        except RayError as error:
+            self._died(error)
+        else:
             self._ping, self._silent_polls = self._send_ping(), 0
-            return
-        self._silent_polls += 1
-        if self._silent_polls >= SILENT_POLLS:
-            self._lose(f"it has not answered for {SILENT_POLLS * POLL_SECONDS:g} seconds")
+
+    def _died(self, error: RayError) -> None:
+        self._lose(f"it died, or its node did ({type(error).__name__})")
 
     def _lose(self, cause: str) -> None:
         self.loss = self.loss or cause
-        ray.kill(self.actor)
+        self._peers.discard(self)
+        with suppress(RayError):
+            ray.kill(self.actor)

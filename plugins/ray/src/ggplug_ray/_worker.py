@@ -6,14 +6,31 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ggplug.backend import Bindings, Device, DeviceError, DeviceInfo, Part, find_devices
-from ggplug.graph import Array, Counts, Node, Weight
+from ggplug.graph import Array, Counts, Extent, Node, Tensor, Weight
 from ggplug_ray import _files
 
-# In a run's inputs, this stands for the next of those that come from other runs.
-FED = None
+
+class Run(NamedTuple):
+    """A step, in built-in types, since anything else takes Ray several times as long to pack.
+
+    An input is its bytes, or its offset in the next of the objects that the call is fed.
+    """
+
+    session: int
+    executable: int
+    live: dict[str, int]
+    inputs: list[bytes | int]
+    outputs: list[int]
+    is_bundled: bool
+
+
+def view(data: Any, offset: int, tensor: Tensor, live: Counts) -> Array:
+    return np.ndarray(tensor.shape(live), tensor.numpy_dtype, data, offset)
 
 
 def versions() -> str:
@@ -45,17 +62,19 @@ class Worker:
         own = self._sessions[session]
         return (getattr(own, method, None) or getattr(own.device, method))(*arguments)
 
-    def run(self, session: int, request: bytes, *fed: Array) -> tuple[Array | None, ...] | None:
-        """Gives None and then each output, as objects of their own that go their own ways."""
-        number, arrays, live, wanted = pickle.loads(request)
-        part, executable = self._sessions[session].held(number)
-        rest = iter(fed)
-        inputs = dict(
-            zip(part.inputs, (next(rest) if it is FED else it for it in arrays), strict=True)
-        )
-        tensors = [part.outputs[it] for it in wanted]
-        outputs = executable.run(inputs, live, tensors).result()
-        return (None, *(outputs[it] for it in tensors)) if tensors else None
+    def run(self, request: bytes, *fed: Any) -> Any:
+        """Gives the outputs in one bundle, or else nothing and then each as an object."""
+        run, rest = Run(*pickle.loads(request)), iter(fed)
+        part, executable = self._sessions[run.session].held(run.executable)
+        live = {Extent(name): rows for name, rows in run.live.items()}
+        inputs = {
+            tensor: view(*((it, 0) if isinstance(it, bytes) else (next(rest), it)), tensor, live)
+            for tensor, it in zip(part.inputs, run.inputs, strict=True)
+        }
+        wanted = [part.outputs[it] for it in run.outputs]
+        result = executable.run(inputs, live, wanted).result()
+        arrays = [np.ascontiguousarray(result[it], it.numpy_dtype) for it in wanted]
+        return b"".join(it.tobytes() for it in arrays) if run.is_bundled else (b"", *arrays)
 
     def close(self, session: int) -> None:
         self._sessions.pop(session).device.close()

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +26,7 @@ CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 def model(smollm2):
     # Ray must outlive the thread that started it.
     with ThreadPoolExecutor(1) as thread:
-        loading = thread.submit(ggplug.load, smollm2, **TWO, context=256, micro_batch=16)
+        loading = thread.submit(ggplug.load, smollm2, **TWO, context=256, micro_batch=64)
     with loading.result() as model:
         yield model
 
@@ -42,13 +43,13 @@ def command(capsys, *words):
 
 def test_smollm2_over_two_workers_equals_one_cpu(model, smollm2, same_logits):
     assert model.devices == ("ray:0", "ray:1")
-    same_logits(model, smollm2)
+    same_logits(model, smollm2)  # A full micro-batch, and one that is small enough for a bundle
     assert "Paris" in "".join(model.chat(CHAT, max_tokens=12, temperature=0))
 
 
-def test_a_step_is_one_call_a_device_and_the_driver_reads_no_activation(model):
+def test_a_step_is_one_call_a_device_and_a_prompts_activations_pass_the_driver_by(model):
     before = counters(model)
-    logits = model.logits(range(1000, 1048), last_only=True)
+    logits = model.logits(range(1000, 1192), last_only=True)
     first, last = (
         {name: new[name] - old[name] for name in new}
         for old, new in zip(before, counters(model), strict=True)
@@ -76,7 +77,7 @@ def test_the_first_worker_goes_on_while_the_second_is_held_up(model, monkeypatch
     monkeypatch.setattr(Runner, "queue", watched)
     worker.suspend()
     try:
-        model.logits(range(2000, 2048), last_only=True)
+        model.logits(range(2000, 2192), last_only=True)
     finally:
         worker.resume()
     assert len(steps) == 3
@@ -91,7 +92,7 @@ def test_it_binds_only_loopback_and_tries_to_reach_nothing(model):
     # The kernel counts each try at an address that this namespace has no route to.
     names, values = (it.split() for it in Path("/proc/net/snmp").read_text().splitlines()[:2])
     assert values[names.index("OutNoRoutes")] == "0"
-    (logs,) = Path(ray._private.worker._global_node.get_session_dir_path()).glob("logs")
+    logs = Path(os.environ["RAY_TMPDIR"], "ray/session_latest/logs")
     assert (logs / "raylet.out").exists()
     assert not [*logs.glob("dashboard.*"), *logs.glob("monitor.*")]
 
@@ -111,10 +112,13 @@ def test_workers_here_are_fitted_to_this_machines_memory(tiny_model):
 
 
 def test_profile_times_the_ops_on_each_worker(tiny_model, capsys):
-    out = command(capsys, "profile", "-m", tiny_model, *FLAGS, "-p", 8, "-n", 2, "--json")
-    assert "ray:0" in out
-    assert "ray:1" in out
-    assert "attention" in out
+    out = command(
+        capsys, "profile", "-m", tiny_model, *FLAGS, "-ts", "1,2", "-p", 8, "-n", 0, "--json"
+    )
+    (test,) = json.loads(out)["tests"]
+    rows = [it for it in test["ops"] if it["op"] == "attention"]
+    assert sorted(it["device"] for it in rows) == ["ray:0", "ray:1"]
+    assert all(it["ms"] > 0 and it["share_of_peak"] > 0 for it in rows)
 
 
 def test_any_plugin_can_be_wrapped():

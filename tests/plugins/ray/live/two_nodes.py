@@ -17,8 +17,10 @@ import ray
 
 import ggplug
 from ggplug.backend import find_devices
+from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import Weight
-from ggplug_ray import _link
+from ggplug_ray import _device, _link
+from ggplug_ray._sources import Sources
 
 HEAD, OTHER = "127.0.0.2", "127.0.0.3"
 ADDRESS = f"{HEAD}:6379"
@@ -111,8 +113,6 @@ def test_one_worker_reads_its_own_copy_and_one_is_sent_chunks(
 
 def test_a_copy_is_what_the_worker_reads(nodes, tiny_model, tmp_path, same_logits, monkeypatch):
     """The driver's file goes as soon as the two have been compared."""
-    from ggplug_ray._sources import Sources
-
     path, choose = Path(shutil.copy(tiny_model, tmp_path / "fleeting.gguf")), Sources.choose
     give_copy(nodes, OTHER, path)
     monkeypatch.setattr(Sources, "choose", lambda *it: (choose(*it), path.unlink()))
@@ -121,8 +121,6 @@ def test_a_copy_is_what_the_worker_reads(nodes, tiny_model, tmp_path, same_logit
 
 
 def test_a_copy_that_differs_in_one_bit_is_not_used(nodes, tiny_model, same_logits, caplog):
-    from ggplug.formats.gguf_reader import read_gguf
-
     weight = read_gguf(tiny_model).weights["output_norm.weight"]
     for host in nodes:
         give_copy(nodes, host, tiny_model, changed=weight.source.offset + 102)
@@ -221,6 +219,20 @@ def test_a_worker_falls_silent_mid_reply(tiny_model, process_of):
     kill([worker])
 
 
-def test_a_node_is_killed_mid_reply(tiny_model, nodes):
-    with ggplug.load(tiny_model, **TWO) as model:
-        lose_mid_reply(model, lambda: kill(nodes[OTHER][1]), OTHER)
+def test_a_node_is_killed_with_activations_that_are_still_needed(smollm2, nodes, monkeypatch):
+    """They are in its object store, and its own run has already succeeded."""
+    run, tickets = _device._Executable.run, []
+
+    def run_after_the_loss(*arguments):
+        if tickets:
+            tickets[0].result()
+            kill(nodes[OTHER][1])
+        tickets.append(run(*arguments))
+        return tickets[-1]
+
+    monkeypatch.setattr(_device._Executable, "run", run_after_the_loss)
+    with (
+        ggplug.load(smollm2, **TWO | {"device": "ray:1,ray:0"}) as model,
+        pytest.raises(ggplug.DeviceLost, match=rf"\({OTHER}\): it died"),
+    ):
+        model.logits(range(100), last_only=True)
