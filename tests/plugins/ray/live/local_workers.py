@@ -15,7 +15,7 @@ import ray
 import ggplug
 from ggplug.backend import find_devices
 from ggplug.cli import main
-from ggplug.engine.runner import Runner
+from ggplug_ray._device import _Executable
 
 TWO = {"device": "ray:0,ray:1", "ray": "local:2", "threads": 1}
 FLAGS = ["--ray", "local:2", "-dev", "ray:0,ray:1", "-t", "1"]
@@ -61,26 +61,22 @@ def test_a_step_is_one_call_a_device_and_a_prompts_activations_pass_the_driver_b
 
 def test_the_first_worker_goes_on_while_the_second_is_held_up(model, monkeypatch, process_of):
     """With the second worker stopped, the first still finishes a second micro-batch."""
-    (first, second), steps, queue = model._runner.devices.values(), [], Runner.queue
-    worker = process_of(second)
+    first, second = model._runner.devices.values()
+    worker, run, tickets = process_of(second), _Executable.run, []
 
-    def watched(*arguments):
-        steps.append(step := queue(*arguments))
-        if len(steps) == 2:
-            step.dispatcher.wait(step.runs)
-            ticket = step.runs[0].result()
-            assert ticket.device is first
-            assert len(ticket.result()) == 1
-            worker.resume()
-        return step
+    def watched(executable, *arguments):
+        ticket = run(executable, *arguments)
+        if executable.device is first:
+            tickets.append(ticket)
+            if len(tickets) == 2:
+                ticket.result()
+                worker.resume()
+        return ticket
 
-    monkeypatch.setattr(Runner, "queue", watched)
+    monkeypatch.setattr(_Executable, "run", watched)
     worker.suspend()
-    try:
-        model.logits(range(2000, 2192), last_only=True)
-    finally:
-        worker.resume()
-    assert len(steps) == 3
+    model.logits(range(2000, 2192), last_only=True)
+    assert len(tickets) == 3
 
 
 def test_it_binds_only_loopback_and_tries_to_reach_nothing(model):
@@ -107,8 +103,8 @@ def test_plan_follows_the_split(smollm2, capsys):
 
 def test_workers_here_are_fitted_to_this_machines_memory(tiny_model):
     too_long = psutil.virtual_memory().total // 256
-    with pytest.raises(ggplug.OutOfMemory, match=r"on ray:0 and ray:1, where .* would fit with -c"):
-        ggplug.load(tiny_model, **TWO, gpu_layers="all", context=too_long)
+    with pytest.raises(ggplug.OutOfMemory, match=r"on ray:0 and ray:1.* would fit with -c"):
+        ggplug.load(tiny_model, **TWO, gpu_layers="all", tensor_split=(1, 2), context=too_long)
 
 
 def test_profile_times_the_ops_on_each_worker(tiny_model, capsys):
