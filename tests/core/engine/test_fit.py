@@ -3,11 +3,13 @@
 import random
 import re
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from ggplug import InputError, OutOfMemory
+from ggplug.engine import fit
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import DType, Extent, KVCache
 from ggplug.scheduler import streaming
@@ -159,6 +161,19 @@ def test_the_context_shrinks_to_a_useful_one_before_layers_leave(tmp_path_factor
     with start_on(machine(needed(file, context=2048)), file) as runner:
         assert re.fullmatch("h+0+", layout(runner))
         assert runner.context >= 4096
+
+
+@pytest.mark.parametrize("share", [0.6, 0.75, 0.9])
+def test_fitting_the_context_to_two_cards_takes_few_plans(tmp_path_factory, monkeypatch, share):
+    file = synthetic(tmp_path_factory, replace(DENSE, layers=24, context=2**17))
+    size = int(needed(file, context=4096) * share)
+    monkeypatch.setattr(fit, "draft_plan", drafts := Mock(wraps=fit.draft_plan))
+    with start_on(machine(size, size), file) as runner:
+        assert list(runner.devices) == ["card:0", "card:1"]
+        assert runner.context > 4096
+        assert drafts.call_count <= 12
+        with pytest.raises(OutOfMemory):
+            start_on(machine(size, size), file, gpu_layers="all", context=runner.context * 21 // 20)
 
 
 @pytest.mark.parametrize(

@@ -149,11 +149,12 @@ def _attempt(
         plan = machine.streamed(plan, target, settings.stream_from)
         return finish(Fit(context, step, layout, plan, machine.loads(plan)))
 
-    tried = planned(layers.first(spills[0]))
     if not adapt or (len(spills) == 1 and (request.strict or len(request.sharers) == 1)):
-        return tried
+        return planned(layers.first(spills[0]))
     room = {name: machine.choices[name].info.memory.free for name in request.sharers}
-    for round in count():
+    # With `like`, memory is known to be short, so the layout that ignores it is not tried.
+    tried = planned(layers.best(spills, room) if like else layers.first(spills[0]))
+    for round in count(1 if like else 0):
         over = {it.devices[0]: it.excess for it in tried.shortages if len(it.devices) == 1}
         if not over.keys() & room.keys():
             break
@@ -180,6 +181,8 @@ def _longest(attempt: Callable[[int], Fit], fitting: Fit, too_long: Fit) -> Fit:
             slack = {it.devices: -it.excess for it in fitting.loads}
             room = ((slack.get(it.devices, 0), it.excess) for it in too_long.shortages)
             pages = low + max(min((high - low) * it // (it + excess) for it, excess in room), step)
+            # A try that is just too long would gain nothing. One that fits here ends the search.
+            pages = min(pages, high - max(int(high * FIT_TOLERANCE / (1 + FIT_TOLERANCE)), 1))
         if (tried := attempt(pages * PAGE_SIZE)).shortages:
             too_long = tried
         else:
