@@ -138,8 +138,9 @@ def planning(args: argparse.Namespace) -> Table:
         "fit the layers and the context to one": (LLAMA_70B, [1], streaming),
         "fit a mixture's experts and the context": (MIXTURE, [1], streaming),
     }
-    for name, (shape, *rest) in tasks.items():
-        jobs = (partial(planning_seconds, replace(shape, layers=it), *rest) for it in LAYER_COUNTS)
+    for name, (shape, cards, settings) in tasks.items():
+        shapes = (replace(shape, layers=it) for it in LAYER_COUNTS)
+        jobs = (partial(planning_seconds, it, cards, settings) for it in shapes)
         yield name, *(f"{median(it):.2f}" for it in in_turns(args.rounds, *jobs))
 
 
