@@ -11,7 +11,7 @@ from ggplug.backend import DeviceError, Executable, InputError, Part, Pending, S
 from ggplug.graph import Array, Counts, Extent, State, Tensor, Weight, ops
 from ggplug_wgpu._layout import VECTOR_BYTES, Shard, round_up
 from ggplug_wgpu._native import Handle, View
-from ggplug_wgpu._queue import ALIGNMENT, BindGroups, Queue, Run, Submission
+from ggplug_wgpu._queue import ALIGNMENT, BindGroups, Queue, Run, Submission, release_all
 from ggplug_wgpu.lowering import launches, workspace_parts
 from ggplug_wgpu.lowering.site import Site
 
@@ -71,8 +71,7 @@ class Compiled(Executable):
         self._is_closed = True
         self._drop_ahead()
         self._recording.cache_clear()
-        while self._bind_groups:
-            self._bind_groups.popitem()[1].release()
+        release_all(self._bind_groups)
 
     def run(
         self, inputs: Mapping[Tensor, Array | Pending], live: Counts, wanted: Collection[Tensor]

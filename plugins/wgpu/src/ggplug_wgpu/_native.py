@@ -11,8 +11,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from wgpu import BufferUsage, MapMode, ShaderStage
-from wgpu.backends.wgpu_native import ffi, lib
+from wgpu import BufferUsage, MapMode, ShaderStage  # type: ignore[import-untyped]
+from wgpu.backends.wgpu_native import ffi, lib  # type: ignore[import-untyped]
 
 from ggplug.backend import DeviceError, DeviceLost, OutOfMemory, Unavailable
 from ggplug.graph import Array

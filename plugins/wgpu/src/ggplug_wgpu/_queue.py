@@ -22,6 +22,11 @@ COUNTERS = ("pipelines", "bind_groups", "submissions", "dispatches", "runs", "ru
 BindGroups = dict[tuple[Handle, tuple[View, ...]], Handle]
 
 
+def release_all(bind_groups: BindGroups) -> None:
+    while bind_groups:
+        bind_groups.popitem()[1].release()
+
+
 @dataclass(frozen=True)
 class Submission:
     """`origins` has the index of each dispatch's launch."""

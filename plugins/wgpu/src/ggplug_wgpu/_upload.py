@@ -18,7 +18,7 @@ from ggplug_wgpu._layout import (
     shard_starts,
 )
 from ggplug_wgpu._native import READBACK, SHARED_WEIGHTS, STORAGE, View
-from ggplug_wgpu._queue import BindGroups, Queue
+from ggplug_wgpu._queue import BindGroups, Queue, release_all
 
 CHECKSUM_VECTORS = 4096
 # Some drivers round a larger buffer up, or fail to find room for it in one piece.
@@ -94,8 +94,8 @@ def summing(queue: Queue, views: Sequence[View]) -> Iterator[Callable[[], int]]:
     """A function that adds the words of the views to a total on the GPU, and reads that."""
     gpu, bind_groups = queue.gpu, BindGroups()
     with ExitStack() as owned:
+        owned.callback(release_all, bind_groups)
         total, readable = (gpu.buffer(4, usage) for usage in (STORAGE, READBACK))
-        owned.callback(lambda: [it.release() for it in bind_groups.values()])
         for view in (total, readable):
             owned.callback(view.buffer.release)
         adder = kernel("checksum", queue.settings, THREADS=256, CHUNK=CHECKSUM_VECTORS)
