@@ -132,7 +132,7 @@ def loss(args: argparse.Namespace) -> Table:
     """Seconds from the harm to the error, in a reply over two workers."""
     yield "the first worker is", "seconds"
     for name, harm in (("killed", psutil.Process.kill), ("stopped", psutil.Process.suspend)):
-        yield name, f"{apart(seconds_to_error, small_model(args, 'Q8_0'), harm):.1f}"
+        yield name, f"{apart(seconds_to_error, small_model(args, 'Q8_0'), harm):.2f}"
 
 
 def seconds_to_error(model: Path, harm: Any) -> float:

@@ -76,7 +76,8 @@ class Cluster:
             address = [it.zfill(4) for it in node["NodeManagerAddress"].split(".")]
             return node["NodeID"] != self._home, address, node["NodeID"]
 
-        return sorted((it for it in ray.nodes() if it["Alive"]), key=order)
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        return sorted((it for it in nodes if it["Alive"]), key=order)
 
     def _offers(self, node: RayNode, settings: Settings) -> Iterator[Offer]:
         threads = settings.threads

@@ -20,9 +20,8 @@ START_SECONDS = 120
 
 # A ping has a thread of its own, so a worker answers it in the middle of the longest step.
 _PULSE = "pulse"
-_ACTOR: Any = ray.remote(num_cpus=0, concurrency_groups={_PULSE: 1}, enable_task_events=False)(
-    Worker
-)
+_OPTIONS: Any = {"num_cpus": 0, "concurrency_groups": {_PULSE: 1}, "enable_task_events": False}
+_ACTOR: Any = ray.remote(**_OPTIONS)(Worker)
 
 
 class Link:

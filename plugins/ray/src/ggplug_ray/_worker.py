@@ -67,10 +67,10 @@ class Worker:
         run, rest = Run(*pickle.loads(request)), iter(fed)
         part, executable = self._sessions[run.session].held(run.executable)
         live = {Extent(name): rows for name, rows in run.live.items()}
-        inputs = {
-            tensor: view(*((it, 0) if isinstance(it, bytes) else (next(rest), it)), tensor, live)
-            for tensor, it in zip(part.inputs, run.inputs, strict=True)
-        }
+        inputs = {}
+        for tensor, it in zip(part.inputs, run.inputs, strict=True):
+            data, offset = (it, 0) if isinstance(it, bytes) else (next(rest), it)
+            inputs[tensor] = view(data, offset, tensor, live)
         wanted = [part.outputs[it] for it in run.outputs]
         result = executable.run(inputs, live, wanted).result()
         arrays = [np.ascontiguousarray(result[it], it.numpy_dtype) for it in wanted]
