@@ -21,8 +21,7 @@ typedef struct {
     float *y;
 } Lookup;
 
-// y = x · weightᵀ + addend. A bias has `addend_stride` 0. With an activation, y already holds a
-// gate, and is replaced by the GLU of the two.
+// y = x · weightᵀ + addend. A bias has `addend_stride` 0. The activation is for an op's gate.
 typedef struct {
     Matrix weight;
     const float *addend;
@@ -31,7 +30,8 @@ typedef struct {
     Activation activation;
 } Projection;
 
-// Projections of one input, after a norm if there is one. A `gate` goes before the one projection.
+// Projections of one input, after a norm if there is one. With a `gate` there is one projection,
+// whose y gets the GLU of the two.
 typedef struct {
     const int32_t *rows;
     const float *x, *norm;
@@ -215,9 +215,10 @@ typedef struct {
     // Fills the panels of the matrix's first `count` rows.
     void (*repack)(const Matrix *matrix, const uint8_t *rows, int32_t count);
     size_t (*page_bytes)(const Cache *cache);
-    size_t (*linear_workspace)(int32_t columns, int32_t rows, int32_t threads);
-    size_t (*expert_workspace)(int32_t columns, int32_t choices, int32_t experts, bool any_float,
-                               int32_t threads);
+    // `block_sizes` is the sum of the distinct block sizes among the weights.
+    size_t (*linear_workspace)(int32_t columns, int32_t block_sizes, int32_t rows, int32_t threads);
+    size_t (*expert_workspace)(int32_t columns, int32_t block_sizes, int32_t choices,
+                               int32_t experts);
     size_t (*attention_workspace)(const Cache *cache, int32_t group, int32_t table_width,
                                   int32_t rows, int32_t threads);
 
@@ -225,8 +226,9 @@ typedef struct {
     Kernel rope, kv_write, attention, copy_pages;
     Kernel route, experts, weighted_sum, causal_conv, gated_delta;
 
-    // The ceilings. `sweep` reads a buffer; `spin` returns how many int8 or f32 operations it did.
-    void (*sweep)(Pool *pool, const uint8_t *buffer, size_t bytes);
+    // The ceilings. `sweep` reads a buffer, in a power of two of streams for each thread. `spin`
+    // returns how many int8 or f32 operations it did.
+    void (*sweep)(Pool *pool, const uint8_t *buffer, size_t bytes, int32_t streams);
     double (*spin)(Pool *pool, bool floats);
 } Kernels;
 

@@ -11,6 +11,7 @@
 #include "kernels/rope.c"
 #include "kernels/weights.c"
 #include "kernels/float_tile.c"
+#include "kernels/activations.c"
 #include "kernels/int_tile.c"
 #include "kernels/linear.c"
 #include "kernels/experts.c"

@@ -158,7 +158,10 @@ uint8_t *ggplug_allocate(size_t bytes, bool dense) {
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) return NULL;
 #ifdef MADV_HUGEPAGE
-    madvise(memory, bytes, dense ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+    // Other memory fills from its start. Once it is past one huge page, another wastes little.
+    size_t small = dense ? 0 : MIN(bytes, (size_t)2 << 20);
+    madvise(memory, small, MADV_NOHUGEPAGE);
+    madvise((uint8_t *)memory + small, bytes - small, MADV_HUGEPAGE);
 #endif
     return memory;
 }

@@ -1,5 +1,8 @@
 // A pool that waits for tasks, never for threads. There is no barrier that every thread must reach,
 // so a worker that is asleep, descheduled or slow holds up nothing but the tasks that it took.
+//
+// Each thread is dealt one run of the tasks, which streams well from memory. It takes them from the
+// front, and then takes what others have left from the back, so that all finish together.
 #include <stdatomic.h>
 
 #include "pool.h"
@@ -10,62 +13,77 @@ static const double SPIN_SECONDS = 0.002;
 enum { SPINS_PER_YIELD = 256 };
 
 typedef struct {
+    _Alignas(8) uint32_t first;
+    uint32_t end;
+} Run;
+
+typedef struct {
+    _Alignas(CACHE_LINE) _Atomic Run unclaimed;
     Pool *pool;
     Thread *thread;
     int index;
+    unsigned jobs_seen;
 } Worker;
 
 struct Pool {
+    _Alignas(CACHE_LINE) _Atomic unsigned jobs;
     // The job. It is read only while holding one of its tasks, so it cannot change meanwhile.
-    _Alignas(CACHE_LINE) _Atomic int64_t unclaimed;
     Task task;
     const void *context;
-    int64_t count;
+    _Atomic bool closing;
+    int threads;
 
     _Alignas(CACHE_LINE) _Atomic int64_t unfinished;
 
     _Alignas(CACHE_LINE) _Atomic int sleepers;
-    _Atomic bool closing;
     Bell *bell;
-    int threads;
     Worker workers[];
 };
 
-// Claims a share of what is left: long runs at first, which stream well from memory, and single
-// tasks at the end, so that threads of any speed finish together.
-static void work(Pool *pool, int thread) {
-    int64_t left = atomic_load(&pool->unclaimed);
-    while (left > 0) {
-        int64_t share = MAX(left / (2 * pool->threads), 1);
-        if (!atomic_compare_exchange_weak(&pool->unclaimed, &left, left - share)) continue;
-        int64_t first = pool->count - left;
-        for (int64_t i = first; i < first + share; i++) pool->task(pool->context, i, thread);
-        atomic_fetch_sub(&pool->unfinished, share);
-        left = atomic_load(&pool->unclaimed);
+// Runs tasks of the owner's until there are none left.
+static void drain(Pool *pool, Worker *owner, int thread) {
+    int64_t done = 0;
+    for (Run left = atomic_load(&owner->unclaimed); left.first < left.end;) {
+        bool is_own = owner->index == thread;
+        uint32_t cut = is_own ? left.first + 1 : left.end - MAX((left.end - left.first) / 4, 1);
+        Run front = {left.first, cut}, back = {cut, left.end}, taken = is_own ? front : back;
+        if (!atomic_compare_exchange_weak(&owner->unclaimed, &left, is_own ? back : front))
+            continue;
+        for (uint32_t i = taken.first; i < taken.end; i++, done++)
+            pool->task(pool->context, i, thread);
+        left = atomic_load(&owner->unclaimed);
     }
+    if (done) atomic_fetch_sub(&pool->unfinished, done);
 }
 
 static bool is_called(void *argument) {
-    Pool *pool = argument;
-    return atomic_load(&pool->unclaimed) > 0 || atomic_load(&pool->closing);
+    Worker *worker = argument;
+    return atomic_load(&worker->pool->jobs) != worker->jobs_seen ||
+           atomic_load(&worker->pool->closing);
 }
 
 static bool is_finished(void *pool) { return atomic_load(&((Pool *)pool)->unfinished) == 0; }
 
+static void work(Pool *pool, int thread) {
+    for (int i = 0; i < pool->threads && (i == 0 || !is_finished(pool)); i++)
+        drain(pool, &pool->workers[(thread + i) % pool->threads], thread);
+}
+
 // Whether the condition came to hold during a short spin.
-static bool spin_for(bool (*condition)(void *), Pool *pool) {
+static bool spin_for(bool (*condition)(void *), void *argument) {
     for (int spin = 0; spin < SPINS_PER_YIELD; spin++, cpu_relax())
-        if (condition(pool)) return true;
+        if (condition(argument)) return true;
     thread_yield();
     return false;
 }
 
-static void await_call(Pool *pool) {
+static void await_call(Worker *worker) {
+    Pool *pool = worker->pool;
     double deadline = seconds_now() + SPIN_SECONDS;
-    while (!spin_for(is_called, pool)) {
+    while (!spin_for(is_called, worker)) {
         if (seconds_now() < deadline) continue;
         atomic_fetch_add(&pool->sleepers, 1);
-        bell_wait(pool->bell, is_called, pool);
+        bell_wait(pool->bell, is_called, worker);
         atomic_fetch_sub(&pool->sleepers, 1);
         return;
     }
@@ -73,8 +91,10 @@ static void await_call(Pool *pool) {
 
 static void serve(void *argument) {
     Worker *worker = argument;
-    for (Pool *pool = worker->pool; !atomic_load(&pool->closing); await_call(pool))
+    for (Pool *pool = worker->pool; !atomic_load(&pool->closing); await_call(worker)) {
+        worker->jobs_seen = atomic_load(&pool->jobs);
         work(pool, worker->index);
+    }
 }
 
 void parallel_for(Pool *pool, int64_t count, Task task, const void *context) {
@@ -84,9 +104,12 @@ void parallel_for(Pool *pool, int64_t count, Task task, const void *context) {
     }
     pool->task = task;
     pool->context = context;
-    pool->count = count;
-    atomic_store(&pool->unfinished, count);
-    atomic_store(&pool->unclaimed, count);
+    atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
+    for (int i = 0, threads = pool->threads; i < threads; i++) {
+        Run run = {(count * i + threads - 1) / threads, (count * (i + 1) + threads - 1) / threads};
+        atomic_store_explicit(&pool->workers[i].unclaimed, run, memory_order_release);
+    }
+    atomic_fetch_add(&pool->jobs, 1);
     if (atomic_load(&pool->sleepers)) bell_ring(pool->bell);
     work(pool, 0);
     while (!spin_for(is_finished, pool)) continue;
@@ -101,11 +124,9 @@ Pool *ggplug_pool_create(int32_t threads) {
     if (!pool) return NULL;
     pool->threads = threads;
     bool complete = (pool->bell = bell_create());
-    for (int i = 1; complete && i < threads; i++) {
-        Worker *worker = &pool->workers[i];
-        *worker = (Worker){.pool = pool, .index = i};
-        complete = (worker->thread = thread_start(serve, worker));
-    }
+    for (int i = 0; i < threads; i++) pool->workers[i].pool = pool, pool->workers[i].index = i;
+    for (Worker *it = pool->workers + 1; complete && it < pool->workers + threads; it++)
+        complete = (it->thread = thread_start(serve, it));
     if (complete) return pool;
     ggplug_pool_destroy(pool);
     return NULL;

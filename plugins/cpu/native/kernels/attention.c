@@ -15,6 +15,8 @@ enum {
     CHUNK_PAGES = CHUNK / PAGE_SLOTS,
     // Up to this many tokens, there are too few bands to keep all threads busy.
     SPLIT_TOKENS = 4,
+    // How many products ahead to prefetch.
+    LOOKAHEAD = 3,
 };
 
 // Rows from `first`, which between them read positions `start` to `end` of one sequence.
@@ -169,21 +171,28 @@ INLINE uintptr_t values_in(Page page, int head) {
 }
 
 // Writes one partial for each of the band's rows, over a chunk that the band reads some of. Pages
-// lie anywhere, so each product prefetches what the next will read.
+// lie anywhere, so each product prefetches what a later one will read.
 static void attend_chunk(const AttentionJob *job, Band band, int head, int chunk, ThreadSpace space,
                          uint8_t *partials) {
     const Attention *op = job->op;
     int base = chunk * CHUNK, start = MAX(band.start - base, 0), end = MIN(band.end - base, CHUNK);
     int first = start / PAGE_SLOTS, last = (end - 1) / PAGE_SLOTS;
     int64_t token = band.first / op->group;
-    Page pages[CHUNK_PAGES + 1];
-    for (int i = first; i <= last + 1; i++)
+    Page pages[CHUNK_PAGES];
+    uintptr_t reads[2 * CHUNK_PAGES + LOOKAHEAD], *read = reads;
+    int count = last + 1 - first;
+    for (int i = first; i <= last; i++) {
         pages[i] = page_of(job, band, token, chunk * CHUNK_PAGES + i);
+        reads[i - first] = keys_in(pages[i], head);
+        reads[count + i - first] = values_in(pages[i], head);
+    }
+    for (int i = 0; i < LOOKAHEAD; i++)
+        reads[2 * count + i] =
+            keys_in(page_of(job, band, token, (chunk + 1) * CHUNK_PAGES + i), head);
 
-    for (int i = first, slot = first * PAGE_SLOTS; i <= last; i++, slot += PAGE_SLOTS) {
-        uintptr_t next = i < last ? keys_in(pages[i + 1], head) : values_in(pages[first], head);
+    for (int i = first, slot = first * PAGE_SLOTS; i <= last; i++, slot += PAGE_SLOTS, read++) {
         FloatTile t = {space.queries, op->cache.key_size, space.scores + slot, CHUNK};
-        t.ahead = next - keys_in(pages[i], head);
+        t.ahead = read[LOOKAHEAD] - read[0];
         Span span = {&pages[i].layout->keys, pages[i].data, head, MAX(start - slot, 0),
                      MIN(end - slot, PAGE_SLOTS)};
         span_product(band.rows, &span, &t);
@@ -196,10 +205,9 @@ static void attend_chunk(const AttentionJob *job, Band band, int head, int chunk
 
     // Only written positions are read: a share of zero would not cancel a stale NaN.
     size_t stride = partial_bytes(&op->cache) / sizeof(float);
-    for (int i = first, slot = first * PAGE_SLOTS; i <= last; i++, slot += PAGE_SLOTS) {
-        uintptr_t next = i < last ? values_in(pages[i + 1], head) : keys_in(pages[i + 1], head);
+    for (int i = first, slot = first * PAGE_SLOTS; i <= last; i++, slot += PAGE_SLOTS, read++) {
         FloatTile t = {space.scores + slot, CHUNK, ((Partial *)partials)->sums, stride};
-        t.ahead = next - values_in(pages[i], head);
+        t.ahead = read[LOOKAHEAD] - read[0];
         t.accumulate = i > first;
         Span span = {&pages[i].layout->values, pages[i].data, head, MAX(start - slot, 0),
                      MIN(end - slot, PAGE_SLOTS)};

@@ -17,16 +17,17 @@ INLINE void unpack_scales(int bits, const FloatTile *t, const uint8_t *block_sca
         prefetch(t->panel + i, t->ahead);
     UNROLL
     for (int i = 0; i < PAGE_SLOTS; i += LANES) {
-        Scales s;
+        vfloat scale, offset;
         if (bits < 8 && block_scales) {
             const uint8_t *d = block_scales + 2 * i, *dmin = d + HALVES_BYTES;
-            s.scale = load_f16(d) * to_floats(load_bytes(own + i));
-            s.offset = load_f16(dmin) * -to_floats(load_bytes(own + PAGE_SLOTS + i));
+            scale = load_f16(d) * to_floats(load_bytes(own + i));
+            offset = load_f16(dmin) * -to_floats(load_bytes(own + PAGE_SLOTS + i));
         } else {
-            s = centred(load_f16(own + 2 * i), centre(bits));
+            scale = load_f16(own + 2 * i);
+            offset = scale * (float)-centre(bits);
         }
-        store(to->scales + i, s.scale);
-        store(to->offsets + i, s.offset);
+        store(to->scales + i, scale);
+        store(to->offsets + i, offset);
     }
 }
 

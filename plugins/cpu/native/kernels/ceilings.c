@@ -1,28 +1,31 @@
 // The limits that benchmarks are read against: memory bandwidth, and the int8 and f32 rates.
 #include "formats.h"
 
-// A core reads several streams faster than one.
-enum { SWEEP_BYTES = 1 << 20, SWEEP_STREAMS = 4 };
+enum { SWEEP_BYTES = 1 << 20 };
 enum { SPIN_STEPS = 1 << 20, SPIN_SUMS = 12, SPIN_TASKS_PER_THREAD = 16 };
 
-static void sweep_task(const void *buffer, int64_t task, int thread) {
-    const uint8_t *bytes = (const uint8_t *)buffer + task * SWEEP_BYTES;
+typedef struct {
+    const uint8_t *buffer;
+    int streams;
+} Sweep;
+
+static void sweep_task(const void *context, int64_t task, int thread) {
+    const Sweep *job = context;
+    const uint8_t *bytes = job->buffer + task * SWEEP_BYTES;
+    int length = SWEEP_BYTES / job->streams, ahead = PREFETCH_BYTES / job->streams;
     vuint sum = {0};
-    for (int line = 0; line < SWEEP_BYTES / SWEEP_STREAMS; line += CACHE_LINE) {
-        UNROLL
-        for (int stream = 0; stream < SWEEP_STREAMS; stream++) {
-            const uint8_t *p = bytes + stream * (SWEEP_BYTES / SWEEP_STREAMS) + line;
-            prefetch(p, PREFETCH_BYTES / SWEEP_STREAMS);
+    for (int line = 0; line < length; line += CACHE_LINE)
+        for (int at = line; at < SWEEP_BYTES; at += length) {
+            prefetch(bytes + at, ahead);
             UNROLL
-            for (size_t i = 0; i < CACHE_LINE; i += sizeof sum) sum ^= (vuint)load(p + i);
+            for (size_t i = 0; i < CACHE_LINE; i += sizeof sum) sum ^= (vuint)load(bytes + at + i);
         }
-    }
     volatile vuint kept = sum;
     (void)kept;
 }
 
-static void sweep(Pool *pool, const uint8_t *buffer, size_t bytes) {
-    parallel_for(pool, bytes / SWEEP_BYTES, sweep_task, buffer);
+static void sweep(Pool *pool, const uint8_t *buffer, size_t bytes, int32_t streams) {
+    parallel_for(pool, bytes / SWEEP_BYTES, sweep_task, &(Sweep){buffer, streams});
 }
 
 static void spin_task(const void *context, int64_t task, int thread) {

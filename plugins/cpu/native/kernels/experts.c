@@ -1,10 +1,10 @@
 // A mixture of experts. A choice is one of a token's k experts, and has a row of y.
 //
 // The choices are sorted by expert, so that each expert has one batch, which goes through the tiles
-// of linear.c. First a task gathers and quantizes one batch. Then a task is one panel of one
+// of linear.c. First a task gathers and rounds one batch. Then a task is one panel of one
 // expert. A row's result does not depend on its batch.
 //
-// Workspace: [that of linear.c, with a row for each choice][batches][counts][sorted choices].
+// Workspace: [each expert's batch][where they are][counts][sorted choices].
 #include "formats.h"
 
 typedef struct {
@@ -16,12 +16,11 @@ typedef struct {
     Batch all;
     ExpertBatch *batches;
     int32_t *choices;
-    bool any_float, any_quantized;
 } ExpertJob;
 
-static size_t expert_workspace(int32_t columns, int32_t choices, int32_t experts, bool any_float,
-                               int32_t threads) {
-    return batch_bytes(columns, choices, any_float, threads) +
+static size_t expert_workspace(int32_t columns, int32_t block_sizes, int32_t choices,
+                               int32_t experts) {
+    return batch_bytes(columns, block_sizes, choices) +
            experts * (sizeof(ExpertBatch) + sizeof(int32_t)) + choices * sizeof(int32_t);
 }
 
@@ -45,8 +44,7 @@ INLINE Batch batch_of(const ExpertJob *job, ExpertBatch it) {
     Batch batch = job->all;
     batch.tokens = it.count;
     batch.targets = job->choices + it.first;
-    batch.quantized += it.first * (batch.columns / 32);
-    if (job->any_float) batch.floats += it.first * batch.columns;
+    batch.data += it.first * token_bytes(batch.columns, batch.block_sizes);
     return batch;
 }
 
@@ -55,9 +53,8 @@ static void gather_batch(const void *context, int64_t index, int thread) {
     const Experts *op = job->op;
     Batch batch = batch_of(job, job->batches[index]);
     for (int t = 0; t < batch.tokens; t++) {
-        const float *x = op->x + batch.targets[t] / (op->shared_input ? op->k : 1) * batch.columns;
-        if (job->any_float) memcpy(batch.floats + t * batch.columns, x, batch.columns * sizeof *x);
-        if (job->any_quantized) quantize_token(&batch, t, x);
+        size_t row = batch.targets[t] / (op->shared_input ? op->k : 1);
+        set_token(&batch, t, op->x + row * batch.columns);
     }
 }
 
@@ -75,20 +72,18 @@ static void expert_panel(const void *context, int64_t task, int thread) {
     int64_t panels = panel_count(op->projection);
     ExpertBatch it = job->batches[task / panels];
     Batch batch = batch_of(job, it);
-    if (op->gate) project_panel(&batch, of_expert(*op->gate, it.expert), task % panels, thread);
-    project_panel(&batch, of_expert(*op->projection, it.expert), task % panels, thread);
+    Projection to = of_expert(*op->projection, it.expert), gate;
+    if (op->gate) gate = of_expert(*op->gate, it.expert);
+    project_panel(&batch, op->gate ? &gate : NULL, &to, task % panels);
 }
 
 static bool experts(Pool *pool, const void *arguments) {
     const Experts *op = arguments;
     int choices = *op->rows * op->k, columns = op->projection->weight.columns;
     if (!all_below(op->ids, choices, op->experts)) return false;
-    const Projection *gate = op->gate ? op->gate : op->projection;
-    ExpertJob job = {op};
-    job.any_float = !is_quantized(gate) || !is_quantized(op->projection);
-    job.any_quantized = is_quantized(gate) || is_quantized(op->projection);
-    job.all = batch_in(op->workspace, columns, choices, job.any_float, pool_threads(pool));
-    job.batches = (ExpertBatch *)(job.all.quantized + choices * (job.all.columns / 32));
+    int sizes = block_size(op->gate) | block_size(op->projection);
+    ExpertJob job = {op, {op->workspace, choices, columns, sizes}};
+    job.batches = (ExpertBatch *)(op->workspace + batch_bytes(columns, sizes, choices));
     int32_t *places = (int32_t *)(job.batches + op->experts);
     job.choices = places + op->experts;
     int chosen = sort_choices(&job, places);

@@ -55,7 +55,7 @@ INLINE void float_tile_as(Format f, int rows, FloatTile t) {
         vfloat w[PANEL_VECTORS];
         prefetch(block, t.ahead);
         UNROLL
-        for (int v = 0; v < PANEL_VECTORS; v++) w[v] = float_value(f, block_at(f, block, v));
+        for (int v = 0; v < PANEL_VECTORS; v++) w[v] = float_value(f, block_at(f, block, v, 0));
         UNROLL
         for (int r = 0; r < rows; r++) {
             vfloat x = vsplat(t.x[r * t.x_stride + step]);

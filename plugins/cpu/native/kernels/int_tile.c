@@ -1,198 +1,221 @@
-// The integer register tile: up to INT_TOKENS tokens against one panel of quantized weights.
+// One panel of quantized weights against some tokens, in register tiles of up to INT_TOKENS.
 //
-// Activations are rounded to 8 bits in blocks of 32, and stored tile by tile, each tile as
-// [block][token]. Four bytes of a token are broadcast against four bytes of each row. A group's
-// integer sum is exact, and groups are scaled and added in order, so a token's result is the same
-// in a tile of any size, and whether or not the panel was unpacked first.
+// Every tile takes a stretch of columns before the next stretch starts, so weights come from memory
+// once, and then from the nearest cache. Four bytes of a token are broadcast against four bytes of
+// each row. A block's sums are exact integers, and blocks are scaled and added in order, so a
+// token's result is the same in any tile, and whether or not the weights were expanded first.
 #include "formats.h"
 
+// From this many tokens, it pays to expand a stretch to bytes once. Fewer go through lower tiles,
+// which unpack in registers.
+enum { EXPAND_TOKENS = 3 * INT_TOKENS, LOW_TOKENS = 4 };
+
+// What the tiles share of a stretch of weights. It is walked in parts, which are short blocks or
+// the spans of a long one.
 typedef struct {
-    int8_t q[32];
-    float scale;
-    // Sums of scale × q, which a weight's offset multiplies: of all 32, and of each 16.
-    float sum, half_sums[2];
-} Activations;
+    const uint8_t *stored;
+    size_t parts;
+    vuint bytes[STRETCH / 4][PANEL_VECTORS];
+    // Of a long block's groups. Minimums are in pairs, as the halves of each lane.
+    vint multiples[STRETCH / 16][PANEL_VECTORS];
+    vuint minimums[STRETCH / 32][PANEL_VECTORS];
+} Weights;
 
-typedef float TileResult[PANEL_ROWS];
+// The next stretch is prefetched evenly over all parts of all tiles. A burst would stall them.
+typedef struct {
+    uintptr_t next;
+    size_t lines_per_part;
+} Prefetcher;
 
-INLINE uint32_t bits_of(float x) {
-    uint32_t bits;
-    memcpy(&bits, &x, sizeof bits);
-    return bits;
-}
-
-INLINE void quantize_block(const float *restrict x, Activations *restrict block) {
-    // As an integer NaN is the largest size, so it reaches the scale and then the result.
-    vuint sizes = {0};
-    UNROLL
-    for (int i = 0; i < 32; i += LANES) {
-        vuint size = (vuint)load(x + i) & 0x7fffffff;
-        sizes = (vuint)vselect((vint)size > (vint)sizes, (vfloat)size, (vfloat)sizes);
-    }
-    uint32_t largest_bits = 0;
-    for (int i = 0; i < LANES; i++) largest_bits = MAX(largest_bits, sizes[i]);
-    float largest;
-    memcpy(&largest, &largest_bits, sizeof largest);
-
-    float inverse = largest > 0x1p-100f ? 127 / largest : 0, scale = largest / 127;
-    for (int i = 0; i < 32; i++) block->q[i] = (int8_t)bits_of(x[i] * inverse + ROUNDER);
-    int sums[2] = {0};
-    for (int i = 0; i < 16; i++) sums[0] += block->q[i], sums[1] += block->q[16 + i];
-    block->scale = scale;
-    block->sum = scale * (sums[0] + sums[1]);
-    block->half_sums[0] = scale * sums[0];
-    block->half_sums[1] = scale * sums[1];
-}
-
-// One token of a tile of `tokens`. `blocks` is that token's first block.
-static void quantize_row(const float *x, int columns, int tokens, Activations *blocks) {
-    for (int i = 0; i < columns; i += 32, blocks += tokens) quantize_block(x + i, blocks);
-}
-
-typedef vfloat TileSums[INT_TOKENS][PANEL_VECTORS];
 typedef vint TileDots[INT_TOKENS][PANEL_VECTORS];
 
-// Adds the dot products of `count` words from word `first` of the block.
-INLINE void add_run(Format f, int tokens, const uint8_t *block, const Activations *x,
-                    unsigned first, int count, TileDots dots) {
-    TileDots run = {0};
-    UNROLL
-    for (int step = 0; step < count; step++) {
-        unsigned i = first + step;
-        vuint w[PANEL_VECTORS];
-        UNROLL
-        for (int v = 0; v < PANEL_VECTORS; v++) w[v] = quants(f, block_at(f, block, v), i);
-        UNROLL
-        for (int t = 0; t < tokens; t++) {
-            uint32_t four;
-            memcpy(&four, x[t].q + i % 8 * 4, sizeof four);
-            UNROLL
-            for (int v = 0; v < PANEL_VECTORS; v++)
-                run[t][v] = dot_step(run[t][v], w[v], (vuint){0} + four, f.bits);
-        }
-    }
-    UNROLL
-    for (int t = 0; t < tokens; t++) {
-        UNROLL
-        for (int v = 0; v < PANEL_VECTORS; v++) dots[t][v] += dot_finish(run[t][v], f.bits);
-    }
+#define EACH_PANEL_VECTOR                                                                          \
+    UNROLL                                                                                         \
+    for (int v = 0; v < PANEL_VECTORS; v++)
+#define EACH_TOKEN                                                                                 \
+    UNROLL                                                                                         \
+    for (int t = 0; t < tokens; t++)
+
+INLINE int part_size(Format f) { return MIN(f.size, SPAN); }
+
+INLINE Block part_at(Format f, const uint8_t *stored, int vector, size_t part) {
+    if (f.size == LONG_BLOCK) return block_at(f, stored, vector, part);
+    return block_at(f, stored + part * block_bytes(f), vector, 0);
 }
 
-INLINE void add_group(Format f, int tokens, const uint8_t *block, const Activations *x, unsigned g,
-                      TileSums sums) {
-    int words = f.group / 4, run = MIN(words, dot_run(f.bits));
-    TileDots dots = {0};
-    UNROLL
-    for (int i = 0; i < words; i += run) add_run(f, tokens, block, x, g * words + i, run, dots);
-    UNROLL
-    for (int v = 0; v < PANEL_VECTORS; v++) {
-        Scales s = scales(f, block_at(f, block, v), g);
+INLINE void expand_bytes(Format f, Weights *w) {
+    TRACK_KERNEL("expand", f, 0);
+    int words = part_size(f) / 4;
+    ROLLED
+    for (size_t part = 0; part < w->parts; part++) {
         UNROLL
-        for (int t = 0; t < tokens; t++) {
-            float x_sum = f.group == 32 ? x[t].sum : x[t].half_sums[g % 2];
-            sums[t][v] = vfma(to_floats(dots[t][v]), s.scale * x[t].scale, sums[t][v]);
-            if (has_offset(f)) sums[t][v] = vfma(s.offset, vsplat(x_sum), sums[t][v]);
+        for (int i = 0; i < words; i++) {
+            EACH_PANEL_VECTOR w->bytes[part * words + i][v] =
+                quants(f, part_at(f, w->stored, v, part), i);
         }
     }
 }
 
-// A large block is walked in spans of 64 values, and only a span is unrolled. In a whole unrolled
-// block, compilers hoist all the prefetches into one burst, which cost a third of the bandwidth.
-INLINE unsigned span_count(Format f) { return ceil_div(f.size, 64); }
-INLINE int span_groups(Format f) { return MIN(f.size, 64) / f.group; }
-
-// A block is not read in order, so this looks a whole block further than a plain stream would.
-INLINE void prefetch_span(Format f, const uint8_t *block, unsigned span) {
-    size_t bytes = block_bytes(f) / span_count(f);
+INLINE void expand_multiples(Format f, Weights *w) {
     UNROLL
-    for (size_t i = 0; i < bytes; i += CACHE_LINE)
-        prefetch(block, PREFETCH_BYTES + block_bytes(f) + span * bytes + i);
-}
-
-INLINE void int_tile_as(Format f, int tokens, const uint8_t *panel, const Activations *x,
-                        int columns, TileResult *y) {
-    TRACK_KERNEL("int_tile", f, tokens);
-    TileSums sums = {0};
-    for (int column = 0; column < columns; column += f.size, panel += block_bytes(f)) {
-        ROLLED
-        for (unsigned span = 0; span < span_count(f); span++) {
-            if (f.type != TYPE_unpacked) prefetch_span(f, panel, span);
-            UNROLL
-            for (int i = 0; i < span_groups(f); i++)
-                add_group(f, tokens, panel, x + i * f.group / 32 * tokens,
-                          span * span_groups(f) + i, sums);
-            x += span_groups(f) * f.group / 32 * tokens;
+    for (int g = 0; g < LONG_BLOCK / f.group; g += 2) {
+        EACH_PANEL_VECTOR {
+            Block b = block_at(f, w->stored, v, 0);
+            Multiples first = multiples(f, b, g), second = multiples(f, b, g + 1);
+            w->multiples[g][v] = first.scale;
+            w->multiples[g + 1][v] = second.scale;
+            w->minimums[g / 2][v] = ((vuint)first.minimum & 0xffff) | (vuint)second.minimum << 16;
         }
     }
+}
+
+// Adds the dot products of a part's group g, times its multiple.
+INLINE void add_group(Format f, int tokens, bool expanded, const Weights *w, const Stretch *x,
+                      size_t part, int g, TileDots dots) {
+    int words = f.group / 4, steps = MIN(words, dot_run(f.bits));
+    size_t group = part * (part_size(f) / f.group) + g;
+    // Groups share words. Compilers would keep those for the next group, and spill the sums.
+    const uint8_t *stored = opaque(w->stored);
     UNROLL
-    for (int t = 0; t < tokens; t++) {
+    for (int first = 0; first < words; first += steps) {
+        TileDots run = {0};
         UNROLL
-        for (int v = 0; v < PANEL_VECTORS; v++) store(y[t] + v * LANES, sums[t][v]);
-    }
-}
-
-// One token, straight from the stored panel.
-NOINLINE void packed_tile(int type, const uint8_t *panel, const Activations *x, int columns,
-                          TileResult *y) {
-#define AS_PACKED_TILE(name, id, ...)                                                              \
-    case id: int_tile_as(format_of(id), 1, panel, x, columns, y); break;
-    switch (type) { QUANT_FORMATS(AS_PACKED_TILE) }
-}
-
-// Group g of a stored block, into its place in an unpacked one.
-INLINE void unpack_group(Format f, const uint8_t *block, unsigned g, uint8_t *to) {
-    int words = f.group / 4, place = g % (32 / f.group);
-    UNROLL
-    for (int v = 0; v < PANEL_VECTORS; v++) {
-        Block b = block_at(f, block, v);
-        vfloat *lanes = (vfloat *)to + v;
-        UNROLL
-        for (int i = 0; i < words; i++)
-            lanes[(place * words + i) * PANEL_VECTORS] = (vfloat)quants(f, b, g * words + i);
-        Scales s = scales(f, b, g);
-        lanes[(8 + 2 * place) * PANEL_VECTORS] = s.scale;
-        if (has_offset(f)) lanes[(9 + 2 * place) * PANEL_VECTORS] = s.offset;
-    }
-}
-
-INLINE void unpack_as(Format f, const uint8_t *panel, int columns, uint8_t *to) {
-    TRACK_KERNEL("unpack", f, 0);
-    for (int column = 0; column < columns; column += f.size, panel += block_bytes(f)) {
-        ROLLED
-        for (unsigned span = 0; span < span_count(f); span++) {
-            prefetch_span(f, panel, span);
-            UNROLL
-            for (int i = 0; i < span_groups(f); i++) {
-                unpack_group(f, panel, span * span_groups(f) + i, to);
-                if ((i + 1) * f.group % 32 == 0) to += block_bytes(unpacked(f.group, f.bits));
+        for (int i = first; i < first + steps; i++) {
+            vuint bytes[PANEL_VECTORS];
+            EACH_PANEL_VECTOR bytes[v] =
+                expanded ? w->bytes[group * words + i][v]
+                         : quants(f, part_at(f, stored, v, part), g * words + i);
+            EACH_TOKEN {
+                vuint four = broadcast_word(x[t].q + group * f.group + 4 * i);
+                EACH_PANEL_VECTOR run[t][v] = dot_step(run[t][v], bytes[v], four, f.bits);
+            }
+        }
+        EACH_PANEL_VECTOR {
+            EACH_TOKEN {
+                if (f.size == SHORT_BLOCK)
+                    dots[t][v] += dot_finish(run[t][v], (vint){0} + 1, f.bits);
+                else
+                    add_to_total(&dots[t][v],
+                                 dot_finish(run[t][v], w->multiples[group][v], f.bits));
             }
         }
     }
 }
 
-NOINLINE void unpack_panel(int type, const uint8_t *panel, int columns, uint8_t *to) {
-#define AS_UNPACK(name, id, ...)                                                                   \
-    case id: unpack_as(format_of(id), panel, columns, to); break;
-    switch (type) { QUANT_FORMATS(AS_UNPACK) }
+INLINE void add_part(Format f, int tokens, bool expanded, const Weights *w, const Stretch *x,
+                     size_t part, Prefetcher *ahead, TileDots dots) {
+    ROLLED
+    for (size_t i = 0; i < ahead->lines_per_part; i++, ahead->next += CACHE_LINE)
+        __builtin_prefetch((const void *)ahead->next);
+    if (tokens == INT_TOKENS) {
+        // A large batch outgrows the core's own caches, so this asks for the tile after the next.
+        size_t bytes = tokens * sizeof *x * part_size(f) / STRETCH;
+        UNROLL
+        for (size_t i = 0; i < bytes; i += CACHE_LINE)
+            prefetch(x, 2 * tokens * sizeof *x + part * bytes + i);
+    }
+    UNROLL
+    for (int g = 0; g < part_size(f) / f.group; g++)
+        add_group(f, tokens, expanded, w, x, part, g, dots);
 }
 
-INLINE size_t unpacked_bytes(int columns) { return columns / 32 * block_bytes(unpacked(16, 8)); }
-
-INLINE void unpacked_tile_as(Format f, int tokens, const uint8_t *panel, const Activations *x,
-                             int columns, TileResult *y) {
-#define CALL_INT_TILE(n) int_tile_as(f, n, panel, x, columns, y)
-    SWITCH_COUNT(tokens, INT_TOKENS, CALL_INT_TILE);
+INLINE void short_tile(Format f, int tokens, bool expanded, const Weights *w, const Stretch *x,
+                       Prefetcher *ahead, RowSums *y) {
+    RowSums sums[INT_TOKENS];
+    EACH_TOKEN { EACH_PANEL_VECTOR sums[t][v] = y[t][v]; }
+    ROLLED
+    for (size_t part = 0; part < w->parts; part++) {
+        TileDots dots = {0};
+        add_part(f, tokens, expanded, w, x, part, ahead, dots);
+        EACH_PANEL_VECTOR {
+            Block b = part_at(f, w->stored, v, part);
+            vfloat scale = scale_of(f, b);
+            EACH_TOKEN {
+                vint centred =
+                    dots[t][v] - (vint)broadcast_word(&x[t].shorts[part].sum) * centre_of(f);
+                sums[t][v] = vfma(to_floats(centred), scale * x[t].shorts[part].scale, sums[t][v]);
+                if (has_offset(f))
+                    sums[t][v] =
+                        vfma(offset_of(f, b), vsplat(x[t].shorts[part].scaled_sum), sums[t][v]);
+            }
+        }
+    }
+    EACH_TOKEN { EACH_PANEL_VECTOR y[t][v] = sums[t][v]; }
 }
 
-// Every format unpacks to one of these four. A weight may count as wider than it is.
-NOINLINE void unpacked_tile(Format f, int tokens, const uint8_t *panel, const Activations *x,
-                            int columns, TileResult *y) {
-    if (f.group == 16)
-        unpacked_tile_as(unpacked(16, 6), tokens, panel, x, columns, y);
-    else if (f.bits == 8)
-        unpacked_tile_as(unpacked(32, 8), tokens, panel, x, columns, y);
-    else if (f.bits == 5 || dot_run(4) == dot_run(5))
-        unpacked_tile_as(unpacked(32, 5), tokens, panel, x, columns, y);
-    else
-        unpacked_tile_as(unpacked(32, 4), tokens, panel, x, columns, y);
+INLINE void long_tile(Format f, int tokens, bool expanded, const Weights *w, const Stretch *x,
+                      Prefetcher *ahead, RowSums *y) {
+    TileDots dots = {0}, minimums = {0};
+    ROLLED
+    for (size_t part = 0; part < LONG_BLOCK / SPAN; part++)
+        add_part(f, tokens, expanded, w, x, part, ahead, dots);
+    size_t pairs = f.centre ? LONG_BLOCK / f.group / 2 : 0;
+    ROLLED
+    for (size_t pair = 0; pair < pairs; pair++) {
+        EACH_TOKEN {
+            vuint sums =
+                broadcast_word((f.group == 16 ? x[t].sums_of_16 : x[t].sums_of_32) + 2 * pair);
+            EACH_PANEL_VECTOR minimums[t][v] =
+                dot_pairs(minimums[t][v], w->minimums[pair][v], sums);
+        }
+    }
+    EACH_PANEL_VECTOR {
+        Block b = block_at(f, w->stored, v, 0);
+        vfloat scale = scale_of(f, b), offset = has_offset(f) ? offset_of(f, b) : vsplat(0);
+        EACH_TOKEN {
+            vfloat sum = to_floats(dots[t][v] - minimums[t][v] * centre_of(f)) * scale;
+            if (has_offset(f)) sum = vfma(to_floats(minimums[t][v]), offset, sum);
+            y[t][v] = vfma(sum, vsplat(x[t].scale), y[t][v]);
+        }
+    }
+}
+
+INLINE void int_tile(Format f, int tokens, bool expanded, const Weights *w, const Stretch *x,
+                     Prefetcher *ahead, RowSums *y) {
+    TRACK_KERNEL("int_tile", f, expanded ? -tokens : tokens);
+    if (f.size == SHORT_BLOCK) short_tile(f, tokens, expanded, w, x, ahead, y);
+    if (f.size == LONG_BLOCK) long_tile(f, tokens, expanded, w, x, ahead, y);
+}
+
+INLINE void int_panel_as(Format f, const uint8_t *panel, const Batch *batch, int first, int count,
+                         RowSums *y) {
+    size_t part_bytes = block_bytes(f) * part_size(f) / f.size,
+           stretch_bytes = STRETCH / f.size * block_bytes(f);
+    int tiles = ceil_div(count, count >= EXPAND_TOKENS ? INT_TOKENS : LOW_TOKENS);
+    Prefetcher ahead = {.lines_per_part = ceil_div(part_bytes, CACHE_LINE * tiles)};
+    memset(y, 0, count * sizeof *y);
+    Weights w;
+    for (int column = 0; column < batch->columns; column += STRETCH) {
+        const Stretch *x = stretch_of(batch, f.size, column, first);
+        w.stored = panel + column / STRETCH * stretch_bytes;
+        w.parts = MIN(batch->columns - column, STRETCH) / part_size(f);
+        ahead.next = (uintptr_t)w.stored + stretch_bytes + PREFETCH_BYTES;
+        if (f.size == LONG_BLOCK) expand_multiples(f, &w);
+        int t = 0;
+        if (count >= EXPAND_TOKENS) {
+            bool expanded = f.type != TYPE_q8_0;
+            if (expanded) expand_bytes(f, &w);
+            for (; t + INT_TOKENS <= count; t += INT_TOKENS)
+                int_tile(f, INT_TOKENS, expanded, &w, x + t, &ahead, y + t);
+        }
+#define CALL_INT_TILE(n) int_tile(f, n, false, &w, x + t, &ahead, y + t)
+        for (; t < count; t += LOW_TOKENS)
+            SWITCH_COUNT(MIN(count - t, LOW_TOKENS), LOW_TOKENS, CALL_INT_TILE);
+    }
+}
+
+// In one function with all these loops, GCC would spill the sums.
+#define DEFINE_INT_PANEL(name, id, ...)                                                            \
+    NOINLINE void name##_panel(const uint8_t *panel, const Batch *batch, int first, int count,     \
+                               RowSums *y) {                                                       \
+        int_panel_as(format_of(id), panel, batch, first, count, y);                                \
+    }
+QUANT_FORMATS(DEFINE_INT_PANEL)
+
+// y = the products of the panel with `count` tokens from `first`.
+INLINE void int_panel(int type, const uint8_t *panel, const Batch *batch, int first, int count,
+                      RowSums *y) {
+#define AS_INT_PANEL(name, id, ...)                                                                \
+    case id: name##_panel(panel, batch, first, count, y); break;
+    switch (type) { QUANT_FORMATS(AS_INT_PANEL) }
 }

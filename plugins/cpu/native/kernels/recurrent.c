@@ -14,10 +14,10 @@ typedef struct {
     int64_t first, end;
     const float *source;
     float *target;
-} Stretch;
+} Tokens;
 
 // Fills the workspace. Returns the count of sequences, or -1 for an index out of range.
-static int find_stretches(const Slots *at) {
+static int find_sequences(const Slots *at) {
     if (!all_below(at->sequences, *at->rows, *at->table_rows)) return -1;
     int count = 0;
     for (int t = 0; t < *at->rows; t++) {
@@ -31,15 +31,15 @@ static int find_stretches(const Slots *at) {
     return count;
 }
 
-static Stretch stretch_at(const Slots *at, int64_t index) {
+static Tokens tokens_at(const Slots *at, int64_t index) {
     int first = at->firsts[index];
     const int32_t *pair = at->table + 2 * (int64_t)at->sequences[first];
     const float *source = at->positions[first] ? at->data + (size_t)pair[0] * at->size : NULL;
-    return (Stretch){first, at->firsts[index + 1], source, at->data + (size_t)pair[1] * at->size};
+    return (Tokens){first, at->firsts[index + 1], source, at->data + (size_t)pair[1] * at->size};
 }
 
-// A strip of the row of x at `token`, which may lie before the stretch. A slot is [row][channel].
-INLINE const float *conv_row(const CausalConv *op, Stretch it, int64_t token, int64_t left) {
+// A strip of the row of x at `token`, which may lie before these tokens. A slot is [row][channel].
+INLINE const float *conv_row(const CausalConv *op, Tokens it, int64_t token, int64_t left) {
     static const float zeros[CONV_STRIP];
     if (token >= it.first) return op->x + token * op->channels + left;
     return it.source ? it.source + (token - it.first + op->taps - 1) * op->channels + left : zeros;
@@ -49,7 +49,7 @@ static void conv_strip(const void *context, int64_t task, int thread) {
     const CausalConv *op = context;
     int64_t strips = ceil_div(op->channels, CONV_STRIP), left = task % strips * CONV_STRIP;
     int width = MIN(op->channels - left, CONV_STRIP), taps = op->taps;
-    Stretch it = stretch_at(&op->at, task / strips);
+    Tokens it = tokens_at(&op->at, task / strips);
 
     float weights[MAX_TAPS][CONV_STRIP];
     for (int j = 0; j < taps; j++)
@@ -73,9 +73,9 @@ static void conv_strip(const void *context, int64_t task, int thread) {
 
 static bool causal_conv(Pool *pool, const void *arguments) {
     const CausalConv *op = arguments;
-    int stretches = find_stretches(&op->at);
-    if (stretches < 0) return false;
-    parallel_for(pool, stretches * ceil_div(op->channels, CONV_STRIP), conv_strip, op);
+    int sequences = find_sequences(&op->at);
+    if (sequences < 0) return false;
+    parallel_for(pool, sequences * ceil_div(op->channels, CONV_STRIP), conv_strip, op);
     return true;
 }
 
@@ -126,7 +126,7 @@ static void delta_strip(const void *context, int64_t task, int thread) {
     const GatedDelta *op = context;
     int strips = ceil_div(op->value_size, DELTA_STRIP), head = task / strips % op->heads;
     int left = task % strips * DELTA_STRIP, width = MIN(op->value_size - left, DELTA_STRIP);
-    Stretch it = stretch_at(&op->at, task / strips / op->heads);
+    Tokens it = tokens_at(&op->at, task / strips / op->heads);
 
     size_t offset = (size_t)(head * op->value_size + left) * op->key_size;
     size_t bytes = width * sizeof(float) * op->key_size;
@@ -141,9 +141,9 @@ static void delta_strip(const void *context, int64_t task, int thread) {
 
 static bool gated_delta(Pool *pool, const void *arguments) {
     const GatedDelta *op = arguments;
-    int stretches = find_stretches(&op->at);
-    if (stretches < 0) return false;
+    int sequences = find_sequences(&op->at);
+    if (sequences < 0) return false;
     int64_t strips = op->heads * ceil_div(op->value_size, DELTA_STRIP);
-    parallel_for(pool, stretches * strips, delta_strip, op);
+    parallel_for(pool, sequences * strips, delta_strip, op);
     return true;
 }

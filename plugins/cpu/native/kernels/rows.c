@@ -43,23 +43,33 @@ static bool slice(Pool *pool, const void *arguments) {
     return true;
 }
 
-// In this form of the transform every round is the same, and compilers vectorize it.
-INLINE void butterflies(const float *restrict x, int half, float *restrict y) {
-    for (int i = 0; i < half; i++) {
-        y[i] = x[2 * i] + x[2 * i + 1];
-        y[half + i] = x[2 * i] - x[2 * i + 1];
+// The butterflies between the lanes of a vector, in runs of `size`.
+INLINE vfloat mix_lanes(vfloat x, int size) {
+    UNROLL
+    for (int level = 0; 1 << level < LANES; level++) {
+        vfloat signs = {0};
+        UNROLL
+        for (int i = 0; i < LANES; i++) signs[i] = i >> level & 1 ? -1 : 1;
+        if (1 << level < size) x = vfma(x, signs, swap_lanes(x, 1 << level));
     }
+    return x;
 }
 
 static void hadamard_row(const void *context, int64_t row, int thread) {
     const Hadamard *op = context;
-    int size = op->size;
-    float rounds[2][MAX_HADAMARD], scale = 1 / sqrtf(size);
-    for (int64_t at = row * op->width; at < (row + 1) * op->width; at += size) {
-        const float *x = op->x + at;
-        for (int round = 0; 1 << round < size; x = rounds[round++ % 2])
-            butterflies(x, size / 2, rounds[round % 2]);
-        for (int i = 0; i < size; i++) op->y[at + i] = x[i] * scale;
+    int size = op->size, count = ceil_div(size, LANES);
+    float scale = 1 / sqrtf(size);
+    for (int64_t at = row * op->width, end = at + op->width; at < end; at += count * LANES) {
+        vfloat x[MAX_HADAMARD / LANES];
+        for (int i = 0; i < count; i++)
+            x[i] = mix_lanes(load_some(op->x + at + i * LANES, end - at), size);
+        for (int distance = 1; distance < count; distance *= 2)
+            for (int i = 0; i < count; i = (i + distance + 1) & ~distance) {
+                vfloat first = x[i], second = x[i + distance];
+                x[i] = first + second;
+                x[i + distance] = first - second;
+            }
+        for (int i = 0; i < count; i++) store_some(op->y + at + i * LANES, x[i] * scale, end - at);
     }
 }
 

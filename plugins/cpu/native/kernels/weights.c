@@ -19,6 +19,7 @@ INLINE void repack_as(Format f, const Matrix *matrix, const uint8_t *rows, int c
                     memcpy(&bits, from + words_at + 4 * i, 4);
                     if (i == 0 && (f.type == TYPE_q5_0 || f.type == TYPE_q5_1))
                         bits = spread_fifth_bits(bits);
+                    if (f.type == TYPE_q8_0) bits ^= BYTE_BIAS * 0x01010101u;
                     memcpy(to + f.scale_bytes * PANEL_ROWS + (i * PANEL_ROWS + row) * 4, &bits, 4);
                 }
             }
@@ -38,14 +39,17 @@ static void lookup_row(const void *context, int64_t token, int thread) {
     const uint8_t *block = panel_at(&op->table, f, id / PANEL_ROWS);
     float *y = op->y + token * op->table.columns, *end = y + op->table.columns;
     for (; y < end; block += block_bytes(f)) {
-        Block b = block_at(f, block, vector);
+        Block b = block_at(f, block, vector, 0);
         if (is_float(f)) *y++ = float_value(f, b)[lane];
         for (int i = 0; i < f.size / 4; i++) {
-            Scales s = scales(f, b, i * 4 / f.group);
-            uint32_t bytes = quants(f, b, i)[lane];
+            b.span = 4 * i / SPAN;
+            Multiples m = multiples(f, b, 4 * i / f.group);
+            float scale = scale_of(f, b)[lane] * m.scale[lane];
+            float offset = has_offset(f) ? offset_of(f, b)[lane] * m.minimum[lane] : 0;
+            uint32_t bytes = quants(f, b, i % (SPAN / 4))[lane];
             for (int byte = 0; byte < 4; byte++, bytes >>= 8) {
                 int q = BYTE_BIAS ? (uint8_t)bytes : (int8_t)bytes;
-                *y++ = s.scale[lane] * q + (has_offset(f) ? s.offset[lane] : 0);
+                *y++ = scale * (q - centre_of(f)) + offset;
             }
         }
     }

@@ -6,6 +6,12 @@ enum { PANEL_VECTORS = 2, INT_TOKENS = 4, FLOAT_TOKENS = 6, NARROW_TOKENS = 4, B
 
 INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vfloat vmax(vfloat a, vfloat b) { return _mm256_max_ps(a, b); }
+INLINE vint vmax_int(vint a, vint b) { return (vint)_mm256_max_epi32((__m256i)a, (__m256i)b); }
+INLINE void store_bytes(int8_t *p, vint x) {
+    __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x),
+                                     _mm256_extracti128_si256((__m256i)x, 1));
+    _mm_storel_epi64((__m128i *)p, _mm_packs_epi16(halves, halves));
+}
 INLINE __m128i load_128(const void *p) { return _mm_loadu_si128((const __m128i *)p); }
 INLINE vint load_bytes(const uint8_t *p) {
     return (vint)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)p));
@@ -24,11 +30,11 @@ INLINE __m256i widen(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set
 // their signs move over to the activations, and each step is widened.
 INLINE vint dot_step(vint sum, vuint w, vuint x, int bits) {
     __m256i weights = (__m256i)w, values = (__m256i)x;
-    if (bits < 8) {
-        sum = (vint)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16(weights, values));
-    } else {
+    if (bits == 8) {
         __m256i sizes = _mm256_abs_epi8(weights);
         sum += (vint)widen(_mm256_maddubs_epi16(sizes, _mm256_sign_epi8(values, weights)));
+    } else {
+        sum = (vint)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16(weights, values));
     }
     // Without this, compilers reorder the sums into a tree, and spill.
     __asm__("" : "+x"(sum));
@@ -36,4 +42,16 @@ INLINE vint dot_step(vint sum, vuint w, vuint x, int bits) {
 }
 
 INLINE int dot_run(int bits) { return bits < 8 ? 8 >> MAX(bits - 4, 0) : 8; }
-INLINE vint dot_finish(vint sum, int bits) { return bits < 8 ? (vint)widen((__m256i)sum) : sum; }
+
+INLINE vint dot_finish(vint sum, vint multiple, int bits) {
+    if (bits == 8) return sum * multiple;
+    vuint low_half_twice = (vuint){0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101 + 0x01000100;
+    __m256i twice = _mm256_shuffle_epi8((__m256i)multiple, (__m256i)low_half_twice);
+    return (vint)_mm256_madd_epi16((__m256i)sum, twice);
+}
+
+INLINE void add_to_total(vint *total, vint x) { *total += x; }
+
+INLINE vint dot_pairs(vint sum, vuint a, vuint b) {
+    return sum + (vint)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}

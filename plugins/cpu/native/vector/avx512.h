@@ -10,6 +10,10 @@ enum { PANEL_VECTORS = 2, INT_TOKENS = 6, FLOAT_TOKENS = 8, NARROW_TOKENS = 8, B
 
 INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vfloat vmax(vfloat a, vfloat b) { return _mm512_max_ps(a, b); }
+INLINE vint vmax_int(vint a, vint b) { return (vint)_mm512_max_epi32((__m512i)a, (__m512i)b); }
+INLINE void store_bytes(int8_t *p, vint x) {
+    _mm_storeu_si128((__m128i *)p, _mm512_cvtsepi32_epi8((__m512i)x));
+}
 INLINE __m128i load_128(const void *p) { return _mm_loadu_si128((const __m128i *)p); }
 INLINE __m256i load_256(const void *p) { return _mm256_loadu_si256((const __m256i *)p); }
 INLINE vint load_bytes(const uint8_t *p) { return (vint)_mm512_cvtepi8_epi32(load_128(p)); }
@@ -21,15 +25,27 @@ INLINE vuint lookup_bytes(const int8_t table[16], vuint indices) {
     return (vuint)_mm512_shuffle_epi8(all_quarters, (__m512i)indices);
 }
 
-INLINE vint dot_step(vint sum, vuint w, vuint x, int bits) {
-#if defined(__clang__) || defined(GGPLUG_SIMDE)
-    return (vint)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
+// With the intrinsics, GCC copies a sum around every instruction, which halves the rate. It also
+// puts additions off, and spills, and on Zen 5 a store costs as much as two multiplications.
+#ifdef GGPLUG_SIMDE
+#define ADD_PRODUCTS(name, sum, a, b)                                                              \
+    sum = (vint)_mm512_##name##_epi32((__m512i)sum, (__m512i)a, (__m512i)b)
+#define ADD_NOW(sum, a) sum += a
 #else
-    // With the intrinsic, GCC copies the sum around every instruction, which halves the rate.
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
-    return sum;
+#define ADD_PRODUCTS(name, sum, a, b) __asm__("vp" #name " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#define ADD_NOW(sum, a) __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(a))
 #endif
+
+INLINE vint dot_step(vint sum, vuint w, vuint x, int bits) {
+    ADD_PRODUCTS(dpbusd, sum, w, x);
+    return sum;
 }
 
 INLINE int dot_run(int bits) { return 8; }
-INLINE vint dot_finish(vint sum, int bits) { return sum; }
+INLINE vint dot_finish(vint sum, vint multiple, int bits) { return sum * multiple; }
+INLINE void add_to_total(vint *total, vint x) { ADD_NOW(*total, x); }
+
+INLINE vint dot_pairs(vint sum, vuint a, vuint b) {
+    ADD_PRODUCTS(dpwssd, sum, a, b);
+    return sum;
+}

@@ -6,8 +6,14 @@ enum { PANEL_VECTORS = 4, INT_TOKENS = 4, FLOAT_TOKENS = 5, NARROW_TOKENS = 4, B
 
 INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return vfmaq_f32(c, a, b); }
 INLINE vfloat vmax(vfloat a, vfloat b) { return vmaxq_f32(a, b); }
+INLINE vint vmax_int(vint a, vint b) { return vmaxq_s32(a, b); }
 INLINE vuint load_halves(const uint8_t *p) { return vmovl_u16(vreinterpret_u16_u8(vld1_u8(p))); }
 INLINE vfloat load_f16(const uint8_t *p) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p))); }
+
+INLINE void store_bytes(int8_t *p, vint x) {
+    int8x8_t bytes = vmovn_s16(vcombine_s16(vmovn_s32(x), vmovn_s32(x)));
+    memcpy(p, &bytes, LANES);
+}
 
 INLINE vint load_bytes(const uint8_t *p) {
     uint32_t four;
@@ -25,4 +31,10 @@ INLINE vint dot_step(vint sum, vuint w, vuint x, int bits) {
 }
 
 INLINE int dot_run(int bits) { return 8; }
-INLINE vint dot_finish(vint sum, int bits) { return sum; }
+INLINE vint dot_finish(vint sum, vint multiple, int bits) { return sum * multiple; }
+INLINE void add_to_total(vint *total, vint x) { *total += x; }
+
+INLINE vint dot_pairs(vint sum, vuint a, vuint b) {
+    int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+    return sum + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}

@@ -1,6 +1,11 @@
 // Any processor: 128-bit vectors that the compiler lowers as it can. Not tuned.
+
+// Forced unrolling would triple the time to compile, and gain nothing.
+#undef UNROLL
+#define UNROLL
+
 DECLARE_VECTORS(16);
-enum { PANEL_VECTORS = 2, INT_TOKENS = 3, FLOAT_TOKENS = 4, NARROW_TOKENS = 4, BYTE_BIAS = 0 };
+enum { PANEL_VECTORS = 2, INT_TOKENS = 4, FLOAT_TOKENS = 4, NARROW_TOKENS = 4, BYTE_BIAS = 0 };
 
 typedef int16_t vshort __attribute__((vector_size(16)));
 typedef uint16_t vushort __attribute__((vector_size(16)));
@@ -10,6 +15,12 @@ INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return a * b + c; }
 
 INLINE vfloat vmax(vfloat a, vfloat b) {
     return (vfloat)(((a > b) & (vint)a) | (~(a > b) & (vint)b));
+}
+
+INLINE vint vmax_int(vint a, vint b) { return ((a > b) & a) | (~(a > b) & b); }
+
+INLINE void store_bytes(int8_t *p, vint x) {
+    for (int i = 0; i < LANES; i++) p[i] = x[i];
 }
 
 INLINE vint load_bytes(const uint8_t *p) {
@@ -37,14 +48,20 @@ INLINE vuint lookup_bytes(const int8_t table[16], vuint indices) {
     return (vuint)bytes;
 }
 
+INLINE vint low_half(vuint x) { return (vint)(x << 16) >> 16; }
 INLINE vshort even_bytes(vuint x) { return (vshort)((vushort)x << 8) >> 8; }
 
 INLINE vint dot_step(vint sum, vuint w, vuint x, int bits) {
     // Two products fit in 16 bits, since activations stop at ±127.
     vushort evens = (vushort)(even_bytes(w) * even_bytes(x));
     vint pairs = (vint)(evens + (vushort)(((vshort)w >> 8) * ((vshort)x >> 8)));
-    return sum + ((vint)((vuint)pairs << 16) >> 16) + (pairs >> 16);
+    return sum + low_half((vuint)pairs) + (pairs >> 16);
 }
 
 INLINE int dot_run(int bits) { return 8; }
-INLINE vint dot_finish(vint sum, int bits) { return sum; }
+INLINE vint dot_finish(vint sum, vint multiple, int bits) { return sum * multiple; }
+INLINE void add_to_total(vint *total, vint x) { *total += x; }
+
+INLINE vint dot_pairs(vint sum, vuint a, vuint b) {
+    return sum + low_half(a) * low_half(b) + ((vint)a >> 16) * ((vint)b >> 16);
+}

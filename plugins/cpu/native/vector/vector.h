@@ -10,6 +10,8 @@
 //
 //   vfma(a, b, c)              a × b + c
 //   vmax(a, b)                 either one, if one is NaN
+//   vmax_int(a, b)             the larger integer
+//   store_bytes(p, x)          LANES integers that each fit a signed byte, narrowed
 //   load_bytes(p)              LANES signed bytes, widened
 //   load_halves(p)             LANES 16-bit integers, widened
 //   load_f16(p)                LANES half floats, widened
@@ -17,7 +19,9 @@
 //   dot_step(sum, w, x, bits)  adds the four products of each lane's bytes, for signed x and for w
 //                              of that many bits, unsigned if they are under 8
 //   dot_run(bits)              how many steps a sum can take, starting from 0
-//   dot_finish(sum, bits)      that sum as an int32 per lane
+//   dot_finish(sum, m, bits)   that sum as an int32 per lane, times an m of up to 16 bits
+//   add_to_total(p, x)         *p += x, for a total that lives through a whole long block
+//   dot_pairs(sum, a, b)       adds the two products of each lane's signed 16-bit halves
 #pragma once
 
 #include <float.h>
@@ -70,16 +74,36 @@ INLINE void store_some(float *p, vfloat x, int64_t count) {
 INLINE vfloat load(const void *p) { return load_some(p, LANES); }
 INLINE void store(void *p, vfloat x) { store_some(p, x, LANES); }
 
+INLINE vuint broadcast_word(const void *p) {
+    uint32_t bits;
+    memcpy(&bits, p, sizeof bits);
+    return (vuint){0} + bits;
+}
+
+// The same pointer, of which the compiler knows nothing.
+INLINE const void *opaque(const void *p) {
+    __asm__ volatile("" : "+r"(p));
+    return p;
+}
+
+// Compilers make one shuffle of this.
+INLINE vfloat swap_lanes(vfloat x, int distance) {
+    vfloat swapped = x;
+    UNROLL
+    for (int i = 0; i < LANES; i++) swapped[i] = x[i ^ distance];
+    return swapped;
+}
+
 INLINE float sum_lanes(vfloat x) {
-    float sum = x[0];
-    for (int i = 1; i < LANES; i++) sum += x[i];
-    return sum;
+    UNROLL
+    for (int level = 1; 1 << level <= LANES; level++) x += swap_lanes(x, LANES >> level);
+    return x[0];
 }
 
 INLINE float max_lanes(vfloat x) {
-    float largest = x[0];
-    for (int i = 1; i < LANES; i++) largest = MAX(largest, x[i]);
-    return largest;
+    UNROLL
+    for (int level = 1; 1 << level <= LANES; level++) x = vmax(x, swap_lanes(x, LANES >> level));
+    return x[0];
 }
 
 // Adding this to a small float rounds it to an integer, which the low bits then hold.

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,8 @@ from ggplug_cpu._weights import ALIGNMENT, Weights, lay_out
 
 # Larger than any processor's caches.
 SWEEP_BYTES = 1 << 30
+# A Zen 5 core reads one stream fastest, and a Zen 3 core several.
+SWEEP_STREAMS = (1, 4)
 CEILING_ROUNDS = 5
 
 
@@ -105,11 +108,11 @@ class CpuDevice(Device):
             # Untouched pages would all read from the one page of zeros.
             np.frombuffer(ffi.buffer(block.pointer, SWEEP_BYTES), np.uint8).fill(1)
 
-            def sweep() -> float:
-                self._kernels.sweep(self.pool(), block.pointer, SWEEP_BYTES)
+            def sweep(streams: int) -> float:
+                self._kernels.sweep(self.pool(), block.pointer, SWEEP_BYTES, streams)
                 return SWEEP_BYTES
 
-            return _best_rate(sweep)
+            return max(_best_rate(partial(sweep, it)) for it in SWEEP_STREAMS)
 
     def peak_rate(self, precision: Precision) -> float | None:
         if precision not in (Precision.INT8, Precision.F32):

@@ -22,17 +22,17 @@ def cache_struct(cache: KVCache, data: Any = ffi.NULL) -> Any:
 def workspace_bytes(node: Node, capacity: Counts, kernels: Any, threads: int) -> int:
     op = node.op
     if isinstance(op, LinearOp):
-        return int(kernels.linear_workspace(op.x.width, capacity[op.x.rows], threads))
+        inputs = (op.x.width, _block_sizes(op), capacity[op.x.rows])
+        return int(kernels.linear_workspace(*inputs, threads))
     if isinstance(op, ops.Attention):
         sizes = (_group(op), op.page_table.width, capacity[op.q.rows], threads)
         return int(kernels.attention_workspace(cache_struct(op.cache), *sizes))
     if isinstance(op, ops.RopeKVWrite):
         return op.k.nbytes(capacity) + (op.v.nbytes(capacity) if op.value_hadamard else 0)
     if isinstance(op, ExpertOp):
-        experts, _, columns = _stacks(op)[0].shape
+        experts, _, columns = _matrices(op)[0].shape
         choices = capacity[op.x.rows] * op.ids.width
-        any_float = any(it.dtype.block_size == 1 for it in _stacks(op))
-        return int(kernels.expert_workspace(columns, choices, experts, any_float, threads))
+        return int(kernels.expert_workspace(columns, _block_sizes(op), choices, experts))
     if isinstance(op, RecurrentOp):
         return DType.I32.nbytes(capacity[op.positions.rows] + 1)
     return 0
@@ -132,7 +132,7 @@ class Lowering:
             projection = self._projections([(op.up, op.up_bias, y)], op.activation)
         else:
             gate, projection = None, self._projections([(op.weight, op.bias, y)])
-        experts, _, columns = _stacks(op)[0].shape
+        experts, _, columns = _matrices(op)[0].shape
         rest = (experts, op.ids.width, op.x.width == columns, workspace)
         return self._call("experts", "Experts", op.x.rows, op.ids, op.x, projection, gate, *rest)
 
@@ -215,7 +215,11 @@ def _group(op: ops.Attention) -> int:
     return op.q.width // (op.cache.heads * op.cache.key_size)
 
 
-def _stacks(op: ExpertOp) -> list[Weight]:
+def _block_sizes(op: LinearOp | ExpertOp) -> int:
+    return sum({it.dtype.block_size for it in _matrices(op)})
+
+
+def _matrices(op: LinearOp | ExpertOp) -> list[Weight]:
     return [it for it in op.operands(Weight) if len(it.shape) > 1]
 
 
