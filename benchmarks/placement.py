@@ -25,7 +25,7 @@ from harness import GGPLUG, Table, in_turns, new_parser, run, run_stages, small_
 
 # SmolLM2 has 30 layers, and the output counts as one more.
 HALVES: dict[str, Any] = {"device": "cpu:0,cpu:1", "tensor_split": (15, 16)}
-PROMPT, MICRO_BATCHES, GENERATED = 2048, (512, 128, 64), 32
+PROMPT, MICRO_BATCHES, GENERATED = 2048, (None, 512, 64), 32
 GPU_LAYERS = (2, 8, 16, 24)
 
 LLAMA_70B = Shape("llama", 80, 8192, 28_672, 64, 8, 128, 128_256, context=131_072)
@@ -57,9 +57,11 @@ def pipeline(args: argparse.Namespace) -> Table:
             jobs = [partial(prefill_rate, runner, it) for it in (1, runner.depth)]
             jobs[1]()  # touches the cache's memory
             serial, piped = in_turns(args.rounds, *jobs)
-        ratios, steps = [a / b for a, b in zip(piped, serial, strict=True)], PROMPT // size
+            tokens = runner.step_tokens([PROMPT])
+        ratios, steps = [a / b for a, b in zip(piped, serial, strict=True)], PROMPT // tokens
         yield (
-            *(str(size), f"{median(serial):,.0f}", f"{median(piped):,.0f}"),
+            str(size or f"default ({tokens})"),
+            *(f"{median(serial):,.0f}", f"{median(piped):,.0f}"),
             f"{median(piped) / median(serial):.2f}",
             f"{min(ratios):.2f} to {max(ratios):.2f}",
             f"{2 * steps / (steps + 1):.2f}",

@@ -18,7 +18,7 @@ def load(
     hf: str | None = None,
     device: str = "auto",
     context: int | None = None,
-    micro_batch: int = Settings.micro_batch,
+    micro_batch: int | None = None,
     cache_type_k: str = Settings.cache_type_k,
     cache_type_v: str = Settings.cache_type_v,
     sequences: int = Settings.sequences,
@@ -39,7 +39,8 @@ def load(
         device: `auto`, or a comma list such as `cpu`, the most preferred first.
         context: The positions that the cache holds. By default the most that fit, up to the
             model's own.
-        micro_batch: The most tokens in one step.
+        micro_batch: The most tokens in one step. By default 512, or fewer where that gets a prompt
+            through several devices sooner.
         cache_type_k: The type of cached keys.
         cache_type_v: The type of cached values.
         sequences: The most replies in one batch. Sliding-window pages, recent pages and

@@ -91,3 +91,12 @@ def test_two_cpu_devices_give_the_text_of_one(cli, tiny_model):
 )
 def test_plan_names_a_mistake(cli, tiny_model, flags, message):
     assert message in cli.fails("plan", "-m", tiny_model, "-dev", "cpu", *flags.split())
+
+
+@pytest.mark.parametrize(("flags", "step"), [("", 64), ("-b 2048", 64), ("-ub 512", None)])
+def test_the_plan_says_how_a_pipeline_cuts_a_prompt(cli, tiny_model, flags, step):
+    two = ("--cpu-devices", 2, "-dev", "cpu:0,cpu:1", "-ts", "1,2", "-c", 128)
+    command = ("plan", "-m", tiny_model, *two, *flags.split())
+    expected = step and {"prompt_tokens": 128, "step_tokens": step}
+    assert json.loads(cli.ok(*command, "--json"))["pipeline"] == expected
+    assert ("a prompt of 128 tokens goes in steps of 64" in cli.ok(*command)) == bool(step)

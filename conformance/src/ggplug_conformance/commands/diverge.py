@@ -37,8 +37,8 @@ def main(args: Namespace) -> int:
     if not tokens or max(tokens) >= model.vocabulary:
         raise InputError("the prompt needs at least one token, and only ones that the model has")
     types = DType.parse(settings.cache_type_k), DType.parse(settings.cache_type_v)
-    step = build_step(model, CacheSettings(pages_for(len(tokens)), *types, 1, settings.micro_batch))
-    runs = steps_of(step, tokens, args.decode, settings.micro_batch)
+    step = build_step(model, CacheSettings(pages_for(len(tokens)), *types, 1, settings.most_tokens))
+    runs = steps_of(step, tokens, args.decode, settings.most_tokens)
 
     choices = catalog.candidates(settings.device)
     note(f"{len(tokens):,} tokens in {len(runs)} steps on {next(iter(choices))}")

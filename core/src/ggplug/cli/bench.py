@@ -108,7 +108,7 @@ def _rows(args: Namespace, tests: Sequence[bench.Case]) -> list[Row]:
         "device_gb_s": None if choices[1:] else bench.read_bandwidth(choices[0]),
         "options": {k: v for k, v in options.plugin_options(args).items() if v is not None},
         "n_ctx": context,
-        "n_ubatch": settings.micro_batch,
+        "n_ubatch": settings.most_tokens,
         "type_k": settings.cache_type_k.lower(),
         "type_v": settings.cache_type_v.lower(),
         "n_gpu_layers": settings.gpu_layers,

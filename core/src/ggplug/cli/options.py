@@ -21,7 +21,7 @@ from ggplug.backend.discovery import Catalog, declared_options, discover
 from ggplug.cli.terminal import note
 from ggplug.engine.checks import require_integer
 from ggplug.engine.runner import Runner
-from ggplug.engine.settings import CACHE_TYPES, LayerCount, Settings
+from ggplug.engine.settings import CACHE_TYPES, MICRO_BATCH, LayerCount, Settings
 from ggplug.engine.startup import start_runner
 from ggplug.formats.gguf_reader import GgufFile, read_gguf
 from ggplug.tools.locate import locate_model
@@ -70,7 +70,7 @@ def add_model_arguments(
     add("-dev", "--device", **valued(str, sweep), help="auto, or names from `ggplug devices`")
     add("-c", "--ctx-size", **count, help="the context, in tokens")
     add("-b", "--batch-size", **count, help="a cap on -ub")
-    add("-ub", "--ubatch-size", **count, help=f"the most tokens in a step ({Settings.micro_batch})")
+    add("-ub", "--ubatch-size", **count, help=f"the most tokens in a step ({MICRO_BATCH})")
     add("-ctk", "--cache-type-k", **dtype, help=f"of cached keys: {', '.join(CACHE_TYPES)} (f16)")
     add("-ctv", "--cache-type-v", **dtype, help="of cached values, from the same list (f16)")
     ignored = "accepted for llama.cpp's sake; it is always on"
@@ -174,10 +174,11 @@ def catalog(args: Namespace) -> Catalog:
 
 
 def settings(args: Namespace, sequences: int | None = None) -> Settings:
-    micro_batch = Settings.micro_batch if args.ubatch_size is None else args.ubatch_size
+    micro_batch = args.ubatch_size
     if args.batch_size is not None:
         require_integer("the batch size", args.batch_size, 1)
-        micro_batch = min(micro_batch, args.batch_size)
+        if args.batch_size < (MICRO_BATCH if micro_batch is None else micro_batch):
+            micro_batch = args.batch_size
     return Settings(
         args.device or Settings.device,
         args.ctx_size or None,

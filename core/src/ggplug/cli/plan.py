@@ -28,6 +28,7 @@ def main(args: Namespace) -> None:
     print_columns(list(_devices(plan["devices"])))
     sections = {
         "crossings": _crossings(plan["crossings"]),
+        "pipeline": _pipeline(plan["pipeline"]),
         "streaming": _streaming(plan["streaming"]),
         "cache": _cache(plan["cache"]),
         "fusions": _fusions(plan["fusions"]),
@@ -75,6 +76,13 @@ def _crossings(crossings: Sequence[Record]) -> Iterator[str]:
         places = (numbered and f"at {_layers(numbered)}", None in layers and "outside the layers")
         where = " and ".join(it for it in places if isinstance(it, str))
         yield f"{len(layers)} × {source} -> {target}, {_size(nbytes)} a token, {where}"
+
+
+def _pipeline(it: Record | None) -> Iterator[str]:
+    if it:
+        yield "a prompt of {prompt_tokens:,} tokens goes in steps of {step_tokens:,}".format(**it)
+    else:
+        yield "prompts go in whole micro-batches"
 
 
 def _streaming(it: Record | None) -> Iterator[str]:

@@ -145,6 +145,10 @@ class Batcher:
         if decoding := sum(it.is_decoding for it in candidates):
             budget = decoding + -(-budget // PROMPT_SHARE)
         self._admit(candidates, budget - decoding)
+        if not decoding:
+            budget = runner.step_tokens(
+                it.computed + len(own.tokens) - own.cached for own, it in self._admitted.items()
+            )
         ordered = sorted(self._admitted.values(), key=lambda it: not it.is_decoding)
         batch = runner.micro_batch({it.sequence: 1 for it in ordered}, budget)
         if not batch:

@@ -71,7 +71,7 @@ def fit(model: Checkpoint, settings: Settings, machine: Machine) -> Fit:
 
 def step_graph(model: Checkpoint, settings: Settings, context: int) -> StepGraph:
     types = DType.parse(settings.cache_type_k), DType.parse(settings.cache_type_v)
-    tokens = min(settings.micro_batch, context)
+    tokens = min(settings.most_tokens, context)
     return build_step(model, CacheSettings(pages_for(context), *types, settings.sequences, tokens))
 
 
@@ -126,7 +126,7 @@ def _attempt(
     adapt: bool,
 ) -> Fit:
     """The fastest layout that fits at one context. `like` fixes what spills, and the devices."""
-    tokens = min(settings.micro_batch, context)
+    tokens = min(settings.most_tokens, context)
     rows = min(tokens, MAX_OUTPUT_ROWS)
     limits = {Extent.TOKENS: tokens, Extent.OUTPUTS: rows, Extent.SEQUENCES: rows}
     step = step_graph(model, settings, context)
@@ -202,7 +202,7 @@ def _remedies(model: Checkpoint, settings: Settings, machine: Machine) -> Iterat
     pins = {"tensor_split": None, "override_tensor": None, "stream_from": None}
     flags = zip(("-ts", "-ot", "--stream-from"), pins, strict=True)
     without = "".join(f" and no {flag}" for flag, name in flags if getattr(settings, name))
-    small = min(settings.micro_batch, SMALL_MICRO_BATCH)
+    small = min(settings.most_tokens, SMALL_MICRO_BATCH)
 
     if shorter := tried(context=None):
         yield f"-c {shorter.context}"

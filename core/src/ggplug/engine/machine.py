@@ -15,6 +15,7 @@ from ggplug.graph import Node
 from ggplug.models.checkpoint import MAX_SIZE
 from ggplug.scheduler import Plan, streaming
 from ggplug.scheduler.layers import Request
+from ggplug.scheduler.pipeline import Pipeline, pipeline_of
 from ggplug.scheduler.place import matrices
 from ggplug.scheduler.plan import with_streaming
 
@@ -93,6 +94,11 @@ class Machine:
             needed = sum(plan.shares[name].nbytes for name in hosted)
             loads.append(Load(hosted, needed, max(memory[name].free for name in hosted)))
         return loads
+
+    def pipeline(self, plan: Plan, settings: Settings) -> Pipeline | None:
+        """How to cut prompts, unless the user gave the size."""
+        kinds = {name: self.choices[name].info.kind for name in plan.shares}
+        return None if settings.micro_batch else pipeline_of(plan, kinds)
 
     def streamed(self, plan: Plan, target: str, tokens: int | None) -> Plan:
         """The plan, with the host's weights streamed from `tokens` on, or from where that wins."""

@@ -27,6 +27,7 @@ from ggplug.models.step import (
     TOKENS,
 )
 from ggplug.scheduler import Program
+from ggplug.scheduler.pipeline import Pipeline
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,13 @@ class Runner:
         context: int,
         devices: Mapping[str, Device],
         owned: ExitStack,
+        pipeline: Pipeline | None = None,
     ) -> None:
         self.program = program
         self.step = step
         self.context = context
         self.devices = devices
+        self._pipeline = pipeline
         self.vocabulary = step.logits.width
         self.pool = Cache(step)
         self.depth = len(devices) + 1
@@ -142,6 +145,13 @@ class Runner:
             if self._closing:
                 self.close()
 
+    def step_tokens(self, prompts: Iterable[int]) -> int:
+        """The size of the micro-batches in which to read prompts of these lengths together."""
+        most = self.program.plan.limits[Extent.TOKENS]
+        # A lone token is a step of decoding, and those are never parted.
+        total = sum(it for it in prompts if it > 1)
+        return min(self._pipeline.step_tokens(total), most) if self._pipeline and total else most
+
     def micro_batch(self, outputs: Mapping[Sequence, int], most_tokens: int) -> list[Chunk]:
         """The next step's share of the uncached tokens. Outputs come in the sequences' order."""
         limits = self.program.plan.limits
@@ -218,7 +228,8 @@ class Runner:
                 limit = min(sequence.cached, len(sequence.tokens) - count)
                 if limit < sequence.written:
                     self.pool.resume(sequence, limit)
-            while batch := self.micro_batch(group, self.context):
+            tokens = self.step_tokens(len(it.tokens) - it.cached for it in group)
+            while batch := self.micro_batch(group, tokens):
                 yield self.queue(batch, wanted, group)
 
 

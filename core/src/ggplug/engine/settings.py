@@ -11,6 +11,7 @@ from ggplug.graph import _rounding
 from ggplug.models.checkpoint import MAX_SIZE
 
 CACHE_TYPES = tuple(it.name.lower() for it in _rounding.CACHE_TYPES)
+MICRO_BATCH = 512
 MAX_MICRO_BATCH = MAX_SEQUENCES = 2**16
 MAX_PROPORTION = 10**15
 
@@ -23,7 +24,7 @@ class Settings:
 
     device: str = "auto"
     context: int | None = None
-    micro_batch: int = 512
+    micro_batch: int | None = None
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
     sequences: int = 4
@@ -39,7 +40,8 @@ class Settings:
             raise InputError(f"the device must be a name or a comma list, not {self.device!r}")
         if self.context is not None:
             require_integer("the context", self.context, 1, MAX_SIZE)
-        require_integer("the micro-batch size", self.micro_batch, 1, MAX_MICRO_BATCH)
+        if self.micro_batch is not None:
+            require_integer("the micro-batch size", self.micro_batch, 1, MAX_MICRO_BATCH)
         require_integer("the number of sequences", self.sequences, 1, MAX_SEQUENCES)
         for name in (self.cache_type_k, self.cache_type_v):
             if str(name).lower() not in CACHE_TYPES:
@@ -56,6 +58,11 @@ class Settings:
             _check_proportions(self.tensor_split)
         if self.override_tensor is not None:
             _check_overrides(self.override_tensor)
+
+    @property
+    def most_tokens(self) -> int:
+        """In one step."""
+        return self.micro_batch or MICRO_BATCH
 
     @property
     def moves_experts(self) -> bool:

@@ -34,7 +34,8 @@ def start_runner(file: GgufFile, settings: Settings, catalog: Catalog) -> Runner
         devices = machine.devices(chosen.plan.shares)
         program = owned.enter_context(Program(chosen.plan, devices))
         used = {name: devices[name] for name in chosen.plan.shares}
-        return Runner(program, chosen.step, chosen.context, used, owned.pop_all())
+        pipeline = machine.pipeline(chosen.plan, settings)
+        return Runner(program, chosen.step, chosen.context, used, owned.pop_all(), pipeline)
 
 
 def fit_model(

@@ -12,12 +12,14 @@ from ggplug.engine.machine import Machine
 from ggplug.engine.settings import Settings
 from ggplug.engine.startup import fit_model, reencoded
 from ggplug.formats.gguf_reader import GgufFile
-from ggplug.graph import Fused, KVCache, RecurrentState, ops
+from ggplug.graph import Extent, Fused, KVCache, RecurrentState, ops
 from ggplug.scheduler import Plan
+from ggplug.scheduler.pipeline import Pipeline
 from ggplug.scheduler.place import matrices
 from ggplug.scheduler.plan import Stage, crossings
 
 VERSION = 1
+SAMPLE_PROMPT = 2048
 Record = dict[str, Any]
 
 
@@ -35,10 +37,11 @@ def describe(file: GgufFile, settings: Settings, catalog: Catalog) -> Record:
         return {
             "version": VERSION,
             "context": fit.context,
-            "micro_batch": min(settings.micro_batch, fit.context),
+            "micro_batch": plan.limits[Extent.TOKENS],
             "layers": len(fit.layout.layers) - 1,
             "devices": [_device(name, fit, machine) for name in plan.shares],
             "crossings": _crossings(plan.stages),
+            "pipeline": _pipeline(fit, machine.pipeline(plan, settings)),
             "streaming": _streaming(plan, machine),
             "cache": _cache(fit, machine),
             "fusions": [{"device": name, "op": op, "count": n} for (name, op), n in fused.items()],
@@ -82,6 +85,13 @@ def _crossings(stages: Sequence[Stage]) -> list[Record]:
         }
         for it in crossings(stages)
     ]
+
+
+def _pipeline(fit: Fit, pipeline: Pipeline | None) -> Record | None:
+    if not pipeline:
+        return None
+    prompt, most = min(SAMPLE_PROMPT, fit.context), fit.plan.limits[Extent.TOKENS]
+    return {"prompt_tokens": prompt, "step_tokens": min(pipeline.step_tokens(prompt), most)}
 
 
 def _streaming(plan: Plan, machine: Machine) -> Record | None:
