@@ -1,6 +1,7 @@
 """With no -ub, a prompt is cut finer where that gets it through several devices sooner."""
 
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import pytest
@@ -68,3 +69,27 @@ def test_a_prompt_keeps_one_size_of_step_and_gives_the_same_bits(tiny_model, mon
         monkeypatch.setattr(model._runner, "queue", counted)
         np.testing.assert_array_equal(read(model, tokens), expected)
     assert sizes == [64, 64, 64, 8]
+
+
+@pytest.mark.parametrize("device", ["cpu:0", "cpu:1"])
+@pytest.mark.parametrize("error", [ggplug.DeviceError("it broke"), KeyboardInterrupt()])
+def test_a_prompt_that_fails_in_the_middle_can_be_read_again(
+    tiny_model, monkeypatch, device, error
+):
+    def reply():
+        return model.complete(list(range(200)), max_tokens=8, temperature=0).read()
+
+    def run(executable, *arguments):
+        if executable._device is model._runner.devices[device] and next(calls) == 2:
+            raise error
+        return working(executable, *arguments)
+
+    with ggplug.load(tiny_model, device="cpu") as model:
+        expected = reply()
+    with ggplug.load(tiny_model, **TWO_CPUS, micro_batch=32) as model:
+        kind = type(model._runner.program._usual[0].variants[0].executable)
+        working, calls = kind.run, count()
+        monkeypatch.setattr(kind, "run", run)
+        with pytest.raises(type(error)):
+            reply()
+        assert reply() == expected

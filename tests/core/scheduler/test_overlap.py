@@ -3,11 +3,13 @@
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import nullcontext
+from itertools import count
 
 import numpy as np
 import pytest
 
-from ggplug import DeviceError
+from ggplug import DeviceError, InputError
 from ggplug.backend import Finished, Pending, Ticket
 from ggplug.graph import Builder, Extent, Graph, ops
 from ggplug.scheduler import Program, Wishes, make_plan
@@ -117,9 +119,40 @@ def test_a_device_is_never_in_two_calls():
         return run(inputs)
 
     with program_of(chain(*"ababa"), a=Hooked(slow), b=ArenaDevice()) as program:
-        for _ in range(8):
-            program.run(rows(1))
-    assert most == [1] * 3 * 8  # Closing waits for what is queued.
+        for ticket in [program.run(rows(1)) for _ in range(8)]:
+            ticket.result()
+    assert most == [1] * 3 * 8
+
+
+@pytest.mark.parametrize("interrupts", [0, 2])
+def test_closing_waits_for_the_running_stage_through_ctrl_c_and_starts_no_other(
+    monkeypatch, interrupts
+):
+    running, closing, held = threading.Event(), threading.Event(), []
+
+    def slow(run, inputs):
+        running.set()
+        assert closing.wait(PATIENCE)
+        held.append(a.allocated())
+        return run(inputs)
+
+    def interrupted(is_done):
+        if next(waits) < interrupts:
+            raise KeyboardInterrupt
+        closing.set()
+        return wait_for(is_done)
+
+    a, b, waits = Hooked(slow), ArenaDevice(), count()
+    program = program_of(chain("a", "b"), a=a, b=b)
+    tickets, allocated = [program.run(rows(1)) for _ in range(3)], a.allocated()
+    assert running.wait(PATIENCE)
+    wait_for = program._dispatcher._changed.wait_for
+    monkeypatch.setattr(program._dispatcher._changed, "wait_for", interrupted)
+    with pytest.raises(KeyboardInterrupt) if interrupts else nullcontext():
+        program.close()
+    assert (held, len(b.runs), a.allocated()) == ([allocated], 0, 0)
+    with pytest.raises(InputError, match="closed"):
+        tickets[0].result()
 
 
 def test_an_output_reaches_the_next_device_as_its_ticket_and_is_never_fetched():

@@ -67,10 +67,22 @@ class Dispatcher:
             self._changed.wait_for(lambda: all(it.is_done for it in reversed(jobs)))
 
     def drain(self) -> None:
-        """Waits for all that was submitted."""
-        self._work()
-        with self._changed:
-            self._changed.wait_for(self._is_idle)
+        """Waits for all that was submitted.
+
+        Ctrl-C is raised only afterwards, since the caller goes on to free what the jobs are using.
+        """
+        interrupt = None
+        while True:
+            try:
+                if self._inbox:  # Ctrl-C in `submit` may have left it with no worker.
+                    self._add_worker()
+                with self._changed:
+                    self._changed.wait_for(self._is_idle)
+                break
+            except KeyboardInterrupt as error:
+                interrupt = error
+        if interrupt:
+            raise interrupt
 
     def is_idle(self) -> bool:
         with self._changed:

@@ -93,8 +93,7 @@ class Program:
         Steps flow through several devices as a pipeline, and each state sees them in the order
         that they were queued.
         """
-        if not self._usual:
-            raise InputError("the program is closed")
+        self._require_open()
         live = self._live_counts(inputs)
         wanted = frozenset(self.plan.graph.outputs if wanted is None else wanted)
         call = _Call(next(self._steps), inputs, live, wanted)
@@ -107,15 +106,20 @@ class Program:
         return self._dispatch(self._usual, call)
 
     def close(self) -> None:
+        """Waits for the stages that are running. A step with stages yet to start fails."""
         self._usual = self._streaming = []
-        self._dispatcher.drain()
-        self._handles.close()
+        with self._handles:
+            self._dispatcher.drain()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _require_open(self) -> None:
+        if not self._usual:
+            raise InputError("the program is closed")
 
     def _run_here(self, call: _Call) -> Ticket:
         makers: dict[Tensor, Ticket] = {}
@@ -132,6 +136,7 @@ class Program:
         call = call._replace(inputs={it: call.inputs[it].copy() for it in self.plan.graph.inputs})
 
         def start(link: _Link, load: Job | None, sources: Mapping[Tensor, Job]) -> Ticket:
+            self._require_open()
             tickets = {tensor: job.result() for tensor, job in sources.items()}
             return self._start(link, [load.result()] if load else link.variants, call, tickets)
 
@@ -182,6 +187,7 @@ class Program:
 
     def _stream(self, link: _Link) -> Compiled:
         """Puts a stage's weights in its buffer, in place of an earlier stage's."""
+        self._require_open()
         name, buffer = link.stage.device, link.buffer
         assert buffer
         assert link.stage.streamed
