@@ -69,6 +69,22 @@ def test_llama_cpps_flags_move_experts(cli, tmp_path, flags, experts):
     assert (cpu["layers"], cpu["experts"]) == ([], experts)
 
 
+@pytest.mark.parametrize(
+    ("flags", "notice"),
+    [
+        (["-dev", "cpu", "--cpu-moe"], "no experts"),
+        (["-dev", "cpu", "--n-cpu-moe", 1], "no experts"),
+        (["-dev", "reference", "-ngl", 1, "-ub", 8, "--stream-from", 9], "at most 8 tokens"),
+        (["-dev", "reference", "-ngl", 1, "-ub", 8, "--stream-from", 8], None),
+        (["-dev", "cpu", "-ngl", 99, "--n-cpu-moe", 0], None),
+        (["-dev", "reference", "-ot", "ffn_up = cpu, ffn_down=cpu"], None),
+    ],
+)
+def test_a_flag_with_no_effect_gets_a_notice(cli, tiny_model, flags, notice):
+    said = cli("plan", "-m", tiny_model, *flags).err
+    assert notice in said if notice else not said
+
+
 def test_two_cpu_devices_give_the_text_of_one(cli, tiny_model):
     run = ("run", "-m", tiny_model, "-p", "Hello there", "-n", 8, "--temp", 0, "-ub", 4)
     done = cli(*run, "--cpu-devices", 2, "-dev", "cpu:0,cpu:1", "-ts", "1,2")
@@ -79,8 +95,8 @@ def test_two_cpu_devices_give_the_text_of_one(cli, tiny_model):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("-ngl some", "invalid layer_count value"),
-        ("-ts 1,x", "invalid proportions value"),
+        ("-ngl some", "a whole number, all or auto, not 'some'"),
+        ("-ts 1,x", "a number for each device"),
         ("-ts 1,1", "2 proportions"),
         ("-ot exps", "PATTERN=DEVICE"),
         ("-ot exps=npu", "no installed plugin"),

@@ -112,6 +112,20 @@ def test_an_override_moves_just_its_weights_and_the_first_match_wins(dense, capl
     assert caplog.messages == ["no weight's name matches the pattern 'typo' of -ot"]
 
 
+def test_moving_a_norms_weight_leaves_the_cache_alone_and_is_no_fallback(mixture, caplog):
+    with start_on(machine(PLENTY), mixture, override_tensor={"attn_[qk]": "host"}) as runner:
+        assert homes(runner, "attn_k_norm") == "hhhh"
+        assert runner.program.plan.shares["host"].caches == ()
+        assert_same(runner, mixture)
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(("cards", "layers", "is_told"), [(0, 99, 1), (0, 0, 0), (1, 1, 0)])
+def test_asking_for_a_gpu_that_is_not_there_gets_a_notice(dense, caplog, cards, layers, is_told):
+    start_on(machine(*[PLENTY] * cards), dense, gpu_layers=layers).close()
+    assert caplog.text.count("no GPU was found") == is_told
+
+
 @pytest.mark.parametrize("architecture", sorted(TINY_SHAPES.keys() - {"llama", "qwen2", "qwen3"}))
 def test_every_kind_of_state_survives_a_split(tmp_path_factory, architecture):
     file = synthetic(tmp_path_factory, TINY_SHAPES[architecture])

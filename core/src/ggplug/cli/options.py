@@ -117,16 +117,24 @@ class _Joined(Action):
 
 def layer_count(text: str) -> LayerCount:
     """llama.cpp also writes -1 for auto and -2 for all."""
-    return "auto" if text in ("auto", "-1") else "all" if text in ("all", "-2") else int(text)
+    try:
+        return "auto" if text in ("auto", "-1") else "all" if text in ("all", "-2") else int(text)
+    except ValueError:
+        raise ArgumentTypeError(f"it takes a whole number, all or auto, not {text!r}") from None
 
 
 def proportions(text: str) -> tuple[float, ...]:
-    return tuple(map(float, re.split("[,/;]", text)))
+    try:
+        return tuple(map(float, re.split("[,/;]", text)))
+    except ValueError:
+        raise ArgumentTypeError(
+            f"it takes a number for each device, as in 3/1, not {text!r}"
+        ) from None
 
 
 def overrides(text: str) -> tuple[tuple[str, str], ...]:
     """A pattern may hold commas of its own, as in `{1,2}`."""
-    rule = r"(.+?)=([\w:-]+)(?:[,;]|$)"
+    rule = r"\s*(.+?)\s*=\s*([\w:-]+)\s*(?:[,;]|$)"
     if re.sub(rule, "", text):
         raise ArgumentTypeError("it takes PATTERN=DEVICE, such as exps=cpu")
     return tuple(re.findall(rule, text))

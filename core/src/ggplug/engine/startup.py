@@ -15,9 +15,10 @@ from ggplug.engine.settings import CACHE_TYPES, Settings
 from ggplug.errors import OutOfMemory
 from ggplug.formats.gguf_reader import GgufFile
 from ggplug.formats.reencode import original
-from ggplug.graph import Weight
+from ggplug.graph import Extent, Weight
 from ggplug.models import open_checkpoint
 from ggplug.scheduler import Plan, Program
+from ggplug.scheduler.place import is_experts
 from ggplug.scheduler.plan import fallback_lines
 from ggplug.scheduler.traffic import LESS_TRAFFIC
 
@@ -59,10 +60,24 @@ def fit_model(
         spill.layers or (spill.experts and not settings.moves_experts)
     ):
         log.warning("to fit, part of the model is on %s, as with %s", machine.host, chosen.flags())
-    for pattern in settings.override_tensor or ():
-        if not any(re.search(pattern, it.name) for it in chosen.step.graph.operands(Weight)):
-            log.warning("no weight's name matches the pattern '%s' of -ot", pattern)
+    for line in _idle_settings(settings, chosen, machine.host):
+        log.warning("%s", line)
     return machine, chosen
+
+
+def _idle_settings(settings: Settings, chosen: Fit, host: str) -> Iterator[str]:
+    """What the user asked for to no effect, and probably by mistake."""
+    weights, tokens = chosen.step.graph.operands(Weight), chosen.plan.limits[Extent.TOKENS]
+    wants_gpu = settings.device == "auto" and settings.gpu_layers not in ("auto", 0)
+    if wants_gpu and set(chosen.layout.layers) == {host}:
+        yield "-ngl has no effect, since no GPU was found; see `ggplug devices`"
+    for pattern in settings.override_tensor or ():
+        if not any(re.search(pattern, it.name) for it in weights):
+            yield f"no weight's name matches the pattern '{pattern}' of -ot"
+    if (settings.cpu_moe or settings.n_cpu_moe) and not any(map(is_experts, weights)):
+        yield "the model has no experts to keep on the CPU; -ngl moves its layers"
+    if (settings.stream_from or 0) > tokens:
+        yield f"--stream-from has no effect, since a step has at most {tokens:,} tokens (-ub)"
 
 
 def reencoded(plan: Plan) -> list[dict[str, str | int]]:

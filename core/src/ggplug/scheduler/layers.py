@@ -14,7 +14,7 @@ from itertools import accumulate, pairwise
 
 from ggplug.backend import Device, WeightSet
 from ggplug.graph import Graph, Node, State, Weight, ops
-from ggplug.scheduler.place import Wishes, layer_indices, place
+from ggplug.scheduler.place import Wishes, is_experts, layer_indices, place
 from ggplug.scheduler.plan import weight_set
 
 
@@ -64,7 +64,7 @@ class Layers:
             it.name: layer
             for node, layer in indexed
             for it in node.op.operands(Weight)
-            if _is_experts(it)
+            if is_experts(it)
         }
         self._cuts = _cuts(indexed, self.count)
         self._sizes = cache(self._measure)
@@ -157,7 +157,7 @@ class Layers:
         for weight, users in weight_set(nodes).uses.items():
             # A tied embedding is the output's, since moving the lookup would not free it.
             kind = "lookups" if isinstance(users[-1].op, ops.Lookup) else "rest"
-            kind = "experts" if _is_experts(weight) else kind
+            kind = "experts" if is_experts(weight) else kind
             groups.setdefault((own[users[-1].name], kind), {})[weight] = users
         footprint = devices[name].footprint
         sizes = Counter({key: footprint(WeightSet(uses)) for key, uses in groups.items()})
@@ -165,10 +165,6 @@ class Layers:
         for state, layer in states.items():
             sizes[layer, "rest"] += footprint(state)
         return sizes
-
-
-def _is_experts(weight: Weight) -> bool:
-    return len(weight.shape) == 3
 
 
 def _is_within(sizes: Mapping[str, int], room: Mapping[str, int]) -> bool:

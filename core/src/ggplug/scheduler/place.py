@@ -32,7 +32,9 @@ class Wishes:
         if isinstance(node.op, ops.Lookup):
             usual = self.lookups or usual
         pins = self.pins(node)
-        if not pins or any(it.name not in self.weights for it in matrices(node)):
+        # A fused op's state stays with its layer, wherever its weights go.
+        has_state = isinstance(node.op, Fused) and node.op.states
+        if not pins or has_state or any(it.name not in self.weights for it in matrices(node)):
             pins.append(usual)
         return list(dict.fromkeys(pins))
 
@@ -49,6 +51,10 @@ class Placed:
 
 def matrices(node: Node) -> list[Weight]:
     return [it for it in node.op.operands(Weight) if len(it.shape) > 1]
+
+
+def is_experts(weight: Weight) -> bool:
+    return len(weight.shape) == 3
 
 
 def layer_indices(nodes: Sequence[Node]) -> list[int]:

@@ -15,7 +15,7 @@ from ggplug.formats.gguf_reader import GgufFile
 from ggplug.graph import Extent, Fused, KVCache, RecurrentState, ops
 from ggplug.scheduler import Plan
 from ggplug.scheduler.pipeline import Pipeline
-from ggplug.scheduler.place import matrices
+from ggplug.scheduler.place import is_experts, matrices
 from ggplug.scheduler.plan import Stage, crossings
 
 VERSION = 1
@@ -57,7 +57,7 @@ def _device(name: str, fit: Fit, machine: Machine) -> Record:
     share, info = fit.plan.shares[name], machine.choices[name].info
     nodes = [it.node for it in fit.plan.placed if it.device == name]
     *layers, output = fit.layout.layers
-    experts = {it.layer for it in nodes if any(len(w.shape) == 3 for w in matrices(it))}
+    experts = {it.layer for it in nodes if any(map(is_experts, matrices(it)))}
     return {
         "name": name,
         "description": info.description,
