@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from ggplug.engine.startup import CACHE_TYPES
+from ggplug.engine.settings import CACHE_TYPES
 from ggplug.errors import InputError
 from ggplug.formats.random_blocks import RANDOM_TYPES
 from ggplug.graph import Activation, DType, Fused, KVCache, Primitive, Weight, ops

@@ -198,7 +198,8 @@ def test_experts_stay_on_the_host_when_asked(mixture, settings, expected, caplog
         for name in ("up", "gate", "down"):
             assert homes(runner, f"ffn_{name}_exps") == expected
         assert (layout(runner), homes(runner, "ffn_gate_inp")) == ("00000", "0000")
-        assert len(crossings(runner.program.plan.stages)) <= 3 * expected.count("h")
+        hops = [(it.source, it.target) for it in crossings(runner.program.plan.stages)]
+        assert hops == [(it, it + 1) for it in range(2 * expected.count("h"))]
         assert_same(runner, mixture)
     assert caplog.messages == []
 

@@ -123,6 +123,17 @@ def test_light_nodes_follow_a_refused_one_where_less_data_crosses():
     assert "1 × glu on b: less data crosses that way" in plan.fallbacks()
 
 
+def test_a_residual_is_added_on_the_other_device_and_not_sent_back_to_its_own():
+    g = Builder()
+    residual = g(ops.Matmul(X, weight(16, 16)))
+    branch = g(ops.Matmul(g(ops.Matmul(residual, weight(16, 16))), weight(16, 16, name="far")))
+    graph = g.finish(g(ops.Matmul(g(ops.Add(residual, branch)), weight(16, 16))))
+    devices = {"a": ArenaDevice(), "b": ArenaDevice()}
+    plan = make_plan(graph, devices, dict.fromkeys(Extent, 2), Wishes(("a",), {"far": "b"}))
+    assert "".join(it.device for it in plan.placed) == "aabba"
+    assert [(it.source, it.target) for it in crossings(plan.stages)] == [(0, 1), (1, 2)]
+
+
 def test_split_passes_on_just_what_is_needed_later():
     g = Builder()
     first = g(ops.Glu(X, X))

@@ -11,7 +11,7 @@ from ggplug.backend.discovery import Catalog
 from ggplug.engine.fit import DoesNotFit, Fit, fit
 from ggplug.engine.machine import Machine
 from ggplug.engine.runner import Runner
-from ggplug.engine.settings import CACHE_TYPES, Settings
+from ggplug.engine.settings import Settings
 from ggplug.errors import OutOfMemory
 from ggplug.formats.gguf_reader import GgufFile
 from ggplug.formats.reencode import original
@@ -22,7 +22,7 @@ from ggplug.scheduler.place import is_experts
 from ggplug.scheduler.plan import fallback_lines
 from ggplug.scheduler.traffic import LESS_TRAFFIC
 
-__all__ = ["CACHE_TYPES", "Settings", "fit_model", "reencoded", "start_runner"]
+__all__ = ["Settings", "fit_model", "reencoded", "start_runner"]
 
 log = logging.getLogger("ggplug")
 

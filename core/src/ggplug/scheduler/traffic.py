@@ -1,7 +1,7 @@
 """Moves light nodes between the devices of their layer, so that the least data crosses.
 
 A node is light if it reads no matrix and no state: it costs about the same anywhere. The choice is
-a shortest path along the nodes, whose states say which devices hold each live tensor.
+a shortest path along the nodes, whose states say which live tensors the latest stage holds.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,8 +18,9 @@ SWITCH_BYTES = 1024
 # A model has few live tensors, and so fewer states than this. It bounds the time on other graphs.
 MAX_PATHS = 32
 
-# The device of the latest node, and the copies of live tensors, as (name, device).
-_State = tuple[str | None, frozenset[tuple[str, str]]]
+# The latest stage's device and the live tensors that it holds, and then the maker of each live
+# tensor, as (name, device). A device keeps nothing from one of its stages to the next.
+_State = tuple[str | None, frozenset[str], frozenset[tuple[str, str]]]
 
 
 class _Path(NamedTuple):
@@ -39,17 +40,23 @@ def reduce_traffic(
     reads = [{it.name for it in own.node.op.operands(Tensor)} & row_bytes.keys() for own in placed]
     last_reader = {name: index for index, names in enumerate(reads) for name in names}
 
-    paths: dict[_State, _Path] = {(None, frozenset()): _Path(0, 0, "", None)}
+    paths: dict[_State, _Path] = {(None, frozenset(), frozenset()): _Path(0, 0, "", None)}
     for index, own in enumerate(placed):
-        touched = [*reads[index], *(it.name for it in own.node.outputs)]
+        made = [it.name for it in own.node.outputs if it.name in last_reader]
+        spent = {it for it in reads[index] if last_reader[it] == index}
         longer: dict[_State, _Path] = {}
-        for (latest, copies), path in paths.items():
+        for (latest, kept, makers), path in paths.items():
+            live = frozenset(it for it in makers if it[0] not in spent)
             for device in choices[index]:
-                cost = sum(row_bytes[it] for it in reads[index] if (it, device) not in copies)
+                held = kept if device == latest else frozenset()
+                # A device's own tensor crosses twice: to the host, and back.
+                cost = sum(
+                    row_bytes[it] * (1 + ((it, device) in makers)) for it in reads[index] - held
+                )
                 cost += path.cost + SWITCH_BYTES * (device != latest)
                 step = _Path(cost, path.moves + (device != own.device), device, path)
-                held = (*copies, *((it, device) for it in touched))
-                state = device, frozenset(it for it in held if last_reader.get(it[0], 0) > index)
+                held = held.union(reads[index], made) - spent
+                state = device, held, live.union((it, device) for it in made)
                 longer[state] = min(longer.get(state, step), step, key=_price)
         paths = dict(nsmallest(MAX_PATHS, longer.items(), key=lambda it: _price(it[1])))
 
