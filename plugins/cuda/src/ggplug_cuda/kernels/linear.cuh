@@ -82,9 +82,13 @@ struct FloatRun {
     Quad quads[9];
 };
 
-INLINE Quad load_quad(const float *row, int i, int width) {
+// Only quantized weights take int8, and their rows are whole runs.
+template <class T> constexpr bool HAS_WHOLE_QUADS = false;
+template <> constexpr bool HAS_WHOLE_QUADS<Int8Run> = true;
+
+INLINE Quad load_quad(const float *row, int i, int width, bool is_aligned) {
     Quad quad = {};
-    if (width % 4 == 0) return 4 * i < width ? reinterpret_cast<const Quad *>(row)[i] : quad;
+    if (is_aligned) return 4 * i < width ? reinterpret_cast<const Quad *>(row)[i] : quad;
     UNROLL
     for (int j = 0; j < 4; j++)
         if (4 * i + j < width) quad.at[j] = row[4 * i + j];
@@ -130,12 +134,15 @@ INLINE void put(Words<2> *halves, int i, const Quad &x, bool wanted) {
 template <class T> INLINE float stage_row(const Input &input, int row, float factor, T *to) {
     const float *x = input.x + u64(row) * input.width;
     int quads = ceil_div(input.width, RUN) * 8;
+    auto load = [&](const float *from, int i) {
+        return load_quad(from, i, input.width, HAS_WHOLE_QUADS<T> || input.width % 4 == 0);
+    };
     float squares = 0;
-    Quad next = load_quad(x, threadIdx.x, input.width);
+    Quad next = load(x, threadIdx.x);
     for (int i = threadIdx.x; i - lane_id() < quads; i += blockDim.x) {
         Quad values = next, norm = {{1, 1, 1, 1}};
-        if (input.norm) norm = load_quad(input.norm, i, input.width);
-        next = load_quad(x, i + blockDim.x, input.width);
+        if (input.norm) norm = load(input.norm, i);
+        next = load(x, i + blockDim.x);
         UNROLL
         for (int j = 0; j < 4; j++) {
             squares += values.at[j] * values.at[j];
