@@ -70,9 +70,15 @@ def test_no_nvrtc(driver, monkeypatch):
         select()
 
 
+def test_nvrtc_that_is_newer_than_the_driver(driver, monkeypatch):
+    monkeypatch.setattr(driver.nvrtc, "getVersion", lambda: (13, 0))
+    with pytest.raises(Unavailable, match=r"for CUDA 13.*driver for CUDA 12.*`cuda12` extra"):
+        select()
+
+
 def test_cards_before_turing_are_left_out(driver, monkeypatch):
     cards = [replace(card(), name="old", architecture=61), card(89), card(75)]
-    monkeypatch.setattr(driver, "require_nvrtc", lambda remedy: None)
+    monkeypatch.setattr(driver, "require_nvrtc", lambda major, remedy: None)
     monkeypatch.setattr(driver, "list_cards", lambda remedy: cards)
     found = [(it.name, it.info.description[-5:]) for it in select("cuda:0,cuda:1")]
     assert found == [("cuda:0", "sm_89"), ("cuda:1", "sm_75")]

@@ -38,13 +38,14 @@ class Card:
 
 def find_cards() -> list[Card]:
     """In the driver's order, which is the fastest first."""
-    extra = f"cuda{min(_driver_major(), 13)}"
+    major = _driver_major()
+    extra = f"cuda{min(major, 13)}"
     install = f"Install ggplug with its `{extra}` extra, which suits this driver."
     try:
         from ggplug_cuda import _driver
     except ImportError as error:
         raise Unavailable(f"CuPy or cuda-bindings cannot be imported ({error})", install) from error
-    _driver.require_nvrtc(install)
+    _driver.require_nvrtc(major, install)
     cards = _driver.list_cards(install)
     if usable := [it for it in cards if it.architecture >= OLDEST_ARCHITECTURE]:
         return usable

@@ -27,11 +27,15 @@ CUDA_ERRORS = (runtime.CUDARuntimeError, driver.CUDADriverError)
 OVERLAP = bindings.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 
 
-def require_nvrtc(remedy: str) -> None:
+def require_nvrtc(driver_major: int, remedy: str) -> None:
     try:
-        nvrtc.getVersion()
+        major, _ = nvrtc.getVersion()
     except (DynamicLibNotFoundError, RuntimeError) as error:
         raise Unavailable("NVRTC, which compiles the CUDA kernels, is missing", remedy) from error
+    # Where both versions' wheels are installed, the newer may be the one that is found.
+    if major > driver_major:
+        reason = f"NVRTC is for CUDA {major}, and the NVIDIA driver for CUDA {driver_major}"
+        raise Unavailable(reason, f"{remedy} Leave CUDA {major}'s wheels out of that environment.")
 
 
 def list_cards(install: str) -> list[Card]:
