@@ -1,7 +1,8 @@
 """Compiles the CUDA kernels with NVRTC for each architecture, and fails on a spill or a warning.
 
 The modules are those that the plugin's own lowering asks for. Every kernel is compiled for every
-architecture, and every specialisation for one of them in turn, or with --full for all.
+architecture, and every specialisation for one of them in turn, or with --full for all. An argument
+such as sm_90 leaves out the other architectures.
 """
 
 import re
@@ -87,13 +88,15 @@ def problems(job):
     return [f"sm_{architecture} {it.file} {' '.join(macro_options(it))}: {line}" for line in found]
 
 
-def main(full):
+def main(full, only):
     jobs = [
         (architecture, it)
         for turn, architecture in enumerate(ARCHITECTURES)
         for index, (it, is_common) in enumerate(modules(architecture).items())
         if full or is_common or index % len(ARCHITECTURES) == turn
+        if not only or f"sm_{architecture}" in only
     ]
+    assert jobs
     with ThreadPoolExecutor(2) as pool:
         found = [line for lines in pool.map(problems, jobs) for line in lines]
     print(*found, f"{len(jobs)} modules compiled, {len(found)} problems", sep="\n")
@@ -101,4 +104,4 @@ def main(full):
 
 
 if __name__ == "__main__":
-    sys.exit(main("--full" in sys.argv))
+    sys.exit(main("--full" in sys.argv, set(sys.argv[1:]) - {"--full"}))
