@@ -6,15 +6,18 @@
 
 enum { STRETCH = LONG_BLOCK };
 
+// Of a short block: Σ q, which a weight's centre multiplies, and scale × Σ q, for an offset.
+typedef struct {
+    float scale;
+    int32_t sum;
+    float scaled_sum;
+} ShortSums;
+
+// One token's stretch, as short blocks or as a long one, whose groups each need their Σ q.
 typedef struct {
     int8_t q[STRETCH];
     union {
-        struct {
-            float scale;
-            // Σ q, which a weight's centre multiplies, and scale × Σ q, for an offset.
-            int32_t sum;
-            float scaled_sum;
-        } shorts[STRETCH / SHORT_BLOCK];
+        ShortSums shorts[STRETCH / SHORT_BLOCK];
         struct {
             float scale;
             int16_t sums_of_16[STRETCH / 16], sums_of_32[STRETCH / 32];
@@ -54,7 +57,7 @@ static void round_shorts(const float *x, int count, Stretch *to) {
     for (int i = 0; i < count; i += SHORT_BLOCK) {
         int16_t sum;
         float scale = round_block(x + i, SHORT_BLOCK, to->q + i, SHORT_BLOCK, &sum);
-        to->shorts[i / SHORT_BLOCK] = (typeof(*to->shorts)){scale, sum, scale * sum};
+        to->shorts[i / SHORT_BLOCK] = (ShortSums){scale, sum, scale * sum};
     }
 }
 
@@ -65,11 +68,11 @@ static void round_long(const float *x, Stretch *to) {
 }
 
 // Some tokens in each form that is needed, one form after another. Block sizes are powers of two,
-// and `block_sizes` has the bit of each. Token t gives row `targets[t]` of the result, or row t if
-// there are no targets.
+// and `block_sizes` has the bit of each. Token t gives row `first` + t of the result, or if there
+// are `targets`, the row at that place among them.
 typedef struct {
     uint8_t *data;
-    int tokens, columns, block_sizes;
+    int first, tokens, columns, block_sizes;
     const int32_t *targets;
 } Batch;
 
@@ -81,6 +84,18 @@ INLINE size_t token_bytes(size_t columns, int block_sizes) {
 
 INLINE size_t batch_bytes(int columns, int block_sizes, size_t tokens) {
     return round_up(tokens * token_bytes(columns, block_sizes), CACHE_LINE);
+}
+
+// A batch's memory may be cut into batches of its own.
+INLINE Batch part_of(Batch whole, int first, int most_tokens) {
+    whole.data += first * token_bytes(whole.columns, whole.block_sizes);
+    whole.first += first;
+    whole.tokens = MIN(whole.tokens - first, most_tokens);
+    return whole;
+}
+
+INLINE int64_t row_of(const Batch *batch, int token) {
+    return batch->targets ? batch->targets[batch->first + token] : batch->first + token;
 }
 
 INLINE float *floats_of(const Batch *batch, size_t token) {

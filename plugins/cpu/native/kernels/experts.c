@@ -1,61 +1,55 @@
 // A mixture of experts. A choice is one of a token's k experts, and has a row of y.
 //
-// The choices are sorted by expert, so that each expert has one batch, which goes through the tiles
-// of linear.c. First a task gathers and rounds one batch. Then a task is one panel of one
-// expert. A row's result does not depend on its batch.
+// The choices are sorted by expert and cut into bands, which go through the tiles of linear.c.
+// First a task gathers and rounds one band. Then a task is one panel of a band's expert. A row's
+// result does not depend on its band.
 //
-// Workspace: [each expert's batch][where they are][counts][sorted choices].
+// Workspace: [each band's batch][bands][counts][sorted choices].
 #include "formats.h"
 
 typedef struct {
     int32_t expert, first, count;
-} ExpertBatch;
+} ExpertBand;
 
 typedef struct {
     const Experts *op;
     Batch all;
-    ExpertBatch *batches;
-    int32_t *choices;
+    ExpertBand *bands;
 } ExpertJob;
+
+INLINE size_t most_bands(int choices, int experts) { return experts + choices / BAND_TOKENS; }
 
 static size_t expert_workspace(int32_t columns, int32_t block_sizes, int32_t choices,
                                int32_t experts) {
     return batch_bytes(columns, block_sizes, choices) +
-           experts * (sizeof(ExpertBatch) + sizeof(int32_t)) + choices * sizeof(int32_t);
+           most_bands(choices, experts) * sizeof(ExpertBand) +
+           ((size_t)experts + choices) * sizeof(int32_t);
 }
 
-// A counting sort. Returns how many experts were chosen.
-static int sort_choices(ExpertJob *job, int32_t *places) {
+// A counting sort. Returns the count of bands.
+static int sort_choices(ExpertJob *job, int32_t *places, int32_t *sorted) {
     const Experts *op = job->op;
-    int chosen = 0;
+    int bands = 0;
     memset(places, 0, op->experts * sizeof *places);
     for (int i = 0; i < job->all.tokens; i++) places[op->ids[i]]++;
     for (int expert = 0, first = 0; expert < op->experts; expert++) {
-        int count = places[expert];
-        if (count) job->batches[chosen++] = (ExpertBatch){expert, first, count};
+        int end = first + places[expert];
         places[expert] = first;
-        first += count;
+        for (; first < end; first = MIN(first + BAND_TOKENS, end))
+            job->bands[bands++] = (ExpertBand){expert, first, MIN(end - first, BAND_TOKENS)};
     }
-    for (int i = 0; i < job->all.tokens; i++) job->choices[places[op->ids[i]]++] = i;
-    return chosen;
+    for (int i = 0; i < job->all.tokens; i++) sorted[places[op->ids[i]]++] = i;
+    job->all.targets = sorted;
+    return bands;
 }
 
-INLINE Batch batch_of(const ExpertJob *job, ExpertBatch it) {
-    Batch batch = job->all;
-    batch.tokens = it.count;
-    batch.targets = job->choices + it.first;
-    batch.data += it.first * token_bytes(batch.columns, batch.block_sizes);
-    return batch;
-}
-
-static void gather_batch(const void *context, int64_t index, int thread) {
+static void gather_band(const void *context, int64_t index, int thread) {
     const ExpertJob *job = context;
     const Experts *op = job->op;
-    Batch batch = batch_of(job, job->batches[index]);
-    for (int t = 0; t < batch.tokens; t++) {
-        size_t row = batch.targets[t] / (op->shared_input ? op->k : 1);
-        set_token(&batch, t, op->x + row * batch.columns);
-    }
+    Batch band = part_of(job->all, job->bands[index].first, job->bands[index].count);
+    for (int t = 0; t < band.tokens; t++)
+        set_token(&band, t,
+                  op->x + row_of(&band, t) / (op->shared_input ? op->k : 1) * band.columns);
 }
 
 // Each expert's matrix is padded to whole panels.
@@ -70,11 +64,11 @@ static void expert_panel(const void *context, int64_t task, int thread) {
     const ExpertJob *job = context;
     const Experts *op = job->op;
     int64_t panels = panel_count(op->projection);
-    ExpertBatch it = job->batches[task / panels];
-    Batch batch = batch_of(job, it);
+    ExpertBand it = job->bands[task / panels];
+    Batch band = part_of(job->all, it.first, it.count);
     Projection to = of_expert(*op->projection, it.expert), gate;
     if (op->gate) gate = of_expert(*op->gate, it.expert);
-    project_panel(&batch, op->gate ? &gate : NULL, &to, task % panels);
+    project_panel(&band, op->gate ? &gate : NULL, &to, task % panels);
 }
 
 static bool experts(Pool *pool, const void *arguments) {
@@ -82,13 +76,12 @@ static bool experts(Pool *pool, const void *arguments) {
     int choices = *op->rows * op->k, columns = op->projection->weight.columns;
     if (!all_below(op->ids, choices, op->experts)) return false;
     int sizes = block_size(op->gate) | block_size(op->projection);
-    ExpertJob job = {op, {op->workspace, choices, columns, sizes}};
-    job.batches = (ExpertBatch *)(op->workspace + batch_bytes(columns, sizes, choices));
-    int32_t *places = (int32_t *)(job.batches + op->experts);
-    job.choices = places + op->experts;
-    int chosen = sort_choices(&job, places);
-    parallel_for(pool, chosen, gather_batch, &job);
-    parallel_for(pool, chosen * panel_count(op->projection), expert_panel, &job);
+    ExpertJob job = {op, {op->workspace, 0, choices, columns, sizes}};
+    job.bands = (ExpertBand *)(op->workspace + batch_bytes(columns, sizes, choices));
+    int32_t *places = (int32_t *)(job.bands + most_bands(choices, op->experts));
+    int bands = sort_choices(&job, places, places + op->experts);
+    parallel_for(pool, bands, gather_band, &job);
+    parallel_for(pool, bands * panel_count(op->projection), expert_panel, &job);
     return true;
 }
 

@@ -4,8 +4,8 @@
 // order of the columns, so a row's result does not depend on how many rows the tile has.
 #include "formats.h"
 
-// How far ahead of a stream from memory to ask for it. Measured on Zen 3.
-enum { PREFETCH_BYTES = 2048 };
+// How far ahead of a stream from memory to ask for it. Measured on Zen 5.
+enum { PREFETCH_BYTES = 8192 };
 
 // Past the end of an allocation a prefetch is harmless, but a pointer is undefined.
 INLINE void prefetch(const void *p, ptrdiff_t offset) {
@@ -53,7 +53,8 @@ INLINE void float_tile_as(Format f, int rows, FloatTile t) {
     const uint8_t *block = t.panel;
     for (int step = 0; step < t.depth; step++, block += block_bytes(f)) {
         vfloat w[PANEL_VECTORS];
-        prefetch(block, t.ahead);
+        UNROLL
+        for (size_t i = 0; i < block_bytes(f); i += CACHE_LINE) prefetch(block + i, t.ahead);
         UNROLL
         for (int v = 0; v < PANEL_VECTORS; v++) w[v] = float_value(f, block_at(f, block, v, 0));
         UNROLL

@@ -1,4 +1,4 @@
-// One panel of quantized weights against some tokens, in register tiles of up to INT_TOKENS.
+// One panel of quantized weights against a batch, in register tiles of up to INT_TOKENS.
 //
 // Every tile takes a stretch of columns before the next stretch starts, so weights come from memory
 // once, and then from the nearest cache. Four bytes of a token are broadcast against four bytes of
@@ -21,7 +21,7 @@ typedef struct {
     vuint minimums[STRETCH / 32][PANEL_VECTORS];
 } Weights;
 
-// The next stretch is prefetched evenly over all parts of all tiles. A burst would stall them.
+// Later weights are prefetched evenly over all parts of all tiles. A burst would stall them.
 typedef struct {
     uintptr_t next;
     size_t lines_per_part;
@@ -69,7 +69,8 @@ INLINE void expand_multiples(Format f, Weights *w) {
     }
 }
 
-// Adds the dot products of a part's group g, times its multiple.
+// Adds the dot products of a part's group g, times its multiple. A run is as many steps as the
+// instruction set can sum at once.
 INLINE void add_group(Format f, int tokens, bool expanded, const Weights *w, const Stretch *x,
                       size_t part, int g, TileDots dots) {
     int words = f.group / 4, steps = MIN(words, dot_run(f.bits));
@@ -91,29 +92,32 @@ INLINE void add_group(Format f, int tokens, bool expanded, const Weights *w, con
             }
         }
         EACH_PANEL_VECTOR {
+            vint multiple = f.size == LONG_BLOCK ? w->multiples[group][v] : (vint){0} + 1;
             EACH_TOKEN {
-                if (f.size == SHORT_BLOCK)
-                    dots[t][v] += dot_finish(run[t][v], (vint){0} + 1, f.bits);
-                else
-                    add_to_total(&dots[t][v],
-                                 dot_finish(run[t][v], w->multiples[group][v], f.bits));
+                vint dot = dot_finish(run[t][v], multiple, f.bits);
+                if (f.size == LONG_BLOCK) add_to_total(&dots[t][v], dot);
+                if (f.size == SHORT_BLOCK) dots[t][v] += dot;
             }
         }
     }
 }
 
-INLINE void add_part(Format f, int tokens, bool expanded, const Weights *w, const Stretch *x,
-                     size_t part, Prefetcher *ahead, TileDots dots) {
+INLINE void prefetch_for_part(Format f, int tokens, const Stretch *x, size_t part,
+                              Prefetcher *ahead) {
     ROLLED
     for (size_t i = 0; i < ahead->lines_per_part; i++, ahead->next += CACHE_LINE)
         __builtin_prefetch((const void *)ahead->next);
-    if (tokens == INT_TOKENS) {
-        // A large batch outgrows the core's own caches, so this asks for the tile after the next.
-        size_t bytes = tokens * sizeof *x * part_size(f) / STRETCH;
-        UNROLL
-        for (size_t i = 0; i < bytes; i += CACHE_LINE)
-            prefetch(x, 2 * tokens * sizeof *x + part * bytes + i);
-    }
+    if (tokens < INT_TOKENS) return;
+    // A large batch lies in a further cache, so this asks for the tile after the next.
+    size_t tile_bytes = tokens * sizeof *x, part_bytes = tile_bytes * part_size(f) / STRETCH;
+    UNROLL
+    for (size_t i = 0; i < part_bytes; i += CACHE_LINE)
+        prefetch(x, 2 * tile_bytes + part * part_bytes + i);
+}
+
+INLINE void add_part(Format f, int tokens, bool expanded, const Weights *w, const Stretch *x,
+                     size_t part, Prefetcher *ahead, TileDots dots) {
+    prefetch_for_part(f, tokens, x, part, ahead);
     UNROLL
     for (int g = 0; g < part_size(f) / f.group; g++)
         add_group(f, tokens, expanded, w, x, part, g, dots);
@@ -131,16 +135,28 @@ INLINE void short_tile(Format f, int tokens, bool expanded, const Weights *w, co
             Block b = part_at(f, w->stored, v, part);
             vfloat scale = scale_of(f, b);
             EACH_TOKEN {
-                vint centred =
-                    dots[t][v] - (vint)broadcast_word(&x[t].shorts[part].sum) * centre_of(f);
-                sums[t][v] = vfma(to_floats(centred), scale * x[t].shorts[part].scale, sums[t][v]);
-                if (has_offset(f))
-                    sums[t][v] =
-                        vfma(offset_of(f, b), vsplat(x[t].shorts[part].scaled_sum), sums[t][v]);
+                const ShortSums *of_x = &x[t].shorts[part];
+                vint centred = dots[t][v] - (vint)broadcast_word(&of_x->sum) * centre_of(f);
+                vfloat sum = vfma(to_floats(centred), scale * of_x->scale, sums[t][v]);
+                if (has_offset(f)) sum = vfma(offset_of(f, b), vsplat(of_x->scaled_sum), sum);
+                sums[t][v] = sum;
             }
         }
     }
     EACH_TOKEN { EACH_PANEL_VECTOR y[t][v] = sums[t][v]; }
+}
+
+// Adds each group's minimum times the sum of its activations.
+INLINE void add_minimums(Format f, int tokens, const Weights *w, const Stretch *x, TileDots dots) {
+    size_t pairs = LONG_BLOCK / f.group / 2;
+    ROLLED
+    for (size_t pair = 0; pair < pairs; pair++) {
+        EACH_TOKEN {
+            const int16_t *sums = f.group == 16 ? x[t].sums_of_16 : x[t].sums_of_32;
+            vuint two = broadcast_word(sums + 2 * pair);
+            EACH_PANEL_VECTOR dots[t][v] = dot_pairs(dots[t][v], w->minimums[pair][v], two);
+        }
+    }
 }
 
 INLINE void long_tile(Format f, int tokens, bool expanded, const Weights *w, const Stretch *x,
@@ -149,16 +165,7 @@ INLINE void long_tile(Format f, int tokens, bool expanded, const Weights *w, con
     ROLLED
     for (size_t part = 0; part < LONG_BLOCK / SPAN; part++)
         add_part(f, tokens, expanded, w, x, part, ahead, dots);
-    size_t pairs = f.centre ? LONG_BLOCK / f.group / 2 : 0;
-    ROLLED
-    for (size_t pair = 0; pair < pairs; pair++) {
-        EACH_TOKEN {
-            vuint sums =
-                broadcast_word((f.group == 16 ? x[t].sums_of_16 : x[t].sums_of_32) + 2 * pair);
-            EACH_PANEL_VECTOR minimums[t][v] =
-                dot_pairs(minimums[t][v], w->minimums[pair][v], sums);
-        }
-    }
+    if (f.centre != 0) add_minimums(f, tokens, w, x, minimums);
     EACH_PANEL_VECTOR {
         Block b = block_at(f, w->stored, v, 0);
         vfloat scale = scale_of(f, b), offset = has_offset(f) ? offset_of(f, b) : vsplat(0);
@@ -177,23 +184,23 @@ INLINE void int_tile(Format f, int tokens, bool expanded, const Weights *w, cons
     if (f.size == LONG_BLOCK) long_tile(f, tokens, expanded, w, x, ahead, y);
 }
 
-INLINE void int_panel_as(Format f, const uint8_t *panel, const Batch *batch, int first, int count,
-                         RowSums *y) {
-    size_t part_bytes = block_bytes(f) * part_size(f) / f.size,
-           stretch_bytes = STRETCH / f.size * block_bytes(f);
+INLINE void int_panel_as(Format f, const uint8_t *panel, const Batch *batch, RowSums *y) {
+    size_t stretch_bytes = STRETCH / f.size * block_bytes(f);
+    size_t part_bytes = stretch_bytes * part_size(f) / STRETCH;
+    int count = batch->tokens;
     int tiles = ceil_div(count, count >= EXPAND_TOKENS ? INT_TOKENS : LOW_TOKENS);
     Prefetcher ahead = {.lines_per_part = ceil_div(part_bytes, CACHE_LINE * tiles)};
     memset(y, 0, count * sizeof *y);
     Weights w;
     for (int column = 0; column < batch->columns; column += STRETCH) {
-        const Stretch *x = stretch_of(batch, f.size, column, first);
+        const Stretch *x = stretch_of(batch, f.size, column, 0);
         w.stored = panel + column / STRETCH * stretch_bytes;
         w.parts = MIN(batch->columns - column, STRETCH) / part_size(f);
-        ahead.next = (uintptr_t)w.stored + stretch_bytes + PREFETCH_BYTES;
+        ahead.next = (uintptr_t)w.stored + MAX(stretch_bytes * 5 / 4, PREFETCH_BYTES);
         if (f.size == LONG_BLOCK) expand_multiples(f, &w);
         int t = 0;
         if (count >= EXPAND_TOKENS) {
-            bool expanded = f.type != TYPE_q8_0;
+            bool expanded = f.type != TYPE_q8_0; // It is bytes already.
             if (expanded) expand_bytes(f, &w);
             for (; t + INT_TOKENS <= count; t += INT_TOKENS)
                 int_tile(f, INT_TOKENS, expanded, &w, x + t, &ahead, y + t);
@@ -206,16 +213,14 @@ INLINE void int_panel_as(Format f, const uint8_t *panel, const Batch *batch, int
 
 // In one function with all these loops, GCC would spill the sums.
 #define DEFINE_INT_PANEL(name, id, ...)                                                            \
-    NOINLINE void name##_panel(const uint8_t *panel, const Batch *batch, int first, int count,     \
-                               RowSums *y) {                                                       \
-        int_panel_as(format_of(id), panel, batch, first, count, y);                                \
+    NOINLINE void name##_panel(const uint8_t *panel, const Batch *batch, RowSums *y) {             \
+        int_panel_as(format_of(id), panel, batch, y);                                              \
     }
 QUANT_FORMATS(DEFINE_INT_PANEL)
 
-// y = the products of the panel with `count` tokens from `first`.
-INLINE void int_panel(int type, const uint8_t *panel, const Batch *batch, int first, int count,
-                      RowSums *y) {
+// y = the products of the panel with the batch's tokens.
+INLINE void int_panel(int type, const uint8_t *panel, const Batch *batch, RowSums *y) {
 #define AS_INT_PANEL(name, id, ...)                                                                \
-    case id: name##_panel(panel, batch, first, count, y); break;
+    case id: name##_panel(panel, batch, y); break;
     switch (type) { QUANT_FORMATS(AS_INT_PANEL) }
 }

@@ -60,19 +60,27 @@ INLINE vfloat vselect(vint mask, vfloat yes, vfloat no) {
     return (vfloat)((mask & (vint)yes) | (~mask & (vint)no));
 }
 
-// Loads the first `count` lanes, or all if there are fewer, and makes the rest zero.
-INLINE vfloat load_some(const float *p, int64_t count) {
-    vfloat x = {0};
-    count >= LANES ? memcpy(&x, p, sizeof x) : memcpy(&x, p, count * sizeof *p);
+INLINE vfloat load(const void *p) {
+    vfloat x;
+    memcpy(&x, p, sizeof x);
     return x;
 }
 
-INLINE void store_some(float *p, vfloat x, int64_t count) {
-    count >= LANES ? memcpy(p, &x, sizeof x) : memcpy(p, &x, count * sizeof *p);
+INLINE void store(void *p, vfloat x) { memcpy(p, &x, sizeof x); }
+
+// Loads the first `count` lanes, or all if there are fewer, and makes the rest zero.
+INLINE vfloat load_some(const float *p, int64_t count) {
+    if (__builtin_expect(count >= LANES, 1)) return load(p);
+    float some[LANES] = {0};
+    return load(memcpy(some, p, count * sizeof *p));
 }
 
-INLINE vfloat load(const void *p) { return load_some(p, LANES); }
-INLINE void store(void *p, vfloat x) { store_some(p, x, LANES); }
+INLINE void store_some(float *p, vfloat x, int64_t count) {
+    if (__builtin_expect(count >= LANES, 1)) return store(p, x);
+    float all[LANES];
+    store(all, x);
+    memcpy(p, all, count * sizeof *p);
+}
 
 INLINE vuint broadcast_word(const void *p) {
     uint32_t bits;
