@@ -5,7 +5,7 @@
 // - __syncthreads, __syncwarp, __threadfence, shuffles, ballots and atomicAdd;
 // - static and dynamic shared memory;
 // - dp4a, byte_perm, the f16 conversions and the math functions, which are exact here;
-// - ldmatrix and each mma shape, with the fragment layouts of the PTX manual;
+// - ldmatrix and each mma shape, whose layouts test_fragments.py compares with CUTLASS's;
 // - cp.async, which lands at the wait;
 // - prefetch, nanosleep and griddepcontrol, which do nothing.
 //
@@ -16,7 +16,7 @@
 // results.
 //
 // With --shim-races it also looks for races, as races.cpp describes. It times nothing, and it
-// cannot show that a card agrees with its reading of the PTX manual.
+// cannot show that a card agrees with it.
 #pragma once
 
 #define INLINE inline
