@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import ggplug_cuda
-from ggplug.backend import InputError, Unavailable
+from ggplug.backend import InputError, Memory, Unavailable
 from ggplug.backend.discovery import Catalog, Plugin
 from ggplug_cuda import _cards, ggplug_backend
 from plugins.cuda.cuda_shim import card
@@ -85,6 +85,13 @@ def test_cards_before_turing_are_left_out(driver, monkeypatch):
     del cards[1:]
     with pytest.raises(Unavailable, match="Turing GPU or later, and found old"):
         select()
+
+
+def test_a_card_that_shares_the_ram_is_fitted_to_it(monkeypatch):
+    monkeypatch.setattr(_cards, "host_memory", lambda: Memory(9 << 30, 7 << 30, is_host=True))
+    memory = card(is_integrated=True, free_bytes=1 << 20).info().memory
+    assert memory == Memory(9 << 30, (7 << 30) - _cards.RESERVE_BYTES, is_host=True)
+    assert not card().info().memory.is_host
 
 
 @pytest.mark.parametrize("setting", ["f16", "matmul=f8", "matmul=bf16", "rope=f32", "=f32"])

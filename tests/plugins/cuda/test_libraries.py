@@ -99,7 +99,11 @@ def test_a_capture_that_fails_gives_the_first_error(monkeypatch):
 
 @pytest.mark.parametrize(
     ("status", "kind", "remedy"),
-    [(2, OutOfMemory, "lower the context"), (700, DeviceLost, "restart"), (1, DeviceError, "smi")],
+    [
+        (2, OutOfMemory, "lower the context"),
+        (1, DeviceError, "smi"),
+        *((it, DeviceLost, "restart") for it in (226, 700, 810)),
+    ],
 )
 def test_errors_become_ours(monkeypatch, status, kind, remedy):
     def refuse(ordinal):
@@ -109,6 +113,15 @@ def test_errors_become_ours(monkeypatch, status, kind, remedy):
     with pytest.raises(DeviceError, match=remedy) as raised:
         _driver.Gpu(card()).allocate(1)
     assert type(raised.value) is kind
+
+
+def test_a_failure_to_pin_blames_the_ram(monkeypatch):
+    def refuse(ordinal):
+        raise _driver.runtime.CUDARuntimeError(2)
+
+    monkeypatch.setattr(_driver, "_using", refuse)
+    with pytest.raises(OutOfMemory, match=r"64 MiB of RAM cannot be pinned.*-ub"):
+        _driver.Gpu(card()).pin(64 << 20)
 
 
 def test_nvrtc_gives_a_whole_image_or_its_log():

@@ -2,9 +2,9 @@
 
 import ctypes
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ggplug.backend import DeviceInfo, DeviceKind, Memory, Unavailable
+from ggplug.backend import DeviceInfo, DeviceKind, Memory, Unavailable, host_memory
 
 DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 OLDEST_ARCHITECTURE = 75
@@ -25,6 +25,7 @@ class Card:
     total_bytes: int
     free_bytes: int
     driver_version: int
+    is_integrated: bool = False
 
     @property
     def can_overlap(self) -> bool:
@@ -32,7 +33,9 @@ class Card:
         return self.architecture >= 90 and self.driver_version >= 12030
 
     def info(self) -> DeviceInfo:
-        memory = Memory(self.total_bytes, max(self.free_bytes - RESERVE_BYTES, 0))
+        # On a card that shares the RAM, CUDA counts the system's file cache as taken.
+        memory = host_memory() if self.is_integrated else Memory(self.total_bytes, self.free_bytes)
+        memory = replace(memory, free=max(memory.free - RESERVE_BYTES, 0))
         return DeviceInfo(f"{self.name}, sm_{self.architecture}", DeviceKind.GPU, memory)
 
 

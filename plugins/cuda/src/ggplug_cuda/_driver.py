@@ -22,7 +22,7 @@ from ggplug_cuda._cards import Card
 # The runtime and the driver number their errors alike.
 OUT_OF_MEMORY, OLD_DRIVER = 2, 35
 # After these, the process cannot use CUDA again.
-FATAL = frozenset({214, 220, 700, 702, 709, 710, *range(714, 720), 999})
+FATAL = frozenset({214, 220, 226, 700, 702, 709, 710, *range(714, 720), 721, 810, 911, 999})
 CUDA_ERRORS = (runtime.CUDARuntimeError, driver.CUDADriverError)
 OVERLAP = bindings.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 
@@ -75,6 +75,7 @@ def _card(ordinal: int) -> Card:
         it["totalGlobalMem"],
         free,
         runtime.driverGetVersion(),
+        bool(it["integrated"]),
     )
 
 
@@ -150,8 +151,12 @@ class Gpu:
 
     def pin(self, nbytes: int) -> Array:
         """Host bytes that copies need not wait for, and that kernels see at the same address."""
-        with self._current():
-            address = runtime.hostAlloc(nbytes, runtime.hostAllocMapped)
+        try:
+            with self._current():
+                address = runtime.hostAlloc(nbytes, runtime.hostAllocMapped)
+        except OutOfMemory as error:
+            cause = f"{nbytes >> 20:,} MiB of RAM cannot be pinned for {self.card.name}"
+            raise OutOfMemory(f"{cause}; lower the micro-batch (-ub), or free some RAM") from error
         return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(address))
 
     def unpin(self, array: Array) -> None:
@@ -217,7 +222,11 @@ class Gpu:
                 ready = runtime.graphInstantiate(graph)
             finally:
                 runtime.graphDestroy(graph)
-            runtime.graphUpload(ready, stream)
+            try:
+                runtime.graphUpload(ready, stream)
+            except BaseException:
+                runtime.graphExecDestroy(ready)
+                raise
             return int(ready)
 
     def replay(self, graph: int, stream: int) -> None:
