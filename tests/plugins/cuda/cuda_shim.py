@@ -160,8 +160,9 @@ class ShimGpu:
         return self._make("event", {"timed": timed, "stream": None})
 
     def record(self, event, stream):
-        state = self.live["event", event]
-        state.update(stream=stream, time=None)
+        # Only the latest record counts.
+        state = self.live["event", event] = self.live["event", event] | {"stream": stream}
+        state["time"] = None
         self._queue(stream, lambda: state.update(time=time.perf_counter()))
 
     def wait(self, event):

@@ -13,6 +13,7 @@ from ggplug.backend import (
     DeviceLost,
     InputError,
     OutOfMemory,
+    Pending,
     Precision,
     Scratch,
     WeightSet,
@@ -32,6 +33,7 @@ from ggplug.graph import (
 from ggplug.scheduler import Program, make_plan
 from ggplug_cuda import _ceilings, _upload
 from ggplug_cuda._kernels import cache_folder
+from plugins.cuda.cuda_shim import open_shim
 
 CACHE = KVCache("cache", pages=3, page_size=32, heads=1, key_size=8, value_size=8)
 X = Tensor("x", DType.F32, Extent.TOKENS, (8,))
@@ -44,6 +46,7 @@ ADDRESSES = (POSITIONS, SEQUENCES, TABLE)
 BAD_SEQUENCES = [{SEQUENCES: [-1]}, {SEQUENCES: [1]}, {TABLE: [[1, -1]]}, {TABLE: [[1, 3]]}]
 BAD_ADDRESSES = [*BAD_SEQUENCES, *({POSITIONS: [it]} for it in (-1, 64, 2**31 - 1))]
 TAPS = Weight.from_floats("taps", np.ones(16))
+ONE = dict.fromkeys(Extent, 1)
 
 
 def plan_for(op, device):
@@ -58,6 +61,22 @@ def program(op, device):
 def arrays(changes=None):
     values = GOOD | (changes or {})
     return {tensor: np.array(value, tensor.numpy_dtype) for tensor, value in values.items()}
+
+
+def compiled(op, device):
+    plan = plan_for(op, device)
+    share, part = plan.shares["cuda"], plan.stages[0].parts[0]
+    bindings = Bindings(device.load(share.weights), {}, device.allocate(share.scratch))
+    return device.compile(part, bindings), bindings, part.outputs
+
+
+def count_waits(device, monkeypatch):
+    """CUDA's releases wait for the whole card."""
+    waits = []
+    for name in ("wait", "synchronize", "release", "unpin"):
+        call = getattr(device.gpu, name)
+        monkeypatch.setattr(device.gpu, name, lambda it, call=call: waits.append(it) or call(it))
+    return waits
 
 
 def check_usable(device):
@@ -90,6 +109,68 @@ def test_an_index_out_of_range_fails_its_own_run(open_device, op, bad):
             before.result()
             with pytest.raises(InputError, match="out of range"):
                 failing.result()
+
+
+def test_an_output_on_its_way_feeds_a_run_without_a_wait(open_device, monkeypatch):
+    device = open_device()
+    (lookup, _, (rows,)), (add, _, (y,)) = (
+        compiled(it, device) for it in (ops.Lookup(ROWS, IDS), ops.Add(X, X))
+    )
+    waits = count_waits(device, monkeypatch)
+    first = lookup.run(arrays({IDS: [3]}), ONE, [rows])
+    lookup.run(arrays({IDS: [1]}), ONE, [rows])
+    second = add.run({X: Pending(first, rows)}, ONE, [y])
+    ticket = add.run({X: Pending(second, y)}, ONE, [y])
+    assert not waits
+    # The next run takes the second's buffer, which must have been relayed from by then.
+    second.result()
+    add.run({X: np.full((1, 8), 9, np.float32)}, ONE, [y])
+    for _ in range(5):
+        ticket = add.run({X: Pending(ticket, y)}, ONE, [y])
+    np.testing.assert_array_equal(ticket.result()[y], 128 * ROWS.floats()[3:4])
+    late = add.run({X: Pending(first, rows)}, ONE, [y])
+    np.testing.assert_array_equal(late.result()[y], 2 * ROWS.floats()[3:4])
+
+    failing = lookup.run(arrays({IDS: [5]}), ONE, [rows])
+    with pytest.raises(InputError, match="out of range"):
+        add.run({X: Pending(failing, rows)}, ONE, [y]).result()
+
+
+def test_streamed_weights_are_replaced_while_another_run_goes_on(open_device, monkeypatch):
+    device = open_device()
+    tables = [Weight.from_floats("rows", np.full((n, 8), n)) for n in (9, 5, 7, 99)]
+    old, bindings, outputs = compiled(ops.Lookup(tables[0], IDS), device)
+    lookup, _, (rows,) = compiled(ops.Lookup(tables[1], IDS), device)
+    before = old.run(arrays(), ONE, outputs)
+    going_on, allocated = lookup.run(arrays(), ONE, [rows]), device.allocated()
+    waits = count_waits(device, monkeypatch)
+    device.free(old)
+    device.free(bindings.weights)
+    reusing = device.load(loaded := WeightSet({tables[2]: ()}))
+    assert not {device.queue.stream, going_on.buffer.event, *reusing.blocks} & set(waits)
+    assert device.allocated() == allocated - bindings.weights.nbytes + device.footprint(loaded)
+
+    device.free(reusing)
+    device.load(WeightSet({tables[3]: ()}))
+    assert reusing.blocks[0] in waits
+    found = [next(iter(it.result().values()))[0, 0] for it in (before, going_on)]
+    assert found == [9, 5]
+
+
+def test_a_cache_is_addressed_past_four_gibibytes(shim):
+    """The last page starts at 4 GiB, where 32 bits would wrap round to the first."""
+    cache = KVCache("cache", 2**17 + 1, 32, heads=1, key_size=512, value_size=8)
+    keys, last = Tensor("keys", DType.F32, Extent.TOKENS, (512,)), cache.pages - 1
+    g = Builder()
+    g.add(ops.KVWrite(cache, keys, X, *ADDRESSES))
+    graph = g.finish(*g.add(ops.Attention(cache, keys, *ADDRESSES, 1.0)))
+    with closing(open_shim(free_bytes=8 << 30)) as device:
+        plan = make_plan(graph, {"cuda": device}, dict.fromkeys(Extent, 4))
+        with Program(plan, {"cuda": device}) as it:
+            for page, position, value in ((last, 0, 1), (0, 0, -1), (last, 1, 0.5)):
+                step = {keys: [[value] * 512], X: [[value] * 8], TABLE: [[page, 1]]}
+                (y,) = it.run(arrays(step | {POSITIONS: [position]})).result().values()
+    np.testing.assert_array_equal(y, np.ones((1, 8)))
 
 
 def test_out_of_memory_leaves_the_device_usable(open_device):
@@ -151,14 +232,11 @@ def test_nodes_and_ceilings_are_timed(open_device, monkeypatch):
     for name, size in (("SWEEP_BYTES", 1 << 16), ("GEMM_SIZE", 64), ("SPIN_ROUNDS", 2)):
         monkeypatch.setattr(_ceilings, name, size)
     device = open_device()
-    plan = plan_for(ops.Add(X, X), device)
-    scratch = device.allocate(plan.shares["cuda"].scratch)
-    bindings = Bindings(device.load(WeightSet({})), {}, scratch)
-    executable = device.compile(plan.stages[0].parts[0], bindings)
-    (seconds,) = executable.time_nodes(arrays(), dict.fromkeys(Extent, 1))
+    executable, bindings, _ = compiled(ops.Add(X, X), device)
+    (seconds,) = executable.time_nodes(arrays(), ONE)
     rates = [device.peak_rate(it) for it in Precision if it is not Precision.BF16]
     assert min(seconds, device.read_bandwidth(), *filter(None, rates)) > 0
     assert rates.count(None) == (device.gpu.card.architecture < 80)
-    device.free(scratch)
+    device.free(bindings.scratch)
     with pytest.raises(DeviceError, match="freed"):
-        executable.run(arrays(), dict.fromkeys(Extent, 1), ())
+        executable.run(arrays(), ONE, ())

@@ -15,9 +15,9 @@ from support.tiny_model import SHAPE
 
 @pytest.fixture
 def start(backend, tiny_model):
-    def started(name=backend.name, **options):
+    def started(placing=None, **options):
         catalog = Catalog([Plugin(backend.name, "", backend)], options)
-        settings = Settings(name, context=256, micro_batch=64, sequences=8)
+        settings = Settings(backend.name, 256, micro_batch=64, sequences=8, **placing or {})
         return closing(start_runner(read_gguf(tiny_model), settings, catalog))
 
     return started
@@ -57,6 +57,15 @@ def test_replay_is_the_same_as_eager(start):
 
         np.testing.assert_array_equal(walk(runner, allocate), eager)
         assert (device.counters()["replays"], device.counters()["captures"]) == (11, captures)
+
+
+def test_streamed_weights_give_the_logits_of_resident_ones(start):
+    found = []
+    for placing in ({}, {"gpu_layers": 0, "stream_from": 2}):
+        with start(placing) as runner:
+            assert bool(runner.program.plan.streaming) == bool(placing)
+            found.append(logits(runner, [runner.start([*range(1, 100)])]))
+    np.testing.assert_allclose(*found, atol=2e-2)
 
 
 def test_fusion_saves_launches_and_changes_no_logits(start):

@@ -8,8 +8,6 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from ggplug.backend import (
     Bindings,
     Device,
@@ -58,9 +56,10 @@ SMALL_CAPACITIES = (1, 4, 16)
 
 @dataclass(eq=False)
 class _Held:
-    """Blocks of the card's memory, and for weights where each lies."""
+    """Blocks of the card's memory, with `room` for `nbytes` or more, and where each weight lies."""
 
     nbytes: int
+    room: int
     blocks: list[int] = field(default_factory=list)
     weights: dict[Weight, int] = field(default_factory=dict)
 
@@ -77,6 +76,9 @@ class CudaDevice(Device):
         self.held: set[_Held | _Compiled] = set()
         self.counts = {"replays": 0, "launches": 0, "captures": 0}
         self._workspaces: dict[object, int] = {}
+        # Weights that were freed while other runs went on, as streamed ones are. CUDA would make
+        # their release wait for those runs, so the block goes to the next load instead.
+        self._retired: _Held | None = None
         self._is_closed = False
 
     def scope(self, capacity: Counts) -> Scope:
@@ -105,7 +107,8 @@ class CudaDevice(Device):
 
     def load(self, weights: WeightSet) -> Any:
         with ExitStack() as undo:
-            held = self._hold(_block_sizes(weights))
+            (nbytes,) = _block_sizes(weights)
+            held = self._reuse(nbytes) or self._hold([nbytes])
             undo.callback(self.free, held)
             starts = accumulate(map(weight_bytes, weights.uses), initial=held.blocks[0])
             held.weights = dict(zip(weights.uses, starts, strict=False))
@@ -127,13 +130,16 @@ class CudaDevice(Device):
     def free(self, handle: Any) -> None:
         if handle not in self.held:
             return
-        self.queue.drain()
+        self.tickets.finish(handle)
         self.held.remove(handle)
-        if isinstance(handle, _Held):
-            for block in filter(None, handle.blocks):
-                quietly(self.gpu.release, block)
-        elif handle.graph:
-            quietly(self.gpu.destroy_graph, handle.graph)
+        if isinstance(handle, _Compiled):
+            if handle.graph:
+                quietly(self.gpu.destroy_graph, handle.graph)
+            return
+        self._release_retired()
+        self._retired = handle
+        if not (handle.weights and self.tickets.is_busy()):
+            self._release_retired()
 
     def close(self) -> None:
         if not self._is_closed:
@@ -141,6 +147,7 @@ class CudaDevice(Device):
             self.tickets.close()
             for handle in list(self.held):
                 self.free(handle)
+            self._release_retired()
             self._is_closed = True
             self.queue.close()
 
@@ -167,13 +174,29 @@ class CudaDevice(Device):
     def _hold(self, sizes: Sequence[int]) -> _Held:
         if self._is_closed:
             raise DeviceError("the device is closed")
-        self.held.add(held := _Held(sum(sizes)))
+        self._release_retired()
+        self.held.add(held := _Held(sum(sizes), room=sum(sizes)))
         with ExitStack() as undo:
             undo.callback(self.free, held)
             for size in sizes:
                 held.blocks.append(size and self.gpu.allocate(size))
             undo.pop_all()
         return held
+
+    def _reuse(self, nbytes: int) -> _Held | None:
+        if not self._retired or not 0 < nbytes <= self._retired.room:
+            return None
+        held, self._retired = _Held(nbytes, self._retired.room, self._retired.blocks), None
+        self.held.add(held)
+        return held
+
+    def _release_retired(self) -> None:
+        if retired := self._retired:
+            self.queue.drain()
+            self.tickets.finish()
+            self._retired = None
+            for block in filter(None, retired.blocks):
+                quietly(self.gpu.release, block)
 
 
 class _Compiled(Executable):
@@ -217,8 +240,8 @@ class _Compiled(Executable):
         for extent, capacity in self._part.capacity.items():
             if not 0 <= live[extent] <= capacity:
                 raise InputError(f"{live[extent]} {extent} do not fit a capacity of {capacity}")
-        arrays = {it: np.asarray(inputs[it]) for it in self._part.inputs}
-        return self._device.tickets.issue(live, arrays, work, list(wanted), self._locate)
+        own = {it: inputs[it] for it in self._part.inputs}
+        return self._device.tickets.issue(live, own, work, list(wanted), self._locate, self._needs)
 
     def _launch(self) -> None:
         device = self._device
