@@ -4,15 +4,9 @@ import json
 from collections.abc import Mapping
 
 from ggplug.errors import InputError
-from ggplug.text.markup import (
-    PARAMETER_END,
-    PARAMETER_START,
-    Markup,
-    bare_choices,
-    is_bare,
-    parameters,
-)
+from ggplug.text.markup import Markup
 from ggplug.text.messages import Json, Tool
+from ggplug.text.tags import PARAMETER_END, PARAMETER_START, parameters
 
 # The model picks its own tokens for forced text, so that the grammar needs no tokenizer.
 _PREAMBLE = r"""%llguidance {"no_forcing": true}
@@ -80,18 +74,15 @@ def _call_rules(markup: Markup, tools: tuple[Tool, ...]) -> list[str]:
 
 
 def _tagged(tool: Tool) -> str:
-    definitions = {
-        key: it for key, it in tool.parameters.items() if key in ("$defs", "definitions")
-    }
-    required, parts = tool.parameters.get("required"), []
-    for name, schema in parameters(tool).items():
-        if not is_bare(tool, schema):
-            value = f"{_json({**definitions, **schema}, tool.strict)} {_text(PARAMETER_END)}"
-        elif choices := bare_choices(schema):
-            value = f"({' | '.join(_text(it + PARAMETER_END) for it in choices)})"
+    parts = []
+    for name, parameter in parameters(tool).items():
+        if not parameter.is_bare:
+            value = f"{_json(parameter.schema, tool.strict)} {_text(PARAMETER_END)}"
+        elif parameter.choices:
+            value = f"({' | '.join(_text(it + PARAMETER_END) for it in parameter.choices)})"
         else:
             value = "bare"
-        repeat = "" if isinstance(required, list) and name in required else "?"
+        repeat = "" if parameter.is_required else "?"
         parts.append(f"({_text(PARAMETER_START.format(name))} {value}){repeat}")
     return " ".join(parts)
 

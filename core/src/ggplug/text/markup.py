@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ggplug.errors import InputError, TemplateError
-from ggplug.text.messages import Calls, Json, Tool
+from ggplug.text.messages import Calls, Json
+from ggplug.text.tags import PARAMETER_END, PARAMETER_START
 
 if TYPE_CHECKING:
     from ggplug.text.template import ChatTemplate
@@ -39,8 +40,6 @@ class CallFormat:
     def heads_of(self, tool: str) -> list[str]:
         return [head.replace("NAME", tool) for head in self.heads]
 
-
-PARAMETER_START, PARAMETER_END = "<parameter={}>\n", "\n</parameter>\n"
 
 _FINAL = "<|channel|>final<|message|>"
 # Each under what a template that uses it must mention.
@@ -92,51 +91,11 @@ def effort_variables(source: str, effort: str | None) -> Json:
         raise InputError(f"reasoning_effort must be a word such as low, not {effort!r:.60}")
     if effort == "none" and "enable_thinking" in source:
         return {"enable_thinking": False}
+    if effort == "none" and not re.search("think|thought|reason", source, re.IGNORECASE):
+        return {}
     if "reasoning_effort" not in source:
         raise InputError(f"this chat template has no reasoning_effort {effort:.20}; leave it out")
     return {"reasoning_effort": effort}
-
-
-def parameters(tool: Tool) -> dict[str, Json]:
-    """The schemas of a tool's parameters, for a format that tags them."""
-    properties = tool.parameters.get("properties", {})
-    if not isinstance(properties, Mapping):
-        raise InputError(f'the "properties" of {tool.name} must be an object')
-    return {name: it if isinstance(it, Mapping) else {} for name, it in properties.items()}
-
-
-def bare_choices(schema: Json) -> list[str] | None:
-    choices = schema.get("enum")
-    is_text = isinstance(choices, list) and choices and all(isinstance(it, str) for it in choices)
-    return choices if is_text else None
-
-
-def is_bare(tool: Tool, schema: Json) -> bool:
-    """Whether a tagged value is written as bare text. Any other is JSON, whose limits can hold."""
-    if "enum" in schema:
-        return bool(bare_choices(schema))
-    limits = ("const", "pattern", "format", "minLength", "maxLength") if tool.strict else ("const",)
-    is_limited = any(key in it for it in _alternatives(schema) for key in limits)
-    return "string" in _types(schema) and not is_limited
-
-
-def bare_as_json(schema: Json, text: str) -> str:
-    is_null = text in ("null", "None") and "null" in _types(schema)
-    return json.dumps(None if is_null else text, ensure_ascii=False)
-
-
-def _alternatives(schema: Json) -> list[Json]:
-    others = schema.get("anyOf")
-    return (
-        [schema, *(it for it in others if isinstance(it, Mapping))]
-        if type(others) is list
-        else [schema]
-    )
-
-
-def _types(schema: Json) -> list[Any]:
-    kinds = (it.get("type") for it in _alternatives(schema))
-    return [name for it in kinds for name in (it if isinstance(it, list) else [it])]
 
 
 def _call_format(template: ChatTemplate) -> CallFormat:

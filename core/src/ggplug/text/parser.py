@@ -9,16 +9,9 @@ from collections.abc import Callable, Collection, Generator
 from typing import Any, TypeVar
 
 from ggplug.text.deltas import Delta
-from ggplug.text.markup import (
-    PARAMETER_END,
-    PARAMETER_START,
-    Markup,
-    Thinking,
-    bare_as_json,
-    is_bare,
-    parameters,
-)
+from ggplug.text.markup import Markup, Thinking
 from ggplug.text.messages import Tool
+from ggplug.text.tags import PARAMETER_END, PARAMETER_START, parameters
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -79,16 +72,14 @@ class ReplyParser:
                 yield
 
     def _tagged_arguments(self, tool: Tool) -> Reading[None]:
-        add, end, schemas = self._adder("arguments"), self._markup.format.end, parameters(tool)
-        names = {PARAMETER_START.format(name): name for name in schemas}
+        add, end, known = self._adder("arguments"), self._markup.format.end, parameters(tool)
+        names = {PARAMETER_START.format(name): name for name in known}
         separator = ""
         add("{")
         while (tag := (yield from self._take([*names, end]))) and tag != end:
-            schema, pieces = schemas[names[tag]], list[str]()
+            pieces: list[str] = []
             yield from self._until(PARAMETER_END, pieces.append)
-            value = (
-                bare_as_json(schema, "".join(pieces)) if is_bare(tool, schema) else "".join(pieces)
-            )
+            value = known[names[tag]].as_json("".join(pieces))
             add(f"{separator}{json.dumps(names[tag], ensure_ascii=False)}: {value}")
             separator = ", "
         if tag:
