@@ -6,8 +6,10 @@ import pytest
 
 import ggplug
 from ggplug.backend import Ticket
+from ggplug.engine.generation import Generation
 from ggplug.engine.runner import Runner
 from ggplug.text.stream import TextStream
+from support.servers import PATIENCE, Gate, wait_until
 
 PROMPTS = [Random(seed).choices(range(256), k=10 + 7 * seed) for seed in range(6)]
 
@@ -154,3 +156,48 @@ def test_a_fault_in_one_reply_ends_no_other(model, alone):
     assert sound.read() == alone(PROMPTS[1])
     with pytest.raises(ZeroDivisionError):
         broken.read()
+
+
+def test_a_failed_step_spares_the_replies_that_wait(model, alone, monkeypatch):
+    def full(*_):
+        raise ggplug.OutOfMemory("no room")
+
+    replies = [seeded(model, PROMPTS[0]) for _ in range(7)]
+    with monkeypatch.context() as patch:
+        patch.setattr(model._runner.program, "run", full)
+        with pytest.raises(ggplug.OutOfMemory):
+            replies[0].read()
+    assert replies[6].read() == alone(PROMPTS[0])
+
+
+def test_a_step_does_not_visit_a_long_queue(model, monkeypatch):
+    visits, tell = [], Generation.tell
+    monkeypatch.setattr(Generation, "tell", lambda it: visits.append(it) or tell(it))
+    replies = [seeded(model, [it], 1) for it in range(120)]
+    assert [len(it.read()) for it in replies] == [1] * 120
+    assert len(visits) <= 2 * len(replies)
+
+
+def test_replies_that_end_without_a_step_do_not_pile_up(model):
+    unread = seeded(model, PROMPTS[0])
+    for _ in range(50):
+        seeded(model, PROMPTS[0]).close()
+    assert len(model._batcher._generations) <= 4
+    assert len(unread.read()) == 20
+
+
+def test_leaving_an_async_loop_stops_the_steps_and_keeps_the_rest(model, alone):
+    reply, gate = seeded(model, PROMPTS[0], 100), Gate(model)
+
+    async def first_piece():
+        gate.let(1)
+        async for _ in reply:
+            break
+        while reply._generation.waiter:  # The loop closes a dropped iterator a little later.
+            await asyncio.sleep(0)
+
+    asyncio.run(asyncio.wait_for(first_piece(), PATIENCE))
+    gate.let()
+    wait_until(lambda: not model._batcher._pump)
+    assert reply.completion_tokens <= 2
+    assert reply.read() == alone(PROMPTS[0], 100)

@@ -123,6 +123,13 @@ def test_no_call_is_started_where_none_may_be(ask, family):
     assert not text.startswith('{"name": "')
 
 
+def test_a_call_that_a_stop_string_cuts_is_not_offered_as_finished(own_server, tiny_model):
+    server = own_server(ggplug.load(tiny_model, context=1024), template=TEMPLATES["llama"])
+    extra = {"reasoning_effort": "none"}
+    choice = server.chat(extra=extra, tools=TOOLS, tool_choice=TOOLS[1], stop="}").choices[0]
+    assert (choice.message.tool_calls[0].function.arguments, choice.finish_reason) == ("{", "stop")
+
+
 def test_calls_need_not_be_parallel(ask):
     assert ask("tags", "tags", tools=TOOLS, parallel_tool_calls=False)[2] == CALLS[:1]
 

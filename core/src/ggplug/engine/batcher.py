@@ -49,6 +49,7 @@ class Batcher:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._generations: list[Generation] = []  # The oldest comes first.
+        self._sweep_at = 0
         self._admitted: dict[Sequence, Generation] = {}
         self._flights: deque[_Flight] = deque()
         self._lost: DeviceLost | None = None
@@ -60,7 +61,11 @@ class Batcher:
         if self._lost:
             raise DeviceLost(f"{self._lost}; load the model again")
         with self._changed:
-            self._generations = [*self._unfinished(), generation]
+            # Steps forget only those at the front. A sweep at each doubling costs little.
+            if len(self._generations) >= self._sweep_at:
+                self._generations = self._unfinished()
+                self._sweep_at = 2 * len(self._generations)
+            self._generations.append(generation)
 
     def status(self) -> Status:
         unfinished, pool = self._unfinished(), self._runner.pool
@@ -97,12 +102,24 @@ class Batcher:
                 self._pump.start()
 
     def _pump_may_stop(self) -> bool:
-        if not any(it.waiter for it in self._unfinished()):
+        if not any(it.waiter and not it.is_over for it in self._generations):
             self._pump = None
         return not self._pump
 
     def _unfinished(self) -> list[Generation]:
-        return [it for it in self._generations if not it.is_over]
+        with self._changed:
+            return [it for it in self._generations if not it.is_over]
+
+    def _oldest(self, batches: int) -> list[Generation]:
+        """The first of the unfinished, at a cost that does not grow with the queue."""
+        count, found = batches * self._runner.step.sequences, 0
+        with self._changed:
+            while found < min(count, len(self._generations)):
+                if self._generations[found].is_over:
+                    del self._generations[found]
+                else:
+                    found += 1
+            return self._generations[:found]
 
     def _step(self) -> None:
         try:
@@ -114,7 +131,7 @@ class Batcher:
                 raise  # After Ctrl-C, all that is unfinished can still be recomputed.
             if isinstance(error, DeviceLost):
                 self._lost = error
-            for generation in self._unfinished():
+            for generation in self._unfinished() if self._lost else self._oldest(batches=1):
                 generation.end(error)
 
     def _land(self) -> None:
@@ -133,13 +150,14 @@ class Batcher:
             # Where `run` does the work, starting early would only hold the text back by a step.
             if flight.rows and not isinstance(flight.ticket, Finished):
                 self._launch()
-        for generation in (unfinished := self._unfinished()):
+        for generation in (oldest := self._oldest(batches=2)):
             _alone(generation, generation.tell)
-        wake(it.waiter for it in unfinished if it.deltas)
+        wake(it.waiter for it in oldest if it.deltas)
 
     def _launch(self) -> bool:
         runner = self._runner
-        candidates = [it for it in self._generations if not it.sequence.released]
+        # A whole batch may have its last tokens, and be yet to tell them.
+        candidates = [it for it in self._oldest(batches=2) if not it.sequence.released]
         del candidates[runner.step.sequences :]
         budget = runner.program.plan.limits[Extent.TOKENS]
         if decoding := sum(it.is_decoding for it in candidates):

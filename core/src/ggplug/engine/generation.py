@@ -50,6 +50,7 @@ class Generation:
         self.is_over = False
         """Whether `deltas`, `finish_reason` and `error` are final."""
         self.finish_reason: Literal["stop", "length"] | None = None
+        self.has_ended_turn = False
         self.error: Exception | None = None
         self.tokens: list[int] = []
         self.prompt_tokens = len(prompt)
@@ -97,6 +98,7 @@ class Generation:
                 deltas[0] = replace(deltas[0], logprob=self._logprob(logprobs))
             self.deltas += deltas
             if is_last:
+                self.has_ended_turn = ends_turn
                 self.finish_reason = "stop" if ends_turn or self._stream.stopped else "length"
                 self.end()
 

@@ -83,11 +83,17 @@ class Reply:
 
     async def adeltas(self) -> AsyncIterator[Delta]:
         """As `deltas`. Cancelling the task that waits here closes the reply."""
-        while True:
-            await self._news()
-            if not (delta := self._take()):
-                return
-            yield delta
+        generation = self._generation
+        try:
+            while True:
+                await self._news()
+                if not (delta := self._take()):
+                    return
+                yield delta
+        finally:
+            # After a `break`, steps must not go on in the background, unless another loop reads.
+            if generation.waiter and generation.waiter.done():
+                generation.waiter = None
 
     def close(self) -> None:
         """Ends the reply where it is. Any thread may call this."""
@@ -122,8 +128,9 @@ class Reply:
             while not self._has_news():
                 self._generation.waiter = waiter = asyncio.get_running_loop().create_future()
                 self._batcher.run_in_background()
-                if not self._has_news():  # News that came before the waiter woke no one.
-                    await waiter
+                if self._has_news():  # News that came before the waiter woke no one.
+                    waiter.set_result(None)
+                await waiter
         except asyncio.CancelledError:
             self.close()
             raise
@@ -136,7 +143,7 @@ class Reply:
             self.close()
             if generation.error:
                 raise generation.error
-            has_called = self.tool_calls and generation.finish_reason == "stop"
+            has_called = self.tool_calls and generation.has_ended_turn
             self.finish_reason = "tool_calls" if has_called else generation.finish_reason
             return None
         delta = generation.deltas.popleft()
