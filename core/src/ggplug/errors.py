@@ -9,6 +9,10 @@ class InputError(Error, ValueError):
     """An argument, setting or prompt that cannot be used."""
 
 
+class PromptTooLong(InputError):
+    """A prompt that leaves no room for a reply. A chat may try again with fewer turns."""
+
+
 class ModelError(Error):
     """A model that is missing, damaged, or of a kind that ggplug does not know."""
 

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import socket
 import sys
 
@@ -22,6 +23,19 @@ def test_sigterm_finishes_running_and_waiting_requests(tiny_model, tmp_path):
         assert (process.wait(PATIENCE), process.stderr.read()) == (0, "")
     counts = [(it.model, it.usage.prompt_tokens, it.usage.completion_tokens) for it in ends]
     assert counts == [("alias", 8, 2000), ("alias", 8, 10)]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+def test_ctrl_c_says_that_it_waits_and_a_second_leaves_quietly(tiny_model):
+    with (
+        serve_command("-m", tiny_model, "-dev", "cpu", "-t", 1) as (process, client),
+        client.send({"prompt": "a"}, missing=1),
+    ):
+        client.chat(max_tokens=1)
+        process.send_signal(signal.SIGINT)
+        assert "finishing the open requests" in process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(PATIENCE), process.stderr.read()) == (130, "")
 
 
 @pytest.mark.parametrize(

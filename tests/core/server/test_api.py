@@ -41,6 +41,26 @@ def test_content_may_be_parts_and_harmless_extras_are_ignored(server, model):
     assert answer.choices[0].message.content == model.chat(HELLO, **GREEDY).read()
 
 
+def test_empty_options_are_unset_and_whole_floats_are_integers(server, model):
+    empty = {"stop": "", "logit_bias": [], "tools": [], "tool_choice": "", "logprobs": False}
+    extra = empty | {"max_tokens": 12.0, "seed": 3.0, "reasoning_effort": "none"}
+    expected = model.chat(HELLO, max_tokens=12, seed=3).read()
+    assert server.chat(extra=extra).choices[0].message.content == expected
+    choice = server.complete("", extra | {"stop": [""]}).choices[0]
+    assert (choice.text, choice.logprobs) == (
+        model.complete("", max_tokens=12, seed=3).read(),
+        None,
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_body_is_read_as_curl_sends_a_saved_file(server, model, encoding):
+    data = '{"prompt": "é🙂",\r\n"max_tokens": 0}\r\n'.encode(encoding)
+    headers = {"Content-Type": "application/x-www-form-urlencoded"}
+    usage = server.http.post("/v1/completions", content=data, headers=headers).json()["usage"]
+    assert usage["prompt_tokens"] == len(model.tokenize("é🙂"))
+
+
 @pytest.mark.parametrize("prompts", [["one", "two"], [[1, 2], [3]]], ids=["texts", "ids"])
 def test_several_prompts_get_a_choice_each(server, model, prompts):
     expected = [model.complete(it, **GREEDY).read() for it in prompts]
@@ -148,8 +168,9 @@ def test_prompts_around_the_size_of_the_context(server):
     choice = server.complete([97] * 255).choices[0]
     assert (len(choice.text), choice.finish_reason) == (1, "length")
     for length in (256, 257):
-        with pytest.raises(openai.BadRequestError, match=f"{length} tokens.*context of 256"):
+        with pytest.raises(openai.BadRequestError, match=f"{length} tokens.*context of 256") as it:
             server.complete([97] * length, stream=True)
+        assert it.value.code == "context_length_exceeded"
 
 
 def test_a_schema_holds_even_a_model_that_writes_only_letters(server):

@@ -8,6 +8,7 @@ import pytest
 
 import ggplug
 from ggplug.server.app import MAX_BODY_BYTES
+from ggplug.server.requests import CompletionBody
 from support.servers import HELLO, Gate, wait_until
 
 GREEDY = {"temperature": 0, "max_tokens": 12}
@@ -52,6 +53,10 @@ BAD_BODIES = [
     ({"stop": ["a"] * 65}, "at most 64"),
     ({"logit_bias": {"260": 1}}, "from 0 to 259"),
     ({"logit_bias": {"a": 1}}, "logit_bias"),
+    ({"logit_bias": {"1": "a"}}, "logit_bias"),
+    ({"stop": [1]}, "stop.0: Input should be a valid string"),
+    ({"max_tokens": 1.5}, "max_tokens"),
+    ({"tools": [1]}, "a tool must be"),
     ({"top_logprobs": 2}, "needs logprobs"),
     ({"reasoning_effort": "high"}, "no reasoning_effort"),
     ({"chat_template_kwargs": {"messages": []}}, "may not be named"),
@@ -100,8 +105,21 @@ def test_bodies_that_are_not_read(server, data, status, cause):
     assert_error(server.http.post("/v1/completions", content=data), status, cause)
 
 
+def test_checking_a_long_body_holds_up_no_other_request(server, monkeypatch):
+    parse, answers = CompletionBody.parse, []
+
+    def parse_beside_another(data):
+        answers.append(server.http.get("/health").status_code)
+        return parse(data)
+
+    monkeypatch.setattr(CompletionBody, "parse", parse_beside_another)
+    server.complete("a", {"metadata": [[]] * 20_000}, max_tokens=0)
+    assert answers == [200]
+
+
 def test_wrong_routes_get_errors_of_the_same_shape(server):
     assert_error(server.http.post("/v1/embeddings"), 404, "POST /v1/embeddings")
+    assert_error(server.http.post("/completions"), 404, "routes are /v1/chat/completions, /v1/")
     assert_error(server.http.get("/v1/completions"), 405, "GET /v1/completions")
 
 
@@ -114,6 +132,7 @@ def test_the_key_guards_all_but_health(own_server):
     odd = {"Authorization": "Bearer é".encode()}
     assert_error(server.http.post("/v1/completions", headers=odd), 401, "API key")
     assert server.http.get("/health").json() == {"status": "ok"}
+    assert server.http.head("/health").status_code == 200
     server.openai.api_key = "secret"
     assert server.chat(**GREEDY).usage.completion_tokens == 12
 

@@ -9,7 +9,7 @@ from importlib import import_module
 
 from ggplug.cli.terminal import note, printable, stream
 from ggplug.engine.reply import Reply
-from ggplug.errors import InputError
+from ggplug.errors import InputError, PromptTooLong
 
 Messages = list[dict[str, str]]
 Answer = Callable[[Messages], Reply]
@@ -89,8 +89,7 @@ def _fitting_reply(
 ) -> tuple[Reply, Messages]:
     """The reply to as many of the latest turns as leave it room, and those turns."""
     while len(turns) > 1:
-        # An error that is not about length comes again when only the question is left.
-        with suppress(InputError):
+        with suppress(PromptTooLong):
             reply = answer([*opening, *turns])
             if reply.prompt_tokens <= longest_prompt:
                 return reply, turns

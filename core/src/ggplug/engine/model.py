@@ -16,7 +16,7 @@ from ggplug.engine.generation import REWRITTEN_TOKENS, Generation
 from ggplug.engine.reply import Reply
 from ggplug.engine.runner import Runner
 from ggplug.engine.sampling import Sampler, Sampling
-from ggplug.errors import InputError, ModelError
+from ggplug.errors import InputError, ModelError, PromptTooLong
 from ggplug.formats.metadata import Metadata
 from ggplug.text.markup import LLAMA3_CALL_TOKEN, Markup, effort_variables, reply_markup
 from ggplug.text.messages import Json, allowed_calls, for_template
@@ -198,7 +198,7 @@ class Model:
         if not prompt:
             raise InputError("the prompt is empty, and this model has no token to start from")
         if room < 1:
-            raise InputError(
+            raise PromptTooLong(
                 f"the prompt has {len(prompt):,} tokens, which leaves no room for a reply in a "
                 f"context of {self.context:,}; shorten it or raise the context (-c)"
             )

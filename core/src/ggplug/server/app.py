@@ -20,6 +20,7 @@ from ggplug.server.requests import Body, ChatBody, CompletionBody, Served
 from ggplug.server.responses import Answer
 
 MAX_BODY_BYTES = 8 << 20
+_QUICK_BODY_BYTES = 32 << 10  # Checking a longer one on the event loop would hold up the streams.
 
 log = logging.getLogger("ggplug")
 
@@ -32,7 +33,7 @@ def make_app(served: Served, api_key: str | None, max_replies: int) -> FastAPI:
     app.post("/v1/completions")(routes.completions)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
-    app.get("/health")(routes.health)
+    app.api_route("/health", methods=["GET", "HEAD"])(routes.health)
     app.get("/metrics")(routes.metrics)
     for kind in (Error, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, routes.fail)
@@ -85,9 +86,10 @@ class _Routes:
         headers = None
         if isinstance(error, HTTPException):
             headers = error.headers
-            error = Refusal(
-                f"{error.detail}: {request.method} {request.url.path}", error.status_code
-            )
+            message = f"{error.detail}: {request.method} {request.url.path}"
+            if error.status_code == 404:
+                message += f"; the routes are {', '.join(it.path for it in request.app.routes)}"
+            error = Refusal(message.replace(":path}", "}"), error.status_code)
         elif isinstance(error, ClientDisconnect):
             error = Refusal("the body was cut short")
         elif not isinstance(error, Error):
@@ -110,7 +112,9 @@ class _Routes:
     async def _answer(self, request: Request, kind: type[Body]) -> Response:
         arrived = time.perf_counter()
         self._authorize(request)
-        body = kind.parse(await _read(request))
+        data = await _read(request)
+        is_quick = len(data) <= _QUICK_BODY_BYTES
+        body = kind.parse(data) if is_quick else await asyncio.to_thread(kind.parse, data)
         replies = await self._start(body)
         watcher = asyncio.create_task(self._close_afterwards(request, replies))
         self._watchers.add(watcher)  # The loop itself keeps no task alive.

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import Response
 
-from ggplug.errors import DeviceLost, Error, InputError, TemplateError
+from ggplug.errors import DeviceLost, Error, InputError, PromptTooLong, TemplateError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -25,6 +25,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     message, status, code, param = str(error), 500, None, None
     if isinstance(error, Refusal):
         status, code, param = error.status, error.code, error.param
+    elif isinstance(error, PromptTooLong):
+        status, code = 400, "context_length_exceeded"
     elif isinstance(error, InputError | TemplateError):
         status = 400
     elif isinstance(error, DeviceLost):

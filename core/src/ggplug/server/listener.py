@@ -1,11 +1,18 @@
 """The socket, and uvicorn on it."""
 
+import logging
+import os
+import signal
 import socket
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
 
 from ggplug.errors import InputError
+
+# Longer than clients keep an idle connection, so that none sends a request just as it is closed.
+_KEEP_ALIVE_SECONDS = 120
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -29,4 +36,15 @@ def url(listener: socket.socket) -> str:
 def make_server(app: FastAPI) -> uvicorn.Server:
     """On SIGTERM or SIGINT it takes no more requests, and finishes those that it has."""
     config = uvicorn.Config(app, log_level="warning", access_log=False, lifespan="off", ws="none")
-    return uvicorn.Server(config)
+    config.timeout_keep_alive = _KEEP_ALIVE_SECONDS
+    return _Server(config)
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        if self.force_exit:
+            # There is nothing to save, and uvicorn would print a traceback for each request.
+            os._exit(128 + sig)
+        if sig == signal.SIGINT and self.server_state.tasks:
+            logging.getLogger("ggplug").warning("finishing the open requests; Ctrl-C ends them")

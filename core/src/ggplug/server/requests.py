@@ -1,13 +1,14 @@
 """Request bodies, and the replies that they ask of a model."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import AliasChoices, BaseModel, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
 
 from ggplug.engine.model import Model, ReplyOptions
 from ggplug.engine.reply import Reply
@@ -38,6 +39,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "repeat_last_n": (64,),
     "top_n_sigma": (-1,),
 }
+_ID = re.compile(r"-?[0-9]{1,18}")
 _AS_THEY_ARE = {
     *("max_tokens", "stop", "ignore_eos", "temperature", "top_p", "min_p"),
     *("repeat_penalty", "presence_penalty", "frequency_penalty"),
@@ -76,6 +78,11 @@ class _ResponseFormat(_Strict):
         return {"type": "object"} if schema is None else schema
 
 
+def _stops(given: Any) -> Any:
+    stops = [given] if isinstance(given, str) else given
+    return [it for it in stops if it != ""] if isinstance(stops, list) else stops
+
+
 class Body(_Strict):
     """What both endpoints take. The engine checks the ranges, and has the defaults."""
 
@@ -85,7 +92,7 @@ class Body(_Strict):
     max_tokens: int | None = Field(
         None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict")
     )
-    stop: Annotated[list[str], Field(max_length=MAX_STOPS)] | str | None = None
+    stop: Annotated[list[str], Field(max_length=MAX_STOPS), BeforeValidator(_stops)] = []
     ignore_eos: bool | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -96,7 +103,7 @@ class Body(_Strict):
     )
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,18}$")], float] = {}
+    logit_bias: dict[str, Any] = {}
     seed: int = -1
 
     @classmethod
@@ -106,12 +113,19 @@ class Body(_Strict):
             if given[name] not in UNSUPPORTED[name]:
                 message = f"{name} is not supported, and would change the answer; leave it out"
                 raise Refusal(message, code="unsupported_parameter", param=name)
+        # Clients in typed languages send "" or [] for what is not set, and 5.0 for 5.
+        given = {
+            name: int(it) if isinstance(it, float) and it.is_integer() else it
+            for name, it in given.items()
+            if it not in ("", []) or name in ("prompt", "messages")
+        }
         try:
             return cls.model_validate(given)
         except ValidationError as error:
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"]))
-            raise Refusal(f"{place:.100}: {first['msg']}", param=str(first["loc"][0])) from None
+            cause = first["msg"].partition(" or instance of")[0]
+            raise Refusal(f"{place:.100}: {cause}", param=str(first["loc"][0])) from None
 
     @property
     def size(self) -> int:
@@ -125,7 +139,10 @@ class Body(_Strict):
         options = self.model_dump(include=_AS_THEY_ARE, exclude_none=True)
         options["logprobs"] = logprobs
         options["json_schema"] = self.response_format.schema_of_reply()
-        options["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
+        options["logit_bias"] = {
+            int(token) if _ID.fullmatch(token) else token: bias
+            for token, bias in self.logit_bias.items()
+        }
         # To llama.cpp's clients, -1 means "none" in each of these.
         options["seed"] = None if self.seed == -1 else self.seed % 2**64
         if self.top_k is not None:
@@ -137,7 +154,7 @@ class Body(_Strict):
 
 class ChatBody(Body):
     messages: Annotated[list[dict[str, Any]], Field(max_length=MAX_MESSAGES)]
-    tools: list[dict[str, Any]] | None = None
+    tools: list[Any] | None = None
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
@@ -171,7 +188,7 @@ class ChatBody(Body):
 class CompletionBody(Body):
     prompt: str | list[Any]
     parse_special: bool = False
-    logprobs: int | None = None
+    logprobs: int | Literal[False] | None = None
 
     @property
     def prompts(self) -> list[Any]:
@@ -185,7 +202,7 @@ class CompletionBody(Body):
         return len(self.prompts)
 
     def start(self, served: Served) -> list[Reply]:
-        options = self._options(self.logprobs)
+        options = self._options(None if self.logprobs is False else self.logprobs)
         complete = partial(served.model.complete, special=self.parse_special, **options)
         with ExitStack() as opened:
             replies = [opened.enter_context(complete(it)) for it in self.prompts]

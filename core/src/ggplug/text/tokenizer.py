@@ -8,7 +8,7 @@ from numbers import Integral
 
 import numpy as np
 
-from ggplug.errors import InputError, ModelError
+from ggplug.errors import InputError, ModelError, PromptTooLong
 from ggplug.formats.metadata import Metadata
 from ggplug.text.vocabulary import TokenType, read_vocabulary
 
@@ -135,7 +135,7 @@ class Tokenizer:
         for piece in (it[at : at + _SLICE] for it in texts for at in range(0, len(it), _SLICE)):
             count += len(self._bpe.encode([piece])[0])
             if count > 2 * context:  # The cuts add a few tokens.
-                raise InputError(
+                raise PromptTooLong(
                     f"the prompt has {size:,} characters, which make far more tokens than fit in "
                     f"a context of {context:,}; shorten it or raise the context (-c)"
                 )
