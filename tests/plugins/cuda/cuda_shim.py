@@ -33,6 +33,8 @@ SHIM = Path(__file__).with_name("shim")
 FLAGS = ("-std=c++17", "-shared", "-fPIC", "-mavx2", "-mf16c", "-fno-strict-aliasing", "-w")
 KERNEL_FLAGS = (
     *("-O1", "-fvisibility=hidden", "-fno-exceptions", "-nostdlib", "-pipe"),
+    # NVRTC fuses products with sums, which changes the last bits.
+    *("-mfma", "-ffp-contract=fast", "-fexpensive-optimizations"),
     *("-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"),
 )
 RACE_FLAGS = ("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0")
