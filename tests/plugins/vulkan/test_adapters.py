@@ -92,6 +92,7 @@ def test_the_loader_and_wgpu_describe_the_same_device(adapter):
     assert (adapter.name, adapter.vendor_id, adapter.device_id) in known
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vendor", [NVIDIA, AMD, INTEL, _adapters.ARM], ids=hex)
 def test_each_tuning_is_right(gpu, vendor):
     assert error_share(gpu(tuning=TUNINGS[vendor]), "norm_glu/q8_0/n=53,k=288,t=1+0+5+29") <= 1

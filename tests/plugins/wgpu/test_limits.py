@@ -23,12 +23,6 @@ SHARDED = [
     "causal_conv/f32/width=211,crowd=37",
     "gated_delta/f32/size=20,value_size=13,group=3,crowd=5",
 ]
-REDUCING = [
-    "rms_norm/f32/width=211",
-    "log_sum_exp/f32/width=1031",
-    "norm_glu/q8_0/n=53,k=288,t=1+0+5+29",
-    "attention/f16+f16/size=64,sinks=7,past=600,new=1",
-]
 
 
 @pytest.fixture
@@ -84,8 +78,8 @@ def test_subgroups_of_any_size(gpu, size):
     features = frozenset(Feature) - ({Feature.SUBGROUPS} if size == "none" else set())
     device = gpu(features=features, subgroup_size=size if isinstance(size, int) else None)
     assert device.settings.features == features
-    # Emulated subgroups compile slowly. `.ci/wgpu` runs every case with 32.
-    for case in REDUCING[: 2 if isinstance(size, int) else None]:
+    # These reach each reduction. `.ci/wgpu` runs every op with none, with 8 and with 32.
+    for case in ("rms_norm/f32/width=211", "log_sum_exp/f32/width=1031"):
         assert error_share(device, case) <= 1
 
 
