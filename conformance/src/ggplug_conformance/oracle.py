@@ -211,9 +211,12 @@ class _World:
             return kept
         # A K-quant's value is a difference, whose terms are as large as its run's largest.
         terms = _block_peaks(kept, RUN) if dtype.block_size > RUN else kept
-        # Few values are distinct, and equal ones round alike. So a hash of each gives its sign.
-        hashes = kept.view(np.uint32) * self.rng.integers(2**64, dtype=np.uint64)
-        read = kept + _nudge_size(terms, reader) * np.where(hashes >= 2**63, 1.0, -1.0)
+        if reader is Precision.F32:  # What rounds is each position's sum, and not its values.
+            read = self._nudged(kept, lambda: _nudge_size(terms, reader))
+        else:
+            # Few values are distinct, and equal ones round alike. So a hash of each gives its sign.
+            hashes = kept.view(np.uint32) * self.rng.integers(2**64, dtype=np.uint64)
+            read = kept + _nudge_size(terms, reader) * np.where(hashes >= 2**63, 1.0, -1.0)
         return self._nudged(read, lambda: doubt(dtype, x, TIE_NUDGES * RELATIVE_NUDGE[writer]) / 2)
 
     def _nudged(self, x: Array, size: Callable[[], Array]) -> Array:
