@@ -44,9 +44,9 @@ def file(request, tmp_path_factory):
 
 @pytest.fixture(scope="module", params=list(instruction_sets()))
 def start(request, file):
-    def start(threads=2, micro_batch=512):
+    def start(threads=2, micro_batch=512, keys="f16", values="f16"):
         catalog = Catalog(discover(), {"threads": threads, "cpu_isa": request.param})
-        return start_runner(file, Settings("cpu", 1024, micro_batch), catalog)
+        return start_runner(file, Settings("cpu", 1024, micro_batch, keys, values), catalog)
 
     return start
 
@@ -71,6 +71,21 @@ def expected(start):
 def test_threads_and_micro_batches(start, expected, threads, micro_batch):
     with start(threads, micro_batch) as runner:
         np.testing.assert_array_equal(logits(runner, TOKENS), expected)
+
+
+@pytest.mark.parametrize(
+    ("keys", "values"),
+    [("f32", "bf16"), ("q8_0", "q8_0"), ("q5_0", "q4_k"), ("q5_k", "q4_0"), ("q4_0", "q5_0")],
+)
+def test_cache_types(start, expected, keys, values):
+    def run(threads, micro_batch):
+        with start(threads, micro_batch, keys, values) as runner:
+            return logits(runner, TOKENS)
+
+    whole = run(1, 512)
+    assert not np.array_equal(whole, expected)
+    np.testing.assert_array_equal(run(2, 1), whole)
+    np.testing.assert_array_equal(run(3, 21), whole)
 
 
 def test_companions_in_prefill(start, expected):
