@@ -130,6 +130,15 @@ def test_a_call_that_a_stop_string_cuts_is_not_offered_as_finished(own_server, t
     assert (choice.message.tool_calls[0].function.arguments, choice.finish_reason) == ("{", "stop")
 
 
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(ask):
+    city = {"type": "string", "pattern": "^(?!x)", "enum": None}
+    parameters = {"properties": WEATHER["properties"] | {"city": city}, "required": None}
+    function = {"name": "weather", "parameters": parameters}
+    assert ask("llama", "llama", tools=[{"function": function}])[2] == CALLS[:1]
+    with pytest.raises(openai.BadRequestError, match="cannot be enforced"):
+        ask("llama", "llama", tools=[{"function": function | {"strict": True}}])
+
+
 def test_calls_need_not_be_parallel(ask):
     assert ask("tags", "tags", tools=TOOLS, parallel_tool_calls=False)[2] == CALLS[:1]
 

@@ -1,7 +1,9 @@
 """The grammar of a reply, in llguidance's dialect of Lark."""
 
 import json
+import re
 from collections.abc import Mapping
+from typing import Any
 
 from ggplug.errors import InputError
 from ggplug.text.markup import Markup
@@ -15,6 +17,7 @@ SPACE: /[ \n]{1,4}/
 """
 # As templates write JSON. Free whitespace would also let a model stall without end.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
 
 
 def reply_grammar(markup: Markup, schema: Json | None, call_token: int | None) -> str:
@@ -92,9 +95,24 @@ def _json(schema: Json, strict: bool) -> str:
         raise InputError(f"a JSON schema must be an object, not {schema!r:.60}")
     options = {**_LAYOUT, "lenient": not strict, "coerce_one_of": not strict}
     try:
-        return "%json " + json.dumps({**schema, "x-guidance": options}, allow_nan=False)
+        kept = schema if strict else _enforceable(schema)
+        return "%json " + json.dumps({**kept, "x-guidance": options}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"the schema is not JSON data: {error}") from None
+
+
+def _enforceable(schema: Any) -> Any:
+    """Without what llguidance refuses even when it is lenient: null keywords, and some patterns."""
+    if isinstance(schema, list | tuple):
+        return list(map(_enforceable, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    return {
+        key: it if key in ("const", "enum") else _enforceable(it)
+        for key, it in schema.items()
+        if it is not None or key == "const"
+        if not (key == "pattern" and isinstance(it, str) and _LOOKS_AROUND.search(it))
+    }
 
 
 def _without(pattern: str, banned: list[str]) -> str:
