@@ -154,8 +154,9 @@ def test_a_fault_in_one_reply_ends_no_other(model, alone):
     broken, sound = (seeded(model, it) for it in PROMPTS[:2])
     broken._generation.sampler.choose = lambda *_: 1 / 0
     assert sound.read() == alone(PROMPTS[1])
-    with pytest.raises(ZeroDivisionError):
-        broken.read()
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            broken.read()
 
 
 def test_a_failed_step_spares_the_replies_that_wait(model, alone, monkeypatch):

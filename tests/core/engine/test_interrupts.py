@@ -1,5 +1,7 @@
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import pytest
 
@@ -56,3 +58,44 @@ def test_closing_from_inside_a_step_waits_for_the_step(tiny_model, monkeypatch):
     assert model._runner.devices["cpu"].allocated() == 0
     with pytest.raises(ggplug.InputError, match="closed"):
         model.logits([1])
+
+
+def read_until_call(reply, number):
+    """Whether Ctrl-C came. Python raises it as a function starts, or as one in C returns."""
+    places = ("pages.py", "reply.py", "runner.py", "batcher.py", "dispatch.py", "threading.py")
+    calls = count()
+
+    def interrupt(frame, event, _):
+        # A generator expression is also "called" to close it, where errors are dropped.
+        is_place = frame.f_code.co_filename.endswith(places) and frame.f_code.co_name != "<genexpr>"
+        if is_place and event in ("call", "c_return") and next(calls) == number:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(interrupt)
+        reply.read()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+def test_ctrl_c_at_any_call_leaves_no_lock_held_and_no_wrong_text(tiny_model):
+    def start(prompt):
+        return model.complete([prompt] * 3, max_tokens=2, temperature=0, logprobs=0)
+
+    def outcome(reply):
+        return reply.read(), reply.logprobs
+
+    with ggplug.load(tiny_model, device="cpu", threads=1) as model, ThreadPoolExecutor(1) as other:
+        expected = [outcome(start(it)) for it in (1, 2)]
+        for number in count():
+            model._runner.pool.clear()
+            if not read_until_call(reply := start(1), number):
+                break
+            later = other.submit(lambda: outcome(start(2)))
+            assert later.result(timeout=10) == expected[1], number
+            if "in the middle of a token" not in str(reply._generation.error):
+                assert outcome(reply) == expected[0], number
+    assert number > 100

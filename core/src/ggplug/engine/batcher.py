@@ -53,14 +53,15 @@ class Batcher:
         self._admitted: dict[Sequence, Generation] = {}
         self._flights: deque[_Flight] = deque()
         self._lost: DeviceLost | None = None
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # Unlike the condition's, its `with` is safe from Ctrl-C.
+        self._changed = threading.Condition(self._lock)
         self._stepper: int | None = None
         self._pump: threading.Thread | None = None
 
     def submit(self, generation: Generation) -> None:
         if self._lost:
             raise DeviceLost(f"{self._lost}; load the model again")
-        with self._changed:
+        with self._lock:
             # Steps forget only those at the front. A sweep at each doubling costs little.
             if len(self._generations) >= self._sweep_at:
                 self._generations = self._unfinished()
@@ -78,22 +79,22 @@ class Batcher:
         me = threading.get_ident()
         while True:
             try:
-                with self._changed:
+                with self._lock:
                     while not (enough := is_enough()) and self._stepper not in (None, me):
-                        self._changed.wait()
+                        self._changed.wait(1)  # Ctrl-C in the stepper can lose its notice.
                     if enough:
                         return
                     self._stepper = me
                 self._step()
             finally:
-                with self._changed:
-                    if self._stepper == me:
-                        self._stepper = None
+                if self._stepper == me:
+                    self._stepper = None
+                    with self._lock:
                         self._changed.notify_all()
 
     def run_in_background(self) -> None:
         """Has a thread run steps for as long as a generation with a waiter is unfinished."""
-        with self._changed:
+        with self._lock:
             # A pump is cleared under this lock, by its last look for waiters.
             if not (self._pump and self._pump.is_alive()):
                 self._pump = threading.Thread(
@@ -107,13 +108,13 @@ class Batcher:
         return not self._pump
 
     def _unfinished(self) -> list[Generation]:
-        with self._changed:
+        with self._lock:
             return [it for it in self._generations if not it.is_over]
 
     def _oldest(self, batches: int) -> list[Generation]:
         """The first of the unfinished, at a cost that does not grow with the queue."""
         count, found = batches * self._runner.step.sequences, 0
-        with self._changed:
+        with self._lock:
             while found < min(count, len(self._generations)):
                 if self._generations[found].is_over:
                     del self._generations[found]
@@ -123,8 +124,7 @@ class Batcher:
 
     def _step(self) -> None:
         try:
-            with self._runner.turn():
-                self._land()
+            self._runner.in_turn(self._land)
         except BaseException as error:
             self._flights.clear()
             if not isinstance(error, Exception):

@@ -6,6 +6,7 @@ all that can be reused is some sequence, and `Cache._can_resume` is the one rule
 """
 
 import heapq
+from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
@@ -93,7 +94,9 @@ class Cache:
     def __init__(self, step: StepGraph) -> None:
         self._step = step
         self._needs_checkpoints = bool(step.slots) or any(it.reach for it in step.pools)
-        self._sequences: dict[Sequence, None] = {}  # The least recently used comes first.
+        # The least recently used comes first. All that hold anything are here at every moment, so
+        # that `clear` finds them after Ctrl-C.
+        self._sequences = OrderedDict[Sequence, None]()
         self.clear()
 
     @property
@@ -106,7 +109,7 @@ class Cache:
         """Forgets everything. Each sequence is computed afresh at its next step."""
         for it in self._sequences:
             it.cached, it.written, it.runs, it.slot = 0, 0, [], None
-        self._sequences = {}
+        self._sequences = OrderedDict()
         self.pools = [Stock(it.pages) for it in self._step.pools]
         self.slots = Stock(self._step.slots)
 
@@ -207,12 +210,11 @@ class Cache:
             pool.give_back(run.pages)
         if sequence.slot is not None:
             self.slots.give_back([sequence.slot])
+        self._sequences.setdefault(sequence)
         sequence.cached = sequence.written = position
         sequence.runs, sequence.slot = runs, slot
-        if position:
-            self._sequences.setdefault(sequence)
-        else:
-            self._sequences.pop(sequence, None)
+        if not position:
+            del self._sequences[sequence]
 
     def _take(self, pool: int | None, spared: Collection[Sequence]) -> int:
         """A page of that pool, or else a slot. A victim goes back a page, or further if it must."""
@@ -226,7 +228,8 @@ class Cache:
         return stock.take()
 
     def _touch(self, sequence: Sequence) -> None:
-        self._sequences[sequence] = self._sequences.pop(sequence, None)
+        self._sequences.setdefault(sequence)
+        self._sequences.move_to_end(sequence)
 
 
 def pages_for(positions: int) -> int:

@@ -140,21 +140,22 @@ class Reply:
         if not self._end.alive:
             return None
         if not generation.deltas:
-            self.close()
             if generation.error:
                 raise generation.error
             has_called = self.tool_calls and generation.has_ended_turn
             self.finish_reason = "tool_calls" if has_called else generation.finish_reason
             return None
-        delta = generation.deltas.popleft()
-        self.text += delta.text
-        self.reasoning += delta.reasoning
+        delta = generation.deltas[0]
         if delta.tool:
             function = {"name": delta.tool, "arguments": ""}
             id_ = f"call_{os.urandom(12).hex()}"
-            self.tool_calls.append({"id": id_, "type": "function", "function": function})
+            self.tool_calls += [{"id": id_, "type": "function", "function": function}]
+        # Ctrl-C comes only at a call, so from here on it can neither lose the delta nor double it.
+        self.text += delta.text
+        self.reasoning += delta.reasoning
         if delta.arguments:
             self.tool_calls[-1]["function"]["arguments"] += delta.arguments
         if delta.logprob:
-            self.logprobs.append(delta.logprob)
+            self.logprobs += [delta.logprob]
+        del generation.deltas[0]
         return delta

@@ -3,8 +3,8 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Self
 
@@ -74,8 +74,7 @@ class Runner:
         Append to its tokens, and release it.
         """
         sequence = Sequence(self.checked(tokens))
-        with self.turn():
-            self.pool.resume(sequence, max(len(sequence.tokens) - outputs, 0))
+        self.in_turn(lambda: self.pool.resume(sequence, max(len(sequence.tokens) - outputs, 0)))
         return sequence
 
     def checked(self, tokens: Iterable[int]) -> list[int]:
@@ -97,8 +96,9 @@ class Runner:
         self._require_room(outputs)
         total = {Extent.OUTPUTS: sum(outputs.values())}
         results = {it: np.empty(it.shape(total), it.numpy_dtype) for it in wanted}
-        row = 0
-        with self.turn():
+
+        def fill() -> None:
+            row = 0
             for ticket in _ahead(self._tickets(outputs, wanted), self.depth):
                 arrays = ticket.result()
                 sums = arrays[self.step.log_sum_exp]
@@ -106,6 +106,8 @@ class Runner:
                 for tensor in wanted:
                     results[tensor][row : row + len(sums)] = arrays[tensor]
                 row += len(sums)
+
+        self.in_turn(fill)
         return results
 
     def close(self) -> None:
@@ -120,28 +122,33 @@ class Runner:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """The right to use `pool` and `queue`.
+    def in_turn(self, work: Callable[[], None]) -> None:
+        """Does work that uses `pool` and `queue`.
 
         A signal handler can call in on the thread whose turn it is. Its `close` has to wait.
+        Context managers written in Python are avoided, since Ctrl-C can skip their exits.
         """
         if self._user == (me := threading.get_ident()):
             raise InputError("the model was called from inside one of its own steps")
-        # Locks are not fair. This way, a thread that runs step after step lets a waiter in.
-        with self._line:
-            self._lock.acquire()
         try:
+            # Locks are not fair. This way, a thread that runs step after step lets a waiter in.
+            with self._line:
+                self._lock.acquire()
             self._user = me
             if not self._close.alive:
                 raise InputError("the model is closed")
-            yield
+            work()
         except BaseException:
-            self.pool.clear()  # No one knows how far the step got.
+            if self._user == me:
+                self.pool.clear()  # No one knows how far the step got.
             raise
         finally:
-            self._user = None
-            self._lock.release()
+            if self._user == me:
+                self._user = None
+            try:  # noqa: SIM105
+                self._lock.release()
+            except RuntimeError:  # Ctrl-C came while it waited.
+                pass
             if self._closing:
                 self.close()
 

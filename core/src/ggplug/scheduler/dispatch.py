@@ -49,7 +49,9 @@ class Job:
 
 class Dispatcher:
     def __init__(self) -> None:
-        self._changed = threading.Condition(threading.Lock())
+        # Ctrl-C could leave the lock held in `with` on the condition, whose methods are Python.
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         # Only workers touch the rest, so Ctrl-C in a caller cannot leave it half changed.
         self._inbox: deque[Sequence[Job]] = deque()
         self._ranks = count()
@@ -63,7 +65,7 @@ class Dispatcher:
         self._add_worker()
 
     def wait(self, jobs: Sequence[Job]) -> None:
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: all(it.is_done for it in reversed(jobs)))
 
     def drain(self) -> None:
@@ -76,7 +78,7 @@ class Dispatcher:
             try:
                 if self._inbox:  # Ctrl-C in `submit` may have left it with no worker.
                     self._add_worker()
-                with self._changed:
+                with self._lock:
                     self._changed.wait_for(self._is_idle)
                 break
             except KeyboardInterrupt as error:
@@ -85,7 +87,7 @@ class Dispatcher:
             raise interrupt
 
     def is_idle(self) -> bool:
-        with self._changed:
+        with self._lock:
             return self._is_idle()
 
     def _is_idle(self) -> bool:
@@ -100,7 +102,7 @@ class Dispatcher:
     def _work(self) -> None:
         job = None
         while True:
-            with self._changed:
+            with self._lock:
                 if job:
                     self._finish(job)
                 job = self._take()
