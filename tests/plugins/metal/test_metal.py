@@ -1,10 +1,13 @@
 """The Metal plugin, as far as it can be run without a Mac."""
 
 import platform
+import re
 import sys
+from pathlib import Path
 
 import pytest
 
+import ggplug_wgpu
 from ggplug.backend import DeviceKind, InputError, Memory, Unavailable
 from ggplug.backend.discovery import discover
 from ggplug_metal import _apple, ggplug_backend
@@ -78,6 +81,13 @@ def test_a_mac_without_a_gpu_says_so(mac):
 def test_the_budget_leaves_the_system_room(total, free, expected):
     budget = _apple.budget(Memory(total * GIB, free * GIB))
     assert (budget.total / GIB, budget.free / GIB) == expected
+
+
+def test_single_values_in_workgroup_memory_are_atomic():
+    """Apple's compiler loads a plain one ahead of its barrier, which lavapipe cannot show."""
+    files = Path(ggplug_wgpu.__file__).parent.rglob("*.wgsl")
+    source = "".join(it.read_text(encoding="utf-8") for it in files)
+    assert set(re.findall(r"var<workgroup> \w+: (\w+)", source)) == {"array", "atomic"}
 
 
 def test_its_settings_give_right_results_on_vulkan(gpu):

@@ -12,6 +12,7 @@ from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import ops
 from ggplug_conformance.rig import Rig
 from ggplug_conformance.scenario import Run, graph_of
+from ggplug_wgpu import Tuning
 from plugins.wgpu.fixtures import results
 from support.operands import floats, weight
 from support.tiny_model import SHAPE
@@ -80,6 +81,38 @@ def test_nodes_are_timed(gpu):
         seconds = executable.time_nodes(X, run.live)
     assert len(seconds) == 2
     assert all(0 < it < 60 for it in seconds)
+
+
+def test_a_long_step_keeps_one_submission_encoded(gpu, monkeypatch):
+    """Metal loses the device if thousands wait."""
+    from ggplug_wgpu._native import Gpu
+
+    changes = []
+
+    def counted(method, change):
+        return lambda *arguments: changes.append(change) or method(*arguments)
+
+    monkeypatch.setattr(Gpu, "encode", counted(Gpu.encode, 1))
+    monkeypatch.setattr(Gpu, "submit", counted(Gpu.submit, -1))
+    x = np.random.default_rng(0).normal(size=(200, 64)).astype(np.float32)
+    run = Run(graph_of(ops.Scale(floats(64), 2.0)), {floats(64): x})
+    with Rig(gpu(tuning=Tuning(submission_work=1)), [run, run]) as rig:
+        for outputs in rig.play():
+            np.testing.assert_array_equal(*outputs.values(), 2 * x)
+    assert changes.count(-1) == 100
+    assert np.cumsum(changes).max() == 1
+
+
+def test_timing_stays_within_metals_command_buffers(gpu, monkeypatch):
+    from ggplug_wgpu._native import Gpu
+
+    passes, time = [], Gpu.time
+    monkeypatch.setattr(Gpu, "time", lambda gpu, it: passes.append(len(it)) or time(gpu, it))
+    run = Run(graph_of(*(ops.Scale(floats(64), it + 2.0) for it in range(1400))), X)
+    with Rig(gpu(), [run]) as rig:
+        ((_, executable),) = rig._compiled[run.graph]
+        assert len(executable.time_nodes(X, run.live)) == sum(passes) == 1400
+    assert 3 * max(passes) < 4096
 
 
 def test_measuring_the_bandwidth_keeps_nothing(gpu):

@@ -6,8 +6,9 @@ from ggplug_wgpu import Adapter, Api, Settings, Tuning, adapters, open_device, p
 SIMD_GROUP = 32
 # Apple's GPUs have no packed dot product.
 FEATURES = "subgroups,f16"
-# Not measured. macOS ends a command buffer that holds up the display for long.
-TUNING = Tuning(busy_groups=256, submission_work=2**36)
+# Not measured. macOS ends a command buffer that holds up the display for a few tenths of a second,
+# and wgpu may then wait for ever (gfx-rs/wgpu#9531). The bound has to suit the smallest M1.
+TUNING = Tuning(busy_groups=256, submission_work=2**34)
 # The system keeps a third of the memory, or a quarter where there is more than this.
 LARGE_MEMORY = 36 << 30
 

@@ -28,8 +28,8 @@ TUNINGS = {
     QUALCOMM: _MOBILE,
     MESA: Tuning(matvec_threads=64, matvec_rows=2, busy_groups=8),
 }
-# A card does this in a few tenths of a second at worst, and a decoding step is one submission.
-DISCRETE_SUBMISSION_WORK = 2**38
+# This includes entry-level cards, which are no faster than an integrated GPU.
+DISCRETE_SUBMISSION_WORK = 2**36
 
 
 def ranked() -> list[PhysicalDevice]:

@@ -1,4 +1,8 @@
-"""A compiled part. Commands can be submitted only once, so each run encodes the next one's."""
+"""A compiled part. Commands can be submitted only once, so each run encodes the next one's.
+
+Only its first submission waits encoded, and the others are encoded while earlier ones run. A long
+prefill has thousands, and Metal loses the device at 4,096 command buffers that are not submitted.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -63,7 +67,7 @@ class Compiled(Executable):
         self._positions = {it.positions for it in reading}
         self._bind_groups = BindGroups()
         self._recording = lru_cache(RECORDINGS)(self._record)
-        self._ahead: dict[_Step, list[Handle]] = {}
+        self._ahead: dict[_Step, Handle] = {}
         self._is_closed = False
 
     def close(self) -> None:
@@ -83,17 +87,13 @@ class Compiled(Executable):
             step = self._step(arrays, live, wanted)
             recording = self._recording(step)
             queue.counts.update(runs=1, runs_encoded_ahead=step in self._ahead)
-            if step not in self._ahead:
-                self._encode_ahead(step)
             self._write(arrays)
-            commands = self._ahead[step]
-            try:
-                for it in recording.submissions:
-                    last = queue.submit(commands.pop(0), it.dispatches)
-            finally:
-                self._drop_ahead()
+            for it in recording.submissions:
+                commands = self._ahead.pop(step, None) or self._encode(recording, it)
+                last = queue.submit(commands, it.dispatches)
             queue.latest = ticket = Run(queue, last, recording.results, dict(live))
-            self._encode_ahead(step)
+            self._drop_ahead()
+            self._ahead[step] = self._encode(recording, recording.submissions[0])
         return ticket
 
     def time_nodes(self, inputs: Mapping[Tensor, Array], live: Counts) -> Sequence[float] | None:
@@ -131,15 +131,13 @@ class Compiled(Executable):
             if array.size:
                 self._queue.gpu.write(self._tensors[tensor], array)
 
-    def _encode_ahead(self, step: _Step) -> None:
-        self._drop_ahead()
-        recording, encode = self._recording(step), self._queue.gpu.encode
-        *earlier, last = (it.dispatches for it in recording.submissions)
-        self._ahead[step] = [*map(encode, earlier), encode(last, recording.copies)]
+    def _encode(self, recording: _Recording, submission: Submission) -> Handle:
+        copies = recording.copies if submission is recording.submissions[-1] else ()
+        return self._queue.gpu.encode(submission.dispatches, copies)
 
     def _drop_ahead(self) -> None:
-        for commands in self._ahead.popitem()[1] if self._ahead else ():
-            commands.release()
+        if self._ahead:
+            self._ahead.popitem()[1].release()
 
     def _record(self, step: _Step) -> _Recording:
         part, settings, live = self._part, self._queue.settings, dict(step.live)

@@ -245,7 +245,7 @@ class Gpu:
         return self._made(commands, lib.wgpuCommandBufferRelease)
 
     def time(self, dispatches: Sequence[Dispatch]) -> list[float]:
-        """Runs up to 2,048 dispatches, and gives the seconds that each took."""
+        """Runs one submission's dispatches, and gives the seconds that each took."""
         count = 2 * len(dispatches)
         wanted = ffi.new("WGPUQuerySetDescriptor *", {"type": lib.WGPUQueryType_Timestamp})
         wanted.count = count

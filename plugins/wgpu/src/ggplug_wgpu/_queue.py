@@ -15,8 +15,8 @@ from ggplug_wgpu._settings import Adapter, Settings
 
 # No adapter asks for more at the start of a binding.
 ALIGNMENT = 256
-# Each can then have two timestamps.
-SUBMISSION_DISPATCHES = 2048
+# When timed, each has a pass of its own, which takes up to three of Metal's 4,096 command buffers.
+SUBMISSION_DISPATCHES = 1024
 COUNTERS = ("pipelines", "bind_groups", "submissions", "dispatches", "runs", "runs_encoded_ahead")
 
 BindGroups = dict[tuple[Handle, tuple[View, ...]], Handle]

@@ -2,6 +2,9 @@
 //
 // Workgroups are numbered along one line. A dispatch runs those from p.groups.x up to p.groups.y,
 // on a grid that is folded into rows where the line is too long for one dimension.
+//
+// A value that one thread leaves for the others in workgroup memory must be atomic. Apple's
+// compiler moves the load of a plain one ahead of the barrier (gfx-rs/wgpu#4500).
 
 var<immediate> p: Params;
 var<private> thread: u32;

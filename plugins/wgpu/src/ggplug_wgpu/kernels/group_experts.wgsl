@@ -14,7 +14,7 @@ struct Params {
 
 // Each expert's count, and later its next free place.
 var<workgroup> counters: array<atomic<u32>, MAX_EXPERTS>;
-var<workgroup> used_tiles: u32;
+var<workgroup> used_tiles: atomic<u32>;
 
 fn work(group: u32) {
     for (var expert = thread; expert < p.experts; expert += THREADS) {
@@ -36,10 +36,10 @@ fn work(group: u32) {
             }
             place += count;
         }
-        used_tiles = tile;
+        atomicStore(&used_tiles, tile);
     }
     workgroupBarrier();
-    for (var tile = used_tiles + thread; tile < p.token_tiles; tile += THREADS) {
+    for (var tile = atomicLoad(&used_tiles) + thread; tile < p.token_tiles; tile += THREADS) {
         tiles[tile] = vec4u();
     }
     for (var i = thread; i < p.choices; i += THREADS) {

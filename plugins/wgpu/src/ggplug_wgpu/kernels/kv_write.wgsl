@@ -29,7 +29,8 @@ var<workgroup> block: array<f32, BLOCK_RUNS * 32u>;
 // Each run's least and greatest value, and whether one is not finite.
 var<workgroup> ranges: array<vec3f, BLOCK_RUNS>;
 var<workgroup> rules: array<Rule, BLOCK_RUNS>;
-var<workgroup> block_scales: u32;
+// Thread 0 both chooses and writes them.
+var<private> block_scales: u32;
 
 // To the nearest, and halves to even. pack2x16float may round towards zero.
 fn half_bits(x: f32) -> u32 {
@@ -77,9 +78,7 @@ fn offset_rule(bits: u32, own: u32) -> Rule {
     }
     let d_bits = select(half_bits(widest / MAX_MULTIPLE), HALF_NAN, broken != 0.0);
     let d = unpack2x16float(d_bits).x;
-    if own == 0u {
-        block_scales = d_bits | (dmin_bits << 16u);
-    }
+    block_scales = d_bits | (dmin_bits << 16u);
     let s = steps(wanted.x, d, 1.0, MAX_MULTIPLE);
     return Rule(d * s, dmin * wanted.y, u32(s) | (u32(wanted.y) << 6u));
 }

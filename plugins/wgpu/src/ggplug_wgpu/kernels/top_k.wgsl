@@ -24,7 +24,8 @@ struct Params {
 // An entry is a value's bits, made to order as it does, and its column. No two are equal.
 var<workgroup> entries: array<vec2u, CHUNK>;
 var<workgroup> ranked: array<u32, MAX_K>;
-var<workgroup> bar: vec2u;
+var<workgroup> bar_bits: atomic<u32>;
+var<workgroup> bar_column: atomic<u32>;
 var<workgroup> passed: atomic<u32>;
 
 fn entry(row: u32, column: u32) -> vec2u {
@@ -44,6 +45,11 @@ fn rank(own: vec2u, count: u32) -> u32 {
     return better;
 }
 
+fn set_bar(bar: vec2u) {
+    atomicStore(&bar_bits, bar.x);
+    atomicStore(&bar_column, bar.y);
+}
+
 fn work(group: u32) {
     let chunks = ceil_div(p.width, CHUNK);
     let row = group / chunks * p.width;
@@ -58,15 +64,16 @@ fn work(group: u32) {
     }
     entries[thread] = best;
     if thread == 0u {
-        bar = worst;
+        set_bar(worst);
         atomicStore(&passed, 0u);
     }
     workgroupBarrier();
     let busy = min(stop - start, THREADS);
     if thread < busy && rank(best, busy) == p.k - 1u {
-        bar = best;
+        set_bar(best);
     }
     workgroupBarrier();
+    let bar = vec2(atomicLoad(&bar_bits), atomicLoad(&bar_column));
     for (var column = start + thread; column < stop; column += THREADS) {
         let own = entry(row, column);
         if !beats(bar, own) {
