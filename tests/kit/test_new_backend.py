@@ -71,7 +71,10 @@ def test_a_bad_name_gets_the_rule_and_writes_nothing(tmp_path, name):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", ["reference", "cpu", "core", "conformance"])
+OUR_PLUGINS = sorted(it.name for it in (Path(__file__).parents[2] / "plugins").iterdir())
+
+
+@pytest.mark.parametrize("name", ["reference", "core", "conformance", *OUR_PLUGINS])
 def test_a_name_that_would_replace_something_is_refused(tmp_path, name):
     with pytest.raises(InputError, match=f"'{name}' is taken"):
         new_backend(name, tmp_path)

@@ -18,7 +18,7 @@ _FILES = {
     "test_conformance.py.in": "tests/test_conformance.py",
 }
 # Installing a project of one of these names would replace a part of ggplug.
-_OUR_DISTRIBUTIONS = ("core", "cpu", "conformance")
+_OUR_DISTRIBUTIONS = ("core", "conformance", "cpu", "cuda", "metal", "ray", "vulkan", "wgpu")
 _MAX_NAME_LENGTH = 32
 
 
