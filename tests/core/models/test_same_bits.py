@@ -29,5 +29,6 @@ def test_threads_micro_batches_and_companions(architecture, tmp_path):
     assert expected.std(axis=0).min() > 0.01
     np.testing.assert_array_equal(logits(file, 1, 1, TOKENS), expected)
     np.testing.assert_array_equal(logits(file, 2, 7, TOKENS), expected)
+    np.testing.assert_array_equal(logits(file, 64, 109, TOKENS), expected)
     together = logits(file, 3, 33, TOKENS[:-6:-1], TOKENS, TOKENS[50:87])
     np.testing.assert_array_equal(together[5 : 5 + len(TOKENS)], expected)

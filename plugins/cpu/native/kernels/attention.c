@@ -37,7 +37,7 @@ typedef struct {
     Layout layout, recent;
     Band *bands;
     int64_t band_count;
-    int chunks;
+    int chunks; // The most that one band reads.
     uint8_t *split_partials;
 } AttentionJob;
 
@@ -112,7 +112,7 @@ static bool cut_bands(AttentionJob *job) {
         if (op->recent_table &&
             !all_below(own_page(at, op->recent_table, token), 1, op->recent.pages))
             return false;
-        job->chunks = MAX(job->chunks, ceil_div(end, CHUNK));
+        job->chunks = MAX(job->chunks, ceil_div(end, CHUNK) - start_of(op, first) / CHUNK);
         for (; first < stop; first += height) {
             int rows = MIN(stop - first, height);
             job->bands[job->band_count++] =
@@ -234,15 +234,16 @@ static void merge(Partial *restrict into, const Partial *restrict next, int size
 INLINE uint8_t *split_partials(const AttentionJob *job, Band band, int head, int chunk) {
     const Attention *op = job->op;
     int64_t rows = (int64_t)*op->at.rows * op->group;
-    int64_t index = ((int64_t)head * job->chunks + chunk) * rows + band.first;
+    int64_t index = ((int64_t)head * job->chunks + chunk - band.start / CHUNK) * rows + band.first;
     return job->split_partials + index * partial_bytes(&op->cache);
 }
 
 static void split_task(const void *context, int64_t task, int thread) {
     const AttentionJob *job = context;
     Band band = job->bands[task % job->band_count];
-    int chunk = task / job->band_count % job->chunks, head = task / job->band_count / job->chunks;
-    if (chunk < band.start / CHUNK || chunk * CHUNK >= band.end) return;
+    int chunk = band.start / CHUNK + task / job->band_count % job->chunks;
+    int head = task / job->band_count / job->chunks;
+    if (chunk * CHUNK >= band.end) return;
     TRACK_KERNEL("split_attention", (Format){0}, 0);
     ThreadSpace space = thread_space(job->op, thread);
     load_queries(job->op, band, head, space.queries);
