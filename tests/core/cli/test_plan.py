@@ -1,9 +1,11 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
-from ggplug.tools.synth import TINY_SHAPES, synth
+from ggplug.engine.settings import CACHE_TYPES
+from ggplug.tools.synth import SHAPES, TINY_SHAPES, synth
 
 SPLIT = ("-dev", "reference", "-ngl", 2)
 
@@ -52,6 +54,16 @@ def test_the_cache_shows_its_padding_and_its_recent_pages(cli, tiny_model):
     assert stored == values * 144 // 256
     assert coarse["padding_bytes_per_token"] > 0
     assert coarse["recent_bytes"] == 3 * 32 * plain["bytes_per_token"]
+
+
+@pytest.mark.parametrize("name", ["llama3.2-1b", "qwen3-8b"])
+def test_padding_is_at_most_a_twentieth_of_a_real_models_cache(cli, tmp_path, name):
+    one_layer = replace(SHAPES[name], layers=1, feed_forward=256, vocabulary=256)
+    synth(one_layer, path := tmp_path / "model.gguf", "Q4_0")
+    for dtype in CACHE_TYPES:
+        flags = ("-dev", "cpu", "-c", 512, "-ctk", dtype, "-ctv", dtype, "--json")
+        cache = json.loads(cli.ok("plan", "-m", path, *flags))["cache"]
+        assert cache["padding_bytes_per_token"] <= 0.05 * cache["bytes_per_token"], dtype
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import re
 import shutil
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -137,3 +138,22 @@ def test_perplexity_is_within_a_percent_of_llama_cpps(smollm2, dtype, chunks, tm
     (expected,) = re.findall(line, (theirs.stdout + theirs.stderr).decode(errors="replace"))
     (ours,) = re.findall(line, capsys.readouterr().out)
     assert float(ours) == pytest.approx(float(expected), rel=0.01)
+
+
+@pytest.fixture(scope="module")
+def cached_perplexity(smollm2):
+    def measure(dtype):
+        types = {"cache_type_k": dtype, "cache_type_v": dtype}
+        with ggplug.load(smollm2, device="cpu", context=512, **types) as model:
+            chunks = cut_chunks(model.tokenize(GPL.read_text()), 512, 8, None)
+            return perplexity(model._runner, chunks).value
+
+    return cache(measure)
+
+
+# Without the rotation, or without the recent page, q4_0 costs over 6%.
+@pytest.mark.parametrize(
+    ("dtype", "cost"), [("q8_0", 0.005), ("q5_k", 0.02), ("q4_0", 0.03), ("q4_k", 0.03)]
+)
+def test_a_quantized_cache_costs_little_perplexity(cached_perplexity, dtype, cost):
+    assert cached_perplexity(dtype) == pytest.approx(cached_perplexity("f16"), rel=cost)
