@@ -1,13 +1,14 @@
 """How much memory a device has."""
 
-from dataclasses import dataclass
 from pathlib import Path
+
+from ggplug._frozen import frozen
 
 # Where a Linux container sees its own limit, with control groups of version 2 and of version 1.
 LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-@dataclass(frozen=True)
+@frozen
 class Memory:
     """A device's bytes. `free` is what ggplug may take, with any driver reserve left out.
 

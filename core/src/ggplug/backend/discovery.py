@@ -8,6 +8,7 @@ from typing import Any
 
 import pluggy
 
+from ggplug._frozen import frozen
 from ggplug.backend import _hooks
 from ggplug.backend._interface import (
     INTERFACE_VERSION,
@@ -34,7 +35,7 @@ class Plugin:
     problem: Unavailable | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Choice:
     """A device that can be opened."""
 

@@ -1,10 +1,11 @@
 """Chooses what the user left open, the layers and then the context, from the free memory."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from ggplug._frozen import frozen
 from ggplug.backend._reference import ReferenceBackend
 from ggplug.engine.machine import Load, Machine
 from ggplug.engine.pages import pages_for
@@ -29,7 +30,7 @@ INTERPOLATIONS = 4
 SMALL_MICRO_BATCH = 32
 
 
-@dataclass(frozen=True)
+@frozen
 class Fit:
     context: int
     step: StepGraph

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from itertools import takewhile
 
+from ggplug._frozen import frozen
 from ggplug.backend import Device, DeviceKind
 from ggplug.backend._reference import ReferenceBackend
 from ggplug.backend.discovery import Catalog, Choice
@@ -20,7 +20,7 @@ from ggplug.scheduler.place import matrices
 from ggplug.scheduler.plan import with_streaming
 
 
-@dataclass(frozen=True)
+@frozen
 class Load:
     """The bytes that a plan takes from one device's memory, or from the RAM that several share."""
 

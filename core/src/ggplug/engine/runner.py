@@ -5,11 +5,11 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
+from ggplug._frozen import frozen
 from ggplug.backend import Device, Ticket
 from ggplug.engine.checks import require_finite, require_integer
 from ggplug.engine.pages import Cache, Sequence, pages_for
@@ -30,7 +30,7 @@ from ggplug.scheduler import Program
 from ggplug.scheduler.pipeline import Pipeline
 
 
-@dataclass(frozen=True)
+@frozen
 class Chunk:
     """Positions `start` to `stop` of a sequence. The last `outputs` of them give logits."""
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import random
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from math import inf, log
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ggplug._frozen import frozen
 from ggplug.engine.checks import require_integer, require_number
 from ggplug.errors import InputError
 from ggplug.graph import Array, Tensor
@@ -23,7 +23,7 @@ MAX_LOGPROBS = 20
 _COLDEST = 1e-200  # No float32 overflows a float64 when divided by this.
 
 
-@dataclass(frozen=True)
+@frozen
 class Sampling:
     """Applied as: bias, penalties, grammar, top-k, top-p, min-p, temperature."""
 

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
+from ggplug._frozen import frozen
 from ggplug.engine.checks import require_integer, require_number
 from ggplug.errors import InputError
 from ggplug.graph import _rounding
@@ -18,7 +18,7 @@ MAX_PROPORTION = 10**15
 LayerCount = int | Literal["auto", "all"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Settings:
     """See `ggplug.load`."""
 

@@ -8,12 +8,12 @@ import mmap
 import os
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ggplug._frozen import frozen
 from ggplug.errors import ModelError
 from ggplug.formats.metadata import Metadata
 from ggplug.formats.shards import shard_names
@@ -37,7 +37,7 @@ _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _LEGACY_MAGICS = {b"lmgg": "ggml", b"fmgg": "ggmf", b"tjgg": "ggjt", b"algg": "ggla"}
 
 
-@dataclass(frozen=True)
+@frozen
 class GgufFile:
     """A model's header. The metadata is the first shard's, and the weights are all the shards'."""
 

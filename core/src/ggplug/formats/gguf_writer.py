@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggplug._frozen import frozen
 from ggplug.errors import InputError, ModelError
 from ggplug.formats.atomic import replacing
 from ggplug.graph import DType
@@ -18,7 +18,7 @@ from ggplug.graph import DType
 _ALIGNMENT = 32
 
 
-@dataclass(frozen=True)
+@frozen
 class PendingWeight:
     """A weight that is made while it is written: `chunks` gives its stored bytes, in order."""
 

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ggplug._frozen import frozen
 from ggplug.errors import HubError
 from ggplug.formats.shards import shard_names
 
@@ -18,7 +18,7 @@ _NOT_A_MODEL = re.compile(
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
-@dataclass(frozen=True)
+@frozen
 class Repository:
     """The files at one commit, so that a push during a download cannot mix two versions."""
 

@@ -1,7 +1,8 @@
 """The sizes of a model, from which `convert` and `synth` lay out its file."""
 
-from dataclasses import dataclass, fields
+from dataclasses import fields
 
+from ggplug._frozen import frozen
 from ggplug.errors import InputError
 
 # An architecture -> the optional fields of `Shape` that it needs, and those that it may have.
@@ -20,7 +21,7 @@ _PARTS: dict[str, tuple[set[str], set[str]]] = {
 _LIMITS = {"layers": 4096, "head_size": 4096, "count": 4096}
 
 
-@dataclass(frozen=True)
+@frozen
 class _Sizes:
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -33,7 +34,7 @@ class _Sizes:
                 raise InputError(f"{name} must be a positive number, not {value!r}")
 
 
-@dataclass(frozen=True)
+@frozen
 class Experts(_Sizes):
     """Each token takes `used` of `count` experts, whose hidden size is `feed_forward`."""
 
@@ -42,7 +43,7 @@ class Experts(_Sizes):
     feed_forward: int
 
 
-@dataclass(frozen=True)
+@frozen
 class DeltaNet(_Sizes):
     """The recurrent layers of Qwen 3.5."""
 
@@ -52,7 +53,7 @@ class DeltaNet(_Sizes):
     taps: int = 4
 
 
-@dataclass(frozen=True)
+@frozen
 class Gemma4(_Sizes):
     """`kv_heads` and `head_size` are those of the layers without a window.
 
@@ -68,7 +69,7 @@ class Gemma4(_Sizes):
     embedding: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Shape(_Sizes):
     """Each `period`th layer attends to all positions, and the others have a window or recur.
 

@@ -3,17 +3,18 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
 
+from ggplug._frozen import frozen
 from ggplug.errors import InputError
 from ggplug.graph._operands import Operand, State, Tensor
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@frozen
 class Op(ABC):
     """One computation. Its fields are its arguments: operands and attributes alike.
 
@@ -76,7 +77,7 @@ class Op(ABC):
         return replace(self, **changes)
 
 
-@dataclass(frozen=True)
+@frozen
 class Primitive(Op):
     """An op whose meaning is its NumPy reference."""
 
@@ -86,7 +87,7 @@ class Primitive(Op):
     precision of what it is given, and returns one array, a tuple of them, or None."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Fused(Op):
     """An op whose meaning is its decomposition. A device that lacks it gets the pieces."""
 
@@ -98,7 +99,7 @@ class Fused(Op):
         return self.decompose(Builder())
 
 
-@dataclass(frozen=True)
+@frozen
 class Node:
     """An op in a graph. `layer` is the model layer that it belongs to, if any."""
 
@@ -130,7 +131,7 @@ class Node:
             yield from piece.primitives()
 
 
-@dataclass(frozen=True)
+@frozen
 class Graph:
     """Nodes in an order that they can run in. Nodes that share state must keep that order."""
 

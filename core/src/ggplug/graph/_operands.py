@@ -1,14 +1,16 @@
 """What an op can read: tensors, weights, and the two kinds of state."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import StrEnum
 from math import prod
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ggplug._frozen import frozen
 from ggplug.errors import ModelError
 from ggplug.graph._dtypes import DType
 from ggplug.graph._rounding import stored_values
@@ -28,7 +30,7 @@ class Extent(StrEnum):
 Counts = Mapping[Extent, int]
 
 
-@dataclass(frozen=True)
+@frozen
 class Tensor:
     """An F32 or I32 value that lives for one step: `rows` rows, each of shape `row_shape`."""
 
@@ -59,7 +61,7 @@ class Tensor:
         return self.dtype.nbytes(counts[self.rows] * self.width)
 
 
-@dataclass(frozen=True)
+@frozen
 class FileRange:
     """Where a weight's bytes start."""
 
@@ -75,7 +77,7 @@ class ComputedRows(Protocol):
     def cut(self, name: str, rows: range) -> "ComputedRows": ...
 
 
-@dataclass(frozen=True)
+@frozen
 class Weight:
     """A constant, described by its source so that each device reads only what it needs.
 
@@ -111,11 +113,14 @@ class Weight:
         """The stored size of the whole weight."""
         return self.row_count * self.row_bytes
 
-    def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
+    def read(
+        self, start: int = 0, stop: int | None = None, spare: NDArray[np.uint8] | None = None
+    ) -> NDArray[np.uint8]:
         """The stored bytes of rows `start` to `stop`, as (rows, row_bytes). Safe on any thread.
 
         Files are read, not mapped: what a device repacks is then never in memory twice, and a
-        file that shrinks gives an error, not a bus fault.
+        file that shrinks gives an error, not a bus fault. The result may lie in `spare`, a flat
+        array that is large enough for it, which saves faulting in new memory for each piece.
         """
         rows = range(self.row_count)[start:stop]
         offset, count = rows.start * self.row_bytes, len(rows) * self.row_bytes
@@ -125,11 +130,14 @@ class Weight:
             data = self.source.read(rows)
         else:
             path = self.source.path
+            data = np.empty(count, np.uint8) if spare is None else spare[:count]
             try:
-                data = np.fromfile(path, np.uint8, count, offset=self.source.offset + offset)
+                with Path(path).open("rb") as file:
+                    file.seek(self.source.offset + offset)
+                    found = file.readinto(data.data)
             except OSError as error:
                 raise ModelError(f"cannot read {self.name} in {path}: {error.strerror}") from error
-            if data.size < count:
+            if found < data.size:
                 raise ModelError(f"{path} was cut short while {self.name} was read")
         return data.reshape(len(rows), self.row_bytes)
 
@@ -162,7 +170,7 @@ class Weight:
         return values.reshape(self.shape)
 
 
-@dataclass(frozen=True)
+@frozen
 class KVCache:
     """Keys and values that outlive a step, in `pages` pages of `page_size` positions each.
 
@@ -185,7 +193,7 @@ class KVCache:
         return sum(dtype.nbytes(stored_values(dtype, self.heads, size)) for dtype, size in halves)
 
 
-@dataclass(frozen=True)
+@frozen
 class KVArrays:
     """A cache as the NumPy references see it: each array is (pages, page_size, heads, size).
 
@@ -210,7 +218,7 @@ class KVArrays:
         return cls(keys, values, cache.key_type, cache.value_type)
 
 
-@dataclass(frozen=True)
+@frozen
 class RecurrentState:
     """`slots` slots of `size` float32 values that outlive a step. One holds a sequence's past.
 

@@ -1,8 +1,9 @@
 """A layer's cache, and the ops that write and read it. docs/cache.md gives the reasons."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from ggplug._frozen import frozen
 from ggplug.graph import DType, Extent, KVCache, Tensor, Weight, ops
 from ggplug.models.step import (
     OUTPUT_POSITIONS,
@@ -23,7 +24,7 @@ _PLACES = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Rotary:
     """The arguments of `ops.Rope` that a model chooses."""
 

@@ -1,17 +1,18 @@
 """One layer's sizes and weights, and the smallest steps that are made of them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from math import prod
 
+from ggplug._frozen import frozen
 from ggplug.errors import ModelError
 from ggplug.graph import Tensor, Weight, ops
 from ggplug.models.checkpoint import Checkpoint
 from ggplug.models.step import OUTPUT_ROWS, Step
 
 
-@dataclass(frozen=True)
+@frozen
 class Layer:
     """Names are given without `blk.N.`, and a module's name without `.weight` or `.bias`."""
 

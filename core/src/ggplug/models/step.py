@@ -1,7 +1,6 @@
 """What the graphs of all architectures share: a step's inputs, its state and its outputs."""
 
-from dataclasses import dataclass
-
+from ggplug._frozen import frozen
 from ggplug.graph import Builder, DType, Extent, Graph, RecurrentState, Tensor, ops
 
 PAGE_SIZE = 32
@@ -18,7 +17,7 @@ OUTPUT_SEQUENCES = Tensor("output_sequences", DType.I32, Extent.OUTPUTS)
 SLOT_TABLE = Tensor("slot_table", DType.I32, Extent.SEQUENCES, (2,))
 
 
-@dataclass(frozen=True)
+@frozen
 class CacheSettings:
     """All sequences draw on the same `pages`, and one of them may take them all.
 
@@ -33,7 +32,7 @@ class CacheSettings:
     micro_batch: int = 512
 
 
-@dataclass(frozen=True)
+@frozen
 class Pool:
     """Pages that one table hands out, for every cache that the table addresses.
 
@@ -46,7 +45,7 @@ class Pool:
     reach: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class StepGraph:
     """A model's graph, with the tensors that the engine writes and reads.
 

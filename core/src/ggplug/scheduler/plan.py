@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from ggplug._frozen import frozen
 from ggplug.backend import Device, Part, Scratch, WeightSet
 from ggplug.graph import Counts, Graph, Node, State, Tensor, Weight
 from ggplug.scheduler.memory import plan_part, scratch_for
@@ -15,7 +16,7 @@ from ggplug.scheduler.traffic import reduce_traffic
 STREAM_BUFFERS = 2
 
 
-@dataclass(frozen=True)
+@frozen
 class Stage:
     """A run of nodes on one device, planned for each of its capacities, the smallest first.
 
@@ -27,7 +28,7 @@ class Stage:
     streamed: WeightSet | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Share:
     """What one device holds, and the bytes that it says each will take.
 
@@ -47,7 +48,7 @@ class Share:
         return self.weight_bytes + self.cache_bytes + self.scratch_bytes + self.stream_bytes
 
 
-@dataclass(frozen=True)
+@frozen
 class Crossing:
     """The tensors that the stage at index `target` takes from the one at `source`."""
 
@@ -56,7 +57,7 @@ class Crossing:
     tensors: tuple[Tensor, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     """Steps of `stream_from` tokens or more take `streaming` in place of `stages`."""
 

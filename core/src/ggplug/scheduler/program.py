@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ggplug._frozen import frozen
 from ggplug.backend import Bindings, Device, Executable, Finished, Part, Pending, Ticket
 from ggplug.errors import Error, InputError
 from ggplug.graph import Array, Counts, Extent, Graph, Tensor
@@ -17,7 +18,7 @@ from ggplug.scheduler.dispatch import Dispatcher, Job
 from ggplug.scheduler.plan import STREAM_BUFFERS, Plan, Stage
 
 
-@dataclass(frozen=True)
+@frozen
 class Compiled:
     """A part that is ready to run. `loading` is when its weights were streamed, if they were."""
 
@@ -28,7 +29,7 @@ class Compiled:
     loading: tuple[float, float] | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Observation:
     """One stage of one step, from the moment when its inputs were there until its outputs were."""
 
@@ -264,7 +265,7 @@ def _settle(ticket: Ticket) -> None:
         ticket.result()
 
 
-@dataclass(frozen=True)
+@frozen
 class _Step(Ticket):
     tickets: Callable[[], Sequence[Ticket]]
     wanted: Collection[Tensor]

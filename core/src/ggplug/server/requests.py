@@ -4,12 +4,13 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
 
+from ggplug._frozen import frozen
 from ggplug.engine.model import Model, ReplyOptions
 from ggplug.engine.reply import Reply
 from ggplug.server.errors import Refusal
@@ -46,7 +47,7 @@ _AS_THEY_ARE = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Served:
     """A model, and what its chats take unless a request says otherwise."""
 

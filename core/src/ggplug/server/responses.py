@@ -5,10 +5,11 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import accumulate
 from typing import Any
 
+from ggplug._frozen import frozen
 from ggplug.engine.reply import Reply
 from ggplug.errors import Error
 from ggplug.server.errors import describe
@@ -20,7 +21,7 @@ Json = dict[str, Any]
 log = logging.getLogger("ggplug")
 
 
-@dataclass(frozen=True)
+@frozen
 class Answer:
     """The answer to one request. `on_start` is called as each reply says its first thing."""
 

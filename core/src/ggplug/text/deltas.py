@@ -1,9 +1,9 @@
 """The pieces that a reply comes in."""
 
-from dataclasses import dataclass
+from ggplug._frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Logprob:
     """A token's log-probability under the model, before any sampler, bias or grammar."""
 
@@ -13,7 +13,7 @@ class Logprob:
     likeliest: tuple["Logprob", ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Delta:
     """More text, more reasoning, the start of a call to `tool`, or more of its JSON `arguments`."""
 

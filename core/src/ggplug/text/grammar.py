@@ -1,11 +1,11 @@
 """Which tokens a grammar allows next, by llguidance."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ggplug._frozen import frozen
 from ggplug.errors import InputError, ModelError
 from ggplug.text.tokenizer import Tokenizer
 
@@ -17,7 +17,7 @@ except ImportError:
     ) from None
 
 
-@dataclass(frozen=True)
+@frozen
 class _Table:
     """A vocabulary as llguidance reads one."""
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ggplug._frozen import frozen
 from ggplug.errors import InputError, TemplateError
 from ggplug.text.messages import Calls, Json
 from ggplug.text.tags import PARAMETER_END, PARAMETER_START
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ggplug.text.template import ChatTemplate
 
 
-@dataclass(frozen=True)
+@frozen
 class Thinking:
     """A reply opens with `start`, reasoning and `end`, or else with `skip`."""
 
@@ -24,7 +24,7 @@ class Thinking:
     skip: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class CallFormat:
     """A call is `start`, a head with the tool's name for NAME, the arguments, and `end`.
 
@@ -60,7 +60,7 @@ LLAMA3 = CallFormat(
 LLAMA3_CALL_TOKEN = "<|python_tag|>"
 
 
-@dataclass(frozen=True)
+@frozen
 class Markup:
     """What one reply may hold. With `is_thinking`, its prompt has opened the reasoning."""
 

@@ -3,9 +3,9 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from ggplug._frozen import frozen
 from ggplug.errors import InputError
 
 MAX_TOOLS = 512
@@ -15,7 +15,7 @@ Json = Mapping[str, Any]
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
-@dataclass(frozen=True)
+@frozen
 class Tool:
     """`strict` refuses a schema that cannot be enforced in full."""
 
@@ -24,7 +24,7 @@ class Tool:
     strict: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Calls:
     """The tools that a reply may call, whether it must, and whether it may call several."""
 

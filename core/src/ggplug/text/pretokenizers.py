@@ -1,11 +1,10 @@
 """How each byte-level vocabulary cuts text into words, by its `tokenizer.ggml.pre` name."""
 
-from dataclasses import dataclass
-
+from ggplug._frozen import frozen
 from ggplug.errors import ModelError
 
 
-@dataclass(frozen=True)
+@frozen
 class PreTokenizer:
     names: tuple[str, ...]
     """The name that `convert` writes, then its aliases."""

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from ggplug._frozen import frozen
 from ggplug.errors import InputError
 from ggplug.text.messages import Json, Tool
 
@@ -15,7 +15,7 @@ _NULLS = ("null", "None")  # Templates write Python's.
 _LIMITS = ("pattern", "format", "minLength", "maxLength", "allOf", "oneOf", "not", "if")
 
 
-@dataclass(frozen=True)
+@frozen
 class Parameter:
     """Models write a string as bare text. Any other value is JSON, whose limits can be enforced.
 

@@ -3,13 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ggplug._frozen import frozen
 from ggplug.errors import ModelError
 from ggplug.formats.metadata import Metadata
 
@@ -53,7 +53,7 @@ class TokenType(IntEnum):
     BYTE = 6
 
 
-@dataclass(frozen=True)
+@frozen
 class Vocabulary:
     tokens: list[str]
     ids: dict[str, int]

@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -13,6 +12,7 @@ from statistics import fmean, stdev
 
 import numpy as np
 
+from ggplug._frozen import frozen
 from ggplug.backend.discovery import Choice
 from ggplug.engine import pages
 from ggplug.engine.checks import require_integer
@@ -26,7 +26,7 @@ from ggplug.tools.work import Work, piece_work
 LATENCY_PERCENTILES = {"min": 0, "p50": 50, "p99": 99, "max": 100}
 
 
-@dataclass(frozen=True)
+@frozen
 class Case:
     """Each of `n_parallel` sequences has `n_depth` tokens cached, and reads or generates more."""
 
@@ -59,7 +59,7 @@ class Case:
         return self.n_parallel * pages.pages_for(length) * PAGE_SIZE
 
 
-@dataclass(frozen=True)
+@frozen
 class Result:
     """Rates are over all the sequences together."""
 

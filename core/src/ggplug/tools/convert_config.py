@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ggplug._frozen import frozen
 from ggplug.errors import InputError, ModelError
 from ggplug.formats.safetensors_reader import read_json
 from ggplug.formats.shape import DeltaNet, Experts, Gemma4, Shape
@@ -26,7 +26,7 @@ from ggplug.tools.convert_rope import local_base, rope_parameters, rope_scaling,
 _FULL = "full_attention"
 
 
-@dataclass(frozen=True)
+@frozen
 class Recipe:
     """How to convert one model.
 

@@ -1,15 +1,16 @@
 """The `transformers` models that `convert` knows, and typed access to their settings."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
+from ggplug._frozen import frozen
 from ggplug.errors import ModelError
 
 Config = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
+@frozen
 class Family:
     """`defaults` is what transformers takes for a key that config.json leaves out.
 

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from ggplug._frozen import frozen
 from ggplug.errors import ModelError
 from ggplug.formats.safetensors_reader import BYTES, read_safetensors
 from ggplug.formats.shape import DeltaNet, Shape
@@ -74,7 +74,7 @@ _EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 _CHUNK_ROWS = 512
 
 
-@dataclass(frozen=True)
+@frozen
 class Source:
     """A tensor's rows, in runs that are read on demand: floats, or blocks of the type `stored`."""
 

@@ -6,11 +6,11 @@ first token if the model wants one, and the predictions made in its second half 
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from ggplug._frozen import frozen
 from ggplug.engine.checks import require_integer
 from ggplug.engine.runner import Runner
 from ggplug.errors import InputError
@@ -21,7 +21,7 @@ Report = Callable[[int, "Estimate"], None]
 """Told the number of chunks done, and the estimate so far."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Estimate:
     value: float
     error: float
@@ -37,7 +37,7 @@ class Estimate:
         return Estimate(value, value * self.error)
 
 
-@dataclass(frozen=True)
+@frozen
 class Divergence:
     """How a model differs from the base. The arrays have one value for each scored token."""
 

@@ -6,12 +6,12 @@ Little-endian: the header, the chunks' tokens as i32, then a record for each sco
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ggplug._frozen import frozen
 from ggplug.errors import InputError
 from ggplug.formats.atomic import replacing
 from ggplug.graph import Array
@@ -27,7 +27,7 @@ def scored_positions(context: int) -> range:
     return range(context // 2, context - 1)
 
 
-@dataclass(frozen=True)
+@frozen
 class Base:
     path: Path
     chunks: Array

@@ -5,10 +5,10 @@ repeated with its nodes timed one by one, which disturbs whatever runs beside it
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from ggplug._frozen import frozen
 from ggplug.backend import Device, Precision
 from ggplug.engine.runner import Runner
 from ggplug.graph import Graph, KVCache, Node, Tensor
@@ -21,7 +21,7 @@ VERSION = 1
 WHOLE_PART = "(all ops)"
 
 
-@dataclass(frozen=True)
+@frozen
 class Timed:
     """One run of a node, or of a whole part where the device cannot time nodes."""
 
@@ -32,7 +32,7 @@ class Timed:
     work: Work
 
 
-@dataclass(frozen=True)
+@frozen
 class Recording:
     """A test's stages as they ran, each with its nodes."""
 

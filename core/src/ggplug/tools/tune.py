@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ggplug._frozen import frozen
 from ggplug.backend.discovery import Catalog
 from ggplug.engine.fit import USEFUL_CONTEXT, step_graph
 from ggplug.engine.machine import Machine
@@ -51,7 +51,7 @@ def fileless_model(shape: Shape) -> Checkpoint:
     return Checkpoint(shape.architecture, metadata, weights)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Repeated:
     block: bytes
     blocks_in_row: int

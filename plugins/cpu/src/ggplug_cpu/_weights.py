@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from ggplug.graph import DType, Weight
 from ggplug_cpu._native import Block, ffi
 
@@ -55,12 +57,13 @@ class Weights:
 
         # An interrupt can leave a thread running past `close`, so each holds on to the memory.
         def store(run: list[tuple[Weight, int, range]], memory: Any = self._block.pointer) -> None:
+            spare = np.empty(max(it.row_bytes * len(rows) for it, _, rows in run), np.uint8)
             for weight, offset, rows in run:
                 if len(weight.shape) == 1:
                     values = weight.floats()
                     ffi.memmove(self.vector(weight), values, values.nbytes)
                 else:
-                    data = weight.read(rows.start, rows.stop)
+                    data = weight.read(rows.start, rows.stop, spare)
                     source = ffi.from_buffer("uint8_t[]", data)
                     kernels.repack(self.matrix(weight, offset), source, len(rows))
 

@@ -1,9 +1,10 @@
 """A mixture of experts. Each token's k choices lie side by side in its row, as heads do."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from ggplug._frozen import frozen
 from ggplug.graph._dtypes import DType
 from ggplug.graph._graph import Primitive
 from ggplug.graph._operands import Array, Tensor, Weight
@@ -11,7 +12,7 @@ from ggplug.graph.ops._reductions import TopK
 from ggplug.graph.ops._rules import floats, has_rank, is_floats, is_table, is_vector
 
 
-@dataclass(frozen=True)
+@frozen
 class Route(Primitive):
     """shares, ids = the softmax of the k largest of each row, and their ids, in `top_k`'s order
 
@@ -37,7 +38,7 @@ class Route(Primitive):
         return shares if scales is None else shares * scales[ids], ids
 
 
-@dataclass(frozen=True)
+@frozen
 class ExpertMatmul(Primitive):
     """y[t, i] = x[t, i] · weight[ids[t, i]]ᵀ + bias[ids[t, i]], for each of a token's k choices
 
@@ -71,7 +72,7 @@ class ExpertMatmul(Primitive):
         return y.reshape(tokens, k * outputs)
 
 
-@dataclass(frozen=True)
+@frozen
 class WeightedSum(Primitive):
     """y[t] = Σ shares[t, i] × x[t, i], over a token's k choices"""
 

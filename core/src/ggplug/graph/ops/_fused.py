@@ -1,7 +1,6 @@
 """Runs of ops that are worth one kernel. Models are written in these, so nothing is matched."""
 
-from dataclasses import dataclass
-
+from ggplug._frozen import frozen
 from ggplug.graph._graph import Builder, Fused
 from ggplug.graph._operands import KVCache, Tensor, Weight
 from ggplug.graph.ops._attention import KVWrite, Rope, require_recent
@@ -10,7 +9,7 @@ from ggplug.graph.ops._experts import ExpertMatmul
 from ggplug.graph.ops._linear import Hadamard, Matmul, RmsNorm
 
 
-@dataclass(frozen=True)
+@frozen
 class MatmulAdd(Fused):
     """y = x · weightᵀ + addend, where the addend is a residual or a bias"""
 
@@ -22,7 +21,7 @@ class MatmulAdd(Fused):
         return g.add(Add(g(Matmul(self.x, self.weight)), self.addend))
 
 
-@dataclass(frozen=True)
+@frozen
 class NormProject(Fused):
     """y[i] = rms_norm(x) · weights[i]ᵀ + biases[i], for sibling weights whose types may differ
 
@@ -45,7 +44,7 @@ class NormProject(Fused):
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class NormGlu(Fused):
     """y = glu(rms_norm(x) · gateᵀ, rms_norm(x) · upᵀ)"""
 
@@ -62,7 +61,7 @@ class NormGlu(Fused):
         return g.add(Glu(gate, up, self.activation))
 
 
-@dataclass(frozen=True)
+@frozen
 class ExpertGlu(Fused):
     """y = glu(expert_matmul(x, gate), expert_matmul(x, up))"""
 
@@ -81,7 +80,7 @@ class ExpertGlu(Fused):
         return g.add(Glu(gate, up, self.activation))
 
 
-@dataclass(frozen=True)
+@frozen
 class RopeKVWrite(Fused):
     """y = rope(q), and writes rope(k) and v to the cache
 

@@ -1,15 +1,14 @@
 """Ops that treat each row on its own."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from ggplug._frozen import frozen
 from ggplug.graph._graph import Primitive
 from ggplug.graph._operands import Array, Tensor, Weight
 from ggplug.graph.ops._rules import floats, has_rank, is_floats, is_indices
 
 
-@dataclass(frozen=True)
+@frozen
 class Lookup(Primitive):
     """y[t] = table[ids[t]]"""
 
@@ -26,7 +25,7 @@ class Lookup(Primitive):
         return table[ids]
 
 
-@dataclass(frozen=True)
+@frozen
 class Gather(Primitive):
     """y[i] = x[rows[i]]"""
 
@@ -43,7 +42,7 @@ class Gather(Primitive):
         return x[rows]
 
 
-@dataclass(frozen=True)
+@frozen
 class Matmul(Primitive):
     """y = x · weightᵀ"""
 
@@ -62,7 +61,7 @@ class Matmul(Primitive):
         return y
 
 
-@dataclass(frozen=True)
+@frozen
 class RmsNorm(Primitive):
     """y = x / sqrt(mean(x²) + eps) × weight, over each run of len(weight) values in a row"""
 
@@ -82,7 +81,7 @@ class RmsNorm(Primitive):
         return y.reshape(x.shape)
 
 
-@dataclass(frozen=True)
+@frozen
 class Slice(Primitive):
     """y = values `start` to `start + size` of each run of `run` values in a row of x"""
 
@@ -102,7 +101,7 @@ class Slice(Primitive):
         return x.reshape(-1, run)[:, start : start + size].reshape(len(x), x.shape[1] // run * size)
 
 
-@dataclass(frozen=True)
+@frozen
 class Hadamard(Primitive):
     """y[i] = Σ (−1)^popcount(i & j) × x[j] / sqrt(size), over each run of `size` values in a row
 

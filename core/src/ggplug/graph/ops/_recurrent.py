@@ -1,23 +1,24 @@
 """Ops that carry a sequence's past in a slot of fixed size.
 
-Token t belongs to sequence `sequences[t]`. A sequence's tokens are adjacent, at consecutive
-positions. It starts from slot `slot_table[s, 0]`, or from zeros if its first token here is at
-position 0, and leaves its state in slot `slot_table[s, 1]`. The two may be one slot. Where they
-differ, the first is left as a checkpoint. A slot that one sequence writes, no other uses.
+In an op with recurrent state, token t belongs to sequence `sequences[t]`. A sequence's tokens are
+adjacent, at consecutive positions. It starts from slot `slot_table[s, 0]`, or from zeros if its
+first token here is at position 0, and leaves its state in slot `slot_table[s, 1]`. The two may be
+one slot. Where they differ, the first is left as a checkpoint. A slot that one sequence writes, no
+other uses.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
+from ggplug._frozen import frozen
 from ggplug.graph._graph import Op, Primitive
 from ggplug.graph._operands import Array, Extent, RecurrentState, Tensor, Weight
 from ggplug.graph.ops._elementwise import sigmoid
 from ggplug.graph.ops._rules import floats, has_rank, is_floats, is_indices, is_table, is_vector
 
 
-@dataclass(frozen=True)
+@frozen
 class CausalConv(Primitive):
     """y[t, c] = silu(Σ weight[c, j] × x[t − (taps − 1) + j, c]), over j from 0 to taps − 1
 
@@ -54,7 +55,7 @@ class CausalConv(Primitive):
         return y
 
 
-@dataclass(frozen=True)
+@frozen
 class GatedDelta(Primitive):
     """For each value head, with its matrix S of key size × value size, and token by token:
     S ← S × exp(rate × softplus(alpha + bias)); S ← S + k ⊗ (v − k · S) × σ(beta);

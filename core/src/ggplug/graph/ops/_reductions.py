@@ -1,16 +1,17 @@
 """Reductions that let a token be chosen without moving whole rows of logits off a device."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from ggplug._frozen import frozen
 from ggplug.graph._dtypes import DType
 from ggplug.graph._graph import Primitive
 from ggplug.graph._operands import Array, Tensor
 from ggplug.graph.ops._rules import floats, is_floats
 
 
-@dataclass(frozen=True)
+@frozen
 class TopK(Primitive):
     """values, ids = the k largest of each row, largest first, and the lower id first among equals
 
@@ -31,7 +32,7 @@ class TopK(Primitive):
         return np.take_along_axis(x, ids, axis=1), ids.astype(np.int32)
 
 
-@dataclass(frozen=True)
+@frozen
 class LogSumExp(Primitive):
     """y = log(Σ exp(x)) over each row
 
