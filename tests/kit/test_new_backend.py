@@ -10,6 +10,7 @@ from ggplug.backend.discovery import Catalog, Plugin
 from ggplug.engine.model import Model
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
+from ggplug.text.lazy import LazyText
 from ggplug.tools.new_backend import new_backend
 from ggplug.tools.synth import Shape, synth
 from support.tutorial import add_method, blocks
@@ -38,7 +39,8 @@ def own_ops(backend, file):
         start_runner(file, Settings(device, None, 16, "f32", "f32"), catalog)
         for device in (backend.name, "auto")
     ]
-    with Model(file.metadata, runners[0]) as model, Model(file.metadata, runners[1]) as reference:
+    text = LazyText(file.metadata)
+    with Model(text, runners[0]) as model, Model(text, runners[1]) as reference:
         assert reference.devices == ("reference",)
         np.testing.assert_allclose(model.logits(range(40)), reference.logits(range(40)), atol=1e-4)
     return {it.node.op.name for it in runners[0].program.plan.placed if it.device != "reference"}

@@ -9,6 +9,7 @@ from ggplug.engine.model import Model
 from ggplug.engine.settings import LayerCount, Settings
 from ggplug.engine.startup import start_runner
 from ggplug.formats.gguf_reader import read_gguf
+from ggplug.text.lazy import LazyText
 from ggplug.tools.locate import locate_model
 
 
@@ -63,4 +64,5 @@ def load(
     catalog = Catalog(discover(), options)
     catalog.select(device)  # A wrong device should not cost a download.
     file = read_gguf(locate_model(path, hf, progress=progress))
-    return Model(file.metadata, start_runner(file, settings, catalog))
+    text = LazyText(file.metadata)
+    return Model(text, start_runner(file, settings, catalog, text.prepare))

@@ -14,6 +14,15 @@ typedef struct {
     int32_t type, rows, columns;
 } Matrix;
 
+// A matrix's first `count` rows, as they lie in a file.
+typedef struct {
+    Matrix matrix;
+    int32_t count;
+    const char *path;
+    int64_t offset;
+    size_t bytes;
+} Piece;
+
 typedef struct {
     const int32_t *rows;
     Matrix table;
@@ -214,6 +223,8 @@ typedef struct {
 
     // Fills the panels of the matrix's first `count` rows.
     void (*repack)(const Matrix *matrix, const uint8_t *rows, int32_t count);
+    // Reads each piece into `spare` and repacks it. False if one cannot be read.
+    bool (*load)(const Piece *pieces, int32_t count, uint8_t *spare);
     size_t (*page_bytes)(const Cache *cache);
     // `block_sizes` is the sum of the distinct block sizes among the weights.
     size_t (*linear_workspace)(int32_t columns, int32_t block_sizes, int32_t rows, int32_t threads);

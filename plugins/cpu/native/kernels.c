@@ -27,6 +27,7 @@ const Kernels TABLE_NAME(ISA) = {
     .panel_rows = PANEL_ROWS,
     .page_size = PAGE_SLOTS,
     .repack = repack,
+    .load = load_pieces,
     .page_bytes = page_bytes,
     .linear_workspace = linear_workspace,
     .expert_workspace = expert_workspace,

@@ -1,5 +1,6 @@
 // All that is particular to Linux, macOS and Windows.
 #define _GNU_SOURCE
+#define _FILE_OFFSET_BITS 64
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -168,6 +169,21 @@ uint8_t *ggplug_allocate(size_t bytes, bool dense) {
 
 void ggplug_free(uint8_t *memory, size_t bytes) { munmap(memory, bytes); }
 #endif
+
+// Files
+
+#ifdef _WIN32
+#define fseeko _fseeki64
+#endif
+
+bool read_file(const char *path, int64_t offset, size_t bytes, uint8_t *to) {
+    FILE *file = fopen(path, "rb");
+    if (!file) return false;
+    setvbuf(file, NULL, _IONBF, 0);
+    bool is_whole = fseeko(file, offset, SEEK_SET) == 0 && fread(to, 1, bytes, file) == bytes;
+    fclose(file);
+    return is_whole;
+}
 
 // Cores
 

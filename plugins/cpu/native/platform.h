@@ -28,6 +28,9 @@ void bell_wait(Bell *bell, bool (*condition)(void *), void *argument);
 void bell_ring(Bell *bell);
 void bell_destroy(Bell *bell);
 
+// False unless all the bytes were read.
+bool read_file(const char *path, int64_t offset, size_t bytes, uint8_t *to);
+
 bool cpu_has_avx2(void);
 bool cpu_has_avx512_vnni(void);
 bool cpu_has_neon_dot(void);

@@ -12,14 +12,14 @@ ABANDONED_LOAD = """
 import sys, threading
 from concurrent.futures import ThreadPoolExecutor
 import ggplug
-from ggplug.graph import Weight
+from ggplug_cpu._weights import Weights
 
-read, reading, abandoned = Weight.read, threading.Event(), threading.Event()
+read, reading, abandoned = Weights._in_files, threading.Event(), threading.Event()
 
-def slow_read(self, *rows):
+def slow_read(self, run):
     reading.set()
     abandoned.wait()
-    return read(self, *rows)
+    return read(self, run)
 
 def interrupted_map(pool, work, items):
     futures.extend(pool.submit(work, it) for it in items)
@@ -27,7 +27,7 @@ def interrupted_map(pool, work, items):
     raise KeyboardInterrupt
 
 futures = []
-Weight.read, ThreadPoolExecutor.map = slow_read, interrupted_map
+Weights._in_files, ThreadPoolExecutor.map = slow_read, interrupted_map
 ThreadPoolExecutor.shutdown = lambda *_, **__: None
 try:
     ggplug.load(sys.argv[1], device="cpu")

@@ -149,3 +149,13 @@ def test_none_is_the_cpu_and_a_list_is_refused(tiny_model):
         assert model.devices == ("cpu",)
     with pytest.raises(ggplug.InputError, match="a name or a comma list"):
         ggplug.load(tiny_model, device=["cpu"])
+
+
+def test_loading_builds_the_template_and_leaves_its_faults_to_the_first_chat(tmp_path):
+    with ggplug.load(write_tiny_model(tmp_path / "sound.gguf")) as model:
+        assert model._text._template is not None
+    path = write_tiny_model(tmp_path / "broken.gguf", {"tokenizer.chat_template": "{% if %}"})
+    with ggplug.load(path) as model:
+        assert model.complete("a", max_tokens=0).read() == ""
+        with pytest.raises(ggplug.TemplateError, match="invalid at line 1"):
+            model.chat([{"role": "user", "content": "a"}])

@@ -121,7 +121,7 @@ def test_a_token_that_is_not_utf8_keeps_its_place(read):
 
 @pytest.mark.parametrize(
     "odd",
-    [b"", b"a\0", bytes(9), b"\1" + bytes(7) + b"a", b"\xc3", b"a" * 256, b"a" * 70000],
+    [b"", b"a\0", bytes(9), b"\1" + bytes(7) + b"a", b"\xc3", b"a" * 256, b"a" * 257, b"a" * 70000],
     ids=len,
 )
 def test_long_arrays_keep_every_kind_of_string(read, odd):

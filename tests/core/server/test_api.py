@@ -9,6 +9,7 @@ import pytest
 import ggplug
 from ggplug.engine.model import Model
 from ggplug.formats.metadata import Metadata
+from ggplug.text.lazy import LazyText
 from support.servers import HELLO, Gate, wait_until
 from support.stateful_model import stateful_runner
 from support.tiny_model import tiny_metadata
@@ -149,7 +150,7 @@ def test_one_seed_gives_one_text_alone_among_eight_and_from_a_warm_cache(own_ser
 )
 def test_a_prompt_then_its_prefix_then_an_early_change(own_server, kind, cached):
     def stateful():
-        return Model(Metadata(tiny_metadata()), stateful_runner(kind, pages=64))
+        return Model(LazyText(Metadata(tiny_metadata())), stateful_runner(kind, pages=64))
 
     server, reused = own_server(stateful()), []
     changed = [*PROMPT[:3], PROMPT[3] ^ 1, *PROMPT[4:]]

@@ -20,10 +20,12 @@ from ggplug.backend import Option
 from ggplug.backend.discovery import Catalog, declared_options, discover
 from ggplug.cli.terminal import note
 from ggplug.engine.checks import require_integer
+from ggplug.engine.model import Model
 from ggplug.engine.runner import Runner
 from ggplug.engine.settings import CACHE_TYPES, MICRO_BATCH, LayerCount, Settings
 from ggplug.engine.startup import start_runner
 from ggplug.formats.gguf_reader import GgufFile, read_gguf
+from ggplug.text.lazy import LazyText
 from ggplug.tools.locate import locate_model
 
 _PLUGIN = "plugin:"
@@ -224,7 +226,16 @@ def prepare(args: Namespace, sequences: int | None = None) -> tuple[GgufFile, Se
 
 def start(file: GgufFile, chosen: Settings, plugins: Catalog) -> Runner:
     """Loads the model, and says where."""
-    runner = start_runner(file, chosen, plugins)
+    return _announced(start_runner(file, chosen, plugins), plugins)
+
+
+def start_model(file: GgufFile, chosen: Settings, plugins: Catalog) -> Model:
+    """The same, with its tokenizer and template."""
+    text = LazyText(file.metadata)
+    return Model(text, _announced(start_runner(file, chosen, plugins, text.prepare), plugins))
+
+
+def _announced(runner: Runner, plugins: Catalog) -> Runner:
     described = (f"{it} ({plugins.choice(it).info.description})" for it in runner.devices)
     note(f"device: {', '.join(described)}; context {runner.context:,}")
     return runner

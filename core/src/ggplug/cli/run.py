@@ -10,7 +10,7 @@ from ggplug.cli import options
 from ggplug.cli.chat import chat, show
 from ggplug.cli.files import read_text
 from ggplug.engine.checks import require_integer
-from ggplug.engine.model import Model, ReplyOptions
+from ggplug.engine.model import ReplyOptions
 from ggplug.engine.sampling import Sampling
 from ggplug.errors import InputError
 
@@ -73,7 +73,7 @@ def main(args: Namespace) -> int:
         import_module("ggplug.text.grammar")  # A missing library should not cost a download.
 
     file, settings, catalog = options.prepare(args)
-    with Model(file.metadata, options.start(file, settings, catalog)) as model:
+    with options.start_model(file, settings, catalog) as model:
         if args.raw:
             show(model.complete(prompt, special=args.parse_special, **wishes), limit)
             return 0

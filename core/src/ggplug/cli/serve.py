@@ -12,7 +12,6 @@ from ggplug.cli.files import read_text
 from ggplug.cli.run import add_template_arguments
 from ggplug.cli.terminal import note
 from ggplug.engine.checks import require_integer
-from ggplug.engine.model import Model
 from ggplug.errors import InputError
 
 _LIBRARIES = ("fastapi", "uvicorn", "prometheus_client", "llguidance")
@@ -50,7 +49,7 @@ def main(args: Namespace) -> None:
 
     with listen(args.host, args.port) as listener:  # A port in use should not cost a download.
         file, settings, catalog = options.prepare(args, sequences=args.parallel)
-        with Model(file.metadata, options.start(file, settings, catalog)) as model:
+        with options.start_model(file, settings, catalog) as model:
             # A vocabulary or a template that cannot be read fails now, and not in each request.
             model.tokenize("")
             if template is not None:

@@ -17,7 +17,7 @@ from ggplug.engine.reply import Reply
 from ggplug.engine.runner import Runner
 from ggplug.engine.sampling import Sampler, Sampling
 from ggplug.errors import InputError, ModelError, PromptTooLong
-from ggplug.formats.metadata import Metadata
+from ggplug.text.lazy import LazyText
 from ggplug.text.markup import LLAMA3_CALL_TOKEN, Markup, effort_variables, reply_markup
 from ggplug.text.messages import Json, allowed_calls, for_template
 from ggplug.text.parser import ReplyParser
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
     from ggplug.text.grammar import Grammar
-    from ggplug.text.template import ChatTemplate
     from ggplug.text.tokenizer import Tokenizer
 
 
@@ -52,11 +51,10 @@ class ReplyOptions(TypedDict, total=False):
 class Model:
     """Made by `ggplug.load`. Its open replies are generated together, and threads may share it."""
 
-    def __init__(self, metadata: Metadata, runner: Runner) -> None:
-        self._metadata = metadata
+    def __init__(self, text: LazyText, runner: Runner) -> None:
+        self._text = text
         self._runner = runner
         self._batcher = Batcher(runner)
-        self._template: ChatTemplate | None = None
         self._grammar_tokens: dict[frozenset[int], LLTokenizer] = {}
         self._grammar_lock = threading.Lock()
 
@@ -111,17 +109,13 @@ class Model:
         Messages and tools are as in OpenAI's API. `chat_template` is Jinja source to use in place
         of the model's own.
         """
-        from ggplug.text.template import ChatTemplate, template_source
-
-        source = template_source(self._metadata) if chat_template is None else chat_template
-        template = self._template  # Other threads may replace it.
-        if not template or template.source != source:
-            self._template = template = ChatTemplate(self._tokenizer, source)
+        template = self._text.template(chat_template)
         calls = allowed_calls(tools, tool_choice, parallel_tool_calls)
         variables = chat_template_kwargs or {}
         if isinstance(variables, Mapping):  # The template refuses anything else.
             offered = {"tools": tools} if calls else {}
-            variables = {**variables, **offered, **effort_variables(source, reasoning_effort)}
+            effort = effort_variables(template.source, reasoning_effort)
+            variables = {**variables, **offered, **effort}
         prompt = template.encode(for_template(messages), variables, self.context)
         ending = self.detokenize(prompt[-REWRITTEN_TOKENS:], special=True)
         return self._reply(prompt, reply_markup(template, ending, calls), True, **options)
@@ -151,9 +145,7 @@ class Model:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        from ggplug.text.tokenizer import Tokenizer
-
-        tokenizer = Tokenizer(self._metadata)
+        tokenizer = self._text.tokenizer
         if tokenizer.size != self._runner.vocabulary:
             raise ModelError(
                 f"the vocabulary has {tokenizer.size:,} tokens, but the embedding has "

@@ -3,7 +3,8 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from ggplug.backend._reference import ReferenceBackend
@@ -27,13 +28,21 @@ __all__ = ["Settings", "fit_model", "reencoded", "start_runner"]
 log = logging.getLogger("ggplug")
 
 
-def start_runner(file: GgufFile, settings: Settings, catalog: Catalog) -> Runner:
+def start_runner(
+    file: GgufFile,
+    settings: Settings,
+    catalog: Catalog,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> Runner:
+    """`meanwhile` runs on another thread while the devices load, which needs little Python."""
     with ExitStack() as owned:
         machine, chosen = fit_model(file, settings, catalog, owned)
         for line in _plan_notes(chosen.plan):
             log.warning("%s", line)
         devices = machine.devices(chosen.plan.shares)
-        program = owned.enter_context(Program(chosen.plan, devices))
+        with ThreadPoolExecutor(1) as beside:
+            beside.submit(meanwhile)
+            program = owned.enter_context(Program(chosen.plan, devices))
         used = {name: devices[name] for name in chosen.plan.shares}
         pipeline = machine.pipeline(chosen.plan, settings)
         return Runner(program, chosen.step, chosen.context, used, owned.pop_all(), pipeline)

@@ -285,19 +285,23 @@ class _Cursor:
 def _plain_strings(window: bytes, limit: int) -> tuple[list[str], int]:
     """The first strings in `window` that have 1 to 255 bytes and no NUL, and the bytes they fill.
 
-    Among those, a length field is any byte that seven NULs follow, so all are found at once.
+    Among those, each run of NULs follows the first byte of a length, so all are found at once.
     """
     fields = np.ndarray(max(len(window) - 7, 0), "<u8", window, strides=(1,))
-    starts = np.flatnonzero(fields - 1 < 255)[: limit + 1]
+    data = np.frombuffer(window, np.uint8)
+    filled = data != 0
+    starts = np.flatnonzero(filled[: len(fields)] > filled[1 : len(fields) + 1])[: limit + 1]
     ends = starts + 8 + fields[starts].astype(int)
     count = int(np.logical_and.accumulate(starts == np.append(0, ends[:-1])).sum()) - 1
     if count < 1:
         return [], 0
-    text = np.frombuffer(window, np.uint8, starts[count]).copy()
+    size = int(starts[count])
+    text = data[:size].copy()
     text[starts[:count]] = 0
-    if len(text) - np.count_nonzero(text) != 8 * count:
+    text = text[filled[:size]]
+    if size - len(text) != 7 * count:
         return [], 0
-    return text.tobytes().decode("utf-8", "replace").split("\0" * 8)[1:], len(text)
+    return text.tobytes().decode("utf-8", "replace").split("\0")[1:], size
 
 
 def _number_code(kind: int) -> str:

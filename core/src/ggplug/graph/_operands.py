@@ -113,14 +113,11 @@ class Weight:
         """The stored size of the whole weight."""
         return self.row_count * self.row_bytes
 
-    def read(
-        self, start: int = 0, stop: int | None = None, spare: NDArray[np.uint8] | None = None
-    ) -> NDArray[np.uint8]:
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
         """The stored bytes of rows `start` to `stop`, as (rows, row_bytes). Safe on any thread.
 
         Files are read, not mapped: what a device repacks is then never in memory twice, and a
-        file that shrinks gives an error, not a bus fault. The result may lie in `spare`, a flat
-        array that is large enough for it, which saves faulting in new memory for each piece.
+        file that shrinks gives an error, not a bus fault.
         """
         rows = range(self.row_count)[start:stop]
         offset, count = rows.start * self.row_bytes, len(rows) * self.row_bytes
@@ -130,7 +127,7 @@ class Weight:
             data = self.source.read(rows)
         else:
             path = self.source.path
-            data = np.empty(count, np.uint8) if spare is None else spare[:count]
+            data = np.empty(count, np.uint8)
             try:
                 with Path(path).open("rb") as file:
                     file.seek(self.source.offset + offset)

@@ -32,6 +32,14 @@ static void repack(const Matrix *matrix, const uint8_t *rows, int32_t count) {
     switch (matrix->type) { QUANT_FORMATS(AS_REPACK) FLOAT_FORMATS(AS_REPACK) }
 }
 
+static bool load_pieces(const Piece *pieces, int32_t count, uint8_t *spare) {
+    for (const Piece *it = pieces; it < pieces + count; it++) {
+        if (!read_file(it->path, it->offset, it->bytes, spare)) return false;
+        repack(&it->matrix, spare, it->count);
+    }
+    return true;
+}
+
 static void lookup_row(const void *context, int64_t token, int thread) {
     const Lookup *op = context;
     Format f = format_of(op->table.type);

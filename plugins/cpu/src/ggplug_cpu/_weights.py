@@ -3,14 +3,13 @@
 A stack of experts is its matrices one after another, each padded to whole panels.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from ggplug.graph import DType, Weight
+from ggplug.graph import DType, FileRange, Weight
 from ggplug_cpu._native import Block, ffi
 
 ALIGNMENT = 64
@@ -18,6 +17,13 @@ ALIGNMENT = 64
 PIECE_BYTES = 1 << 20
 # A thread fills this much in order, so that two seldom fault in the same huge page.
 RUN_BYTES = 16 << 20
+
+
+class _Piece(NamedTuple):
+    weight: Weight
+    offset: int
+    """Where its panels start in the weight."""
+    rows: range
 
 
 def lay_out(weights: Iterable[Weight], kernels: Any) -> tuple[dict[Weight, int], int]:
@@ -38,6 +44,7 @@ class Weights:
         self._block = block
         self._start = ffi.cast("uint8_t *", block.pointer)
         self._offsets = offsets
+        self._paths: dict[str, Any] = {}
 
     def vector(self, weight: Weight | None) -> Any:
         if weight is None:
@@ -45,40 +52,55 @@ class Weights:
         return ffi.cast("float *", self._start + self._offsets[weight])
 
     def matrix(self, weight: Weight, offset: int = 0) -> Any:
-        panels = self._start + self._offsets[weight] + offset
-        return ffi.new("Matrix *", (panels, weight.dtype.value, *weight.shape[-2:]))
+        return ffi.new("Matrix *", self._matrix_fields(weight, offset))
 
     def fill(self, kernels: Any, threads: int) -> None:
         """Reads and repacks piece by piece, so that no weight is ever in memory twice."""
-        runs: dict[int, list[tuple[Weight, int, range]]] = {}
+        runs: dict[int, list[_Piece]] = {}
         for weight, start in self._offsets.items():
-            for offset, rows in _pieces(weight, kernels):
-                runs.setdefault((start + offset) // RUN_BYTES, []).append((weight, offset, rows))
+            for piece in _pieces(weight, kernels):
+                runs.setdefault((start + piece.offset) // RUN_BYTES, []).append(piece)
 
         # An interrupt can leave a thread running past `close`, so each holds on to the memory.
-        def store(run: list[tuple[Weight, int, range]], memory: Any = self._block.pointer) -> None:
-            spare = np.empty(max(it.row_bytes * len(rows) for it, _, rows in run), np.uint8)
+        def store(run: Sequence[_Piece], memory: Any = self._block.pointer) -> None:
+            spare = ffi.new("uint8_t[]", max(it.row_bytes * len(rows) for it, _, rows in run))
+            # One call leaves the GIL to the thread that builds the tokenizer meanwhile.
+            if (filed := self._in_files(run)) and kernels.load(filed, len(filed), spare):
+                return
+            # `read` takes every source, and names the cause if a file fails.
             for weight, offset, rows in run:
-                if len(weight.shape) == 1:
-                    values = weight.floats()
-                    ffi.memmove(self.vector(weight), values, values.nbytes)
-                else:
-                    data = weight.read(rows.start, rows.stop, spare)
-                    source = ffi.from_buffer("uint8_t[]", data)
-                    kernels.repack(self.matrix(weight, offset), source, len(rows))
+                data = ffi.from_buffer("uint8_t[]", weight.read(rows.start, rows.stop))
+                kernels.repack(self.matrix(weight, offset), data, len(rows))
 
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(store, runs.values()))
+        for weight in (it for it in self._offsets if len(it.shape) == 1):
+            values = weight.floats()
+            ffi.memmove(self.vector(weight), values, values.nbytes)
+
+    def _in_files(self, run: Sequence[_Piece]) -> list[Any]:
+        """The pieces as the library takes them, or none unless all are in files."""
+        found = []
+        for weight, offset, rows in run:
+            if not isinstance(source := weight.source, FileRange):
+                return []
+            first, nbytes = (it * weight.row_bytes for it in (rows.start, len(rows)))
+            path = self._paths.setdefault(source.path, ffi.new("char[]", os.fsencode(source.path)))
+            matrix = self._matrix_fields(weight, offset)
+            found.append((matrix, len(rows), path, source.offset + first, nbytes))
+        return found
+
+    def _matrix_fields(self, weight: Weight, offset: int) -> tuple[Any, ...]:
+        panels = self._start + self._offsets[weight] + offset
+        return panels, weight.dtype.value, *weight.shape[-2:]
 
 
 def _matrix_bytes(weight: Weight, kernels: Any) -> int:
     return _round_up(weight.shape[-2], kernels.panel_rows) * weight.row_bytes
 
 
-def _pieces(weight: Weight, kernels: Any) -> Iterator[tuple[int, range]]:
-    """The rows of each piece, after where its panels start in the weight."""
+def _pieces(weight: Weight, kernels: Any) -> Iterator[_Piece]:
     if len(weight.shape) == 1:
-        yield 0, range(1)
         return
     height = weight.shape[-2]
     step = _round_up(PIECE_BYTES // weight.row_bytes + 1, kernels.panel_rows)
@@ -86,7 +108,7 @@ def _pieces(weight: Weight, kernels: Any) -> Iterator[tuple[int, range]]:
         rows = range(matrix * height, (matrix + 1) * height)
         for first in range(0, height, step):
             offset = matrix * _matrix_bytes(weight, kernels) + first * weight.row_bytes
-            yield offset, rows[first : first + step]
+            yield _Piece(weight, offset, rows[first : first + step])
 
 
 def _round_up(value: int, multiple: int) -> int:
