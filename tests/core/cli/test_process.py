@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from threading import Timer
 
 import pytest
@@ -37,7 +38,9 @@ def long_model(tmp_path_factory):
 
 @posix_only
 def test_ctrl_c_is_quiet(long_model):
-    with started("run", "-m", long_model, "-p", "Hi", *ENDLESS) as process:
+    # A shell's background job ignores the signal, and its children inherit that.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with started("run", "-m", long_model, "-p", "Hi", *ENDLESS, preexec_fn=heed) as process:
         assert process.stdout.read(1)
         process.send_signal(signal.SIGINT)
         _, err = process.communicate()
