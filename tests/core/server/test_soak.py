@@ -22,7 +22,10 @@ def question(variant):
 
 
 @pytest.fixture
-def server(tiny_model):
+def server(tiny_model, monkeypatch):
+    # Otherwise glibc keeps some freed megabytes for each thread, from when it first needs them.
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
     words = ("-m", tiny_model, "-dev", "cpu", "-t", 1, "-c", 384, "-np", 8, "--max-queue", 56)
     with serve_command(*words) as (process, client):
         yield client
