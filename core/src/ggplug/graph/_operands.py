@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import field
 from enum import StrEnum
 from math import prod
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -127,14 +126,11 @@ class Weight:
             data = self.source.read(rows)
         else:
             path = self.source.path
-            data = np.empty(count, np.uint8)
             try:
-                with Path(path).open("rb") as file:
-                    file.seek(self.source.offset + offset)
-                    found = file.readinto(data.data)
+                data = np.fromfile(path, np.uint8, count, offset=self.source.offset + offset)
             except OSError as error:
                 raise ModelError(f"cannot read {self.name} in {path}: {error.strerror}") from error
-            if found < data.size:
+            if data.size < count:
                 raise ModelError(f"{path} was cut short while {self.name} was read")
         return data.reshape(len(rows), self.row_bytes)
 

@@ -44,7 +44,8 @@ class Weights:
         self._block = block
         self._start = ffi.cast("uint8_t *", block.pointer)
         self._offsets = offsets
-        self._paths: dict[str, Any] = {}
+        paths = {it.source.path for it in offsets if isinstance(it.source, FileRange)}
+        self._paths = {it: ffi.new("char[]", os.fsencode(it)) for it in paths}
 
     def vector(self, weight: Weight | None) -> Any:
         if weight is None:
@@ -63,10 +64,11 @@ class Weights:
 
         # An interrupt can leave a thread running past `close`, so each holds on to the memory.
         def store(run: Sequence[_Piece], memory: Any = self._block.pointer) -> None:
-            spare = ffi.new("uint8_t[]", max(it.row_bytes * len(rows) for it, _, rows in run))
-            # One call leaves the GIL to the thread that builds the tokenizer meanwhile.
-            if (filed := self._in_files(run)) and kernels.load(filed, len(filed), spare):
-                return
+            if filed := self._in_files(run):
+                spare = ffi.new("uint8_t[]", max(nbytes for *_, nbytes in filed))
+                # One call leaves the GIL to the thread that builds the tokenizer meanwhile.
+                if kernels.load(filed, len(filed), spare):
+                    return
             # `read` takes every source, and names the cause if a file fails.
             for weight, offset, rows in run:
                 data = ffi.from_buffer("uint8_t[]", weight.read(rows.start, rows.stop))
@@ -85,8 +87,7 @@ class Weights:
             if not isinstance(source := weight.source, FileRange):
                 return []
             first, nbytes = (it * weight.row_bytes for it in (rows.start, len(rows)))
-            path = self._paths.setdefault(source.path, ffi.new("char[]", os.fsencode(source.path)))
-            matrix = self._matrix_fields(weight, offset)
+            matrix, path = self._matrix_fields(weight, offset), self._paths[source.path]
             found.append((matrix, len(rows), path, source.offset + first, nbytes))
         return found
 
