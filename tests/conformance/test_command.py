@@ -46,6 +46,19 @@ def test_a_segfault_or_a_hang_costs_one_case(conformance, tmp_path):
     assert status == 1
 
 
+def test_several_workers_give_the_report_of_one(conformance, tmp_path):
+    line = "-dev unruly --fault segfault,swap --tier quick -k add/f32 -k gather/ -k glu/f32"
+    reports = []
+    for jobs in (1, 3):
+        status, out, _ = conformance(f"{line} -j {jobs} --json r.json")
+        results = json.loads((tmp_path / "r.json").read_text())["results"]
+        assert (status, out.count("repeat:")) == (1, sum("command" in it for it in results))
+        # A crash dump has addresses in it.
+        reports.append([it | {"detail": it.get("detail", "")[:30]} for it in results])
+    assert reports[0] == reports[1]
+    assert {it["outcome"] for it in reports[1]} >= {"passed", "wrong", "crashed"}
+
+
 def test_a_failure_prints_the_command_that_repeats_it(conformance):
     status, out, _ = conformance("-dev unruly --fault 'swap them' --seed 5 --tier quick -k glu/f32")
     failure = out.splitlines()[3:6]
@@ -70,8 +83,9 @@ def test_unsupported_cases_pass_only_beside_others_and_if_allowed(conformance):
     assert "\x1b" not in out + err
 
 
-def test_a_worker_that_ends_badly_fails_the_run(conformance):
-    status, out, err = conformance("-dev unruly --fault exit -k gather/f32/width=1")
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_worker_that_ends_badly_fails_the_run(conformance, jobs):
+    status, out, err = conformance(f"-dev unruly --fault exit --tier quick -k gather/ -j {jobs}")
     assert status == 1
     assert "PASSED" not in out
     assert "after its cases, the worker exited with status 7" in err
@@ -81,6 +95,9 @@ def test_a_worker_that_ends_badly_fails_the_run(conformance):
     ("line", "message"),
     [
         ("-dev nowhere", "no installed plugin provides the device 'nowhere'"),
+        ("-dev nowhere -j 2", "no installed plugin provides the device 'nowhere'"),
+        ("-j 0", "the number of jobs (-j) must be a whole number from 1 up"),
+        ("-j 2 --perf", "leave out -j"),
         ("--seed -1", "the seed must be a whole number from 0 up"),
         ("--timeout nan", "the timeout must be a number"),
         ("-k nothing", "--list shows the ids"),

@@ -14,7 +14,9 @@ from importlib.metadata import version
 from ggplug.cli.options import add_plugin_arguments, plugin_options
 from ggplug.cli.terminal import note, one_line
 from ggplug.engine.checks import require_integer, require_number
+from ggplug.errors import InputError
 from ggplug_conformance.cases import TIERS, select
+from ggplug_conformance.crew import Crew
 from ggplug_conformance.reports import files
 from ggplug_conformance.reports.results import Outcome, Report, Result, tally
 from ggplug_conformance.reports.terminal import failure_text, print_summary
@@ -42,6 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--timeout", type=float, default=DEFAULT_TIMEOUT, metavar="S", help="per case (%(default)s)"
     )
+    add("-j", "--jobs", type=int, default=1, metavar="N", help="worker processes (1)")
     add("--in-process", action="store_true", help="for debuggers: no worker, and no timeout")
     add("--json", metavar="FILE", help="write the report as JSON")
     add("--html", metavar="FILE", help="write the report as one web page")
@@ -52,17 +55,20 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> int:
     require_integer("the seed", args.seed, 0)
     require_number("the timeout", args.timeout, 0.01, 10**6)
+    require_integer("the number of jobs (-j)", args.jobs, 1)
+    if args.jobs > 1 and (args.in_process or args.perf):
+        raise InputError("--in-process and --perf run one case at a time; leave out -j")
     ids, paths = select(args.tier, args.k), files.outputs(args)
     if args.list:
         print("\n".join(ids))
         return 0
 
     request = Request(args.device, plugin_options(args), args.seed, args.perf)
-    runner = Session(request, args.plugins) if args.in_process else Worker(request, args.timeout)
-    with closing(runner):
+    with closing(_runner(args, request, min(args.jobs, len(ids)))) as runner:
         subject = replace(runner.subject, note=args.note)
         note(one_line(f"device: {subject.title} ({subject.hardware}); cases: {len(ids):,}"))
-        results = tuple(_run(runner, request, ids, args.require_all))
+        found = {it.id: it for it in _run(runner, request, ids, args.require_all)}
+        results = tuple(found[id] for id in ids)
         suite, today = version("ggplug-conformance"), str(date.today())
         files.write(paths, [Report(subject, suite, today, args.tier, args.seed, results)])
         print_summary(results)
@@ -73,18 +79,25 @@ def main(args: Namespace) -> int:
     return 0 if passed else 1
 
 
+def _runner(args: Namespace, request: Request, jobs: int) -> Session | Worker | Crew:
+    if args.in_process:
+        return Session(request, args.plugins)
+    return Crew(request, args.timeout, jobs) if jobs > 1 else Worker(request, args.timeout)
+
+
 def _run(
-    runner: Session | Worker, request: Request, ids: Sequence[str], require_all: bool
+    runner: Session | Worker | Crew, request: Request, ids: Sequence[str], require_all: bool
 ) -> Iterator[Result]:
+    results = runner.run_all(ids) if isinstance(runner, Crew) else map(runner.run, ids)
     for index, id in enumerate(ids):
         _progress(f"{index:,} of {len(ids):,}: {id.partition('/')[0]}")
-        result = runner.run(id)
+        result = next(results)
         _progress("")
         if result.outcome.failed or (require_all and result.outcome is Outcome.UNSUPPORTED):
-            result = replace(result, command=repeat_command(runner.subject, request, id))
+            result = replace(result, command=repeat_command(runner.subject, request, result.id))
             print(failure_text(result), flush=True)
         elif result.microseconds:
-            print(f"{id}: {result.figures}", flush=True)
+            print(f"{result.id}: {result.figures}", flush=True)
         yield result
 
 
