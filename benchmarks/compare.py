@@ -14,6 +14,7 @@ from statistics import median
 
 from harness import (
     GGPLUG,
+    QUESTION,
     RACE_HEADINGS,
     Table,
     apart,
@@ -29,10 +30,10 @@ from harness import (
     run,
     run_stages,
     small_model,
+    speaking,
     synthetic,
 )
 
-QUESTION = "What is the capital of France?"
 MEMORY_FACTOR, MEMORY_ALLOWANCE = 1.15, 200e6
 WEIGHT_TYPES = "F32,F16,BF16,Q8_0,Q4_0,Q4_1,Q5_0,Q5_1,Q2_K,Q3_K,Q4_K,Q5_K,Q6_K,IQ4_NL,IQ4_XS,MXFP4"
 SEQUENCES = 8
@@ -47,12 +48,6 @@ messages = [{"role": "user", "content": question}]
 for chunk in model.create_chat_completion(messages, max_tokens=4, temperature=0, stream=True):
     print(chunk["choices"][0]["delta"].get("content", ""), end="", flush=True)
 """
-
-LLAMA3_TEMPLATE = (
-    "{{ bos_token }}{% for message in messages %}<|start_header_id|>{{ message.role }}"
-    "<|end_header_id|>\n\n{{ message.content }}<|eot_id|>{% endfor %}"
-    "<|start_header_id|>assistant<|end_header_id|>\n\n"
-)
 
 
 def models(args: argparse.Namespace) -> list[Path]:
@@ -140,8 +135,7 @@ def startup(args: argparse.Namespace) -> Table:
     yield "model", "ggplug", "llama-cpp-python", "speed ratio"
     files = args.model or [small_model(args, "Q8_0")]
     if args.vocabulary:
-        make = partial(apart, add_vocabulary, synthetic(args, "llama3.2-1b", "Q4_K_M"))
-        files = [*files, made(args, "llama3.2-1b-chat", partial(make, args.vocabulary))]
+        files = [*files, speaking(args, "llama3.2-1b", args.vocabulary)]
     for model in filter(has_vocabulary, files):
         yield startup_of(args, model)
 
@@ -154,19 +148,6 @@ def startup_of(args: argparse.Namespace, model: Path) -> Sequence[str]:
     )
     own, other = (median(it.seconds_to_output for it in runs[1:]) for runs in results)
     return model.stem, f"{own:.3f}", f"{other:.3f}", f"{other / own:.2f}"
-
-
-def add_vocabulary(model: Path, vocabulary: Path, out: Path) -> None:
-    from ggplug.formats.gguf_reader import read_gguf
-    from ggplug.formats.gguf_writer import PendingWeight, write_gguf
-
-    file, words = read_gguf(model), read_gguf(vocabulary).metadata
-    metadata = {**file.metadata, **{key: words[key] for key in words if "tokenizer." in key}}
-    metadata["tokenizer.chat_template"] = LLAMA3_TEMPLATE
-    weights = [
-        PendingWeight(it.name, it.dtype, it.shape, [it.read()]) for it in file.weights.values()
-    ]
-    write_gguf(out, metadata, weights)
 
 
 def perplexity(args: argparse.Namespace) -> Table:

@@ -11,11 +11,13 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
@@ -23,6 +25,12 @@ from typing import Any, TypeVar
 
 GGPLUG = (sys.executable, "-m", "ggplug")
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "What is the capital of France?"
+LLAMA3_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<|start_header_id|>{{ message.role }}"
+    "<|end_header_id|>\n\n{{ message.content }}<|eot_id|>{% endfor %}"
+    "<|start_header_id|>assistant<|end_header_id|>\n\n"
+)
 
 T = TypeVar("T")
 Table = Iterator[Sequence[str]]
@@ -38,41 +46,96 @@ class Run:
     peak_bytes: int
 
 
-def run(*words: object) -> Run:
+class Failed(Exception):
+    """A program or a check went wrong. `output` is all that it printed."""
+
+    def __init__(self, cause: str, output: str = "") -> None:
+        super().__init__(cause)
+        self.output = output
+
+
+@dataclass(frozen=True)
+class Target:
+    """A device by our name and by llama.cpp's, and the folder of the peer's build for it."""
+
+    device: str
+    peer_device: str
+    peer: Path | None
+
+
+def run(*words: object, env: Mapping[str, str] | None = None, timeout: float | None = None) -> Run:
+    """`env` adds to the environment."""
     command = [str(word) for word in words]
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         started = time.perf_counter()
         child = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env={**os.environ, **(env or {})},
         )
         assert child.stdout
-        with child.stdout:
-            output = child.stdout.read(1)
-            seconds = time.perf_counter() - started
-            output += child.stdout.read()
-        _, status, usage = os.wait4(child.pid, 0)
+        watchdog = threading.Timer(timeout or threading.TIMEOUT_MAX, kill_family, [child.pid])
+        watchdog.start()
+        try:
+            with child.stdout:
+                output = child.stdout.read(1)
+                seconds = time.perf_counter() - started
+                output += child.stdout.read()
+            _, status, usage = os.wait4(child.pid, 0)
+        finally:
+            watchdog.cancel()
         child.returncode = os.waitstatus_to_exitcode(status)
         log.seek(0)
-        stderr = log.read()
+        stdout, stderr = output.decode(errors="replace"), log.read()
     if child.returncode:
-        sys.exit(f"{shlex.join(command)} failed:\n{stderr[-2000:]}")
+        late = timeout and time.perf_counter() - started >= timeout
+        ending = f"took over {timeout:g} s" if late else f"ended with status {child.returncode}"
+        tails = "\n".join(it[-2000:].strip() for it in (stdout, stderr) if it)
+        raise Failed(f"{shlex.join(command)[:300]} {ending}:\n{tails}", stdout + stderr)
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Run(output.decode(errors="replace"), stderr, seconds, peak)
+    return Run(stdout, stderr, seconds, peak)
 
 
-def ours(args: argparse.Namespace, command: str, model: Path, *flags: object) -> Run:
-    return run(*GGPLUG, command, "-m", model, "-dev", "cpu", "-t", args.threads, *flags)
+def kill_family(pid: int) -> None:
+    import psutil
+
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        for process in (parent, *parent.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
-def peer(args: argparse.Namespace, program: str, model: Path, *flags: object) -> Run:
-    shared = ("-m", model, "-t", args.threads, "-ngl", 0, "-fa", "on")
-    return run(peer_program(args, program), *shared, *flags)
+def ours(
+    args: argparse.Namespace, command: str, model: Path, *flags: object, on: Target | None = None
+) -> Run:
+    """On the CPU, unless all layers go `on` a target."""
+    place = ("-dev", on.device, "-ngl", "all") if on else ("-dev", "cpu")
+    shared = ("-m", model, "-t", args.threads, *place)
+    return run(*GGPLUG, command, *shared, *flags, timeout=args.timeout)
 
 
-def peer_program(args: argparse.Namespace, name: str) -> Path:
-    if not args.peer:
-        sys.exit(f"error: this stage needs --peer, the folder that holds {name}")
-    return Path(args.peer, name)
+def peer(
+    args: argparse.Namespace,
+    program: str,
+    model: Path,
+    *flags: object,
+    on: Target | None = None,
+    env: Mapping[str, str] | None = None,
+) -> Run:
+    # Unless its device is named, a peer that cannot load its backend runs on the CPU.
+    place = ("-dev", on.peer_device, "-ngl", 999) if on else ("-ngl", 0)
+    shared = ("-m", model, "-t", args.threads, "-fa", "on", *place)
+    return run(peer_program(args, program, on), *shared, *flags, env=env, timeout=args.timeout)
+
+
+def peer_program(args: argparse.Namespace, name: str, on: Target | None = None) -> Path:
+    if not (folder := on.peer if on else args.peer):
+        flag = f"a peer for {on.device}" if on else "--peer"
+        raise Failed(f"this stage needs {flag}, the folder that holds {name}")
+    return Path(folder, name).absolute()
 
 
 def in_turns(rounds: int, *jobs: Callable[[], Any]) -> list[list[Any]]:
@@ -91,17 +154,15 @@ def apart(function: Callable[..., T], *arguments: Any) -> T:
         return pool.submit(function, *arguments).result()
 
 
-def ceilings(threads: int) -> tuple[str, float, float]:
-    """The CPU device's description, its read bandwidth in GB/s and its int8 rate in GOP/s."""
+def ceilings(threads: int, name: str = "cpu", precision: str = "INT8") -> tuple[str, float, float]:
+    """A device's description, read bandwidth in GB/s and rate in GOP/s; 0 where it cannot tell."""
     from ggplug.backend import Precision
     from ggplug.backend.discovery import Catalog, discover
 
-    (choice,) = Catalog(discover(), {"threads": threads}).select("cpu")
+    choice = Catalog(discover(), {"threads": threads}).select(name)[0]
     with closing(choice.open()) as device:
-        bandwidth, rate = device.read_bandwidth(), device.peak_rate(Precision.INT8)
-    assert bandwidth
-    assert rate
-    return choice.info.description, bandwidth / 1e9, rate / 1e9
+        bandwidth, rate = device.read_bandwidth(), device.peak_rate(Precision[precision])
+    return choice.info.description, (bandwidth or 0) / 1e9, (rate or 0) / 1e9
 
 
 RACE_HEADINGS = ("ggplug", "llama.cpp", "repack", "ratio", "by round", "of the ceiling")
@@ -169,30 +230,60 @@ def synthetic(args: argparse.Namespace, shape: str, dtype: str) -> Path:
     return made(args, f"{shape}-{dtype}", lambda out: run(*command, out))
 
 
-def new_parser(description: str | None, stages: Sequence[Stage]) -> argparse.ArgumentParser:
-    """The flags that this module reads. The first stage is the default."""
+def speaking(args: argparse.Namespace, shape: str, vocabulary: Path) -> Path:
+    """The shape in Q4_K_M, with one of llama.cpp's vocabularies."""
+    make = partial(apart, add_vocabulary, synthetic(args, shape, "Q4_K_M"), vocabulary)
+    return made(args, f"{shape}-chat", make)
+
+
+def add_vocabulary(model: Path, vocabulary: Path, out: Path) -> None:
+    from ggplug.formats.gguf_reader import read_gguf
+    from ggplug.formats.gguf_writer import PendingWeight, write_gguf
+
+    file, words = read_gguf(model), read_gguf(vocabulary).metadata
+    metadata = {**file.metadata, **{key: words[key] for key in words if "tokenizer." in key}}
+    metadata.setdefault("tokenizer.chat_template", LLAMA3_TEMPLATE)
+    weights = [
+        PendingWeight(it.name, it.dtype, it.shape, [it.read()]) for it in file.weights.values()
+    ]
+    write_gguf(out, metadata, weights)
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def stage_parser(
+    description: str | None, stages: Sequence[Callable[..., object]], default: str
+) -> argparse.ArgumentParser:
+    """The flags that every benchmark has."""
     named = {stage.__name__: stage for stage in stages}
 
-    def stage_list(text: str) -> Sequence[Stage]:
+    def stage_list(text: str) -> Sequence[Callable[..., object]]:
         names = list(named) if text == "all" else text.split(",")
         if unknown := set(names) - named.keys():
             raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not among {', '.join(named)}")
         return [named[name] for name in names]
 
-    def count(text: str) -> int:
-        if int(text) < 1:
-            raise argparse.ArgumentTypeError("must be at least 1")
-        return int(text)
-
     parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
     add = parser.add_argument
-    choices = f"all, or a comma list of {', '.join(named)} ({stages[0].__name__})"
-    add("--stages", type=stage_list, default=stages[:1], help=choices)
-    add("--peer", type=Path, metavar="DIR", help="the folder that holds llama-bench")
+    choices = f"all, or a comma list of {', '.join(named)} ({default})"
+    add("--stages", type=stage_list, default=default, help=choices)
     add("--work", type=Path, default=Path(__file__).parents[1] / "build/models", metavar="DIR")
     add("-t", "--threads", type=count, default=2)
     add("--rounds", type=count, default=3)
     add("-r", "--repetitions", type=count, default=3, help="in each round")
+    add("--timeout", type=count, metavar="S", help="for one run of an engine or a check")
+    return parser
+
+
+def new_parser(description: str | None, stages: Sequence[Stage]) -> argparse.ArgumentParser:
+    """For a benchmark of the CPU. The first stage is the default."""
+    parser = stage_parser(description, stages, stages[0].__name__)
+    add = parser.add_argument
+    add("--peer", type=Path, metavar="DIR", help="the folder that holds llama-bench")
     add("--text", type=Path, default=Path("/usr/share/common-licenses/GPL-3"), metavar="FILE")
     add("--chunks", type=count, default=8, help="of the text, for perplexity")
     return parser
@@ -212,5 +303,5 @@ def run_stages(args: argparse.Namespace) -> None:
             table = list(stage(args))
             print(f"\n{stage.__doc__}\n")
             print_table(table)
-    except OSError as error:
+    except (Failed, OSError) as error:
         sys.exit(f"error: {error}")
