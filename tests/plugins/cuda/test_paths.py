@@ -82,4 +82,4 @@ def test_rows_too_wide_for_shared_memory_take_another_path(shim):
 
     with closing(open_shim(75)) as device:
         check(device, wide)
-        assert {"matvec", "tile", "cublasLtMatmul"} <= device.gpu.launched
+        assert {"matvec", "f16_tile", "cublasLtMatmul"} <= device.gpu.launched

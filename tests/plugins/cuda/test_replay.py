@@ -49,14 +49,15 @@ def test_replay_is_the_same_as_eager(start):
     assert counters["replays"] == counters["graphs"] == 0
     with start() as runner:
         device, held = device_of(runner), []
-        captures = device.counters()["captures"]
 
         def allocate():
             held.append(device.allocate(Scratch((4096 * len(held) + 1,))))
             device.free(held[len(held) // 2])
 
         np.testing.assert_array_equal(walk(runner, allocate), eager)
-        assert (device.counters()["replays"], device.counters()["captures"]) == (11, captures)
+        counters = device.counters()
+        assert counters["replays"] == 11
+        assert counters["captures"] == counters["graphs"] <= 5
 
 
 def test_streamed_weights_give_the_logits_of_resident_ones(start):
@@ -94,9 +95,10 @@ def test_graphs_and_memory_level_off(start, requests):
         def request(length):
             return runner.start(random.choices(range(SHAPE.vocabulary), k=length))
 
-        before, long = held(), request(150)
-        logits(runner, [long])
-        long.release()
+        for length in (1, 3, 9, 20, 150):  # Each capacity.
+            logits(runner, [sequence := request(length)])
+            sequence.release()
+        before = held()
         for size in (1, 3, 8, 1):
             batch = [request(2) for _ in range(size)]
             logits(runner, batch)

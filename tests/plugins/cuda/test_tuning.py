@@ -54,8 +54,8 @@ def test_the_fastest_path_is_stored_and_used(open_device, monkeypatch):
 
 
 def test_a_plan_is_for_one_kind_of_card(caplog):
-    write_plan(card(), {"product": "wide"})
-    assert read_plan(card(ordinal=1, free_bytes=5)) == {"product": "wide"}
+    write_plan(card(), {"product": "int8_tiles"})
+    assert read_plan(card(ordinal=1, free_bytes=5)) == {"product": "int8_tiles"}
     assert read_plan(card(89)) == read_plan(card(name="other")) == {}
     assert not caplog.records
 
@@ -71,7 +71,7 @@ def test_a_plan_is_for_one_kind_of_card(caplog):
     ],
 )
 def test_a_stale_or_damaged_plan_is_ignored_with_a_notice(caplog, change, notice):
-    path = write_plan(card(), {"product": "wide"})
+    path = write_plan(card(), {"product": "int8_tiles"})
     if isinstance(change, dict):
         change = json.dumps(json.loads(path.read_bytes()) | change).encode()
     path.write_bytes(change)
@@ -82,6 +82,6 @@ def test_a_stale_or_damaged_plan_is_ignored_with_a_notice(caplog, change, notice
 
 
 def test_a_path_that_cannot_run_a_product_is_passed_over(shim):
-    write_plan(card(), {"F32[48x64] f32, 64x1 tokens": "wide"})
+    write_plan(card(), {"F32[48x64] f32, 64x1 tokens": "int8_tiles"})
     with closing(shim.open(0, {})) as device:
         assert uses_cublas(device, layer(48)[0], 64)

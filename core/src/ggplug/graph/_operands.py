@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import field
 from enum import StrEnum
 from math import prod
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -112,27 +113,38 @@ class Weight:
         """The stored size of the whole weight."""
         return self.row_count * self.row_bytes
 
-    def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
+    def read(
+        self, start: int = 0, stop: int | None = None, into: NDArray[np.uint8] | None = None
+    ) -> NDArray[np.uint8]:
         """The stored bytes of rows `start` to `stop`, as (rows, row_bytes). Safe on any thread.
+
+        With `into`, a flat array, they are put at its start.
 
         Files are read, not mapped: what a device repacks is then never in memory twice, and a
         file that shrinks gives an error, not a bus fault.
         """
         rows = range(self.row_count)[start:stop]
         offset, count = rows.start * self.row_bytes, len(rows) * self.row_bytes
-        if isinstance(self.source, bytes):
-            data = np.frombuffer(self.source, np.uint8, count, offset)
-        elif not isinstance(self.source, FileRange):
-            data = self.source.read(rows)
-        else:
+        shape = len(rows), self.row_bytes
+        if isinstance(self.source, FileRange):
             path = self.source.path
+            data = (np.empty(count, np.uint8) if into is None else into[:count]).reshape(shape)
             try:
-                data = np.fromfile(path, np.uint8, count, offset=self.source.offset + offset)
+                with Path(path).open("rb") as file:
+                    file.seek(self.source.offset + offset)
+                    found = file.readinto(data.data)
             except OSError as error:
                 raise ModelError(f"cannot read {self.name} in {path}: {error.strerror}") from error
-            if data.size < count:
+            if found < count:
                 raise ModelError(f"{path} was cut short while {self.name} was read")
-        return data.reshape(len(rows), self.row_bytes)
+            return data
+        if isinstance(self.source, bytes):
+            data = np.frombuffer(self.source, np.uint8, count, offset)
+        else:
+            data = self.source.read(rows)
+        if into is not None:
+            into[:count], data = data.reshape(-1), into[:count]
+        return data.reshape(shape)
 
     def cut(self, name: str, start: int, stop: int) -> "Weight":
         """Rows `start` to `stop` of a matrix, as a weight of their own."""

@@ -1,29 +1,33 @@
 """Lowers the ops that turn heads, or that use a cache."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ggplug.backend import Precision
-from ggplug.graph import KVCache, Tensor, Weight, ops
+from ggplug.graph import DType, KVCache, Op, Tensor, Weight, ops
 from ggplug_cuda._layout import PAGE_SIZE, RUN, cache_halves, runs
 from ggplug_cuda._scope import Scope
-from ggplug_cuda._steps import Address, Area, Launch, ceil_div, module
+from ggplug_cuda._steps import ARRIVAL_COUNTERS, Address, Area, Launch, ceil_div, module, round_up
 
-# Estimates, never measured. Up to this capacity, each token may be a sequence of its own.
-DECODE_TOKENS = 32
-BLOCKS_PER_MULTIPROCESSOR = 3
+# Up to this many tokens for each sequence that a step can hold, and in all, a token has blocks of
+# its own.
+DECODE_TOKENS_PER_SEQUENCE, DECODE_TOKENS = 4, 128
+DECODE_WARPS = 8
+DECODE_BLOCKS = 2
+LEAST_STAGES = 2
+PREFILL_BLOCKS = 3
 MAX_SPLITS = 64
-# Row warps, position warps and slabs. The first that fits in shared memory is taken.
-DECODE_SHAPES = ((1, 4, 1), (1, 2, 1), (1, 1, 1))
-PREFILL_SHAPES = ((4, 1, 4), (4, 1, 2), (4, 1, 1), (2, 1, 1), (1, 1, 1))
+# Warps and slabs. The first that fits in shared memory is taken.
+PREFILL_SHAPES = ((4, 4), (4, 2), (4, 1), (2, 1), (1, 1))
 # The most that a lane's registers hold without spilling: runs of a value, and those times slabs.
 MAX_VALUE_RUNS, MAX_RUN_SLABS = 8, 16
 
 # As in the kernels.
 HEADS_PER_BLOCK = 8
+DECODE_HEADS = 8
 F32_WARPS = 8
-STATIC_SHARED_BYTES = 16
-ARRIVAL_COUNTERS = 1 << 14
+SLAB = 16
 NO_WINDOW = 2**30
 
 Source = tuple[Tensor | None, Weight | None, int, int, int]
@@ -33,13 +37,13 @@ NO_SOURCE: Source = (None, None, 0, 0, 0)
 def rope(op: ops.Rope, y: Tensor, scope: Scope) -> Launch:
     sources = (_source(op.x, op.head_size), NO_SOURCE, NO_SOURCE)
     absent = (((None,) * 4, 0, 0, 0, (0,) * 4),) * 2, 0, 0, None, op.x.rows
-    return _write(scope, sources, (absent, absent), op.positions, None, _turn(op, y, 0))
+    return _write(op, scope, sources, (absent, absent), _turn(op, y, 0))
 
 
 def kv_write(op: ops.KVWrite, scope: Scope) -> Launch:
     sources = (NO_SOURCE, _source(op.k, op.cache.key_size), _source(op.v, op.cache.value_size))
     turn = (None, None, 0, 0, 1.0, 0.0)
-    return _write(scope, sources, _caches(op), op.positions, op.sequences, turn)
+    return _write(op, scope, sources, _caches(op), turn)
 
 
 def rope_kv_write(op: ops.RopeKVWrite, y: Tensor, scope: Scope) -> Launch:
@@ -48,7 +52,7 @@ def rope_kv_write(op: ops.RopeKVWrite, y: Tensor, scope: Scope) -> Launch:
         _source(op.k, op.cache.key_size, op.k_norm, op.key_hadamard),
         _source(op.v, op.cache.value_size, None, op.value_hadamard),
     )
-    return _write(scope, sources, _caches(op), op.positions, op.sequences, _turn(op, y, op.eps))
+    return _write(op, scope, sources, _caches(op), _turn(op, y, op.eps))
 
 
 def copy_pages(op: ops.CopyPages, scope: Scope) -> Launch:
@@ -59,62 +63,130 @@ def copy_pages(op: ops.CopyPages, scope: Scope) -> Launch:
         op.sources,
         op.targets,
     )
-    return Launch(module("cache_write"), "copy_pages", 2 * scope.capacity[rows], arguments)
+    return Launch(
+        module("cache_write", MAX_RUNS=4), "copy_pages", 2 * scope.capacity[rows], arguments
+    )
 
 
 def attention(op: ops.Attention, y: Tensor, scope: Scope) -> Launch:
-    cache, card, tokens = op.cache, scope.card, scope.capacity[op.q.rows]
-    group, window = (
-        op.q.width // (cache.heads * cache.key_size),
-        min(op.window or NO_WINDOW, NO_WINDOW),
-    )
+    tokens, sequences = (scope.capacity[it.rows] for it in (op.q, op.page_table))
     inputs = (op.positions, op.sequences, op.q, op.sinks)
-    struct = (op.q.rows, _caches(op), *inputs, y, float(op.scale), window, group)
+    struct = (op.q.rows, _caches(op), *inputs, y, float(op.scale), _window(op), _group(op))
     if scope.settings.precision(op) is Precision.F32:
-        blocks, sums = tokens * cache.heads * group, F32_WARPS * runs(cache.value_size) * RUN
+        blocks = tokens * op.cache.heads * _group(op)
+        sums = F32_WARPS * runs(op.cache.value_size) * RUN
         kernels = module("attention_f32")
         return Launch(kernels, "attention_f32", blocks, (struct,), 32 * F32_WARPS, 4 * sums)
+    is_decode = tokens <= min(DECODE_TOKENS_PER_SEQUENCE * sequences, DECODE_TOKENS)
+    return _launch(op, scope, struct, _decode(op) if is_decode else _prefill(op, scope))
 
-    key_runs, value_parts = runs(cache.key_size), ceil_div(runs(cache.value_size), MAX_VALUE_RUNS)
-    value_runs = ceil_div(runs(cache.value_size), value_parts)
-    key_bytes, value_bytes = (2 * RUN * it + 16 for it in (key_runs, value_runs))
-    partial_bytes = 4 * RUN * value_runs + 16
 
-    def shared_bytes(row_warps: int, position_warps: int, slabs: int) -> int:
-        staged = row_warps * key_bytes + position_warps * slabs * (key_bytes + value_bytes)
-        return 16 * max(staged, row_warps * position_warps * partial_bytes)
+@dataclass(frozen=True)
+class _Shape:
+    """A block takes up to `tokens` × `heads` rows, and `stage` positions at a time. `blocks` of
+    them fit a multiprocessor."""
 
-    is_decode = tokens <= DECODE_TOKENS
-    shape = row_warps, position_warps, slabs = next(
-        it
-        for it in (DECODE_SHAPES if is_decode else PREFILL_SHAPES)
-        if shared_bytes(*it) + STATIC_SHARED_BYTES <= card.shared_bytes
-        and it[2] * value_runs <= MAX_RUN_SLABS
+    kernel: str
+    macros: dict[str, int | str]
+    warps: int
+    value_runs: int
+    tokens: int
+    heads: int
+    stage: int
+    blocks: int
+    shared_bytes: int
+
+
+def _decode(op: ops.Attention) -> _Shape:
+    cache, warps = op.cache, DECODE_WARPS
+    value_runs = round_up(_evenly(runs(cache.value_size), MAX_VALUE_RUNS), 4)
+    heads = _evenly(_group(op), DECODE_HEADS)
+    is_lean = max(runs(cache.key_size), value_runs) <= 4 and DType.F32 not in (
+        cache.key_type,
+        cache.value_type,
     )
-    head_parts = ceil_div(group, 16 * row_warps)
-    heads = ceil_div(group, head_parts)
-    tile_tokens = min(1 << (16 * row_warps // heads).bit_length() - 1, PAGE_SIZE)
-    per_token = cache.heads * head_parts * value_parts
+    blocks = DECODE_BLOCKS if is_lean else 1
+    macros: dict[str, int | str] = {
+        "KEYS": cache.key_type.name,
+        "VALUES": cache.value_type.name,
+        "HAS_RECENT": int(bool(op.recent)),
+        "BLOCKS": blocks,
+        "LEAST_STAGES": LEAST_STAGES,
+    }
+    shared = warps * heads * _partial_bytes(value_runs)
+    return _Shape(
+        "attention_decode", macros, warps, value_runs, 1, heads, warps * SLAB, blocks, shared
+    )
 
-    busy = per_token * (tokens if is_decode else ceil_div(tokens, tile_tokens))
-    stages = min(window, op.page_table.width * PAGE_SIZE) // (16 * position_warps * slabs)
-    splits = min(BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors // busy, stages // 2, MAX_SPLITS)
+
+def _prefill(op: ops.Attention, scope: Scope) -> _Shape:
+    value_runs = _evenly(runs(op.cache.value_size), MAX_VALUE_RUNS)
+    key_bytes, value_bytes = (2 * RUN * it + 16 for it in (runs(op.cache.key_size), value_runs))
+
+    def shared_bytes(warps: int, slabs: int) -> int:
+        staged = warps * key_bytes + slabs * (key_bytes + value_bytes)
+        return 16 * max(staged, warps * _partial_bytes(value_runs))
+
+    warps, slabs = next(
+        it
+        for it in PREFILL_SHAPES
+        if shared_bytes(*it) <= scope.card.shared_bytes and it[1] * value_runs <= MAX_RUN_SLABS
+    )
+    heads = _evenly(_group(op), 16 * warps)
+    tokens = min(1 << (16 * warps // heads).bit_length() - 1, PAGE_SIZE)
+    sizes = (warps, value_runs, tokens, heads, slabs * SLAB, PREFILL_BLOCKS)
+    return _Shape("attention_prefill", {"SLABS": slabs}, *sizes, shared_bytes(warps, slabs))
+
+
+def _launch(op: ops.Attention, scope: Scope, struct: tuple[Any, ...], shape: _Shape) -> Launch:
+    cache, tokens = op.cache, scope.capacity[op.q.rows]
+    parts = ceil_div(_group(op), shape.heads), ceil_div(runs(cache.value_size), shape.value_runs)
+    per_token = cache.heads * parts[0] * parts[1]
+    busy = per_token * ceil_div(tokens, shape.tokens)
+    stages = min(_window(op), op.page_table.width * PAGE_SIZE) // shape.stage
+    splits = min(
+        shape.blocks * scope.card.multiprocessors // busy, stages // LEAST_STAGES, MAX_SPLITS
+    )
     partials = None
     if splits > 1 and tokens * per_token <= ARRIVAL_COUNTERS:
-        partials = scope.take(tokens * cache.heads * group * value_parts * splits * partial_bytes)
+        results = tokens * cache.heads * _group(op) * parts[1] * splits
+        partials = scope.take(results * _partial_bytes(shape.value_runs))
     else:
         splits = 1
-    tiling = (tile_tokens, heads, head_parts, value_parts, splits, partials, Address(Area.ARRIVALS))
+    tiling = (shape.tokens, shape.heads, *parts, tokens, splits, partials, Address(Area.ARRIVALS))
     kernels = module(
-        "attention",
-        KEY_RUNS=key_runs,
-        VALUE_RUNS=value_runs,
-        ROW_WARPS=row_warps,
-        POSITION_WARPS=position_warps,
-        SLABS=slabs,
+        shape.kernel,
+        KEY_RUNS=runs(cache.key_size),
+        VALUE_RUNS=shape.value_runs,
+        WHOLE_QUADS=int(cache.key_size % 4 == 0),
+        WARPS=shape.warps,
+        **shape.macros,
     )
-    blocks, threads = tokens * per_token * splits, 32 * row_warps * position_warps
-    return Launch(kernels, "attention", blocks, (struct, tiling), threads, shared_bytes(*shape))
+    blocks, threads = tokens * per_token * splits, 32 * shape.warps
+    return Launch(
+        kernels, shape.kernel, blocks, (struct, tiling), threads, shape.shared_bytes, _addresses(op)
+    )
+
+
+def _group(op: ops.Attention) -> int:
+    return op.q.width // (op.cache.heads * op.cache.key_size)
+
+
+def _window(op: ops.Attention) -> int:
+    return min(op.window or NO_WINDOW, NO_WINDOW)
+
+
+def _evenly(count: int, most: int) -> int:
+    """The size of the fewest equal parts."""
+    return ceil_div(count, ceil_div(count, most))
+
+
+def _partial_bytes(value_runs: int) -> int:
+    return 4 * RUN * value_runs + 16
+
+
+def _addresses(op: Op) -> tuple[Tensor, ...]:
+    return tuple(it for it in op.operands(Tensor) if it.dtype is DType.I32)
 
 
 def _source(x: Tensor, size: int, norm: Weight | None = None, mix: int | None = None) -> Source:
@@ -137,17 +209,20 @@ def _caches(op: ops.KVWrite | ops.RopeKVWrite | ops.Attention) -> tuple[Any, ...
 
 
 def _write(
+    op: ops.Rope | ops.KVWrite | ops.RopeKVWrite,
     scope: Scope,
     sources: Sequence[Source],
     caches: tuple[Any, ...],
-    positions: Tensor,
-    sequences: Tensor | None,
     turn: tuple[Any, ...],
 ) -> Launch:
+    rows, sequences = op.positions.rows, None if isinstance(op, ops.Rope) else op.sequences
     per_token = sum(ceil_div(it[2], HEADS_PER_BLOCK) for it in sources)
-    shared = HEADS_PER_BLOCK * max(runs(it[3]) for it in sources) * (RUN + 1) * 4
-    struct = (positions.rows, tuple(sources), caches, positions, sequences, *turn)
-    blocks, threads = scope.capacity[positions.rows] * per_token, 32 * HEADS_PER_BLOCK
+    most_runs = round_up(max(runs(it[3]) for it in sources), 4)
+    # The heads, and a sine or a cosine for each value of one.
+    shared = 4 * most_runs * (HEADS_PER_BLOCK * (RUN + 1) + RUN)
+    struct = (rows, tuple(sources), caches, op.positions, sequences, *turn)
+    blocks, threads = scope.capacity[rows] * per_token, 32 * HEADS_PER_BLOCK
+    kernels = module("cache_write", MAX_RUNS=most_runs)
     return Launch(
-        module("cache_write"), "write_heads", blocks, (struct, per_token), threads, shared
+        kernels, "write_heads", blocks, (struct, per_token), threads, shared, _addresses(op)
     )

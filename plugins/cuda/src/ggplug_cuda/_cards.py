@@ -32,6 +32,10 @@ class Card:
         """Whether graphs can hold programmatic dependent launches."""
         return self.architecture >= 90 and self.driver_version >= 12030
 
+    @property
+    def has_wgmma(self) -> bool:
+        return self.architecture == 90
+
     def info(self) -> DeviceInfo:
         # On a card that shares the RAM, CUDA counts the system's file cache as taken.
         memory = host_memory() if self.is_integrated else Memory(self.total_bytes, self.free_bytes)

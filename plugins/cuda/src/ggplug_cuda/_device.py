@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from ggplug.backend import (
     Bindings,
@@ -43,7 +44,7 @@ from ggplug_cuda._plans import read_plan
 from ggplug_cuda._queue import Call, Locate, Queue, quietly
 from ggplug_cuda._scope import Scope
 from ggplug_cuda._settings import Settings
-from ggplug_cuda._steps import ALIGNMENT, Area, Step, round_up
+from ggplug_cuda._steps import ALIGNMENT, Area, Launch, Module, Step, round_up
 from ggplug_cuda._tickets import Tickets
 from ggplug_cuda._upload import Uploader
 
@@ -64,6 +65,11 @@ class _Held:
     weights: dict[Weight, int] = field(default_factory=dict)
 
 
+class _Demands(NamedTuple):
+    workspace_bytes: int
+    modules: Sequence[Module]
+
+
 class CudaDevice(Device):
     ops = OPS
     alignment = ALIGNMENT
@@ -75,7 +81,8 @@ class CudaDevice(Device):
         self.tickets = Tickets(self.queue)
         self.held: set[_Held | _Compiled] = set()
         self.counts = {"replays": 0, "launches": 0, "captures": 0}
-        self._workspaces: dict[object, int] = {}
+        self._outlines = WeakKeyDictionary[Node, str]()
+        self._demands: dict[object, _Demands] = {}
         # Weights that were freed while other runs went on, as streamed ones are. CUDA would make
         # their release wait for those runs, so the block goes to the next load instead.
         self._retired: _Held | None = None
@@ -95,12 +102,17 @@ class CudaDevice(Device):
         return [*(it for it in (*SMALL_CAPACITIES, *doubling) if it < limit), limit]
 
     def workspace(self, node: Node, capacity: Counts) -> int:
+        return self.demands(node, capacity).workspace_bytes
+
+    def demands(self, node: Node, capacity: Counts) -> _Demands:
         # Layers repeat, and a fit plans many times.
-        key = (node.op.name, *node.op.arguments(_outline).items(), *capacity.items())
-        if key not in self._workspaces:
-            lower(node, scope := self.scope(capacity))
-            self._workspaces[key] = scope.workspace_bytes
-        return self._workspaces[key]
+        outline = self._outlines.get(node) or self._outlines.setdefault(node, _outline(node))
+        key = (outline, *capacity.items())
+        if key not in self._demands:
+            steps = lower(node, scope := self.scope(capacity))
+            modules = [it.module for it in steps if isinstance(it, Launch)]
+            self._demands[key] = _Demands(scope.workspace_bytes, modules)
+        return self._demands[key]
 
     def footprint(self, thing: WeightSet | State | Scratch | Part) -> int:
         return 0 if isinstance(thing, Part) else sum(_block_sizes(thing))
@@ -203,30 +215,64 @@ class _Compiled(Executable):
     def __init__(self, device: CudaDevice, part: Part, bindings: Bindings) -> None:
         self._device, self._part, self._bindings = device, part, bindings
         self._needs = {self, bindings.weights, bindings.scratch, *bindings.caches.values()}
-        self._nodes: list[list[tuple[Step, Locate]]] = []
-        for node, workspace in zip(part.nodes, part.workspaces, strict=True):
-            steps = lower(node, scope := device.scope(part.capacity))
-            if scope.workspace_bytes > workspace.nbytes:
-                raise DeviceError(f"{node.name} was planned with too little workspace; plan again")
-            self._nodes.append([(it, partial(self._locate, workspace=workspace)) for it in steps])
-        self._calls = device.queue.bind([step for it in self._nodes for step in it])
         self.graph = self.graph_bytes = 0
-        if device.settings.graphs and self._calls:
+        demands = [device.demands(it, part.capacity) for it in part.nodes]
+        for node, it, workspace in zip(part.nodes, demands, part.workspaces, strict=True):
+            if it.workspace_bytes > workspace.nbytes:
+                raise DeviceError(f"{node.name} was planned with too little workspace; plan again")
+        device.queue.kernels.load(module for it in demands for module in it.modules)
+
+    @cached_property
+    def _nodes(self) -> list[list[tuple[Step, Locate]]]:
+        part, scope = self._part, self._device.scope
+        return [
+            [
+                (it, partial(self._locate, workspace=slot))
+                for it in lower(node, scope(part.capacity))
+            ]
+            for node, slot in zip(part.nodes, part.workspaces, strict=True)
+        ]
+
+    @cached_property
+    def _work(self) -> Call:
+        """Made by the first run, since a model has many capacities and most replies use two."""
+        device, steps = self._device, [step for it in self._nodes for step in it]
+        calls, counts = device.queue.bind(steps, set(self._part.inputs)), device.counts
+        launches, replays = len(calls), bool(device.settings.graphs and calls)
+        if replays:
             before = device.gpu.free_bytes()
-            self.graph = device.gpu.capture(self._calls, device.queue.stream)
+            self.graph = device.gpu.capture(calls, device.queue.stream)
             self.graph_bytes = max(before - device.gpu.free_bytes(), 0)
-            device.counts["captures"] += 1
+            counts["captures"] += 1
+            calls = [partial(device.gpu.replay, self.graph, device.queue.stream)]
+
+        def work() -> None:
+            for call in calls:
+                call()
+            counts["replays"] += replays
+            counts["launches"] += launches
+
+        return work
 
     def run(
         self, inputs: Mapping[Tensor, Array | Pending], live: Counts, wanted: Collection[Tensor]
     ) -> Ticket:
-        return self._issue(inputs, live, self._launch, wanted)
+        self._check(live)
+        return self._issue(inputs, live, self._work, wanted)
 
     def time_nodes(self, inputs: Mapping[Tensor, Array], live: Counts) -> Sequence[float]:
+        self._check(live)
         queue, seconds = self._device.queue, list[float]()
         groups: list[list[Call]] = [queue.bind(it) for it in self._nodes]
         self._issue(inputs, live, lambda: seconds.extend(queue.time(groups)), ()).result()
         return seconds
+
+    def _check(self, live: Counts) -> None:
+        if not self._needs <= self._device.held:
+            raise DeviceError("the memory of this executable has been freed")
+        for extent, capacity in self._part.capacity.items():
+            if not 0 <= live[extent] <= capacity:
+                raise InputError(f"{live[extent]} {extent} do not fit a capacity of {capacity}")
 
     def _issue(
         self,
@@ -235,23 +281,8 @@ class _Compiled(Executable):
         work: Call,
         wanted: Collection[Tensor],
     ) -> Ticket:
-        if not self._needs <= self._device.held:
-            raise DeviceError("the memory of this executable has been freed")
-        for extent, capacity in self._part.capacity.items():
-            if not 0 <= live[extent] <= capacity:
-                raise InputError(f"{live[extent]} {extent} do not fit a capacity of {capacity}")
         own = {it: inputs[it] for it in self._part.inputs}
         return self._device.tickets.issue(live, own, work, list(wanted), self._locate, self._needs)
-
-    def _launch(self) -> None:
-        device = self._device
-        if self.graph:
-            device.gpu.replay(self.graph, device.queue.stream)
-            device.counts["replays"] += 1
-        else:
-            for call in self._calls:
-                call()
-        device.counts["launches"] += len(self._calls)
 
     def _locate(self, base: Operand | Area, workspace: Slot | None = None) -> int:
         bindings = self._bindings
@@ -275,8 +306,12 @@ def _block_sizes(thing: WeightSet | State | Scratch) -> list[int]:
     return [round_up(it, ALIGNMENT) for it in thing.arenas]
 
 
-def _outline(operand: Operand) -> object:
-    """All that lowering reads of it."""
+def _outline(node: Node) -> str:
+    """All that lowering reads of it. A string is quick to hash again."""
+    return repr((node.op.name, node.op.arguments(_operand_outline)))
+
+
+def _operand_outline(operand: Operand) -> object:
     if isinstance(operand, Weight):
         return operand.dtype, operand.shape
     if isinstance(operand, Tensor):

@@ -88,7 +88,9 @@ def compile_cubin(
     headers = {name.encode(): text.encode() for name, text in sources.items() if name != file}
     program = nvrtc.createProgram(sources[file], file, list(headers.values()), list(headers))
     try:
-        flags = [f"-arch=sm_{architecture}", "-std=c++17", "-default-device", *options]
+        # wgmma needs the target that only Hopper runs.
+        target = "90a" if architecture == 90 else architecture
+        flags = [f"-arch=sm_{target}", "-std=c++17", "-default-device", *options]
         nvrtc.compileProgram(program, flags)
         # CuPy takes the image's last byte for the end of a string, and drops it.
         return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)

@@ -17,13 +17,13 @@ LINEAR_OPS = (
     *(ops.ExpertMatmul, ops.ExpertGlu),
 )
 
-# The default crossovers, in rows. They are estimates from data sheets, and were never measured.
+# The default crossovers, in rows.
 MATVEC_ROWS = 4
 F32_MATVEC_ROWS = 16
-NARROW_ROWS = 32
-NARROW_ROWS_PER_EXPERT = 16
+FEW_ROWS = 32
+FEW_ROWS_PER_EXPERT = 16
 # Data-centre cards sum f16 products in f32 at half the int8 rate, and the others at a quarter.
-BLAS_ROWS = {80: 256, 90: 256, 100: 256, 103: 256}
+BLAS_ROWS = {80: 256, 90: 4096, 100: 256, 103: 256}
 OTHER_BLAS_ROWS = 1024
 
 # As in the kernels.
@@ -33,20 +33,17 @@ ACTIVATIONS = {
     Activation.SIGMOID: 3,
     Activation.CLAMPED_SILU: 4,
 }
-# The number of each form that `prepare` writes, and its bytes for a run.
-FORMS = {Precision.INT8: (0, 48), Precision.F16: (1, 64)}
-STAGED_F32_BYTES = 144
+INT8_RUN_BYTES, STAGED_F32_BYTES = 48, 144
 
 
 class Path(StrEnum):
     MATVEC = "matvec"
-    NARROW = "narrow"
-    WIDE = "wide"
+    F16_TILES = "f16_tiles"
+    INT8_TILES = "int8_tiles"
     BLAS = "blas"
 
 
-# Rows and tokens, in warps.
-TILES = {Path.NARROW: (1, 1), Path.WIDE: (4, 2)}
+TILES = {Precision.INT8: [Path.F16_TILES, Path.INT8_TILES], Precision.F16: [Path.F16_TILES]}
 
 
 @dataclass(frozen=True)
@@ -76,7 +73,7 @@ class Projection:
         return (
             tuple(weight_planes(self.weights[it]) for it in sides),
             tuple(self.addends[it] for it in sides),
-            *(self.y, self.rows, stride, ACTIVATIONS[self.activation] if self.activation else 0),
+            *(self.y, self.rows, stride),
             *(first_block, blocks, self.dtype is not first_type),
         )
 
@@ -110,6 +107,11 @@ class Linear:
         return self.projections[0].weights[0].shape[0] if self.ids else 1
 
     @property
+    def rows_per_matrix(self) -> int:
+        """On average, in a full step."""
+        return ceil_div(self.tokens * self.choices, self.experts)
+
+    @property
     def matvec_warps(self) -> int:
         return 16 if self.precision is Precision.INT8 else 8
 
@@ -123,33 +125,38 @@ class Linear:
     def paths(self) -> list[Path]:
         """Those that can run it."""
         matvec = [Path.MATVEC] * (self.staged_bytes(1) <= self.scope.card.shared_bytes)
-        return matvec + list(TILES) * (self.precision in FORMS) + [Path.BLAS] * (not self.ids)
+        return matvec + TILES.get(self.precision, []) + [Path.BLAS] * (not self.ids)
 
     def path(self) -> Path:
         paths = self.paths()
-        wishes = (self.scope.choices.get(self.name), self._default_path(), Path.NARROW, paths[-1])
+        wishes = (
+            self.scope.choices.get(self.name),
+            self._default_path(),
+            Path.F16_TILES,
+            paths[-1],
+        )
         return next(Path(it) for it in wishes if it in paths)
 
     def _default_path(self) -> Path:
         card, tokens = self.scope.card, self.tokens
-        if self.precision not in FORMS:
+        if self.precision not in TILES:
             return Path.MATVEC if tokens <= F32_MATVEC_ROWS else Path.BLAS
         if tokens <= MATVEC_ROWS:
             return Path.MATVEC
+        many = Path.F16_TILES if card.has_wgmma else Path.INT8_TILES
         if self.ids:
-            is_sparse = tokens * self.choices <= NARROW_ROWS_PER_EXPERT * self.experts
-            return Path.NARROW if is_sparse else Path.WIDE
+            return Path.F16_TILES if self.rows_per_matrix <= FEW_ROWS_PER_EXPERT else many
         # Few of a prompt's rows give logits, and only tiles skip the rows that are not live.
-        if tokens <= NARROW_ROWS or self.x.rows is Extent.OUTPUTS:
-            return Path.NARROW
+        if tokens <= FEW_ROWS or self.x.rows is Extent.OUTPUTS:
+            return Path.F16_TILES
         is_long = tokens >= BLAS_ROWS.get(card.architecture, OTHER_BLAS_ROWS)
         if is_long or self.projections[0].dtype.block_size == 1:
             return Path.BLAS
-        wide_blocks = sum(ceil_div(it.pairs, 64) for it in self.projections) * ceil_div(tokens, 64)
-        return Path.WIDE if wide_blocks >= card.multiprocessors else Path.NARROW
+        blocks = sum(ceil_div(it.pairs, 64) for it in self.projections) * ceil_div(tokens, 64)
+        return many if blocks >= card.multiprocessors else Path.F16_TILES
 
     def staged_bytes(self, tokens: int) -> int:
-        each = FORMS[Precision.INT8][1] if self.precision is Precision.INT8 else STAGED_F32_BYTES
+        each = INT8_RUN_BYTES if self.precision is Precision.INT8 else STAGED_F32_BYTES
         return tokens * (runs(self.width) * each + 4 * self.matvec_warps)
 
 

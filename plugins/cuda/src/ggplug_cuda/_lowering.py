@@ -142,7 +142,9 @@ def _only_launch(node: Node, scope: Scope, y: Tensor) -> Launch:
             return Launch(module("rows"), "rms_norm", rows * count, norm, threads)
         case ops.Hadamard(x, size):
             blocks = ceil_div(rows * y.width, 4 * THREADS)
-            return Launch(module("cache_write"), "hadamard", blocks, (y.rows, y.width, x, size, y))
+            return Launch(
+                module("cache_write", MAX_RUNS=4), "hadamard", blocks, (y.rows, y.width, x, size, y)
+            )
         case ops.Lookup(table, ids):
             kernels = module("weights", FORMAT=table.dtype.name)
             lookup = (y.rows, weight_planes(table), *table.shape, ids, y)

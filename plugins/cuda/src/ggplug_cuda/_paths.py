@@ -1,15 +1,16 @@
 """The steps of each path that a product can take."""
 
 from collections.abc import Iterator, Sequence
+from enum import StrEnum
 from itertools import accumulate, groupby
 from typing import Any
 
 from ggplug.backend import Precision
-from ggplug.graph import Activation, DType, Weight
+from ggplug.graph import Activation, DType, Extent, Weight
 from ggplug_cuda._layout import RUN, runs, weight_planes
 from ggplug_cuda._linear import (
     ACTIVATIONS,
-    FORMS,
+    INT8_RUN_BYTES,
     MATVEC_ROWS,
     TILES,
     Linear,
@@ -18,7 +19,18 @@ from ggplug_cuda._linear import (
     glu_of,
     halves_of,
 )
-from ggplug_cuda._steps import THREADS, Address, Gemm, Launch, Step, ceil_div, module
+from ggplug_cuda._steps import (
+    ARRIVAL_COUNTERS,
+    THREADS,
+    Address,
+    Area,
+    Gemm,
+    Launch,
+    Step,
+    ceil_div,
+    module,
+    round_up,
+)
 
 # From this many pairs for each warp, a mat-vec is long enough to take both places on a
 # multiprocessor, and leave none for the next kernel to start early in.
@@ -30,14 +42,41 @@ UNPACKED_BYTES = 64 << 20
 # As in the kernels.
 APPLIED = 5
 MAX_SIBLINGS = 4
-F32_FORM = (2, 128)
+STEP_RUNS = 4
+INT8_ROWS, INT8_TOKENS, INT8_SHARED_BYTES = 128, 64, 37_632
+MATVEC_AHEAD_BYTES = 4096
+MATVEC_BLOCKS = 2
+STRETCHES_AHEAD = 1
+OVERRIDE = None
+
+
+class Form(StrEnum):
+    """What `prepare` writes."""
+
+    INT8 = "AS_INT8"
+    F16 = "AS_F16"
+    F32 = "AS_F32"
+    DEALT = "AS_DEALT"
+
+
+RUN_BYTES = {Form.INT8: INT8_RUN_BYTES, Form.F16: 64, Form.F32: 128, Form.DEALT: 64}
 
 
 def linear_steps(linear: Linear) -> Iterator[Step]:
-    path = linear.path()
-    if path is Path.BLAS:
-        return _blas(linear)
-    return _matvec(linear) if path is Path.MATVEC else _tiles(linear, *TILES[path])
+    return {
+        Path.MATVEC: _matvec,
+        Path.F16_TILES: _f16_tiles,
+        Path.INT8_TILES: _int8_tiles,
+        Path.BLAS: _blas,
+    }[linear.path()](linear)
+
+
+def _formats(group: Sequence[Projection]) -> dict[str, int | str]:
+    types = dict.fromkeys(it.dtype.name for it in group)
+    macros: dict[str, int | str] = dict(zip(("FORMAT", "OTHER_FORMAT"), types, strict=False))
+    if activation := group[0].activation:
+        macros["ACTIVATION"] = ACTIVATIONS[activation]
+    return macros
 
 
 def _launches(linear: Linear, most_types: int) -> Iterator[list[Projection]]:
@@ -81,7 +120,9 @@ def _matvec(linear: Linear) -> Iterator[Step]:
     for group in _launches(linear, most_types=2):
         pairs = rounds * sum(it.pairs for it in group)
         is_long = pairs >= LONG_MATVEC_PAIRS * linear.matvec_warps * card.multiprocessors
-        budget = card.multiprocessors * (2 if is_long and is_int8 and tokens == 1 else 1)
+        budget = card.multiprocessors * (
+            MATVEC_BLOCKS if is_long and is_int8 and tokens == 1 else 1
+        )
         # Siblings end together if they share the blocks as they share the bytes.
         sizes = [sum(weight.nbytes for weight in it.weights) for it in group]
         spare = max(budget // rounds - len(group), 0)
@@ -89,56 +130,123 @@ def _matvec(linear: Linear) -> Iterator[Step]:
             min(1 + spare * size // sum(sizes), ceil_div(it.pairs, SCHEDULERS))
             for it, size in zip(group, sizes, strict=True)
         ]
-        types = dict.fromkeys(it.dtype.name for it in group)
-        formats = dict(zip(("FORMAT", "OTHER_FORMAT"), types, strict=False))
-        kernels = module("matvec", TOKENS=tokens, INT8=int(is_int8), **formats)
+        kernels = module("matvec", TOKENS=tokens, INT8=int(is_int8), **_formats(group))
         shape = (32 * linear.matvec_warps, linear.staged_bytes(tokens))
-        yield Launch(
-            kernels, "matvec", rounds * sum(blocks), (_struct(linear, group, blocks),), *shape
-        )
+        ahead = min(ceil_div(MATVEC_AHEAD_BYTES, 2 * group[0].weights[0].row_bytes), 16)
+        arguments = (_struct(linear, group, blocks), ahead)
+        yield Launch(kernels, "matvec", rounds * sum(blocks), arguments, *shape)
 
 
-def _prepare(linear: Linear, precision: Precision) -> tuple[Launch, Address]:
-    (form, run_bytes), per_token = FORMS.get(precision, F32_FORM), linear.x.width // linear.width
-    rows = linear.tokens * per_token
-    prepared = linear.scope.take(rows * runs(linear.width) * run_bytes)
-    arguments = (linear.x.rows, _input(linear), per_token, form, prepared)
-    return Launch(module("prepare"), "prepare", rows, arguments), prepared
+def _prepare(
+    linear: Linear, form: Form, tiles: int, size: int, order: Address | None = None
+) -> tuple[Launch, Address]:
+    """For `tiles` of `size` tokens."""
+    row_runs = round_up(runs(linear.width), STEP_RUNS if form is Form.DEALT else 1)
+    prepared = linear.scope.take(tiles * size * row_runs * RUN_BYTES[form])
+    arguments = (
+        linear.x.rows,
+        _input(linear),
+        order,
+        _experts(linear)[-1],
+        8 * row_runs,
+        size,
+        prepared,
+    )
+    blocks = (tiles * size if order else linear.tokens) * ceil_div(row_runs, 128)
+    return Launch(module("prepare", FORM=form.value), "prepare", blocks, arguments), prepared
 
 
-def _tiles(linear: Linear, row_warps: int, token_warps: int) -> Iterator[Step]:
-    prepare, prepared = _prepare(linear, linear.precision)
-    yield prepare
-    rows, size, choices = 32 * row_warps, 32 * token_warps, linear.tokens * linear.choices
-    tiles, groups, order = ceil_div(choices, size), None, None
+def _tile_inputs(
+    linear: Linear, form: Form, size: int
+) -> tuple[list[Launch], tuple[Address | None, ...], int]:
+    """The launches that come before tiles of `size` tokens, what they write, and the tiles."""
+    choices = linear.tokens * linear.choices
+    launches, tiles, groups, order = [], ceil_div(choices, size), None, None
     if linear.ids:
         # Each expert may end in a group that is not full.
         tiles = choices // size + min(linear.experts, choices)
-        groups, order = linear.scope.take(12 * tiles), linear.scope.take(4 * choices)
+        groups, order = linear.scope.take(8 * tiles), linear.scope.take(4 * tiles * size)
         sort = (linear.x.rows, _experts(linear), size, tiles, groups, order)
-        yield Launch(module("prepare"), "group_by_expert", 1, sort, THREADS, 8 * linear.experts)
-    is_int8 = linear.precision is Precision.INT8
-    step, slot_bytes = (2 * THREADS // rows, 48) if is_int8 else (THREADS // rows, 80)
-    results_bytes = 8 // (row_warps * token_warps) * size * (rows + 4) * 4
-    shared = max(step * (rows + size + 2) * slot_bytes, results_bytes)
+        launches.append(
+            Launch(
+                module("prepare", FORM=form.value),
+                "group_by_expert",
+                1,
+                sort,
+                THREADS,
+                8 * linear.experts,
+            )
+        )
+    prepare, prepared = _prepare(linear, form, tiles, size, order)
+    return [*launches, prepare], (prepared, groups, order), tiles
+
+
+def _int8_tiles(linear: Linear) -> Iterator[Step]:
+    launches, inputs, tiles = _tile_inputs(linear, Form.INT8, INT8_TOKENS)
+    yield from launches
     for group in _launches(linear, most_types=1):
-        blocks = [ceil_div(it.pairs, rows // 2) for it in group]
-        shape = {"ROW_WARPS": row_warps, "TOKEN_WARPS": token_warps}
-        kernels = module("tile", FORMAT=group[0].dtype.name, INT8=int(is_int8), **shape)
-        arguments = (_struct(linear, group, blocks), prepared, groups, order, tiles)
-        yield Launch(kernels, "tile", sum(blocks) * tiles, arguments, THREADS, shared)
+        blocks = [ceil_div(it.pairs, INT8_ROWS // 2) for it in group]
+        arguments = (_struct(linear, group, blocks), *inputs, tiles)
+        kernels = module("int8_tiles", **_formats(group))
+        yield Launch(
+            kernels, "int8_tile", sum(blocks) * tiles, arguments, THREADS, INT8_SHARED_BYTES
+        )
+
+
+def _f16_tiles(linear: Linear) -> Iterator[Step]:
+    card, wanted = linear.scope.card, linear.rows_per_matrix * (2 if linear.ids else 1)
+    if linear.x.rows is Extent.OUTPUTS:
+        wanted = min(wanted, 32)
+    size = min(max(1 << (wanted - 1).bit_length(), 16), 128 if card.has_wgmma else 32)
+    o = (
+        OVERRIDE(linear)
+        if OVERRIDE and not (linear.x.rows is Extent.OUTPUTS and linear.tokens > 32)
+        else {}
+    )
+    size = o.get("size", size)
+    wgmma, warps = o.get("wgmma", card.has_wgmma and size >= 32), o.get("warps", 8)
+    is_float = any(it.dtype.block_size == 1 for it in linear.projections)
+    stages, resident = (
+        o.get("stages", 3 if size > 64 else 4),
+        o.get("resident", 1 if is_float else 2),
+    )
+    launches, inputs, tiles = _tile_inputs(linear, Form.DEALT, size)
+    yield from launches
+    steps = ceil_div(runs(linear.width), STEP_RUNS)
+    for group in _launches(linear, most_types=2):
+        blocks = [ceil_div(it.pairs, 8 * warps) for it in group]
+        whole = sum(blocks) * tiles
+        busy = whole // tiles if linear.x.rows is Extent.OUTPUTS else whole
+        fill = o.get("fill", 2 if size <= 32 else 1)
+        splits = max(min(fill * card.multiprocessors // busy, steps // 4), 1)
+        splits = min(o.get("splits", splits), steps) if whole <= ARRIVAL_COUNTERS else 1
+        partials = linear.scope.take(whole * splits * size * warps * 64) if splits > 1 else None
+        shape = {"TOKENS": size, "WARPS": warps, "STAGES": stages, "BLOCKS": resident}
+        kernels = module("f16_tiles", **_formats(group), **shape, WGMMA=int(wgmma))
+        tiling = (
+            *inputs,
+            tiles,
+            splits,
+            o.get("ahead", STRETCHES_AHEAD),
+            partials,
+            Address(Area.ARRIVALS),
+        )
+        arguments = (_struct(linear, group, blocks), tiling)
+        yield Launch(
+            kernels, "f16_tile", whole * splits, arguments, 32 * warps, stages * (size * 256 + 16)
+        )
 
 
 def _blas(linear: Linear) -> Iterator[Step]:
     """Unpacks a band of rows at a time, so the workspace does not grow with the matrix."""
-    precision = Precision.F16 if linear.precision in FORMS else linear.precision
+    precision = Precision.F16 if linear.precision in TILES else linear.precision
     is_f16, row_runs = precision is Precision.F16, runs(linear.width)
     row_bytes, ready = row_runs * RUN * (2 if is_f16 else 4), DType.F16 if is_f16 else DType.F32
     # Whole multiples of 64 rows keep each band's results aligned.
     band = min(
         max(UNPACKED_BYTES // row_bytes // 64, 1) * 64, max(it.rows for it in linear.projections)
     )
-    prepare, x = _prepare(linear, precision)
+    prepare, x = _prepare(linear, Form.F16 if is_f16 else Form.F32, linear.tokens, 1)
     yield prepare
     buffers: list[Address] = []
 

@@ -1,18 +1,26 @@
 """A device's stream, and the binding of steps to addresses on it."""
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from ggplug.backend import DeviceError
-from ggplug.graph import Extent, Operand
-from ggplug_cuda._attention import ARRIVAL_COUNTERS
+from ggplug.graph import Extent, Operand, Tensor
 from ggplug_cuda._blas import Product
 from ggplug_cuda._kernels import Kernels
-from ggplug_cuda._steps import ALIGNMENT, Address, Area, Gemm, Launch, Step, module, round_up
+from ggplug_cuda._steps import (
+    ALIGNMENT,
+    ARRIVAL_COUNTERS,
+    Address,
+    Area,
+    Gemm,
+    Launch,
+    Step,
+    module,
+)
 
 if TYPE_CHECKING:
     from ggplug_cuda._driver import Gpu
@@ -21,6 +29,7 @@ Call = Callable[[], None]
 Locate = Callable[[Operand | Area], int]
 
 EXTENTS = (Extent.TOKENS, Extent.OUTPUTS, Extent.SEQUENCES, Extent.COPIES)
+INT, FLOAT, POINTER = map(struct.Struct, "ifQ")
 # What NVIDIA recommends for Hopper, and more than enough for the others.
 BLAS_WORKSPACE_BYTES = 32 << 20
 # More than Python takes to queue a step, even through cuBLASLt.
@@ -70,13 +79,17 @@ class Queue:
             self.drain()
             quietly(self.gpu.release, address)
 
-    def bind(self, steps: Sequence[tuple[Step, Locate]]) -> list[Call]:
-        """A call for each step. A kernel may overlap the kernel before it."""
+    def bind(
+        self, steps: Sequence[tuple[Step, Locate]], inputs: Set[Tensor] = frozenset()
+    ) -> list[Call]:
+        """A call for each step. A kernel may overlap the kernel before it, if all that it reads
+        early is among the `inputs`, which no step writes."""
         self.kernels.load(it.module for it, _ in steps if isinstance(it, Launch))
         calls, may_overlap = [], False
         for step, locate in steps:
             if isinstance(step, Launch):
-                calls.append(self.launcher(step, locate, self.stream, overlap=may_overlap))
+                overlap = may_overlap and all(it in inputs for it in step.early)
+                calls.append(self.launcher(step, locate, self.stream, overlap=overlap))
             else:
                 calls.append(self._multiplier(step, locate))
             may_overlap = self._overlap and isinstance(step, Launch)
@@ -149,17 +162,23 @@ class Queue:
 
     def _packed(self, value: Any, locate: Locate) -> tuple[bytes, int]:
         """Its bytes and its alignment, by C's rules."""
-        if isinstance(value, Extent):
+        if type(value) is Extent:
             value = (Address(self.step), EXTENTS.index(value))
-        if isinstance(value, int | float):
-            return struct.pack("f" if isinstance(value, float) else "i", value), 4
-        if not isinstance(value, tuple):
-            return struct.pack("Q", self._address(value, locate)), 8
         data, widest = b"", 4
-        for field, alignment in (self._packed(it, locate) for it in value):
-            data = data.ljust(round_up(len(data), alignment), b"\0") + field
-            widest = max(widest, alignment)
-        return data.ljust(round_up(len(data), widest), b"\0"), widest
+        # One loop for a struct's own fields, since a model has a hundred thousand of them.
+        for field in value if type(value) is tuple else (value,):
+            if isinstance(field, int):
+                data += INT.pack(field)
+            elif isinstance(field, float):
+                data += FLOAT.pack(field)
+            else:
+                if type(field) in (tuple, Extent):
+                    packed, alignment = self._packed(field, locate)
+                else:
+                    packed, alignment = POINTER.pack(self._address(field, locate)), 8
+                data += bytes(-len(data) % alignment) + packed
+                widest = max(widest, alignment)
+        return data + bytes(-len(data) % widest), widest
 
 
 def quietly(release: Callable[..., None], *arguments: Any) -> None:

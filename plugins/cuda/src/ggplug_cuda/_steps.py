@@ -5,10 +5,12 @@ from enum import Enum, auto
 from typing import Any
 
 from ggplug.backend import Precision
-from ggplug.graph import Operand
+from ggplug.graph import Operand, Tensor
 
 ALIGNMENT = 256
 THREADS = 256
+# For kernels whose blocks share a result. Each counts those that have finished.
+ARRIVAL_COUNTERS = 1 << 14
 
 
 class Area(Enum):
@@ -45,7 +47,7 @@ def module(name: str, **macros: int | str) -> Module:
 @dataclass(frozen=True)
 class Launch:
     """An argument is an int, a float, a `Pointer`, an `Extent` for its `Rows`, or a tuple for a
-    struct of these."""
+    struct of these. The kernel reads the `early` tensors before it waits for the one before."""
 
     module: Module
     kernel: str
@@ -53,6 +55,7 @@ class Launch:
     arguments: tuple[Any, ...]
     threads: int = THREADS
     shared_bytes: int = 0
+    early: tuple[Tensor, ...] = ()
 
 
 @dataclass(frozen=True)

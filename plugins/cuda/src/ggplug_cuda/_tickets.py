@@ -1,41 +1,27 @@
 """Carries a run's inputs and outputs through pinned memory, so that `run` waits for nothing."""
 
-import struct
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
 from ggplug.backend import DeviceError, InputError, Pending, Ticket
 from ggplug.graph import Array, Counts, Tensor
-from ggplug_cuda._queue import EXTENTS, Queue, quietly
-from ggplug_cuda._steps import ALIGNMENT, round_up
+from ggplug_cuda._pinned import Buffer, Cargo
+from ggplug_cuda._queue import Queue
 
 # Beyond this many, `run` waits for the oldest, which bounds the pinned memory.
 MAX_QUEUED = 4
-# Buffers double from the first size to the second, and then grow by it.
-MIN_PINNED_BYTES, PINNED_STEP_BYTES = 1 << 16, 16 << 20
-# A buffer starts with the kernels' `Step` struct, and then the flag that it points to.
-STEP = struct.Struct("4iQ")
-
-
-@dataclass(frozen=True, eq=False)
-class _Buffer:
-    """`event` follows the card's last use of `data`."""
-
-    data: Array
-    event: int
 
 
 class Tickets:
     def __init__(self, queue: Queue) -> None:
         self._queue, self._gpu = queue, queue.gpu
         self._queued: deque[_Ticket] = deque()
-        self._buffers: set[_Buffer] = set()
+        self._buffers: set[Buffer] = set()
         # Any thread may append to it.
-        self._spare: deque[_Buffer] = deque()
+        self._spare: deque[Buffer] = deque()
 
     def issue(
         self,
@@ -46,8 +32,6 @@ class Tickets:
         locate: Callable[[Tensor], int],
         uses: Collection[object] = (),
     ) -> Ticket:
-        """Queues the copies in, the work, and the copies out."""
-        gpu, stream = self._gpu, self._queue.stream
         while len(self._queued) >= MAX_QUEUED:
             self._queued[0].finish()
             self._queued.popleft()
@@ -57,38 +41,16 @@ class Tickets:
                 sources.append(source)
             else:
                 arrays[tensor] = np.asarray(value)
-        sizes = [round_up(it.nbytes(live), ALIGNMENT) for it in (*arrays, *wanted)]
-        buffer, offset = self._take(ALIGNMENT + sum(sizes)), ALIGNMENT
-        start, outputs = buffer.data.ctypes.data, {}
-
-        def next_view(tensor: Tensor) -> tuple[Array, int]:
-            nonlocal offset
-            at, offset = offset, offset + round_up(tensor.nbytes(live), ALIGNMENT)
-            return np.ndarray(
-                tensor.shape(live), tensor.numpy_dtype, buffer.data.data, at
-            ), start + at
-
-        STEP.pack_into(buffer.data.data, 0, *(live.get(it, 0) for it in EXTENTS), start + STEP.size)
-        buffer.data[STEP.size : ALIGNMENT] = 0
-        gpu.copy(self._queue.step, start, STEP.size, stream)
-        for tensor, array in arrays.items():
-            view, address = next_view(tensor)
-            view[:] = array
-            if view.size:
-                gpu.copy(locate(tensor), address, view.nbytes, stream)
-        work()
-        for tensor in wanted:
-            outputs[tensor], address = next_view(tensor)
-            if outputs[tensor].size:
-                gpu.copy(address, locate(tensor), outputs[tensor].nbytes, stream)
-        gpu.record(buffer.event, stream)
+        buffer = self._take(Cargo(dict(live), list(arrays), wanted, locate))
+        buffer.carry(list(arrays.values()), work)
+        outputs = buffer.outputs
 
         def collect() -> dict[Tensor, Array]:
-            gpu.wait(buffer.event)
+            self._gpu.wait(buffer.event)
             for source in sources:
                 source.result()
             sources.clear()  # A chain of runs must not keep all of its tickets.
-            if buffer.data[STEP.size]:
+            if buffer.has_fault:
                 raise InputError("a step was given an index out of range")
             return {tensor: view.copy() for tensor, view in outputs.items()}
 
@@ -130,23 +92,21 @@ class Tickets:
         self._gpu.record(source.buffer.event, self._queue.stream)
         return source
 
-    def _take(self, nbytes: int) -> _Buffer:
+    def _take(self, cargo: Cargo) -> Buffer:
         if self._spare:
             buffer = self._spare.pop()
             # Another thread may have collected it just before it was relayed from.
             self._gpu.wait(buffer.event)
-            if buffer.data.size >= nbytes:
+            if buffer.arrange(cargo):
                 return buffer
             self._release(buffer)
-        unit = min(max(1 << (nbytes - 1).bit_length(), MIN_PINNED_BYTES), PINNED_STEP_BYTES)
-        buffer = _Buffer(self._gpu.pin(round_up(nbytes, unit)), self._gpu.create_event())
-        self._buffers.add(buffer)
+        self._buffers.add(buffer := Buffer(self._queue, cargo.offsets()[-1]))
+        buffer.arrange(cargo)
         return buffer
 
-    def _release(self, buffer: _Buffer) -> None:
+    def _release(self, buffer: Buffer) -> None:
         self._buffers.remove(buffer)
-        quietly(self._gpu.unpin, buffer.data)
-        quietly(self._gpu.destroy_event, buffer.event)
+        buffer.release()
 
 
 class _Ticket(Ticket):
@@ -155,10 +115,10 @@ class _Ticket(Ticket):
     def __init__(
         self,
         collect: Callable[[], Mapping[Tensor, Array]],
-        buffer: _Buffer,
+        buffer: Buffer,
         views: Mapping[Tensor, Array],
         uses: Collection[object],
-        spare: deque[_Buffer],
+        spare: deque[Buffer],
     ) -> None:
         self.buffer, self.views, self.uses = buffer, views, uses
         self._collect, self._spare = collect, spare

@@ -13,7 +13,7 @@ from ggplug.backend import WeightSet
 from ggplug.graph import Array, Counts, DType, Extent, Node, Operand, Tensor, Weight
 from ggplug_cuda import _linear
 from ggplug_cuda._ceilings import FILLING, sweep
-from ggplug_cuda._linear import LINEAR_OPS, NARROW_ROWS, Linear, linears
+from ggplug_cuda._linear import FEW_ROWS, LINEAR_OPS, Linear, linears
 from ggplug_cuda._paths import linear_steps
 from ggplug_cuda._plans import write_plan
 from ggplug_cuda._queue import nowhere
@@ -35,7 +35,7 @@ def tune(device: "CudaDevice", nodes: Sequence[Node], report: Callable[[str], No
         if not isinstance(node.op, LINEAR_OPS) or not device.offer(node):
             continue
         # Few of a prompt's rows give logits, so the times of many would mislead.
-        most = NARROW_ROWS if node.outputs[0].rows is Extent.OUTPUTS else MAX_TOKENS
+        most = FEW_ROWS if node.outputs[0].rows is Extent.OUTPUTS else MAX_TOKENS
         scopes = (device.scope(dict.fromkeys(Extent, it)) for it in device.capacities(most))
         products = [product for it in scopes for product in linears(node, it)[0]]
         if new := [it for it in products if it.name not in found]:

@@ -1,6 +1,7 @@
 """Brings weights to the card in pieces: threads read them into pinned memory, a stream of its own
 copies them, and a kernel repacks each."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,13 +16,15 @@ from ggplug_cuda._queue import Queue, quietly
 from ggplug_cuda._steps import THREADS, Address, Launch, ceil_div, module
 
 PIECE_BYTES = 4 << 20
-# Half of the buffers are being read into, while the others are being copied from.
-READERS = 4
+# One thread reads a cached file at a tenth of the rate of the bus.
+READERS = min(os.cpu_count() or 1, 8)
+# The others are being copied from.
+BUFFERS = READERS + 4
 
 
 @dataclass(frozen=True)
 class _Piece:
-    read: Callable[[], Array]
+    read_into: Callable[[Array], Array]
     target: int
     repack: Launch | None = None
 
@@ -33,9 +36,9 @@ class Uploader:
         queue.defer(gpu.destroy_stream, self._stream)
         # The stream runs in order, so one buffer on the card is enough.
         self._landing = queue.reserve(PIECE_BYTES)
-        pinned = gpu.pin(2 * READERS * PIECE_BYTES)
+        pinned = gpu.pin(BUFFERS * PIECE_BYTES)
         queue.defer(gpu.unpin, pinned)
-        self._buffers = [(it, gpu.create_event()) for it in np.split(pinned, 2 * READERS)]
+        self._buffers = [(it, gpu.create_event()) for it in np.split(pinned, BUFFERS)]
         for _, event in self._buffers:
             queue.defer(gpu.destroy_event, event)
 
@@ -59,7 +62,7 @@ class Uploader:
                 for index, piece in enumerate(pieces):
                     buffer, event = self._buffers[index % len(self._buffers)]
                     gpu.wait(event)
-                    reading.append((piece, pool.submit(_read_into, buffer, piece), event))
+                    reading.append((piece, pool.submit(piece.read_into, buffer), event))
                     if len(reading) > READERS:
                         send()
                 while reading:
@@ -73,7 +76,7 @@ class Uploader:
         if len(weight.shape) == 1:
             values = weight.floats().view(np.uint8)
             for start in range(0, values.size, PIECE_BYTES):
-                yield _Piece(values[start : start + PIECE_BYTES].view, address + start)
+                yield _Piece(partial(_put, values[start : start + PIECE_BYTES]), address + start)
             return
         kernels, width = module("weights", FORMAT=weight.dtype.name), weight.shape[-1]
         planes, step = weight_planes(weight), PIECE_BYTES // weight.row_bytes
@@ -84,7 +87,6 @@ class Uploader:
             yield _Piece(partial(weight.read, first, first + count), self._landing, repack)
 
 
-def _read_into(buffer: Array, piece: _Piece) -> Array:
-    data = piece.read().reshape(-1)
+def _put(data: Array, buffer: Array) -> Array:
     buffer[: data.size] = data
     return buffer[: data.size]

@@ -6,12 +6,12 @@
 // - static and dynamic shared memory;
 // - dp4a, byte_perm, the f16 conversions and the math functions, which are exact here;
 // - ldmatrix and each mma shape, whose layouts test_fragments.py compares with CUTLASS's;
-// - cp.async, which lands at the wait;
+// - movmatrix, and cp.async and wgmma, which land at the wait;
 // - prefetch, nanosleep and griddepcontrol, which do nothing.
 //
 // It stops at: a misaligned access; one past the end of an allocation or of dynamic shared memory;
 // a launch past its bounds or with parameters of the wrong size; a warp whose lanes disagree on a
-// collective; a thread that ends without griddepcontrol.wait. Shared memory starts as NaN, and
+// collective; a launch whose first block never waits for inputs. Shared memory starts as NaN, and
 // every other launch runs its threads and blocks backwards, so most missing barriers give wrong
 // results.
 //
@@ -76,7 +76,11 @@ extern Shim shim;
 void shim_collective(Collective kind);
 void shim_barrier();
 void shim_start_copy(void *shared, const void *global, int bytes);
-void shim_land_copies();
+void shim_commit_copies();
+void shim_land_copies(int pending);
+void shim_start_product(float (*c)[4], int columns, const u32 *a, u64 b);
+void shim_commit_products();
+void shim_land_products(int pending);
 void shim_note_wait();
 void shim_fence();
 int shim_atomic_add(int *at, int value);
@@ -166,6 +170,24 @@ inline u32 to_halves(float low, float high) {
     return same_bits<u16>(_Float16(low)) | u32(same_bits<u16>(_Float16(high))) << 16;
 }
 
+inline u32 subtract_halves(u32 a, u32 b) {
+    return to_halves(from_half(a) - from_half(b), from_half(a >> 16) - from_half(b >> 16));
+}
+
+inline u32 multiply_add_halves(u32 a, u32 b, u32 c) {
+    auto one = [&](int i) { return from_half(a >> i) * from_half(b >> i) + from_half(c >> i); };
+    return to_halves(one(0), one(16));
+}
+
+inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+
+inline u32 transposed(u32 m) {
+    __shfl_xor_sync(0, m, 0);
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    auto at = [&](int row) { return shim.exchanged[4 * row + g / 2] >> g % 2 * 16 & 0xFFFF; };
+    return at(2 * t) | at(2 * t + 1) << 16;
+}
+
 inline void collective(Collective kind, const Operands &operands) {
     own_operands() = operands;
     shim_collective(kind);
@@ -209,12 +231,47 @@ inline void cp_async(void *shared, const void *global, int bytes) {
     note(__tsan_write_range, shared, 16);
     shim_start_copy(shared, global, bytes);
 }
-inline void cp_async_wait() { shim_land_copies(); }
+inline void cp_async_commit() { shim_commit_copies(); }
+template <int PENDING> inline void cp_async_wait() { shim_land_copies(PENDING); }
 #endif
 
 #if __CUDA_ARCH__ >= 900
 inline void griddep_launch() {}
 inline void griddep_wait() { shim_note_wait(); }
+
+inline void prefetch_bulk(const void *global, u32 bytes) {
+    if ((u64(global) | bytes) % 16 || !bytes) __builtin_trap();
+    prefetch(global);
+    prefetch(static_cast<const u8 *>(global) + bytes - 1);
+}
+
+// A bulk copy lands at once, and its signal counts it.
+inline void init_signal(u64 *signal) { *signal = 0; }
+
+inline void copy_bulk(void *shared, const void *global, u32 bytes, u64 *signal) {
+    if ((u64(shared) | u64(global) | bytes) % 16) __builtin_trap();
+    for (u32 i = 0; i < bytes / 8; i++)
+        static_cast<u64 *>(shared)[i] = static_cast<const u64 *>(global)[i];
+    ++*signal;
+}
+
+inline void await_signal(u64 *signal, u32 copy) {
+    if (*signal != copy + 1) __builtin_trap();
+}
+#endif
+
+#if __CUDA_ARCH__ == 900
+// A product is a run of mma, which reads shared memory as late as it may: at the wait.
+inline u64 wgmma_columns(const void *shared) {
+    return (static_cast<const u8 *>(shared) - shim.dynamic_shared) / 16;
+}
+
+inline void wgmma_32(float (*c)[4], const u32 (&a)[4], u64 b) { shim_start_product(c, 32, a, b); }
+inline void wgmma_64(float (*c)[4], const u32 (&a)[4], u64 b) { shim_start_product(c, 64, a, b); }
+inline void wgmma_begin() {}
+inline void wgmma_commit() { shim_commit_products(); }
+template <int PENDING> inline void wgmma_wait() { shim_land_products(PENDING); }
+template <class T> inline void pin(T &) {}
 #endif
 
 // Makes a `Kernel` of a function, with its parameters passed as cuLaunchKernel passes them.

@@ -11,7 +11,8 @@ Shim shim;
 
 namespace {
 
-constexpr int MAX_THREADS = 1024, MAX_COPIES = 256, SHARED_BYTES = 256 << 10, PAGE_BYTES = 4096;
+constexpr int MAX_THREADS = 1024, MAX_COPIES = 256, MAX_PRODUCTS = 32, SHARED_BYTES = 256 << 10,
+              PAGE_BYTES = 4096;
 // Not a power of two, so that the stacks' tops do not share a few cache sets.
 constexpr int STACK_BYTES = 32 * 1024 + 576;
 constexpr int AT_BARRIER = -1, ENDED = -2;
@@ -23,16 +24,31 @@ struct Context {
 struct Copy {
     void *shared;
     u8 bytes[16];
+    int batch;
+};
+
+struct Product {
+    float (*c)[4];
+    u32 a[4];
+    u64 b;
+    int columns, batch;
+};
+
+// Work that a thread has started, in batches.
+template <class T, int MOST> struct Started {
+    T items[MOST];
+    int count, batch;
 };
 
 struct Fiber {
     Context context;
-    int reason, copy_count;
+    int reason;
     bool has_waited;
 };
 
 Fiber fibers[MAX_THREADS];
-Copy copies[MAX_THREADS][MAX_COPIES];
+Started<Copy, MAX_COPIES> copies[MAX_THREADS];
+Started<Product, MAX_PRODUCTS> products[MAX_THREADS];
 alignas(64) u8 stacks[MAX_THREADS][STACK_BYTES];
 Context scheduler;
 const Kernel *kernel;
@@ -66,8 +82,9 @@ inline __attribute__((always_inline)) void yield(int reason) {
 
 void run_thread() {
     kernel->call(parameters);
-    if (!has_waited()) fail("a thread never waited for inputs");
-    if (fibers[threadIdx.x].copy_count) fail("a thread ended with copies on their way");
+    if (!blockIdx.x && !has_waited()) fail("a thread never waited for inputs");
+    if (copies[threadIdx.x].count || products[threadIdx.x].count)
+        fail("a thread ended with work on its way");
     for (;;) yield(ENDED);
 }
 
@@ -150,6 +167,23 @@ void run_block() {
     }
 }
 
+template <class T, int MOST> T &start(Started<T, MOST> &started, T item) {
+    if (started.count == MOST) fail("too much work is on its way");
+    item.batch = started.batch;
+    return started.items[started.count++] = item;
+}
+
+template <class T, int MOST, class Land>
+void land(Started<T, MOST> &started, int pending, Land finish) {
+    int kept = 0;
+    for (int i = 0; i < started.count; i++)
+        if (started.items[i].batch < started.batch - pending)
+            finish(started.items[i]);
+        else
+            started.items[kept++] = started.items[i];
+    started.count = kept;
+}
+
 } // namespace
 
 bool has_waited() { return !kernel->waits || fibers[threadIdx.x].has_waited; }
@@ -158,17 +192,37 @@ void shim_barrier() { yield(AT_BARRIER); }
 void shim_note_wait() { fibers[threadIdx.x].has_waited = true; }
 
 void shim_start_copy(void *shared, const void *global, int bytes) {
-    int &count = fibers[threadIdx.x].copy_count;
     if ((u64(shared) | u64(global)) % 16) fail("cp.async was given a misaligned address");
-    if (count == MAX_COPIES) fail("too many copies are on their way");
-    Copy &copy = copies[threadIdx.x][count++] = {shared};
-    memcpy(copy.bytes, global, bytes);
+    memcpy(start(copies[threadIdx.x], {shared}).bytes, global, bytes);
     memset(shared, 0xFF, 16);
 }
 
-void shim_land_copies() {
-    for (int &count = fibers[threadIdx.x].copy_count; count; count--)
-        memcpy(copies[threadIdx.x][count - 1].shared, copies[threadIdx.x][count - 1].bytes, 16);
+void shim_commit_copies() { copies[threadIdx.x].batch++; }
+
+void shim_land_copies(int pending) {
+    land(copies[threadIdx.x], pending, [](const Copy &it) { memcpy(it.shared, it.bytes, 16); });
+}
+
+void shim_start_product(float (*c)[4], int columns, const u32 *a, u64 b) {
+    if (blockDim.x % 128) fail("wgmma needs whole groups of four warps");
+    start(products[threadIdx.x], {c, {a[0], a[1], a[2], a[3]}, b, columns});
+}
+
+void shim_commit_products() { products[threadIdx.x].batch++; }
+
+void shim_land_products(int pending) {
+    land(products[threadIdx.x], pending, [](const Product &it) {
+        for (int n = 0; n < it.columns; n += 8) {
+            auto word = [&](int chunk) {
+                const u64 at = 16 * (it.b + chunk) + 128 * (n + threadIdx.x % 32 / 4);
+                const u8 *swizzled = shim.dynamic_shared + (at ^ at / 128 % 8 * 16);
+                return reinterpret_cast<const u32 *>(swizzled)[threadIdx.x % 4];
+            };
+            const u32 *a = it.a;
+            collective(Collective::F16_K16,
+                       {{a[0], a[1], a[2], a[3]}, {word(0), word(1)}, it.c[n / 8]});
+        }
+    });
 }
 
 // Memory that ends at a page that cannot be touched. `nbytes` is a multiple of 16.

@@ -40,6 +40,11 @@ struct Half {
     template <class F> INLINE typename F::Raw load(int page, int head, int slot, int run) const {
         return F::load(planes, index(page, head, slot, run), super_index(page, head, slot, run));
     }
+
+    template <class F> INLINE void prefetch(int page, int head, int slot, int slots) const {
+        F::prefetch(planes, index(page, head, slot, 0), slots * runs());
+        F::prefetch_supers(planes, super_index(page, 0, slot, 0), slots * supers());
+    }
 };
 
 // A cache with its page table. A cache that an op lacks has no pages.

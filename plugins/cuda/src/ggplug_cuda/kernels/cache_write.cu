@@ -43,17 +43,25 @@ INLINE void mix(Spaced x, int count, int size) {
     }
 }
 
-INLINE void turn(Spaced x, const Write &write, int position) {
+struct alignas(8) Angle {
+    float sin, cos;
+};
+
+INLINE Angle angle_of(const Write &write, int position, int pair) {
+    // In double, whole turns drop out exactly enough, with no slow path for large angles.
+    const double turns = double(position * write.frequencies[pair]) * 0.15915494309189535;
+    Angle angle;
+    sincospif(float(2 * (turns - rint(turns))), &angle.sin, &angle.cos);
+    return {angle.sin * write.magnitude, angle.cos * write.magnitude};
+}
+
+INLINE void turn(Spaced x, const Write &write, const Angle *angles) {
     for (int i = lane_id(); i < write.pairs; i += 32) {
-        // In double, whole turns drop out exactly enough, with no slow path for large angles.
-        double turns = double(position * write.frequencies[i]) * 0.15915494309189535;
-        float sin, cos;
-        sincospif(float(2 * (turns - rint(turns))), &sin, &cos);
-        int first = write.interleaved ? 2 * i : i;
-        int second = first + (write.interleaved ? 1 : write.pairs);
-        float a = x[first] * write.magnitude, b = x[second] * write.magnitude;
-        x[first] = a * cos - b * sin;
-        x[second] = a * sin + b * cos;
+        const int first = write.interleaved ? 2 * i : i;
+        const int second = first + (write.interleaved ? 1 : write.pairs);
+        const float a = x[first], b = x[second];
+        x[first] = a * angles[i].cos - b * angles[i].sin;
+        x[second] = a * angles[i].sin + b * angles[i].cos;
     }
     __syncwarp();
 }
@@ -108,31 +116,50 @@ INLINE void encode(const Planes &planes, u32 index, u32 super_index, const float
 
 KERNEL(32 * HEADS, 1)
 void write_heads(IN_PLACE Write write, int blocks) {
-    begin_kernel();
+    release_next_kernel();
     int token = blockIdx.x / blocks, block = blockIdx.x % blocks, which = 0;
-    if (token >= write.rows.live()) return;
+    if (token >= write.rows.live()) return leave();
     for (; block * HEADS >= write.sources[which].heads; which++)
         block -= ceil_div(write.sources[which].heads, HEADS);
     const Source &source = write.sources[which];
     const int size = source.size, runs = ceil_div(size, RUN), position = write.positions[token];
-    float *staged = dynamic_shared<float>();
+
+    // All that does not need the heads is done while they are being computed.
+    Angle *angles = dynamic_shared<Angle>();
+    float *staged = reinterpret_cast<float *>(angles + write.pairs), norm[MAX_RUNS];
+    for (int i = threadIdx.x; which < 2 && i < write.pairs; i += blockDim.x)
+        angles[i] = angle_of(write, position, i);
+    auto load = [&](float (&to)[MAX_RUNS], const float *from) {
+        UNROLL
+        for (int r = 0; r < MAX_RUNS; r++)
+            to[r] = from && r * RUN + lane_id() < size ? from[r * RUN + lane_id()] : 0;
+    };
+    load(norm, source.norm);
+    auto find = [&](const Cache &cache) {
+        return which && cache.pages ? cache.page(write.sequences[token], position) : -1;
+    };
+    const int page = find(write.caches[0]), recent_page = find(write.caches[1]);
+    __syncthreads();
+    wait_for_inputs();
 
     if (int head = block * HEADS + warp_id(); head < source.heads) {
         Spaced x = {staged + warp_id() * runs * (RUN + 1)};
-        u64 start = (u64(token) * source.heads + head) * size;
-        float squares = 0;
-        for (int i = lane_id(); i < runs * RUN; i += 32) {
-            x[i] = i < size ? source.x[start + i] : 0;
-            squares += x[i] * x[i];
-        }
-        if (source.norm) {
-            float factor = inverse_rms(warp_sum(squares), size, write.eps);
-            for (int i = lane_id(); i < size; i += 32) x[i] *= factor * source.norm[i];
-        }
+        const u64 start = (u64(token) * source.heads + head) * size;
+        float values[MAX_RUNS], squares = 0;
+        load(values, source.x + start);
+        UNROLL
+        for (float value : values) squares += value * value;
+        const float factor = source.norm ? inverse_rms(warp_sum(squares), size, write.eps) : 0;
+        UNROLL
+        for (int r = 0; r < MAX_RUNS; r++)
+            if (r < runs)
+                x[r * RUN + lane_id()] = source.norm ? values[r] * (factor * norm[r]) : values[r];
         __syncwarp();
-        if (which < 2) turn(x, write, position);
+        if (which < 2) turn(x, write, angles);
         mix(x, size, source.hadamard);
-        for (int i = lane_id(); which == 0 && i < size; i += 32) write.y[start + i] = x[i];
+        UNROLL
+        for (int r = 0; r < MAX_RUNS; r++)
+            if (int i = r * RUN + lane_id(); which == 0 && i < size) write.y[start + i] = x[i];
     }
     if (which == 0) return;
     __syncthreads();
@@ -143,17 +170,15 @@ void write_heads(IN_PLACE Write write, int blocks) {
     float x[RUN];
     UNROLL
     for (int i = 0; i < RUN; i++) x[i] = wanted ? staged[threadIdx.x * (RUN + 1) + i] : 0;
-    ROLLED
-    for (const Cache &cache : write.caches) {
-        int page = cache.pages ? cache.page(write.sequences[token], position) : -1;
-        if (page < 0) continue;
+    auto store = [&](auto format, const Cache &cache, int page) {
         const Half &half = cache.halves[which - 1];
-        u32 index = half.index(page, head, position % PAGE, run);
-        u32 super_index = half.super_index(page, head, position % PAGE, run);
-        with_format(half.type, [&](auto format) {
-            encode<decltype(format)>(half.planes, index, super_index, x, wanted);
-        });
-    }
+        if (page >= 0)
+            encode<decltype(format)>(half.planes, half.index(page, head, position % PAGE, run),
+                                     half.super_index(page, head, position % PAGE, run), x, wanted);
+    };
+    with_format(write.caches[0].halves[which - 1].type,
+                [&](auto format) { store(format, write.caches[0], page); });
+    store(F16{}, write.caches[1], recent_page);
 }
 
 // A warp owns 128 values, which every size divides.

@@ -10,6 +10,7 @@
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
 // Weights, cached heads and activations are all handled in runs of this many values.
 constexpr int RUN = 32;
+constexpr float LOG2_E = 1.4426950409f;
 
 template <int N> struct alignas(N >= 4 ? 16 : 4 * N) Words {
     u32 at[N];
@@ -46,10 +47,19 @@ INLINE u64 thread_id() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
 INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 INLINE float minus_infinity() { return __uint_as_float(0xFF800000); }
 
+// Values 4i to 4i + 3 of a row, with zeros past its end.
+INLINE Quad load_quad(const float *row, int i, int width, bool is_aligned) {
+    Quad quad = {};
+    if (is_aligned) return 4 * i < width ? reinterpret_cast<const Quad *>(row)[i] : quad;
+    UNROLL
+    for (int j = 0; j < 4; j++)
+        if (4 * i + j < width) quad.at[j] = row[4 * i + j];
+    return quad;
+}
+
 // From Hopper on, a kernel starts while earlier ones still run. Until `wait_for_inputs` it may read
-// only weights and the step, and write nothing. Every thread must wait before it returns, or the
-// next kernel's wait would not cover the earlier ones. No pointer may be `__restrict__`, since the
-// compiler moves such loads above the wait.
+// only weights, the step and its launch's `early` tensors, and write nothing. No pointer may be
+// `__restrict__`, since the compiler moves such loads above the wait.
 INLINE void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
     griddep_launch();
@@ -67,6 +77,23 @@ INLINE void begin_kernel() {
     wait_for_inputs();
 }
 
+// For a block with no work, whose place the next kernel can take. One block must stay, or the next
+// kernel's wait would not cover the earlier ones.
+INLINE void leave() {
+    if (blockIdx.x == 0) wait_for_inputs();
+}
+
+// Asks for bytes to be brought to the L2 cache. One thread does it all.
+INLINE void prefetch(const void *global, u32 bytes) {
+    const u32 slack = u64(global) % 16;
+    const u8 *start = static_cast<const u8 *>(global) - slack;
+#if __CUDA_ARCH__ >= 900
+    prefetch_bulk(start, (slack + bytes + 15) / 16 * 16);
+#else
+    for (u32 i = 0; i < slack + bytes; i += 128) prefetch(start + i);
+#endif
+}
+
 // 16 bytes from global to shared memory, or zeros. They have arrived after `finish_copies`.
 INLINE void start_copy(void *shared, const void *global, bool wanted) {
 #if __CUDA_ARCH__ >= 800
@@ -76,11 +103,34 @@ INLINE void start_copy(void *shared, const void *global, bool wanted) {
 #endif
 }
 
-INLINE void finish_copies() {
+// Ends a batch of copies, which may be empty.
+INLINE void commit_copies() {
 #if __CUDA_ARCH__ >= 800
-    cp_async_wait();
+    cp_async_commit();
+#endif
+}
+
+// The block waits for all but its last PENDING batches.
+template <int PENDING = 0> INLINE void finish_copies() {
+#if __CUDA_ARCH__ >= 800
+    cp_async_wait<PENDING>();
 #endif
     __syncthreads();
+}
+
+// Whether this is the last of `count` blocks to arrive, which then sees what they all wrote. The
+// counter is zero before and after. It overwrites the start of dynamic shared memory.
+INLINE bool arrives_last(int *counter, int count) {
+    bool &is_last = *dynamic_shared<bool>();
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        is_last = atomicAdd(counter, 1) == count - 1;
+        __threadfence();
+    }
+    __syncthreads();
+    if (is_last && threadIdx.x == 0) *counter = 0;
+    return is_last;
 }
 
 // c += a · b, for 16 rows of a and 8 columns of b, each 32 bytes long. Lane 4g + t holds word t of
@@ -131,16 +181,14 @@ INLINE float block_sum(float value, float *partials) {
     value = warp_sum(value);
     if (lane_id() == 0) partials[warp_id()] = value;
     __syncthreads();
-    float sum = 0;
-    for (int warp = 0; warp < blockDim.x / 32; warp++) sum += partials[warp];
-    return sum;
+    return warp_sum(lane_id() < blockDim.x / 32 ? partials[lane_id()] : 0);
 }
 
 INLINE float inverse_rms(float squares, int count, float eps) {
     return rsqrtf(squares / count + eps);
 }
 
-INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+INLINE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-LOG2_E * x)); }
 
 // APPLIED is for a gate that has had its activation already.
 enum Activation { NOT_GATED, SILU, GELU, SIGMOID, CLAMPED_SILU, APPLIED };

@@ -22,7 +22,7 @@ INLINE u32 look_up(u32 codes, u32 t0, u32 t1, u32 t2, u32 t3) {
     return __byte_perm(__byte_perm(t0, t1, within), __byte_perm(t2, t3, within), which);
 }
 
-struct F32 : Floats<32> {
+struct F32 : Floats<F32, 32> {
     static INLINE Quad quad(const Raw &raw, int i) {
         const u32 *at = raw.at + 4 * i;
         return {{__uint_as_float(at[0]), __uint_as_float(at[1]), __uint_as_float(at[2]),
@@ -31,17 +31,18 @@ struct F32 : Floats<32> {
     static INLINE u32 bits(float x) { return __float_as_uint(x); }
 };
 
-struct F16 : Floats<16> {
+struct F16 : Floats<F16, 16> {
     static INLINE Quad quad(const Raw &raw, int i) {
         u32 a = raw.at[2 * i], b = raw.at[2 * i + 1];
         return {{from_half(a), from_half(a >> 16), from_half(b), from_half(b >> 16)}};
     }
     static INLINE u32 bits(float x) { return to_halves(x, 0); }
+    static INLINE Words<2> halves(const Raw &raw, int i) {
+        return {{raw.at[2 * i], raw.at[2 * i + 1]}};
+    }
 };
 
-template <> INLINE Words<16> as_halves<F16>(const Words<16> &raw) { return raw; }
-
-struct BF16 : Floats<16> {
+struct BF16 : Floats<BF16, 16> {
     static INLINE Quad quad(const Raw &raw, int i) {
         u32 a = raw.at[2 * i], b = raw.at[2 * i + 1];
         return {{__uint_as_float(a << 16), __uint_as_float(a & 0xFFFF0000),
@@ -78,6 +79,7 @@ struct Q5_0 : Scaled<Q5_0, 4, 1> {
 
 struct IQ4_NL : Scaled<IQ4_NL, 4, 0> {
     static constexpr int BYTES = 18;
+    static constexpr bool HAS_SIGNS = true;
     static INLINE u32 code(const u8 *b, int, int i) { return nibble(b + 2, i); }
     // −127 −104 −83 −65, −49 −35 −22 −10, 1 13 25 38, 53 69 89 113
     static INLINE u32 level(u32 codes) {
@@ -87,6 +89,7 @@ struct IQ4_NL : Scaled<IQ4_NL, 4, 0> {
 
 struct MXFP4 : Quantized<MXFP4, 4, 0, 1> {
     static constexpr int BYTES = 17;
+    static constexpr bool HAS_SIGNS = true;
     static INLINE u32 code(const u8 *b, int, int i) { return nibble(b + 1, i); }
     static INLINE u32 scales(const u8 *b, int) { return b[0]; }
     // Twice the values of E2M1, 0 1 2 3 4 6 8 12 and their negatives, so the scale is 2^(e − 128).
@@ -191,6 +194,7 @@ struct Q2_K : Quantized<Q2_K, 2, 0, 2, 4> {
 
 struct IQ4_XS : Quantized<IQ4_XS, 4, 0, 1, 2> {
     static constexpr int BYTES = 136;
+    static constexpr bool HAS_SIGNS = true;
     static INLINE u32 code(const u8 *b, int r, int i) { return nibble(b + 8 + 16 * r, i); }
     static INLINE u32 scales(const u8 *b, int r) {
         u32 low = b[4 + r / 2] >> (r % 2 * 4) & 15;

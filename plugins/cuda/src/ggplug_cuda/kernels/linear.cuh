@@ -2,9 +2,14 @@
 // each with its own range of blocks. Work is dealt in pairs of rows: a gate's row with the same
 // row of `up`, or else two neighbours.
 //
-// With experts, each of a token's choices is a row of the output, and has a matrix of its own.
+// With an ACTIVATION, a pair gives one result. With experts, each of a token's choices is a row of
+// the output, and has a matrix of its own.
 #pragma once
 #include "formats.cuh"
+
+#ifndef ACTIVATION
+#define ACTIVATION NOT_GATED
+#endif
 
 struct Input {
     const float *x, *norm;
@@ -24,13 +29,21 @@ struct Projection {
     Planes matrices[2];
     const float *addends[2];
     float *y;
-    int rows, addend_stride, activation, first_block, blocks, has_other_format;
+    int rows, addend_stride, first_block, blocks, has_other_format;
 
-    INLINE int pairs() const { return activation ? rows : (rows + 1) / 2; }
+    INLINE int pairs() const { return ACTIVATION ? rows : (rows + 1) / 2; }
 
     // Past the end it repeats the last row, whose result `finish` then drops.
     INLINE int row(int pair, int side) const {
-        return min(activation ? pair : 2 * pair + side, rows - 1);
+        return min(ACTIVATION ? pair : 2 * pair + side, rows - 1);
+    }
+
+    // Asks for `count` runs of a row, from run `first` on.
+    template <class F>
+    INLINE void prefetch(int expert, int pair, int side, int runs, int first, int count) const {
+        const u32 index = (expert * rows + row(pair, side)) * runs + first;
+        F::prefetch(matrices[side], index, count);
+        F::prefetch_supers(matrices[side], index / 8, ceil_div(count, 8));
     }
 
     INLINE float addend(int token, int expert, int pair, int side) const {
@@ -40,13 +53,21 @@ struct Projection {
 
     INLINE void finish(int token, int pair, float first, float second) const {
         float *to = y + u64(token) * rows;
-        if (activation) {
-            to[pair] = gated(activation, first, second);
-            return;
+        if (ACTIVATION) {
+            to[pair] = gated(ACTIVATION, first, second);
+        } else if (rows % 2 == 0) {
+            reinterpret_cast<Words<2> *>(to)[pair] = {
+                {__float_as_uint(first), __float_as_uint(second)}};
+        } else {
+            to[2 * pair] = first;
+            if (2 * pair + 1 < rows) to[2 * pair + 1] = second;
         }
-        to[2 * pair] = first;
-        if (2 * pair + 1 < rows) to[2 * pair + 1] = second;
     }
+};
+
+// A tile's tokens. With experts, `order` has the output row of each place in each tile, or −1.
+struct Group {
+    int expert, count;
 };
 
 struct Linear {
@@ -58,17 +79,19 @@ struct Linear {
 
     INLINE int live() const { return rows.live() * experts.choices; }
 
+    // A tile of `size` tokens. With experts, each is one of `groups`.
+    INLINE Group group(const Group *groups, int tile, int size) const {
+        if (!groups) return {0, min(live() - tile * size, size)};
+        wait_for_inputs();
+        return groups[tile];
+    }
+
     INLINE const Projection &projection(int block) const {
         int index = 0;
         UNROLL
         for (int i = 1; i < 4; i++) index += block >= projections[i].first_block;
         return projections[index];
     }
-};
-
-// The output rows `order[start]` to `order[start + count − 1]` chose this expert.
-struct Group {
-    int expert, start, count;
 };
 
 // A run of activations as int8, with the sums of the rounded values that offsets call for. Strides
@@ -84,16 +107,7 @@ struct FloatRun {
 
 // Only quantized weights take int8, and their rows are whole runs.
 template <class T> constexpr bool HAS_WHOLE_QUADS = false;
-template <> constexpr bool HAS_WHOLE_QUADS<Int8Run> = true;
-
-INLINE Quad load_quad(const float *row, int i, int width, bool is_aligned) {
-    Quad quad = {};
-    if (is_aligned) return 4 * i < width ? reinterpret_cast<const Quad *>(row)[i] : quad;
-    UNROLL
-    for (int j = 0; j < 4; j++)
-        if (4 * i + j < width) quad.at[j] = row[4 * i + j];
-    return quad;
-}
+template <> constexpr bool HAS_WHOLE_QUADS<Int8Run *> = true;
 
 // Each `put` stores quad i of a row. Eight neighbouring lanes hold a run.
 INLINE void put(Int8Run *runs, int i, const Quad &x, bool wanted) {
@@ -130,25 +144,54 @@ INLINE void put(Words<2> *halves, int i, const Quad &x, bool wanted) {
     if (wanted) halves[i] = {{to_halves(x.at[0], x.at[1]), to_halves(x.at[2], x.at[3])}};
 }
 
-// The block stores factor × x × norm, padded to whole runs. Returns this thread's share of Σ x².
-template <class T> INLINE float stage_row(const Input &input, int row, float factor, T *to) {
+// A token's part of the tiles that f16_tiles.cu describes, from its first panel on.
+struct Dealt {
+    u32 *words;
+    int token, tokens;
+};
+
+INLINE void put(Dealt to, int i, const Quad &x, bool wanted) {
+    if (!wanted) return;
+    const int panel = i / 32 * 2 + i / 4 % 2, run = i / 8 % 4;
+    UNROLL
+    for (int j = 0; j < 2; j++)
+        to.words[(panel * to.tokens + to.token) * 32 + ((i % 4 * 2 + j) ^ to.token % 8) * 4 + run] =
+            to_halves(x.at[2 * j], x.at[2 * j + 1]);
+}
+
+// Stores quads `first` to `stop` of factor × x × norm, with zeros past the row's end. A thread
+// loads BATCH at a time. Returns its share of Σ x².
+template <int BATCH, class T>
+INLINE float stage_row(const Input &input, int row, float factor, int first, int stop, T to) {
     const float *x = input.x + u64(row) * input.width;
-    int quads = ceil_div(input.width, RUN) * 8;
     auto load = [&](const float *from, int i) {
         return load_quad(from, i, input.width, HAS_WHOLE_QUADS<T> || input.width % 4 == 0);
     };
     float squares = 0;
-    Quad next = load(x, threadIdx.x);
-    for (int i = threadIdx.x; i - lane_id() < quads; i += blockDim.x) {
-        Quad values = next, norm = {{1, 1, 1, 1}};
-        if (input.norm) norm = load(input.norm, i);
-        next = load(x, i + blockDim.x);
+    ROLLED
+    for (int start = first + threadIdx.x; start - lane_id() < stop; start += BATCH * blockDim.x) {
+        Quad batch[BATCH];
         UNROLL
-        for (int j = 0; j < 4; j++) {
-            squares += values.at[j] * values.at[j];
-            values.at[j] *= factor * norm.at[j];
+        for (int b = 0; b < BATCH; b++) batch[b] = load(x, start + b * blockDim.x);
+        UNROLL
+        for (int b = 0; b < BATCH; b++) {
+            const int i = start + b * blockDim.x;
+            if (i - lane_id() >= stop) break;
+            Quad values = batch[b], norm = {{1, 1, 1, 1}};
+            if (input.norm) norm = load(input.norm, i);
+            UNROLL
+            for (int j = 0; j < 4; j++) {
+                squares += values.at[j] * values.at[j];
+                values.at[j] *= factor * norm.at[j];
+            }
+            put(to, i, values, i < stop);
         }
-        put(to, i, values, i < quads);
     }
     return squares;
+}
+
+// Brings the norm's weights to the L2 cache, while the kernel waits for x.
+INLINE void touch_norm(const Input &input) {
+    if (!input.norm) return;
+    for (int i = 8 * threadIdx.x; i < input.width; i += 8 * blockDim.x) prefetch(input.norm + i);
 }

@@ -61,7 +61,7 @@ INLINE float stage_tokens(const Linear &linear, int first, int count, Staged *st
     ROLLED
     for (int t = 0; t < count; t++) {
         int row = (first + t) / linear.experts.sharing;
-        float squares = stage_row(input, row, 1, staged + t * runs);
+        float squares = stage_row<3>(input, row, 1, 0, 8 * runs, staged + t * runs);
         if (input.norm) squares = warp_sum(squares);
         if (lane_id() == 0) partials[t * WARPS + warp_id()] = squares;
     }
@@ -74,7 +74,8 @@ INLINE float stage_tokens(const Linear &linear, int first, int count, Staged *st
 }
 
 template <class F>
-INLINE void project(const Linear &linear, const Projection &p, int block, int first, int count) {
+INLINE void project(const Linear &linear, const Projection &p, int block, int first, int count,
+                    int ahead) {
     // Loads in flight for each side of a pair.
     constexpr int DEPTH = F::BITS < 8 ? 2 : 1;
     const int lane = lane_id(), runs = ceil_div(linear.input.width, RUN);
@@ -92,6 +93,11 @@ INLINE void project(const Linear &linear, const Projection &p, int block, int fi
     };
     UNROLL
     for (int i = 0; i < 2 * DEPTH; i++) fetch(i / 2, i % 2, pair, i / 2 * 32 + lane);
+    touch_norm(linear.input);
+    auto prefetch_pair = [&](int pair) {
+        if (pair < pairs) p.prefetch<F>(expert, pair, lane % 2, runs, 0, runs);
+    };
+    if (lane < 2 * ahead) prefetch_pair(pair + lane / 2 * stride);
 
     wait_for_inputs();
     Staged *staged = dynamic_shared<Staged>();
@@ -101,6 +107,7 @@ INLINE void project(const Linear &linear, const Projection &p, int block, int fi
         // Lane 2t + s has the result for token t and side s.
         float sums[2][TOKENS] = {}, result = 0;
         if (lane < 2 * count) result = p.addend(first + lane / 2, expert, pair, lane % 2);
+        if (ahead && lane < 2) prefetch_pair(pair + ahead * stride);
         ROLLED
         for (int start = 0; start < runs; start += 32 * DEPTH) {
             bool is_last = start + 32 * DEPTH >= runs;
@@ -125,15 +132,15 @@ INLINE void project(const Linear &linear, const Projection &p, int block, int fi
 
 // With one int8 token, two blocks fit a multiprocessor: this kernel's, and the next one's.
 KERNEL(32 * WARPS, INT8 &&TOKENS == 1 ? 2 : 1)
-void matvec(IN_PLACE Linear linear) {
+void matvec(IN_PLACE Linear linear, int ahead) {
     release_next_kernel();
     int block = blockIdx.x % linear.blocks, first = blockIdx.x / linear.blocks * TOKENS;
     int count = min(linear.live() - first, TOKENS);
-    if (count <= 0) return wait_for_inputs();
+    if (count <= 0) return leave();
     const Projection &p = linear.projection(block);
 #ifdef OTHER_FORMAT
     if (p.has_other_format)
-        return project<OTHER_FORMAT>(linear, p, block - p.first_block, first, count);
+        return project<OTHER_FORMAT>(linear, p, block - p.first_block, first, count, ahead);
 #endif
-    project<FORMAT>(linear, p, block - p.first_block, first, count);
+    project<FORMAT>(linear, p, block - p.first_block, first, count, ahead);
 }

@@ -63,6 +63,8 @@ template <class F, int LOW, int HIGH, int SCALE_BYTES, int SUPER_BYTES = 0> stru
     static constexpr bool HAS_OFFSET = false;
     // Whether the halves of a run differ in their scaling.
     static constexpr bool HAS_HALVES = false;
+    // Whether `level` gives negative bytes.
+    static constexpr bool HAS_SIGNS = BITS == 8;
 
     struct Raw {
         Words<LOW> low;
@@ -81,6 +83,18 @@ template <class F, int LOW, int HIGH, int SCALE_BYTES, int SUPER_BYTES = 0> stru
         raw.scales = load_small<SCALE_BYTES>(planes.scales, index);
         raw.super = load_small<SUPER_BYTES>(planes.supers, super_index);
         return raw;
+    }
+
+    // `count` runs from `index` on.
+    static INLINE void prefetch(const Planes &planes, u32 index, int count) {
+        ::prefetch(planes.low + u64(index) * 4 * LOW, count * 4 * LOW);
+        if constexpr (HIGH > 0) ::prefetch(planes.high + u64(index) * 4 * HIGH, count * 4 * HIGH);
+        ::prefetch(planes.scales + u64(index) * SCALE_BYTES, count * SCALE_BYTES);
+    }
+
+    static INLINE void prefetch_supers(const Planes &planes, u32 index, int count) {
+        if constexpr (SUPER_BYTES > 0)
+            ::prefetch(planes.supers + u64(index) * SUPER_BYTES, count * SUPER_BYTES);
     }
 
     static INLINE void store(const Planes &planes, u32 index, const Words<8> &codes, u32 scales) {
@@ -118,10 +132,27 @@ template <class F, int LOW, int HIGH, int SCALE_BYTES, int SUPER_BYTES = 0> stru
         }
         return values;
     }
+
+    // The same in f16, where the exponent is that of 2¹⁰.
+    static INLINE Words<2> halves(const Codes &codes, int i) {
+        constexpr u32 SIGNS = F::HAS_SIGNS ? 0x80808080 : 0;
+        constexpr u32 ORIGIN = (0x6400 + (SIGNS & 255) + F::BIAS) * 0x10001;
+        const int half = F::HAS_HALVES ? i / 4 : 0;
+        const float scale = codes.scaling.scale[half], offset = codes.scaling.offset[half];
+        Words<2> pairs;
+        UNROLL
+        for (int j = 0; j < 2; j++) {
+            u32 raised = __byte_perm(codes.bytes.at[i] ^ SIGNS, 0x64, 0x4140 + 0x202 * j);
+            pairs.at[j] =
+                multiply_add_halves(subtract_halves(raised, ORIGIN), to_halves(scale, scale),
+                                    F::HAS_OFFSET ? to_halves(offset, offset) : 0);
+        }
+        return pairs;
+    }
 };
 
 // The base of a float format, which adds `quad`. Its `low` plane is a plain padded matrix.
-template <int WIDTH> struct Floats {
+template <class F, int WIDTH> struct Floats {
     static constexpr bool IS_QUANTIZED = false;
     static constexpr int BITS = WIDTH;
     using Raw = Words<WIDTH>;
@@ -134,17 +165,24 @@ template <int WIDTH> struct Floats {
         reinterpret_cast<Raw *>(planes.low)[index] = raw;
     }
 
+    static INLINE void prefetch(const Planes &planes, u32 index, int count) {
+        ::prefetch(planes.low + u64(index) * sizeof(Raw), count * sizeof(Raw));
+    }
+
+    static INLINE void prefetch_supers(const Planes &, u32, int) {}
+
     static INLINE Raw unpack(const Raw &raw) { return raw; }
+
+    static INLINE Words<2> halves(const Raw &raw, int i) {
+        Quad x = F::quad(raw, i);
+        return {{to_halves(x.at[0], x.at[1]), to_halves(x.at[2], x.at[3])}};
+    }
 };
 
 template <class F> INLINE Words<16> as_halves(const typename F::Raw &raw) {
     auto unpacked = F::unpack(raw);
     Words<16> halves;
     UNROLL
-    for (int i = 0; i < 8; i++) {
-        Quad values = F::quad(unpacked, i);
-        halves.at[2 * i] = to_halves(values.at[0], values.at[1]);
-        halves.at[2 * i + 1] = to_halves(values.at[2], values.at[3]);
-    }
+    for (int i = 0; i < 16; i++) halves.at[i] = F::halves(unpacked, i / 2).at[i % 2];
     return halves;
 }

@@ -1,26 +1,45 @@
 // What comes before a batch's matrix products: rounding its rows, and sorting them by expert.
 #include "linear.cuh"
 
-enum Form { AS_INT8, AS_F16, AS_F32 };
+enum Form { AS_INT8, AS_F16, AS_F32, AS_DEALT };
 
-// A block norms one row, and stores it padded to whole runs. A token has `per_token` rows.
-KERNEL(256)
-void prepare(Rows rows, Input input, int per_token, int form, void *y) {
-    __shared__ float partials[8];
-    begin_kernel();
-    int row = blockIdx.x;
-    if (row >= rows.live() * per_token) return;
+constexpr int THREADS = 256, BATCH = 4, PIECE = THREADS * BATCH;
+
+// A block norms and rounds a piece of one row, which is padded to `quads`. With experts, the rows
+// are the places in `order`.
+KERNEL(THREADS)
+void prepare(Rows rows, Input input, const int *order, int sharing, int quads, int tile_tokens,
+             void *y) {
+    __shared__ float partials[THREADS / 32];
+    release_next_kernel();
+    const int pieces = ceil_div(quads, PIECE), to = blockIdx.x / pieces;
+    if (!order && to >= rows.live()) return leave();
+    touch_norm(input);
+    wait_for_inputs();
+    if (order && order[to] < 0) return;
+    const int row = order ? order[to] / sharing : to;
     float factor = 1;
     if (input.norm) {
         const float *x = input.x + u64(row) * input.width;
         float squares = 0;
-        for (int i = threadIdx.x; i < input.width; i += blockDim.x) squares += x[i] * x[i];
+        for (int start = threadIdx.x; start < quads; start += PIECE) {
+            UNROLL
+            for (int b = 0; b < BATCH; b++) {
+                Quad values = load_quad(x, start + b * THREADS, input.width, input.width % 4 == 0);
+                UNROLL
+                for (float value : values.at) squares += value * value;
+            }
+        }
         factor = inverse_rms(block_sum(squares, partials), input.width, input.eps);
     }
-    u64 run = u64(row) * ceil_div(input.width, RUN);
-    if (form == AS_INT8) stage_row(input, row, factor, static_cast<Int8Run *>(y) + run);
-    if (form == AS_F16) stage_row(input, row, factor, static_cast<Words<2> *>(y) + 8 * run);
-    if (form == AS_F32) stage_row(input, row, factor, static_cast<Quad *>(y) + 8 * run);
+    const int first = blockIdx.x % pieces * PIECE, stop = min(first + PIECE, quads);
+    auto stage = [&](auto start) { stage_row<BATCH>(input, row, factor, first, stop, start); };
+    const int token = to % tile_tokens;
+    if constexpr (FORM == AS_INT8) stage(static_cast<Int8Run *>(y) + u64(to) * quads / 8);
+    if constexpr (FORM == AS_F16) stage(static_cast<Words<2> *>(y) + u64(to) * quads);
+    if constexpr (FORM == AS_F32) stage(static_cast<Quad *>(y) + u64(to) * quads);
+    if constexpr (FORM == AS_DEALT)
+        stage(Dealt{static_cast<u32 *>(y) + u64(to - token) * quads * 2, token, tile_tokens});
 }
 
 // One block makes a counting sort of the choices, and cuts each expert's into groups of at most
@@ -34,18 +53,15 @@ void group_by_expert(Rows rows, Experts experts, int size, int capacity, Group *
     auto expert_of = [&](int i) { return rows.checked(experts.ids[i], experts.count); };
     for (int e = threadIdx.x; e < experts.count; e += blockDim.x) counts[e] = 0;
     for (int i = threadIdx.x; i < capacity; i += blockDim.x) groups[i] = {};
+    for (int i = threadIdx.x; i < capacity * size; i += blockDim.x) order[i] = -1;
     __syncthreads();
     for (int i = threadIdx.x; i < choices; i += blockDim.x) atomicAdd(&counts[expert_of(i)], 1);
     __syncthreads();
     for (int e = threadIdx.x; e < experts.count; e += blockDim.x) {
-        int start = 0, group = 0;
-        for (int earlier = 0; earlier < e; earlier++) {
-            start += counts[earlier];
-            group += ceil_div(counts[earlier], size);
-        }
-        starts[e] = start;
-        for (int i = 0; i < counts[e]; i += size)
-            groups[group++] = {e, start + i, min(counts[e] - i, size)};
+        int group = 0;
+        for (int earlier = 0; earlier < e; earlier++) group += ceil_div(counts[earlier], size);
+        starts[e] = group * size;
+        for (int i = 0; i < counts[e]; i += size) groups[group++] = {e, min(counts[e] - i, size)};
     }
     __syncthreads();
     for (int i = threadIdx.x; i < choices; i += blockDim.x)

@@ -72,3 +72,25 @@ void rms_norm(Rows rows, int runs, int size, const float *x, const float *weight
     float factor = inverse_rms(block_sum(squares, partials), size, eps);
     for (int i = threadIdx.x; i < size; i += blockDim.x) y[i] = x[i] * factor * weight[i];
 }
+
+struct Copies {
+    struct {
+        u32 *target;
+        const u32 *source;
+        u64 bytes;
+    } each[16];
+};
+
+// A block makes one copy, to or from pinned memory.
+KERNEL(256)
+void copy_each(IN_PLACE Copies copies) {
+    wait_for_inputs();
+    const auto &copy = copies.each[blockIdx.x];
+    u32 words[16];
+    UNROLL
+    for (int i = 0; i < 16; i++)
+        if (u32 at = 256 * i + threadIdx.x; 4 * at < copy.bytes) words[i] = copy.source[at];
+    UNROLL
+    for (int i = 0; i < 16; i++)
+        if (u32 at = 256 * i + threadIdx.x; 4 * at < copy.bytes) copy.target[at] = words[i];
+}

@@ -50,15 +50,23 @@ void lookup(Rows rows, Planes table, int table_rows, int width, const int *ids, 
 // `count` runs from index `first`, as the plain matrix that cuBLAS reads.
 KERNEL(256)
 void unpack(Planes planes, int first, int count, void *y, int to_f16) {
+    // A lane's run passes through here, so that the warp's stores are contiguous.
+    __shared__ Words<4> staged[8][32][5];
     begin_kernel();
-    u32 i = thread_id(), index = first + i;
-    if (i >= count) return;
+    const u32 i = thread_id(), index = first + min(int(i), count - 1), start = i - lane_id();
     FORMAT::Raw raw = FORMAT::load(planes, index, index / 8);
     if (to_f16) {
-        static_cast<Words<16> *>(y)[i] = as_halves<FORMAT>(raw);
-        return;
+        reinterpret_cast<Words<16> &>(staged[warp_id()][lane_id()]) = as_halves<FORMAT>(raw);
+        __syncwarp();
+        UNROLL
+        for (int j = 0; j < 4; j++)
+            if (int chunk = 32 * j + lane_id(); start + chunk / 4 < count)
+                static_cast<Words<4> *>(y)[u64(start) * 4 + chunk] =
+                    staged[warp_id()][chunk / 4][chunk % 4];
+    } else if (i < count) {
+        auto unpacked = FORMAT::unpack(raw);
+        UNROLL
+        for (int j = 0; j < 8; j++)
+            static_cast<Quad *>(y)[u64(i) * 8 + j] = FORMAT::quad(unpacked, j);
     }
-    auto unpacked = FORMAT::unpack(raw);
-    UNROLL
-    for (int j = 0; j < 8; j++) static_cast<Quad *>(y)[u64(i) * 8 + j] = FORMAT::quad(unpacked, j);
 }

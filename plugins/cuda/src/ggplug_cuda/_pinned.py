@@ -1,0 +1,102 @@
+"""Pinned memory that a run's inputs and outputs pass through."""
+
+import struct
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from ggplug.graph import Array, Extent, Tensor
+from ggplug_cuda._queue import EXTENTS, Call, Queue, quietly
+from ggplug_cuda._steps import ALIGNMENT, THREADS, module, round_up
+
+# Buffers double from the first size to the second, and then grow by it.
+MIN_BYTES, STEP_BYTES = 1 << 16, 16 << 20
+# A buffer starts with the kernels' `Step` struct, and then the flag that it points to.
+STEP = struct.Struct("4iQ")
+# Each copy costs microseconds on both sides, so one kernel makes all those up to this size.
+SMALL_COPY_BYTES = 1 << 14
+
+# As in the kernel.
+COPY, MAX_COPIES = struct.Struct("3Q"), 16
+
+
+class Cargo(NamedTuple):
+    """What one run carries. While decoding, it is the same for run after run."""
+
+    live: dict[Extent, int]
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    locate: Callable[[Tensor], int]
+
+    def offsets(self) -> list[int]:
+        """Of each tensor, and of the end."""
+        sizes = (round_up(it.nbytes(self.live), ALIGNMENT) for it in (*self.inputs, *self.outputs))
+        return list(accumulate(sizes, initial=ALIGNMENT))
+
+
+class Buffer:
+    """`event` follows the card's last use of it."""
+
+    def __init__(self, queue: Queue, nbytes: int) -> None:
+        self._queue, self._gpu = queue, queue.gpu
+        unit = min(max(1 << (nbytes - 1).bit_length(), MIN_BYTES), STEP_BYTES)
+        self._data = self._gpu.pin(round_up(nbytes, unit))
+        self.event = self._gpu.create_event()
+        self.outputs: dict[Tensor, Array] = {}
+        self._cargo: Cargo | None = None
+
+    def arrange(self, cargo: Cargo) -> bool:
+        """Whether it fits."""
+        if cargo == self._cargo:
+            return True
+        *offsets, end = cargo.offsets()
+        if end > self._data.size:
+            return False
+        self._cargo = None
+        start, count, live = self._data.ctypes.data, len(cargo.inputs), cargo.live
+        STEP.pack_into(self._data.data, 0, *(live.get(it, 0) for it in EXTENTS), start + STEP.size)
+        views, copies = [], []
+        for tensor, at in zip((*cargo.inputs, *cargo.outputs), offsets, strict=True):
+            views.append(np.ndarray(tensor.shape(live), tensor.numpy_dtype, self._data.data, at))
+            copies.append((cargo.locate(tensor), start + at, views[-1].nbytes))
+        self._inputs = views[:count]
+        self.outputs = dict(zip(cargo.outputs, views[count:], strict=True))
+        self._sending = self._calls([(self._queue.step, start, STEP.size), *copies[:count]])
+        self._fetching = self._calls([(host, card, size) for card, host, size in copies[count:]])
+        self._cargo = cargo
+        return True
+
+    def carry(self, arrays: Sequence[Array], work: Call) -> None:
+        """Queues the copies in, the work, and the copies out."""
+        self._data[STEP.size] = 0
+        for view, array in zip(self._inputs, arrays, strict=True):
+            view[:] = array
+        for call in (*self._sending, work, *self._fetching):
+            call()
+        self._gpu.record(self.event, self._queue.stream)
+
+    @property
+    def has_fault(self) -> bool:
+        return bool(self._data[STEP.size])
+
+    def release(self) -> None:
+        quietly(self._gpu.unpin, self._data)
+        quietly(self._gpu.destroy_event, self.event)
+
+    def _calls(self, copies: Sequence[tuple[int, int, int]]) -> list[Call]:
+        """Each copy is a target, a source and a size."""
+        gpu, stream = self._gpu, self._queue.stream
+        calls: list[Call] = [
+            partial(gpu.copy, *it, stream) for it in copies if it[2] > SMALL_COPY_BYTES
+        ]
+        small = [COPY.pack(*it) for it in copies if 0 < it[2] <= SMALL_COPY_BYTES]
+        kernel = self._queue.kernels.function(module("rows"), "copy_each")
+        for first in range(0, len(small), MAX_COPIES):
+            batch = small[first : first + MAX_COPIES]
+            table = b"".join(batch).ljust(MAX_COPIES * COPY.size, b"\0")
+            shape = (len(batch), THREADS, 0)
+            calls.append(gpu.launcher(kernel, shape, [table], stream, overlap=False))
+        return calls

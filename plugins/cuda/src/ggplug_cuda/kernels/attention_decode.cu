@@ -1,0 +1,161 @@
+// Attention for one token a block, with keys of type KEYS and values of type VALUES. They go
+// from memory to registers, and are the 16 rows of each product. Its 8 columns are query heads.
+//
+// The warps take slabs of 16 positions in turn. Of each four runs of a head, lane 4g + t has run t
+// at positions g and g + 8. The queries' values are put in the same order.
+#include "attention.cuh"
+
+constexpr int STAGE = WARPS * SLAB;
+constexpr int KEY_STEPS = (KEY_RUNS + 3) / 4, VALUE_STEPS = VALUE_RUNS / 4;
+
+// Of both positions.
+template <class F> struct Runs {
+    typename F::Raw raw[2];
+
+    INLINE Runs(const Half &half, int page, int head, const int (&slots)[2], int run) {
+        // A run past the head's end meets zeros in the query, or gives columns that are dropped.
+        run = min(run + lane_id() % 4, half.runs() - 1);
+        UNROLL
+        for (int i = 0; i < 2; i++) raw[i] = half.load<F>(page, head, slots[i], run);
+    }
+
+    // Calls `use` with each eighth of the runs, as the first operand of a product.
+    template <class Use> INLINE void each(Use use) const {
+        const auto first = F::unpack(raw[0]), second = F::unpack(raw[1]);
+        UNROLL
+        for (int i = 0; i < 8; i++) {
+            const Words<2> low = F::halves(first, i), high = F::halves(second, i);
+            use(i, Words<4>{{low.at[0], high.at[0], low.at[1], high.at[1]}});
+        }
+    }
+};
+
+// A warp's online softmax. Lane 4g + t has the queries of head g, and the sums of heads 2t and
+// 2t + 1. sums[s][i] is values 4i + g % 2 and that + 2, of run 4s + g / 2.
+struct Running {
+    Words<2> q[KEY_STEPS][8];
+    float sums[VALUE_STEPS][8][4] = {}, peaks[2] = {NO_PEAK, NO_PEAK}, totals[2] = {};
+
+    INLINE void load_queries(const Tile &tile) {
+        const int size = tile.op.caches[0].halves[0].size;
+        const float *row = tile.op.q + tile.query(min(lane_id() / 4, tile.heads - 1)) * size;
+        UNROLL
+        for (int i = 0; i < 8 * KEY_STEPS; i++) {
+            Quad x = load_quad(row, i / 8 * 32 + lane_id() % 4 * 8 + i % 8, size, WHOLE_QUADS);
+            q[i / 8][i % 8] = {{to_halves(x.at[0], x.at[1]), to_halves(x.at[2], x.at[3])}};
+        }
+    }
+
+    template <class K, class V>
+    INLINE void add(const Tile &tile, const Cache &cache, int page, int at) {
+        // A slot that is not visible may never have been written, so a neighbour stands in for it.
+        int slots[2];
+        bool is_visible[2];
+        UNROLL
+        for (int i = 0; i < 2; i++) {
+            const int position = at + 8 * i + lane_id() / 4;
+            const int nearest = min(max(position, tile.first), tile.own);
+            slots[i] = u32(nearest) % PAGE, is_visible[i] = nearest == position;
+        }
+        auto values = [&](int step) {
+            return Runs<V>(cache.halves[1], page, tile.head, slots,
+                           tile.value_part * VALUE_RUNS + 4 * step);
+        };
+        const Runs<V> first_values = values(0);
+
+        float scores[2][4] = {};
+        UNROLL
+        for (int s = 0; s < KEY_STEPS; s++)
+            Runs<K>(cache.halves[0], page, tile.head, slots, 4 * s).each([&](int i, Words<4> a) {
+                multiply_f16(scores[i % 2], a.at, q[s][i].at[0], q[s][i].at[1]);
+            });
+
+        float shares[2][2], fades[2];
+        UNROLL
+        for (int h = 0; h < 2; h++) {
+            float peak = peaks[h];
+            UNROLL
+            for (int i = 0; i < 2; i++) {
+                float score =
+                    (scores[0][2 * i + h] + scores[1][2 * i + h]) * (tile.op.scale * LOG2_E);
+                shares[i][h] = is_visible[i] ? score : minus_infinity();
+                peak = max(peak, shares[i][h]);
+            }
+            UNROLL
+            for (int i = 4; i < 32; i *= 2) peak = max(peak, __shfl_xor_sync(ALL_LANES, peak, i));
+            fades[h] = fast_exp2(peaks[h] - peak), peaks[h] = peak;
+            UNROLL
+            for (int i = 0; i < 2; i++) shares[i][h] = fast_exp2(shares[i][h] - peak);
+            totals[h] = totals[h] * fades[h] + shares[0][h] + shares[1][h];
+        }
+
+        const u32 b0 = transposed(to_halves(shares[0][0], shares[0][1]));
+        const u32 b1 = transposed(to_halves(shares[1][0], shares[1][1]));
+        UNROLL
+        for (int s = 0; s < VALUE_STEPS; s++)
+            (s ? values(s) : first_values).each([&](int i, Words<4> m) {
+                const u32 a[4] = {transposed(m.at[0]), transposed(m.at[2]), transposed(m.at[1]),
+                                  transposed(m.at[3])};
+                UNROLL
+                for (int j = 0; j < 4; j++) sums[s][i][j] *= fades[j % 2];
+                multiply_f16(sums[s][i], a, b0, b1);
+            });
+    }
+
+    INLINE void store(Partial *rows, int heads) const {
+        const int g = lane_id() / 4;
+        UNROLL
+        for (int h = 0; h < 2; h++) {
+            float total = totals[h];
+            UNROLL
+            for (int i = 4; i < 32; i *= 2) total += __shfl_xor_sync(ALL_LANES, total, i);
+            const int head = lane_id() % 4 * 2 + h;
+            if (head >= heads) continue;
+            if (g == 0) rows[head].peak = peaks[h], rows[head].total = total;
+            UNROLL
+            for (int i = 0; i < 16 * VALUE_STEPS; i++)
+                rows[head].sums[i / 16 * 32 + g / 2 * 8 + i / 2 % 8].at[i % 2 * 2 + g % 2] =
+                    sums[i / 16][i / 2 % 8][i % 2 * 2 + h];
+        }
+    }
+};
+
+KERNEL(32 * WARPS, BLOCKS)
+void attention_decode(IN_PLACE Attention op, IN_PLACE Tiling tiling) {
+    release_next_kernel();
+    Tile tile(op, tiling);
+    if (tile.token >= op.rows.live() || !tile.share(1, STAGE, LEAST_STAGES)) return leave();
+
+    auto is_recent = [&](int at) { return HAS_RECENT && at / PAGE == tile.own / PAGE; };
+    auto find = [&](int at) {
+        return at < tile.stop ? max(op.caches[is_recent(at)].page(tile.sequence, at), 0) : 0;
+    };
+    auto ask = [&](int at, int page) {
+        if (lane_id() || at >= tile.stop || is_recent(at)) return;
+        op.caches[0].halves[0].prefetch<KEYS>(page, tile.head, at % PAGE, SLAB);
+        op.caches[0].halves[1].prefetch<VALUES>(page, tile.head, at % PAGE, SLAB);
+    };
+    int at = tile.start + warp_id() * SLAB;
+    if (at + SLAB <= tile.first) at += STAGE;
+    int page = find(at), next = find(at + STAGE);
+    ask(at, page);
+
+    wait_for_inputs();
+    Running running;
+    running.load_queries(tile);
+    ROLLED
+    for (; at < tile.stop; at += STAGE) {
+        const int later = find(at + 2 * STAGE);
+        ask(at + STAGE, next);
+        if (is_recent(at))
+            running.add<F16, F16>(tile, op.caches[1], page, at);
+        else
+            running.add<KEYS, VALUES>(tile, op.caches[0], page, at);
+        page = next, next = later;
+    }
+
+    Partial *results = dynamic_shared<Partial>();
+    running.store(results + warp_id() * tiling.heads, tile.heads);
+    __syncthreads();
+    tile.finish<WARPS>(results, tile.heads, tiling.heads);
+}
