@@ -1,14 +1,17 @@
 """The Python entry."""
 
 import os
+import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ggplug.backend.discovery import Catalog, discover
 from ggplug.engine.model import Model
+from ggplug.engine.runner import Runner
 from ggplug.engine.settings import LayerCount, Settings
 from ggplug.engine.startup import start_runner
-from ggplug.formats.gguf_reader import read_gguf
+from ggplug.formats.gguf_reader import GgufFile, read_gguf
 from ggplug.text.lazy import LazyText
 from ggplug.tools.locate import locate_model
 
@@ -61,8 +64,40 @@ def load(
         *(device, context, micro_batch, cache_type_k, cache_type_v, sequences),
         *(gpu_layers, tensor_split, override_tensor, cpu_moe, n_cpu_moe, stream_from),
     )
-    catalog = Catalog(discover(), options)
-    catalog.select(device)  # A wrong device should not cost a download.
-    file = read_gguf(locate_model(path, hf, progress=progress))
-    text = LazyText(file.metadata)
-    return Model(text, start_runner(file, settings, catalog, text.prepare))
+    return Model(*load_parts(path, hf, settings, Catalog(discover(), options), progress=progress))
+
+
+def load_parts(
+    path: str | os.PathLike[str] | None,
+    hf: str | None,
+    settings: Settings,
+    catalog: Catalog,
+    *,
+    progress: bool,
+) -> tuple[LazyText, Runner]:
+    """A GPU's driver is slow to start and needs no Python, so the file is read meanwhile."""
+    has_devices = threading.Event()
+
+    def read() -> tuple[GgufFile, LazyText]:
+        file = read_gguf(locate_model(path, hf, progress=progress))
+        text = LazyText(file.metadata)
+        if not has_devices.is_set():
+            text.prepare()
+        return file, text
+
+    with ThreadPoolExecutor(1) as beside:
+        # A wrong device should not cost a download or a conversion.
+        is_ready = path and not hf and os.path.isfile(path)  # noqa: PTH113, since it never raises
+        early = beside.submit(read) if is_ready else None
+        try:
+            select_devices(settings, catalog)
+        finally:
+            has_devices.set()
+    file, text = early.result() if early else read()
+    return text, start_runner(file, settings, catalog, text.prepare)
+
+
+def select_devices(settings: Settings, catalog: Catalog) -> None:
+    """Raises if one that the settings name is missing."""
+    for names in (settings.device, *(settings.override_tensor or {}).values()):
+        catalog.select(names)

@@ -1,4 +1,5 @@
 import re
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.gguf_writer import PendingWeight, write_gguf
 from ggplug.graph import DType
+from ggplug.text.lazy import LazyText
 from support.capped_backends import Capped
 from support.tiny_model import tiny_metadata, tiny_tensors, write_tiny_model
 
@@ -159,3 +161,23 @@ def test_loading_builds_the_template_and_leaves_its_faults_to_the_first_chat(tmp
         assert model.complete("a", max_tokens=0).read() == ""
         with pytest.raises(ggplug.TemplateError, match="invalid at line 1"):
             model.chat([{"role": "user", "content": "a"}])
+
+
+def test_the_vocabulary_is_read_while_a_driver_starts(tiny_model, monkeypatch):
+    prepared, seen = threading.Event(), []
+
+    class Slow(Capped):
+        def devices(self, options):
+            seen.append(prepared.wait(30))
+            return super().devices(options)
+
+    monkeypatch.setattr(LazyText, "prepare", lambda text: prepared.set())
+    monkeypatch.setattr("ggplug._load.discover", lambda: [Plugin("card", "", Slow(2**30))])
+    with ggplug.load(tiny_model, device="card"):
+        assert seen == [True]
+
+
+def test_a_missing_device_is_named_before_a_damaged_file(tmp_path):
+    (path := tmp_path / "damaged.gguf").write_bytes(b"GGUF")
+    with pytest.raises(ggplug.Unavailable, match="absent"):
+        ggplug.load(path, device="absent")

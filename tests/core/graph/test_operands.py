@@ -49,6 +49,16 @@ def test_rows_are_read_like_a_slice(stored, start, stop):
         assert np.array_equal(weight.cut("part", start, stop).read(), blocks[start:stop])
 
 
+def test_rows_are_read_into_a_buffer(stored):
+    on_disk, blocks = stored
+    for weight in (on_disk, Weight("w", DType.Q8_0, VALUES.shape, blocks.tobytes())):
+        buffer = np.full(blocks.size, 7, np.uint8)
+        rows = weight.read(1, 3, into=buffer)
+        assert np.shares_memory(rows, buffer)
+        assert np.array_equal(rows, blocks[1:3])
+        assert buffer.tobytes() == blocks[1:3].tobytes().ljust(blocks.size, b"\7")
+
+
 def test_floats_are_the_values_that_were_stored(stored):
     weight, blocks = stored
     assert weight.nbytes == blocks.nbytes

@@ -16,6 +16,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from ggplug._load import load_parts, select_devices
 from ggplug.backend import Option
 from ggplug.backend.discovery import Catalog, declared_options, discover
 from ggplug.cli.terminal import note
@@ -25,7 +26,6 @@ from ggplug.engine.runner import Runner
 from ggplug.engine.settings import CACHE_TYPES, MICRO_BATCH, LayerCount, Settings
 from ggplug.engine.startup import start_runner
 from ggplug.formats.gguf_reader import GgufFile, read_gguf
-from ggplug.text.lazy import LazyText
 from ggplug.tools.locate import locate_model
 
 _PLUGIN = "plugin:"
@@ -219,8 +219,7 @@ def read_model(args: Namespace) -> GgufFile:
 def prepare(args: Namespace, sequences: int | None = None) -> tuple[GgufFile, Settings, Catalog]:
     """The arguments of `start_runner`. A wrong setting is found before any download."""
     chosen, plugins = settings(args, sequences), catalog(args)
-    for names in (chosen.device, *(chosen.override_tensor or {}).values()):
-        plugins.select(names)
+    select_devices(chosen, plugins)
     return read_model(args), chosen, plugins
 
 
@@ -229,10 +228,11 @@ def start(file: GgufFile, chosen: Settings, plugins: Catalog) -> Runner:
     return _announced(start_runner(file, chosen, plugins), plugins)
 
 
-def start_model(file: GgufFile, chosen: Settings, plugins: Catalog) -> Model:
-    """The same, with its tokenizer and template."""
-    text = LazyText(file.metadata)
-    return Model(text, _announced(start_runner(file, chosen, plugins, text.prepare), plugins))
+def start_model(args: Namespace, sequences: int | None = None) -> Model:
+    """Both at once, for a model with its tokenizer and template."""
+    chosen, plugins = settings(args, sequences), catalog(args)
+    text, runner = load_parts(args.model, args.hf_repo, chosen, plugins, progress=True)
+    return Model(text, _announced(runner, plugins))
 
 
 def _announced(runner: Runner, plugins: Catalog) -> Runner:

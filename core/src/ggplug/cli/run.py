@@ -72,8 +72,7 @@ def main(args: Namespace) -> int:
     if args.json_schema is not None:
         import_module("ggplug.text.grammar")  # A missing library should not cost a download.
 
-    file, settings, catalog = options.prepare(args)
-    with options.start_model(file, settings, catalog) as model:
+    with options.start_model(args) as model:
         if args.raw:
             show(model.complete(prompt, special=args.parse_special, **wishes), limit)
             return 0

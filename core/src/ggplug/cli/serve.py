@@ -47,21 +47,22 @@ def main(args: Namespace) -> None:
     template = None if args.chat_template_file is None else read_text(args.chat_template_file)
     name = args.alias or args.hf_repo or Path(args.model).absolute().name.removesuffix(".gguf")
 
-    with listen(args.host, args.port) as listener:  # A port in use should not cost a download.
-        file, settings, catalog = options.prepare(args, sequences=args.parallel)
-        with options.start_model(file, settings, catalog) as model:
-            # A vocabulary or a template that cannot be read fails now, and not in each request.
-            model.tokenize("")
-            if template is not None:
-                compile_template(template)
-            served = Served(name, model, template, args.chat_template_kwargs or {})
-            server = make_server(make_app(served, key, args.parallel + args.max_queue))
-            if key is None and not ip_address(listener.getsockname()[0]).is_loopback:
-                note("note: anyone who reaches this address can use the model; see --api-key")
-            # Once it has finished, uvicorn passes the signal on, and by default that would kill.
-            signal.signal(signal.SIGTERM, server.handle_exit)
-            # Requests leave garbage, unlike starting up. Collections skip what is here to stay.
-            gc.freeze()
-            gc.set_threshold(_YOUNG_OBJECTS)
-            note(f"listening on {url(listener)}")
-            server.run([listener])
+    with (
+        listen(args.host, args.port) as listener,  # A port in use should not cost a download.
+        options.start_model(args, sequences=args.parallel) as model,
+    ):
+        # A vocabulary or a template that cannot be read fails now, and not in each request.
+        model.tokenize("")
+        if template is not None:
+            compile_template(template)
+        served = Served(name, model, template, args.chat_template_kwargs or {})
+        server = make_server(make_app(served, key, args.parallel + args.max_queue))
+        if key is None and not ip_address(listener.getsockname()[0]).is_loopback:
+            note("note: anyone who reaches this address can use the model; see --api-key")
+        # Once it has finished, uvicorn passes the signal on, and by default that would kill.
+        signal.signal(signal.SIGTERM, server.handle_exit)
+        # Requests leave garbage, unlike starting up. Collections skip what is here to stay.
+        gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)
+        note(f"listening on {url(listener)}")
+        server.run([listener])

@@ -2,7 +2,9 @@
 
 import ctypes
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cache
 
 from ggplug.backend import DeviceInfo, DeviceKind, Memory, Unavailable, host_memory
 
@@ -49,7 +51,9 @@ def find_cards() -> list[Card]:
     extra = f"cuda{min(major, 13)}"
     install = f"Install ggplug with its `{extra}` extra, which suits this driver."
     try:
-        from ggplug_cuda import _driver
+        with ThreadPoolExecutor(1) as beside:
+            beside.submit(_start_driver)
+            from ggplug_cuda import _driver
     except ImportError as error:
         raise Unavailable(f"CuPy or cuda-bindings cannot be imported ({error})", install) from error
     _driver.require_nvrtc(major, install)
@@ -60,6 +64,16 @@ def find_cards() -> list[Card]:
     raise Unavailable(
         f"the CUDA plugin needs a Turing GPU or later, and found {names}", "Use the Vulkan plugin."
     )
+
+
+@cache
+def _start_driver() -> None:
+    """The slow part of a start, in calls that let Python run. Later ones meet any failure again."""
+    library, count = ctypes.CDLL(DRIVER_LIBRARY), ctypes.c_int()
+    library.cuInit(0)
+    library.cuDeviceGetCount(ctypes.byref(count))
+    for ordinal in range(count.value):
+        library.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), ordinal)
 
 
 def _driver_major() -> int:
