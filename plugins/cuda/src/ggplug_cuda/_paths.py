@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from ggplug.backend import Precision
 from ggplug.graph import Activation, DType, Extent, Weight
@@ -34,9 +34,13 @@ from ggplug_cuda._steps import (
 
 # From this many pairs for each warp, a mat-vec is long enough to take both places on a
 # multiprocessor, and leave none for the next kernel to start early in.
-LONG_MATVEC_PAIRS = 16
+LONG_MATVEC_PAIRS, MATVEC_BLOCKS = 16, 2
+# What each warp of a mat-vec asks the L2 cache for, ahead of its loads.
+MATVEC_AHEAD_BYTES = 4096
 # In a multiprocessor. A block with fewer pairs would leave some of them idle.
 SCHEDULERS = 4
+# A shorter share of the width costs more to merge than it saves.
+LEAST_SPLIT_STEPS = 4
 UNPACKED_BYTES = 64 << 20
 
 # As in the kernels.
@@ -44,10 +48,6 @@ APPLIED = 5
 MAX_SIBLINGS = 4
 STEP_RUNS = 4
 INT8_ROWS, INT8_TOKENS, INT8_SHARED_BYTES = 128, 64, 37_632
-MATVEC_AHEAD_BYTES = 4096
-MATVEC_BLOCKS = 2
-STRETCHES_AHEAD = 1
-OVERRIDE = None
 
 
 class Form(StrEnum):
@@ -193,48 +193,62 @@ def _int8_tiles(linear: Linear) -> Iterator[Step]:
         )
 
 
-def _f16_tiles(linear: Linear) -> Iterator[Step]:
-    card, wanted = linear.scope.card, linear.rows_per_matrix * (2 if linear.ids else 1)
-    if linear.x.rows is Extent.OUTPUTS:
-        wanted = min(wanted, 32)
-    size = min(max(1 << (wanted - 1).bit_length(), 16), 128 if card.has_wgmma else 32)
-    o = (
-        OVERRIDE(linear)
-        if OVERRIDE and not (linear.x.rows is Extent.OUTPUTS and linear.tokens > 32)
-        else {}
-    )
-    size = o.get("size", size)
-    wgmma, warps = o.get("wgmma", card.has_wgmma and size >= 32), o.get("warps", 8)
+class _TileShape(NamedTuple):
+    """`resident` blocks fit a multiprocessor, and the width is split until each has `fill`."""
+
+    tokens: int
+    wgmma: bool
+    warps: int
+    stages: int
+    resident: int
+    fill: int
+    stretches_ahead: int
+
+
+def _tile_shape(linear: Linear) -> _TileShape:
+    has_wgmma = linear.scope.card.has_wgmma
+    wanted = linear.rows_per_matrix * (2 if linear.ids else 1)
+    most = 128 if has_wgmma and linear.x.rows is not Extent.OUTPUTS else 32
+    tokens = min(max(1 << (wanted - 1).bit_length(), 16), most)
     is_float = any(it.dtype.block_size == 1 for it in linear.projections)
-    stages, resident = (
-        o.get("stages", 3 if size > 64 else 4),
-        o.get("resident", 1 if is_float else 2),
+    return _TileShape(
+        tokens,
+        wgmma=has_wgmma and tokens >= 32,
+        warps=8,
+        stages=3 if tokens > 64 else 4,
+        resident=1 if is_float else 2,
+        fill=2 if tokens <= 32 else 1,
+        stretches_ahead=1,
     )
-    launches, inputs, tiles = _tile_inputs(linear, Form.DEALT, size)
+
+
+def _f16_tiles(linear: Linear) -> Iterator[Step]:
+    card, shape = linear.scope.card, _tile_shape(linear)
+    launches, inputs, tiles = _tile_inputs(linear, Form.DEALT, shape.tokens)
     yield from launches
     steps = ceil_div(runs(linear.width), STEP_RUNS)
+    macros = {
+        "TOKENS": shape.tokens,
+        "WARPS": shape.warps,
+        "STAGES": shape.stages,
+        "BLOCKS": shape.resident,
+        "WGMMA": int(shape.wgmma),
+    }
     for group in _launches(linear, most_types=2):
-        blocks = [ceil_div(it.pairs, 8 * warps) for it in group]
+        blocks = [ceil_div(it.pairs, 8 * shape.warps) for it in group]
         whole = sum(blocks) * tiles
-        busy = whole // tiles if linear.x.rows is Extent.OUTPUTS else whole
-        fill = o.get("fill", 2 if size <= 32 else 1)
-        splits = max(min(fill * card.multiprocessors // busy, steps // 4), 1)
-        splits = min(o.get("splits", splits), steps) if whole <= ARRIVAL_COUNTERS else 1
-        partials = linear.scope.take(whole * splits * size * warps * 64) if splits > 1 else None
-        shape = {"TOKENS": size, "WARPS": warps, "STAGES": stages, "BLOCKS": resident}
-        kernels = module("f16_tiles", **_formats(group), **shape, WGMMA=int(wgmma))
-        tiling = (
-            *inputs,
-            tiles,
-            splits,
-            o.get("ahead", STRETCHES_AHEAD),
-            partials,
-            Address(Area.ARRIVALS),
-        )
+        busy = sum(blocks) if linear.x.rows is Extent.OUTPUTS else whole
+        splits = min(shape.fill * card.multiprocessors // busy, steps // LEAST_SPLIT_STEPS)
+        partials = None
+        if splits > 1 and whole <= ARRIVAL_COUNTERS:
+            partials = linear.scope.take(whole * splits * shape.tokens * shape.warps * 64)
+        else:
+            splits = 1
+        tiling = (*inputs, tiles, splits, shape.stretches_ahead, partials, Address(Area.ARRIVALS))
         arguments = (_struct(linear, group, blocks), tiling)
-        yield Launch(
-            kernels, "f16_tile", whole * splits, arguments, 32 * warps, stages * (size * 256 + 16)
-        )
+        kernels = module("f16_tiles", **_formats(group), **macros)
+        ring_bytes = shape.stages * (shape.tokens * 256 + 16)
+        yield Launch(kernels, "f16_tile", whole * splits, arguments, 32 * shape.warps, ring_bytes)
 
 
 def _blas(linear: Linear) -> Iterator[Step]:
