@@ -18,7 +18,7 @@ NVIDIA, AMD, INTEL, ARM, QUALCOMM, MESA = 0x10DE, 0x1002, 0x8086, 0x13B5, 0x5143
 
 # No row has been timed on a GPU. They follow from each design's registers and core count.
 _MOBILE = Tuning(
-    matvec_threads=64, matvec_rows=2, gemm_depth=1, busy_groups=64, submission_work=2**33
+    matvec_threads=64, matvec_rows=2, busy_groups=64, submission_work=2**33
 )
 TUNINGS = {
     NVIDIA: Tuning(busy_groups=1024),

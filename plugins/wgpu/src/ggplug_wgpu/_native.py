@@ -114,7 +114,7 @@ class Gpu:
                     f"{self.name} has a {name} of {getattr(limits, name)}, not {needed}",
                     "Update its driver, or use -dev cpu.",
                 )
-            setattr(limits, name, needed)
+        limits.maxImmediateSize = LIMITS["maxImmediateSize"]
         self.binding_bytes: int = min(limits.maxStorageBufferBindingSize, limits.maxBufferSize)
         self.grid_width: int = limits.maxComputeWorkgroupsPerDimension
 

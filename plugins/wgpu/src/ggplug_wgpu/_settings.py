@@ -34,26 +34,50 @@ class Adapter:
 
 
 @dataclass(frozen=True)
+class Tile:
+    """A workgroup's share of a GEMM, and each thread's. All are powers of two."""
+
+    rows: int = 64
+    tokens: int = 64
+    thread_rows: int = 4
+    thread_tokens: int = 8
+
+    depth: int = 2
+    """The runs of 32 values that are in workgroup memory at once, where they are bytes."""
+
+    @property
+    def threads(self) -> int:
+        return self.rows // self.thread_rows * self.tokens // self.thread_tokens
+
+
+@dataclass(frozen=True)
 class Tuning:
     """Sizes that change speed, and no result beyond its rounding."""
 
     matvec_threads: int = 128
-    """A multiple of 32, up to 256."""
+    """A multiple of 32, up to 512."""
 
     matvec_rows: int = 4
     """The rows that a team of 32 threads multiplies at once: 2 or 4."""
 
+    matvec_span: int = 2
+    """The adjacent runs of a K-quant that a thread takes: 1, 2 or 4."""
+
     matvec_tokens: int = 8
     """Up to this many tokens take the mat-vec, and more the GEMM."""
 
-    gemm_depth: int = 2
-    """The runs of 32 values in a tile of the 8-bit GEMM: 1 to 4."""
+    gemm_tiles: tuple[Tile, ...] = (Tile(),)
+    """From the largest down. A product takes the first of which it has enough to fill the GPU."""
 
     busy_groups: int = 512
-    """The workgroups that fill the GPU. Attention splits the context to have as many."""
+    """The workgroups of 128 threads that fill the GPU."""
 
     submission_work: int = 2**35
     """The multiply-adds in one submission, which must end well before a driver's watchdog bites."""
+
+    @property
+    def busy_threads(self) -> int:
+        return 128 * self.busy_groups
 
 
 @dataclass(frozen=True)

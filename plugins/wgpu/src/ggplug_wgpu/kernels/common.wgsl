@@ -28,3 +28,9 @@ fn ceil_div(count: u32, size: u32) -> u32 {
 fn magnitude_bits(x: f32) -> u32 {
     return bitcast<u32>(x) & 0x7fffffffu;
 }
+
+// A variable index may move a vector from registers to memory.
+fn element(values: vec4f, i: u32) -> f32 {
+    let pair = select(values.xy, values.zw, i >= 2u);
+    return select(pair.x, pair.y, i % 2u == 1u);
+}

@@ -1,9 +1,9 @@
 // A matrix times many tokens, which stage.wgsl has prepared.
 //
-// A workgroup of 128 threads owns a tile of 64 rows by 64 tokens, and brings DEPTH runs of each
-// through workgroup memory at a time, so a weight is unpacked once for all 64 tokens. A thread
-// keeps the sums of 4 rows, 16 apart, by 8 adjacent tokens. With experts, a tile's tokens are
-// those that group_experts.wgsl lists for it.
+// A workgroup owns a tile of ROWS rows by TOKENS tokens, and brings DEPTH runs of each through
+// workgroup memory at a time, so a weight is unpacked once for all those tokens. A thread keeps the
+// sums of THREAD_ROWS rows, ROW_STEP apart, by THREAD_TOKENS adjacent tokens. With experts, a
+// tile's tokens are those that group_experts.wgsl lists for it.
 
 struct Params {
     groups: vec2u,
@@ -25,12 +25,23 @@ struct Params {
 @group(0) @binding(6) var<storage, read_write> tiles: array<vec4u>;
 @group(0) @binding(7) var<storage, read_write> order: array<u32>;
 
-const THREAD_TOKENS = 8u;
-const ROW_STEP = TILE / 4u;
+const ROW_STEP = ROWS / THREAD_ROWS;
+// The runs of weights and the pieces of inputs that a thread brings.
+const ROW_LOADS = (ROWS * DEPTH + THREADS - 1u) / THREADS;
+const TOKEN_LOADS = TOKENS * DEPTH * PIECES / THREADS;
+// Spare entries put the pieces of one row or token in different banks.
+const SPARE = max(8u / (DEPTH * PIECES), 1u);
 
 // By piece, then by row or token.
-var<workgroup> factors: array<Factor, DEPTH * PIECES * TILE>;
-var<workgroup> tile_inputs: array<Input, DEPTH * PIECES * TILE>;
+var<workgroup> factors: array<Factor, DEPTH * PIECES * (ROWS + SPARE)>;
+var<workgroup> tile_inputs: array<Input, DEPTH * PIECES * (TOKENS + SPARE)>;
+
+var<private> sums: array<array<f32, THREAD_ROWS>, THREAD_TOKENS>;
+// Where this thread's loads start, and what they brought for the next step.
+var<private> row_starts: array<u32, ROW_LOADS>;
+var<private> token_starts: array<u32, TOKEN_LOADS>;
+var<private> next_runs: array<Run, ROW_LOADS>;
+var<private> next_inputs: array<Input, TOKEN_LOADS>;
 
 fn token_at(place: u32) -> u32 {
     if p.experts != 0u {
@@ -39,74 +50,117 @@ fn token_at(place: u32) -> u32 {
     return place;
 }
 
+// A run past the last repeats it, and is never multiplied.
+fn fetch(first_run: u32, runs: u32) {
+    for (var i = 0u; i < ROW_LOADS; i++) {
+        next_runs[i] = unpack(row_starts[i], min(first_run + thread % DEPTH, runs - 1u));
+    }
+    let piece = min(first_run * PIECES + thread % (DEPTH * PIECES), runs * PIECES - 1u);
+    for (var i = 0u; i < TOKEN_LOADS; i++) {
+        next_inputs[i] = inputs[token_starts[i] + piece];
+    }
+}
+
+fn share() {
+    for (var i = 0u; i < ROW_LOADS; i++) {
+        let row = (i * THREADS + thread) / DEPTH;
+        if ROWS * DEPTH >= THREADS || row < ROWS {
+            for (var piece = 0u; piece < PIECES; piece++) {
+                let at = (thread % DEPTH * PIECES + piece) * (ROWS + SPARE) + row;
+                factors[at] = factor(next_runs[i], piece);
+            }
+        }
+    }
+    for (var i = 0u; i < TOKEN_LOADS; i++) {
+        let token = (i * THREADS + thread) / (DEPTH * PIECES);
+        tile_inputs[thread % (DEPTH * PIECES) * (TOKENS + SPARE) + token] = next_inputs[i];
+    }
+}
+
+fn multiply(piece: u32) {
+    var own: array<Factor, THREAD_ROWS>;
+    for (var r = 0u; r < THREAD_ROWS; r++) {
+        own[r] = factors[piece * (ROWS + SPARE) + r * ROW_STEP + thread % ROW_STEP];
+    }
+    for (var t = 0u; t < THREAD_TOKENS; t++) {
+        let input = tile_inputs[piece * (TOKENS + SPARE) + thread / ROW_STEP * THREAD_TOKENS + t];
+        for (var r = 0u; r < THREAD_ROWS; r++) {
+            sums[t][r] = plus_product(sums[t][r], own[r], input);
+        }
+    }
+}
+
+// Writes the first four of this thread's tokens, as far as `count` reaches.
+fn write(base: u32, first_row: u32, first_token: u32, count: u32) {
+    var starts: array<u32, 4>;
+    var before = array<array<f32, THREAD_ROWS>, 4>();
+    for (var t = 0u; t < 4u; t++) {
+        starts[t] = token_at(first_token + min(t, count - 1u)) * p.rows;
+        if has_earlier() {
+            for (var r = 0u; r < THREAD_ROWS; r++) {
+                before[t][r] = earlier[starts[t] + min(first_row + r * ROW_STEP, p.rows - 1u)];
+            }
+        }
+    }
+    for (var r = 0u; r < THREAD_ROWS; r++) {
+        let row = first_row + r * ROW_STEP;
+        if row < p.rows && in_shard(base + row) {
+            var added = 0.0;
+            if p.has_bias != 0u {
+                added = bias[base + row];
+            }
+            for (var t = 0u; t < 4u; t++) {
+                if t < count {
+                    y[starts[t] + row] = finished(sums[t][r] + added, before[t][r]);
+                }
+            }
+        }
+    }
+}
+
 fn work(group: u32) {
     let tile = group % p.token_tiles;
-    let tile_row = group / p.token_tiles * TILE;
+    let tile_row = group / p.token_tiles * ROWS;
     var base = 0u;
-    var first = tile * TILE;
-    var tokens = min(p.tokens - first, TILE);
+    var first = tile * TOKENS;
+    var tokens = min(p.tokens - first, TOKENS);
     if p.experts != 0u {
         let listed = tiles[tile];
         base = listed.x * p.rows;
         first = listed.y;
         tokens = listed.z;
     }
-    if tokens == 0u || misses_shard(base + tile_row, TILE) {
+    if tokens == 0u || misses_shard(base + tile_row, ROWS) {
         return;
     }
 
-    // Half of the threads bring a row each, and the others a token.
     let runs = ceil_div(p.width, 32u);
-    let line = thread % TILE;
-    let weight_row = row_start(base + min(tile_row + line, p.rows - 1u));
-    let input_row = token_at(first + min(line, tokens - 1u)) / p.readers * runs;
-    let own_row = thread % ROW_STEP;
+    for (var i = 0u; i < ROW_LOADS; i++) {
+        let row = tile_row + (i * THREADS + thread) / DEPTH % ROWS;
+        row_starts[i] = row_start(base + min(row, p.rows - 1u));
+    }
+    for (var i = 0u; i < TOKEN_LOADS; i++) {
+        let token = min((i * THREADS + thread) / (DEPTH * PIECES), tokens - 1u);
+        token_starts[i] = token_at(first + token) / p.readers * runs * PIECES;
+    }
     let own_token = thread / ROW_STEP * THREAD_TOKENS;
-    var sums: array<vec4f, THREAD_TOKENS>;
     for (var first_run = 0u; first_run < runs; first_run += DEPTH) {
-        let count = min(runs - first_run, DEPTH);
+        fetch(first_run, runs);
         workgroupBarrier();
-        if thread < TILE {
-            for (var i = 0u; i < count; i++) {
-                let run = unpack(weight_row, first_run + i);
-                for (var piece = 0u; piece < PIECES; piece++) {
-                    factors[(i * PIECES + piece) * TILE + line] = factor(run, piece);
-                }
-            }
-        } else {
-            for (var i = 0u; i < count * PIECES; i++) {
-                tile_inputs[i * TILE + line] = inputs[(input_row + first_run) * PIECES + i];
-            }
-        }
+        share();
         workgroupBarrier();
-        for (var i = 0u; i < select(0u, count * PIECES, own_token < tokens); i++) {
-            let at = i * TILE + own_row;
-            let a = factors[at];
-            let b = factors[at + ROW_STEP];
-            let c = factors[at + 2u * ROW_STEP];
-            let d = factors[at + 3u * ROW_STEP];
-            for (var t = 0u; t < THREAD_TOKENS; t++) {
-                let x = tile_inputs[i * TILE + own_token + t];
-                sums[t] += vec4(product(a, x), product(b, x), product(c, x), product(d, x));
-            }
+        let pieces = select(0u, min(runs - first_run, DEPTH) * PIECES, own_token < tokens);
+        for (var piece = 0u; piece < pieces; piece++) {
+            multiply(piece);
         }
     }
 
-    for (var t = own_token; t < min(own_token + THREAD_TOKENS, tokens); t++) {
-        let at = token_at(first + t) * p.rows;
-        var values = sums[0];
-        for (var row = tile_row + own_row; row < min(tile_row + TILE, p.rows); row += ROW_STEP) {
-            if in_shard(base + row) {
-                if p.has_bias != 0u {
-                    values.x += bias[base + row];
-                }
-                finish(at + row, values.x);
-            }
-            values = values.yzwx;
-        }
+    let end = min(own_token + THREAD_TOKENS, tokens);
+    for (var token = own_token; token < end; token += 4u) {
+        write(base, tile_row + thread % ROW_STEP, first + token, end - token);
         // A variable index would move the sums from registers to memory.
-        for (var i = 1u; i < THREAD_TOKENS; i++) {
-            sums[i - 1u] = sums[i];
+        for (var t = 4u; t < THREAD_TOKENS; t++) {
+            sums[t - 4u] = sums[t];
         }
     }
 }

@@ -8,7 +8,7 @@ var<private> squares: f32;
 
 // Values 4 × i onwards of a row, with zeros past its end. Only float weights allow a RAGGED width.
 fn input_quad(row: u32, i: u32) -> vec4f {
-    if RAGGED && 4u * i >= p.width {
+    if 4u * i >= p.width {
         return vec4f();
     }
     var values = vec4f();

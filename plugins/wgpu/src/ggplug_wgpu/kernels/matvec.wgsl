@@ -1,8 +1,9 @@
 // Up to three matrices of one type times a few tokens, with the norm before and the gate after.
 //
-// A workgroup stages CHUNK runs of its TOKENS tokens in workgroup memory. Each team then unpacks
-// ROWS rows of weights straight into their products, a run of 32 values to a thread. With experts,
-// a workgroup serves one choice of one token.
+// A workgroup stages CHUNK runs of its TOKENS tokens in workgroup memory, and keeps them for every
+// p.stride-th tile of rows. In a tile, each team unpacks ROWS rows of weights straight into their
+// products. A thread takes SPAN adjacent runs of 32 values, which share their loads in a K-quant.
+// With experts, a workgroup serves one choice of one token.
 
 struct Params {
     // For each matrix: where it starts in `weights`, its rows, and the tiles up to its last.
@@ -12,6 +13,7 @@ struct Params {
     has_bias: vec4u,
     groups: vec2u,
     shard: vec2u,
+    stride: u32,
     width: u32,
     row_vectors: u32,
     // The rows of y, and how many of them read each row of x.
@@ -30,8 +32,13 @@ struct Params {
 @group(0) @binding(9) var<storage, read> second_bias: array<f32>;
 @group(0) @binding(10) var<storage, read> third_bias: array<f32>;
 
-// By token, piece and run, so that a team reads adjacent entries.
-var<workgroup> inputs: array<Input, TOKENS * PIECES * CHUNK>;
+const SPAN_PIECES = SPAN * PIECES;
+const SPANS = CHUNK / SPAN;
+
+// By token, piece and span, so that a team reads adjacent entries.
+var<workgroup> inputs: array<Input, TOKENS * SPAN_PIECES * SPANS>;
+
+var<private> sums: array<vec4f, TOKENS>;
 
 fn of_matrix(values: vec4u, matrix: u32) -> u32 {
     return select(select(values.x, values.y, matrix == 1u), values.z, matrix == 2u);
@@ -48,51 +55,34 @@ fn bias_of(matrix: u32, row: u32) -> f32 {
     }
 }
 
-fn work(group: u32) {
-    let batches = ceil_div(p.tokens, TOKENS);
-    let first_token = group % batches * TOKENS;
-    let tokens = min(p.tokens - first_token, TOKENS);
-    let tile = group / batches;
-    let matrix = u32(tile >= p.tile_ends.x) + u32(tile >= p.tile_ends.y);
-    let rows = of_matrix(p.rows, matrix);
-    // With GATE_PAIRS, a team's rows come from the two matrices in turn.
-    let paired = u32(p.ending == GATE_PAIRS);
-    let team_rows = ROWS >> paired;
-    let tile_row = (tile - of_matrix(vec4(0u, p.tile_ends.xyz), matrix)) * TEAMS * team_rows;
-    let first_row = tile_row + thread / TEAM * team_rows;
-    var base = 0u;
-    if p.experts != 0u {
-        base = min(ids[first_token], p.experts - 1u) * rows;
-    }
-    if misses_shard(base + tile_row, TEAMS * team_rows) {
-        return;
-    }
-    var starts = vec4u();
-    for (var r = 0u; r < ROWS; r++) {
-        let row = base + min(first_row + (r >> paired), rows - 1u);
-        starts[r] = of_matrix(p.starts, matrix + (r & paired)) + row_start(row);
-    }
-
-    let lane = thread % TEAM;
-    let runs = ceil_div(p.width, 32u);
-    var sums: array<vec4f, TOKENS>;
+// Gives the sums of the squares that this thread has read.
+fn stage(first_token: u32, tokens: u32, first_run: u32, count: u32) -> vec4f {
     var sums_of_squares = vec4f();
-    for (var first_run = 0u; first_run < runs; first_run += CHUNK) {
-        let count = min(runs - first_run, CHUNK);
-        workgroupBarrier();
-        for (var t = 0u; t < tokens; t++) {
-            squares = 0.0;
-            for (var i = thread; i < count * PIECES; i += THREADS) {
-                let input = staged((first_token + t) / p.readers, first_run * PIECES + i);
-                inputs[(t * PIECES + i % PIECES) * CHUNK + i / PIECES] = input;
+    workgroupBarrier();
+    for (var t = 0u; t < min(tokens, TOKENS); t++) {
+        squares = 0.0;
+        for (var first = 0u; first < count * PIECES; first += THREADS / STAGERS) {
+            // A spare thread reads past the row, which gives zeros.
+            let i = first + thread / STAGERS;
+            let is_spare = i >= count * PIECES;
+            let piece = select(first_run * PIECES + i, p.width, is_spare);
+            let input = staged((first_token + t) / p.readers, piece);
+            if !is_spare && thread % STAGERS == 0u {
+                inputs[(t * SPAN_PIECES + i % SPAN_PIECES) * SPANS + i / SPAN_PIECES] = input;
             }
-            sums_of_squares[t] += squares;
         }
-        workgroupBarrier();
-        for (var i = lane; i < count; i += TEAM) {
+        sums_of_squares += select(vec4f(), vec4(squares), vec4(0u, 1u, 2u, 3u) == vec4(t));
+    }
+    workgroupBarrier();
+    return sums_of_squares;
+}
+
+fn multiply(starts: vec4u, first_span: u32, spans: u32) {
+    for (var i = thread % TEAM; i < spans; i += TEAM) {
+        for (var j = 0u; j < SPAN; j++) {
             var unpacked: array<Run, ROWS>;
             for (var r = 0u; r < ROWS; r++) {
-                unpacked[r] = unpack(starts[r], first_run + i);
+                unpacked[r] = unpack(starts[r], (first_span + i) * SPAN + j);
             }
             for (var piece = 0u; piece < PIECES; piece++) {
                 var factors: array<Factor, ROWS>;
@@ -100,35 +90,85 @@ fn work(group: u32) {
                     factors[r] = factor(unpacked[r], piece);
                 }
                 for (var t = 0u; t < TOKENS; t++) {
-                    let input = inputs[(t * PIECES + piece) * CHUNK + i];
+                    let input = inputs[(t * SPAN_PIECES + j * PIECES + piece) * SPANS + i];
                     for (var r = 0u; r < ROWS; r++) {
-                        sums[t][r] += product(factors[r], input);
+                        sums[t][r] = plus_product(sums[t][r], factors[r], input);
                     }
                 }
             }
         }
     }
+}
 
+fn work(group: u32) {
+    let batches = ceil_div(p.tokens, TOKENS);
+    let first_token = group % batches * TOKENS;
+    let tokens = min(p.tokens - first_token, TOKENS);
+    let runs = ceil_div(p.width, 32u);
+    // With GATE_PAIRS, a team's rows come from the two matrices in turn.
+    let paired = u32(p.ending == GATE_PAIRS);
+    let team_rows = ROWS >> paired;
+    var base = 0u;
+    if p.experts != 0u {
+        base = min(ids[first_token], p.experts - 1u) * p.rows.x;
+    }
     // Four threads of each team write a token's results.
-    let scales = norm_scales(sums_of_squares);
-    var own = vec4f();
-    for (var t = 0u; t < TOKENS; t++) {
-        own = select(own, team_sum(sums[t]) * scales[t], lane / 4u == t);
-    }
-    let r = lane % 4u;
-    let row = first_row + r;
-    if lane / 4u >= tokens || r >= team_rows || row >= rows || !in_shard(base + row) {
-        return;
-    }
-    let at = (first_token + lane / 4u) * rows + row;
-    let value = own[r << paired] + bias_of(matrix, base + row);
-    if paired == 1u {
-        y[at] = gated(p.activation, value, own[2u * r + 1u] + bias_of(1u, base + row));
-    } else if matrix == 0u {
-        finish(at, value);
-    } else if matrix == 1u {
-        second_y[at] = value;
-    } else {
-        third_y[at] = value;
+    let own_token = thread % TEAM / 4u;
+    let own_row = thread % 4u;
+
+    var is_staged = false;
+    var scale = 1.0;
+    for (var tile = group / batches; tile < p.tile_ends.z; tile += p.stride) {
+        let matrix = u32(tile >= p.tile_ends.x) + u32(tile >= p.tile_ends.y);
+        let rows = of_matrix(p.rows, matrix);
+        let tile_row = (tile - of_matrix(vec4(0u, p.tile_ends.xyz), matrix)) * TEAMS * team_rows;
+        let first_row = tile_row + thread / TEAM * team_rows;
+        if misses_shard(base + tile_row, TEAMS * team_rows) {
+            continue;
+        }
+        var starts = vec4u();
+        for (var r = 0u; r < ROWS; r++) {
+            let row = base + min(first_row + (r >> paired), rows - 1u);
+            starts[r] = of_matrix(p.starts, matrix + (r & paired)) + row_start(row);
+        }
+        let row = first_row + own_row;
+        let writes = own_token < tokens && own_row < team_rows && row < rows && in_shard(base + row);
+        let at = (first_token + own_token) * rows + row;
+        var before = 0.0;
+        if writes && has_earlier() {
+            before = earlier[at];
+        }
+
+        sums = array<vec4f, TOKENS>();
+        var sums_of_squares = vec4f();
+        for (var first_run = 0u; first_run < runs; first_run += CHUNK) {
+            let count = min(runs - first_run, CHUNK);
+            if !is_staged {
+                sums_of_squares += stage(first_token, tokens, first_run, count);
+            }
+            multiply(starts, first_run / SPAN, count / SPAN);
+        }
+        if !is_staged {
+            scale = element(norm_scales(sums_of_squares), min(own_token, TOKENS - 1u));
+        }
+        is_staged = runs <= CHUNK;
+
+        var own = vec4f();
+        for (var t = 0u; t < TOKENS; t++) {
+            own = select(own, team_sum(sums[t]), own_token == t);
+        }
+        if writes {
+            var value = scale * element(own, (own_row << paired) % ROWS);
+            value += bias_of(matrix, base + row);
+            if paired == 1u {
+                before = value;
+                value = scale * element(own, (2u * own_row + 1u) % ROWS) + bias_of(1u, base + row);
+            }
+            switch matrix {
+                case 0u: { y[at] = finished(value, before); }
+                case 1u: { second_y[at] = value; }
+                default: { third_y[at] = value; }
+            }
+        }
     }
 }

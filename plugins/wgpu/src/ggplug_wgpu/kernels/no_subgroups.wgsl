@@ -13,6 +13,6 @@ fn subgroup_threads() -> u32 {
     return 1u;
 }
 
-fn shuffled(value: vec4f, distance: u32) -> vec4f {
+fn shuffled(value: vec4u, distance: u32) -> vec4u {
     return value;
 }

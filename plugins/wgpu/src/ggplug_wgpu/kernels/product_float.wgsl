@@ -7,6 +7,7 @@ fn factor(run: Run, piece: u32) -> Factor {
     return Factor(quad(run, piece));
 }
 
-fn product(w: Factor, input: Input) -> f32 {
-    return dot(vec4f(w), input);
+fn plus_product(sum: f32, w: Factor, input: Input) -> f32 {
+    let terms = vec4f(w) * input;
+    return sum + terms.x + terms.y + terms.z + terms.w;
 }

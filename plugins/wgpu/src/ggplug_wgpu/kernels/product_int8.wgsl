@@ -6,19 +6,13 @@ fn factor(run: Run, piece: u32) -> Factor {
     return run;
 }
 
-fn dot16(a: vec4u, b: vec4u) -> i32 {
-    return dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z)
-        + dot4I8Packed(a.w, b.w);
-}
-
-fn product(w: Factor, input: Input) -> f32 {
-    let dots = vec2(dot16(w.low, input.low), dot16(w.high, input.high));
+fn plus_product(sum: f32, w: Factor, input: Input) -> f32 {
+    let low = dot16(w.low, input.low);
     if TWO_SCALES {
-        return input.scale * (dot(w.scale, vec2f(dots)) + dot(w.offset, input.sums));
+        let dots = vec2f(vec2(low, dot16(w.high, input.high)));
+        let scaled = sum + input.terms.x * dot(w.scale, dots);
+        return select(scaled, scaled + dot(w.offset, input.terms.zw), HAS_OFFSET);
     }
-    var sum = w.scale.x * f32(dots.x + dots.y);
-    if HAS_OFFSET {
-        sum += w.offset.x * (input.sums.x + input.sums.y);
-    }
-    return input.scale * sum;
+    let scaled = sum + w.scale.x * input.terms.x * f32(plus_dot16(low, w.high, input.high));
+    return select(scaled, scaled + w.offset.x * input.terms.y, HAS_OFFSET);
 }

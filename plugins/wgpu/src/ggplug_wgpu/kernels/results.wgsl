@@ -1,24 +1,26 @@
-// Writes the results of a matrix product. p.ending is numbered as Ending is in linear.py.
+// The results of a matrix product. p.ending is numbered as Ending is in linear.py.
 
 const STORE = 0u;
 const ADD_RESIDUAL = 1u;
-// y holds the gates already, and is replaced.
+// `earlier` is y itself, which holds the gates.
 const GATE_IN_PLACE = 2u;
 // Mat-vec alone: the first two matrices are gate and up.
 const GATE_PAIRS = 3u;
 
 @group(0) @binding(3) var<storage, read_write> y: array<f32>;
 @group(0) @binding(4) var<storage, read> bias: array<f32>;
-@group(0) @binding(5) var<storage, read_write> residual: array<f32>;
+// A load cannot pass a store that may overlap it, so kernels read these well before they write y.
+@group(0) @binding(5) var<storage, read_write> earlier: array<f32>;
 
-fn finish(at: u32, value: f32) {
-    var result = value;
-    if p.ending == ADD_RESIDUAL {
-        result += residual[at];
-    } else if p.ending == GATE_IN_PLACE {
-        result = gated(p.activation, y[at], value);
+fn has_earlier() -> bool {
+    return p.ending == ADD_RESIDUAL || p.ending == GATE_IN_PLACE;
+}
+
+fn finished(value: f32, before: f32) -> f32 {
+    if p.ending >= GATE_IN_PLACE {
+        return gated(p.activation, before, value);
     }
-    y[at] = result;
+    return before + value;
 }
 
 // Experts are stacked, so a row is counted from the first of them. Rows before the shard wrap.

@@ -17,7 +17,11 @@ fn work(row: u32) {
     }
     let scale = norm_scales(vec4(squares)).x;
     let pieces = ceil_div(p.width, 32u) * PIECES;
-    for (var i = thread; i < pieces; i += THREADS) {
-        inputs[row * pieces + i] = rescaled(staged(row, i), scale);
+    for (var first = 0u; first < pieces; first += THREADS / STAGERS) {
+        let i = first + thread / STAGERS;
+        let input = staged(row, i);
+        if i < pieces && thread % STAGERS == 0u {
+            inputs[row * pieces + i] = rescaled(input, scale);
+        }
     }
 }

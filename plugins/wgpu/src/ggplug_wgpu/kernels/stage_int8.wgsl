@@ -1,24 +1,25 @@
-// Rounds a piece of the activations to bytes.
+// Rounds a piece of the activations to bytes. Four threads share it, so that a team reads adjacent
+// values, and the first of them gets the result.
+
+const STAGERS = 4u;
 
 fn staged(row: u32, piece: u32) -> Input {
-    var quads: array<vec4f, 8>;
-    var peaks = vec4u();
-    for (var i = 0u; i < 8u; i++) {
-        quads[i] = input_quad(row, piece * 8u + i);
-        peaks = max(peaks, bitcast<vec4u>(quads[i]) & vec4(0x7fffffffu));
-    }
-    let peak = bitcast<f32>(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)));
+    let first = piece * 8u + thread % STAGERS * 2u;
+    let a = input_quad(row, first);
+    let b = input_quad(row, first + 1u);
+    let sizes = max(bitcast<vec4u>(a) & vec4(0x7fffffffu), bitcast<vec4u>(b) & vec4(0x7fffffffu));
+    var largest = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
+    largest = max(largest, neighbour(vec4(largest), 1u).x);
+    let peak = bitcast<f32>(max(largest, neighbour(vec4(largest), 2u).x));
+
     let inverse = 1.0 / max(peak, 1e-30);
-    var words: array<vec4u, 2>;
-    var sums = vec2i();
-    for (var i = 0u; i < 8u; i++) {
-        let word = pack4x8snorm(quads[i] * inverse);
-        words[i / 4u][i % 4u] = word;
-        sums[i / 4u] += dot4I8Packed(word, 0x01010101u);
-    }
-    return Input(words[0], words[1], vec2f(sums), peak / 127.0);
+    let own = vec2(pack4x8snorm(a * inverse), pack4x8snorm(b * inverse));
+    let low = vec4(own, neighbour(own.xyxy, 1u).xy);
+    let high = neighbour(low, 2u);
+    let sums = vec2f(vec2(dot16(low, vec4(0x01010101u)), dot16(high, vec4(0x01010101u))));
+    return Input(low, high, peak / 127.0 * vec4(1.0, sums.x + sums.y, sums));
 }
 
 fn rescaled(input: Input, scale: f32) -> Input {
-    return Input(input.low, input.high, input.sums, input.scale * scale);
+    return Input(input.low, input.high, input.terms * scale);
 }

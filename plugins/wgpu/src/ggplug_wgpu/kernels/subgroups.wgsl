@@ -17,6 +17,6 @@ fn subgroup_threads() -> u32 {
     return select(SUBGROUP, reported_size, SUBGROUP == 0u);
 }
 
-fn shuffled(value: vec4f, distance: u32) -> vec4f {
+fn shuffled(value: vec4u, distance: u32) -> vec4u {
     return subgroupShuffleXor(value, distance);
 }

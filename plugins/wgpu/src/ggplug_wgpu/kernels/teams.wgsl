@@ -7,7 +7,19 @@
 const TEAM = 32u;
 const TEAMS = THREADS / TEAM;
 
-var<workgroup> exchange: array<vec4f, THREADS>;
+var<workgroup> exchange: array<vec4u, THREADS>;
+
+// The value of thread `thread ^ distance`, for a power of two.
+fn neighbour(value: vec4u, distance: u32) -> vec4u {
+    if distance < subgroup_threads() {
+        return shuffled(value, distance);
+    }
+    exchange[thread] = value;
+    workgroupBarrier();
+    let other = exchange[thread ^ distance];
+    workgroupBarrier();
+    return other;
+}
 
 fn merged(a: vec4f, b: vec4f, largest: bool) -> vec4f {
     return select(a + b, max(a, b), largest);
@@ -18,12 +30,12 @@ fn exchanged(value: vec4f, done: u32, span: u32, largest: bool) -> vec4f {
     if done >= span {
         return value;
     }
-    exchange[thread] = value;
+    exchange[thread] = bitcast<vec4u>(value);
     workgroupBarrier();
     let first = thread / span * span;
-    var result = exchange[first];
+    var result = bitcast<vec4f>(exchange[first]);
     for (var i = done; i < span; i += done) {
-        result = merged(result, exchange[first + i], largest);
+        result = merged(result, bitcast<vec4f>(exchange[first + i]), largest);
     }
     workgroupBarrier();
     return result;
@@ -33,7 +45,8 @@ fn over_team(value: vec4f, largest: bool) -> vec4f {
     let reach = min(subgroup_threads(), TEAM);
     var result = value;
     for (var distance = 1u; distance < reach; distance *= 2u) {
-        result = merged(result, shuffled(result, distance), largest);
+        let other = shuffled(bitcast<vec4u>(result), distance);
+        result = merged(result, bitcast<vec4f>(other), largest);
     }
     return exchanged(result, reach, TEAM, largest);
 }

@@ -10,7 +10,7 @@ from ggplug.graph import Activation, Counts, DType, Tensor, Weight, ops
 from ggplug_wgpu._kernels import Kernel, Launch
 from ggplug_wgpu._layout import RUN, VECTOR_BYTES, ceil_div, row_bytes
 from ggplug_wgpu._native import View
-from ggplug_wgpu._settings import Feature, Settings
+from ggplug_wgpu._settings import Feature, Settings, Tile
 from ggplug_wgpu.lowering.rows import ACTIVATIONS, THREADS
 from ggplug_wgpu.lowering.site import MOVE, Site
 
@@ -19,14 +19,17 @@ Linear = (
 )
 
 TEAM = 32
-TILE = 64
-GEMM_THREADS = 2 * TILE
+STAGE_THREADS = 128
 MATVEC_MATRICES = 3
 MATVEC_TOKENS = 4
 # By whether they are bytes: the size of a staged run, and the runs that a mat-vec stages at once.
 STAGED_BYTES = {True: 48, False: 128}
-STAGED_RUNS = {True: 256, False: 128}
+STAGED_RUNS = {True: 512, False: 128}
+# The tiles of one workgroup. That bounds its time, and the turns of its loops on lavapipe.
+MATVEC_TILES = 32
 MAX_EXPERTS = 4096
+# A GEMM's thread has so much work in flight that this many times fewer of them fill the GPU.
+GEMM_OCCUPANCY = 5
 
 
 class Ending(IntEnum):
@@ -47,8 +50,9 @@ class _Product:
 
     def ending(self) -> dict[str, Any]:
         if self.gate:
-            return {"ending": Ending.GATE_IN_PLACE, "activation": ACTIVATIONS.index(self.gate)}
-        return {"ending": Ending.ADD_RESIDUAL, "residual": self.residual} if self.residual else {}
+            activation = ACTIVATIONS.index(self.gate)
+            return {"ending": Ending.GATE_IN_PLACE, "earlier": self.y, "activation": activation}
+        return {"ending": Ending.ADD_RESIDUAL, "earlier": self.residual} if self.residual else {}
 
 
 def is_int8(weight: Weight, settings: Settings) -> bool:
@@ -79,7 +83,7 @@ def workspace(op: Linear, capacity: Counts, settings: Settings) -> list[int]:
     sizes = [runs * max(STAGED_BYTES[is_int8(it, settings)] for it in matrices)]
     if isinstance(op, ops.ExpertMatmul | ops.ExpertGlu):
         choices = tokens * op.ids.width
-        sizes += [VECTOR_BYTES * _expert_tiles(choices, matrices[0].shape[0]), 4 * choices]
+        sizes += [VECTOR_BYTES * _expert_tiles(choices, matrices[0].shape[0], settings), 4 * choices]
     return sizes
 
 
@@ -153,6 +157,8 @@ def _stacks(products: Sequence[_Product], site: Site) -> list[list[_Product]]:
 def _matvecs(stack: Sequence[_Product], given: dict[str, Any], site: Site) -> Iterator[Launch]:
     weight, tuning, tokens = stack[0].weight, site.settings.tuning, given["tokens"]
     together = 1 if tokens == 1 or given["experts"] else MATVEC_TOKENS
+    int8 = is_int8(weight, site.settings)
+    chunk = STAGED_RUNS[int8] // together
     kernel = _product_kernel(
         "matvec inputs stage_{0} teams",
         weight,
@@ -160,7 +166,8 @@ def _matvecs(stack: Sequence[_Product], given: dict[str, Any], site: Site) -> It
         THREADS=tuning.matvec_threads,
         ROWS=tuning.matvec_rows,
         TOKENS=together,
-        CHUNK=STAGED_RUNS[is_int8(weight, site.settings)] // together,
+        CHUNK=chunk,
+        SPAN=min(tuning.matvec_span, weight.dtype.block_size // RUN) if int8 else 1,
         RAGGED=weight.dtype.block_size == 1,
         Stored="f32",
     )
@@ -183,16 +190,31 @@ def _matvecs(stack: Sequence[_Product], given: dict[str, Any], site: Site) -> It
         count = max(it.weight.row_count for it in stack)
         shards = [replace(shards[0], count=count, view=View(views[0].buffer, low, high - low))]
     batches = ceil_div(tokens, together)
-    size = batches * ends[-1], MOVE * batches * sum(rows) * given["width"]
+    # Staging costs as much as several rows, so it is done by no more workgroups than fill the GPU.
+    turns = ceil_div(batches * ends[-1] * tuning.matvec_threads, tuning.busy_threads)
+    turns = min(turns, MATVEC_TILES) if given["width"] <= chunk * RUN else 1
+    given["stride"] = ceil_div(ends[-1], max(turns, 1))
+    size = batches * given["stride"], MOVE * batches * sum(rows) * given["width"]
     for shard in shards:
         yield site.launch(
             kernel, *size, weights=shard.view, shard=shard.span, starts=starts, **given
         )
 
 
-def _expert_tiles(choices: int, experts: int) -> int:
+def _expert_tiles(choices: int, experts: int, settings: Settings) -> int:
     """The most tiles that the choices can fall into."""
-    return min(choices, choices // TILE + experts)
+    return min(choices, choices // settings.tuning.gemm_tiles[-1].tokens + experts)
+
+
+def _tile(weight: Weight, tokens: int, settings: Settings) -> Tile:
+    *larger, least = settings.tuning.gemm_tiles
+    if not is_int8(weight, settings):
+        return replace(least, depth=1)
+    for tile in larger * (len(weight.shape) == 2):
+        threads = weight.shape[0] // tile.rows * (tokens // tile.tokens) * tile.threads
+        if GEMM_OCCUPANCY * threads >= settings.tuning.busy_threads:
+            return tile
+    return least
 
 
 def _gemms(
@@ -203,11 +225,12 @@ def _gemms(
     site: Site,
 ) -> Iterator[Launch]:
     settings, tokens, width = site.settings, routing["tokens"], reading["width"]
-    tiling: dict[str, Any] = {"token_tiles": ceil_div(tokens, TILE)}
+    tiling: dict[str, Any] = {}
     if ids:
         experts, (_, tiles, order) = routing["experts"], site.workspace
-        tiling = {"token_tiles": _expert_tiles(tokens, experts), "tiles": tiles, "order": order}
-        kernel = site.kernel("group_experts", THREADS=THREADS, TILE=TILE, MAX_EXPERTS=MAX_EXPERTS)
+        count, size = _expert_tiles(tokens, experts, settings), settings.tuning.gemm_tiles[-1].tokens
+        tiling = {"token_tiles": count, "tiles": tiles, "order": order}
+        kernel = site.kernel("group_experts", THREADS=THREADS, TILE=size, MAX_EXPERTS=MAX_EXPERTS)
         yield site.launch(kernel, 1, tokens, ids=ids, choices=tokens, experts=experts, **tiling)
 
     inputs, input_rows, staged = site.workspace[0], tokens // routing["readers"], None
@@ -219,22 +242,27 @@ def _gemms(
                 int8,
                 "stage inputs input_{0} stage_{0} teams".format("int8" if int8 else "float"),
             )
-            kernel = site.kernel(files, THREADS=GEMM_THREADS, RAGGED=not int8)
+            kernel = site.kernel(files, THREADS=STAGE_THREADS, RAGGED=not int8)
             yield site.launch(
                 kernel, input_rows, MOVE * input_rows * width, inputs=inputs, **reading
             )
+        tile = _tile(weight, tokens, settings)
         halved = weight.dtype is DType.F16 and Feature.F16 in settings.features
         kernel = _product_kernel(
             "gemm",
             weight,
             site,
-            THREADS=GEMM_THREADS,
-            TILE=TILE,
-            DEPTH=settings.tuning.gemm_depth if int8 else 1,
+            THREADS=tile.threads,
+            ROWS=tile.rows,
+            TOKENS=tile.tokens,
+            THREAD_ROWS=tile.thread_rows,
+            THREAD_TOKENS=tile.thread_tokens,
+            DEPTH=tile.depth,
             Stored="f16" if halved else "f32",
         )
-        groups = tiling["token_tiles"] * ceil_div(rows, TILE)
-        given = routing | tiling | product.ending() | _geometry(weight)
+        given = {"token_tiles": ceil_div(tokens, tile.tokens)} | tiling | routing
+        groups = given["token_tiles"] * ceil_div(rows, tile.rows)
+        given |= product.ending() | _geometry(weight)
         given |= {
             "y": product.y,
             "rows": rows,
@@ -243,4 +271,4 @@ def _gemms(
         }
         for shard in site.shards[weight]:
             given |= {"inputs": inputs, "weights": shard.view, "shard": shard.span}
-            yield site.launch(kernel, groups, groups * TILE * TILE * width, **given)
+            yield site.launch(kernel, groups, groups * tile.rows * tile.tokens * width, **given)
