@@ -23,7 +23,7 @@ LIMITS = {
     "maxComputeWorkgroupStorageSize": 32_768,
     "maxComputeInvocationsPerWorkgroup": 256,
     "maxComputeWorkgroupSizeX": 256,
-    "maxStorageBuffersPerShaderStage": 11,
+    "maxStorageBuffersPerShaderStage": 15,
     "maxImmediateSize": 128,
 }
 # wgpu turns packed dots into plain arithmetic where the driver lacks them.

@@ -6,28 +6,6 @@
 // first. For the scores, a thread has one position and every fourth query. For the sums, it has
 // four values of each tile and every eighth query.
 
-struct Params {
-    keys: vec4u,
-    values: vec4u,
-    groups: vec2u,
-    table: vec2u,
-    shard: vec2u,
-    recent_shard: vec2u,
-    tile: vec2u,
-    // The first token of this dispatch, and the one after its last.
-    tokens: vec2u,
-    heads: u32,
-    page_words: u32,
-    group_size: u32,
-    scale: f32,
-    window: u32,
-    has_recent: u32,
-    splits: u32,
-    // Each shard's splits have partial results of their own.
-    first_part: u32,
-    parts: u32,
-}
-
 @group(0) @binding(6) var<storage, read_write> q: array<f32>;
 @group(0) @binding(7) var<storage, read_write> partials: array<vec4f>;
 
@@ -67,10 +45,6 @@ struct Visit {
     high: u32,
 }
 
-fn window_start(position: u32) -> u32 {
-    return position - min(position, p.window - 1u);
-}
-
 fn place_in_streak(streak: Streak, row: u32) -> u32 {
     return row / p.tile.y - streak.first;
 }
@@ -84,20 +58,13 @@ fn sees(streak: Streak, visit: Visit, row: u32, position: u32) -> bool {
 }
 
 // A team brings 16 values of each position.
-fn bring_tile(visit: Visit, head: u32, index: u32, is_values: bool, is_quantized: bool) {
-    let side = side_of(is_values, visit.is_recent);
+fn bring_tile(visit: Visit, head: u32, index: u32, is_values: bool) {
     let slot = thread % TEAM;
     let position = visit.page * PAGE + slot;
-    let pieces = ceil_div(side.size, 32u) * 2u;
-    let piece = index * TEAMS + thread / TEAM;
-    let start = visit.start + side.start + slot;
     var values = mat4x4f();
-    if piece < pieces && position >= visit.low && position <= visit.high {
-        if is_quantized && !visit.is_recent {
-            values = quantized_piece(side, start, head * pieces + piece);
-        } else {
-            values = float_piece(side, start, head * pieces + piece, visit.is_recent);
-        }
+    if position >= visit.low && position <= visit.high {
+        let piece = index * TEAMS + thread / TEAM;
+        values = read_piece(visit.start + slot, visit.is_recent, is_values, head, piece);
     }
     workgroupBarrier();
     for (var i = 0u; i < 4u; i++) {
@@ -112,7 +79,7 @@ fn score(streak: Streak, visit: Visit, head: u32) {
     let quads = ceil_div(p.keys.z, 4u);
     var scores: array<vec4f, SCORE_PACKS>;
     for (var first = 0u; first < quads; first += TILE_QUADS) {
-        bring_tile(visit, head, first / TILE_QUADS, false, QUANTIZED_KEYS);
+        bring_tile(visit, head, first / TILE_QUADS, false);
         for (var i = 0u; i < min(quads - first, TILE_QUADS); i++) {
             let key = vec4f(tile[i * TILE_STRIDE + slot]);
             for (var r = 0u; r < SCORE_ROWS; r++) {
@@ -143,8 +110,12 @@ fn score(streak: Streak, visit: Visit, head: u32) {
 fn accumulate(streak: Streak, visit: Visit, head: u32) {
     let first_row = thread / TILE_QUADS;
     let slots = min(visit.high + 1u - visit.page * PAGE, PAGE);
-    for (var index = 0u; index < ceil_div(p.values.z, 4u * TILE_QUADS); index++) {
-        bring_tile(visit, head, index, true, QUANTIZED_VALUES);
+    // A constant bound keeps the sums in registers.
+    for (var index = 0u; index < HEAD_TILES; index++) {
+        if index * 4u * TILE_QUADS >= p.values.z {
+            break;
+        }
+        bring_tile(visit, head, index, true);
         var added = array<vec4f, SUM_ROWS>();
         for (var slot = 0u; slot < select(0u, slots, first_row < p.tile.x * p.tile.y); slot++) {
             let value = vec4f(tile[thread % TILE_QUADS * TILE_STRIDE + slot]);
@@ -236,12 +207,13 @@ fn work(group: u32) {
             partials[at] = vec4(peaks[pack][r], total[r], 0.0, 0.0);
         }
     }
-    for (var i = thread % TILE_QUADS; i < quads; i += TILE_QUADS) {
+    for (var index = 0u; index < HEAD_TILES; index++) {
+        let i = index * TILE_QUADS + thread % TILE_QUADS;
         for (var r = 0u; r < SUM_ROWS; r++) {
             let row = thread / TILE_QUADS + r * SUM_STEP;
             let query = query_of(row, skipped, tokens, head, first_member);
-            if query != ELSEWHERE {
-                partials[(query * p.parts + part) * (quads + 1u) + i] = sums[i / TILE_QUADS][r];
+            if query != ELSEWHERE && i < quads {
+                partials[(query * p.parts + part) * (quads + 1u) + i] = sums[index][r];
             }
         }
     }

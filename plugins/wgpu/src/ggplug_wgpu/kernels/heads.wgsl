@@ -1,37 +1,45 @@
 // A workgroup takes one head of q, k or v through the norm, RoPE and the Hadamard transform, each
-// of which may be left out. v has only the last.
+// of which may be left out. v has only the last. If p.shard has pages, they hold floats, and k and v
+// go straight there.
 
 struct Params {
-    // Each for q, k and v.
-    heads: vec4u,
-    sizes: vec4u,
-    has_norm: vec4u,
-    hadamards: vec4u,
+    keys: vec4u,
+    values: vec4u,
     groups: vec2u,
+    table: vec2u,
+    shard: vec2u,
+    recent_shard: vec2u,
+    // For q and k.
+    has_norm: vec2u,
+    // For q and k together, and for v.
+    hadamards: vec2u,
+    query_heads: u32,
+    heads: u32,
+    value_heads: u32,
+    page_words: u32,
     pairs: u32,
     interleaved: u32,
     magnitude: f32,
     eps: f32,
 }
 
-@group(0) @binding(0) var<storage, read_write> q: array<f32>;
-@group(0) @binding(1) var<storage, read_write> k: array<f32>;
-@group(0) @binding(2) var<storage, read_write> v: array<f32>;
-@group(0) @binding(3) var<storage, read_write> new_q: array<f32>;
-@group(0) @binding(4) var<storage, read_write> new_k: array<f32>;
-@group(0) @binding(5) var<storage, read_write> new_v: array<f32>;
-@group(0) @binding(6) var<storage, read_write> positions: array<i32>;
-@group(0) @binding(7) var<storage, read> q_norm: array<f32>;
-@group(0) @binding(8) var<storage, read> k_norm: array<f32>;
-@group(0) @binding(9) var<storage, read> frequencies: array<f32>;
+@group(0) @binding(6) var<storage, read_write> q: array<f32>;
+@group(0) @binding(7) var<storage, read_write> k: array<f32>;
+@group(0) @binding(8) var<storage, read_write> v: array<f32>;
+@group(0) @binding(9) var<storage, read_write> new_q: array<f32>;
+@group(0) @binding(10) var<storage, read_write> new_k: array<f32>;
+@group(0) @binding(11) var<storage, read_write> new_v: array<f32>;
+@group(0) @binding(12) var<storage, read> q_norm: array<f32>;
+@group(0) @binding(13) var<storage, read> k_norm: array<f32>;
+@group(0) @binding(14) var<storage, read> frequencies: array<f32>;
 
 const Q = 0u;
 const K = 1u;
 const V = 2u;
 
-var<workgroup> head: array<f32, MAX_HEAD>;
+var<workgroup> block: array<f32, MAX_HEAD>;
 
-fn of_kind(values: vec4u, kind: u32) -> u32 {
+fn of_kind(values: vec3u, kind: u32) -> u32 {
     return select(select(values.x, values.y, kind == K), values.z, kind == V);
 }
 
@@ -54,61 +62,87 @@ fn cos_sin(angle: f32) -> vec2f {
 }
 
 fn work(group: u32) {
-    let all_heads = p.heads.x + p.heads.y + p.heads.z;
-    let token = group / all_heads;
-    let index = group % all_heads;
-    let firsts = vec4(0u, p.heads.x, p.heads.x + p.heads.y, 0u);
+    let heads = vec3(p.query_heads, p.heads, p.value_heads);
+    let token = group / (heads.x + heads.y + heads.z);
+    let index = group % (heads.x + heads.y + heads.z);
+    let firsts = vec3(0u, heads.x, heads.x + heads.y);
     let kind = u32(index >= firsts.y) + u32(index >= firsts.z);
-    let size = of_kind(p.sizes, kind);
-    let start = (token * of_kind(p.heads, kind) + index - of_kind(firsts, kind)) * size;
+    let head = index - of_kind(firsts, kind);
+    let side = side_of(kind == V, false);
+    let size = side.size;
+    let padded = ceil_div(size, 32u) * 32u;
+    let start = (token * of_kind(heads, kind) + head) * size;
+    let has_norm = of_kind(vec3(p.has_norm, 0u), kind) != 0u;
+    let is_cached = kind != Q && p.shard.y != 0u;
+    var position = 0u;
+    if p.pairs != 0u || is_cached {
+        position = positions[token];
+    }
+    var page = ELSEWHERE;
+    if is_cached {
+        page = page_start(sequences[token], position / PAGE, false);
+    }
 
     var squares = 0.0;
-    for (var i = thread; i < size; i += THREADS) {
-        switch kind {
-            case Q: { head[i] = q[start + i]; }
-            case K: { head[i] = k[start + i]; }
-            default: { head[i] = v[start + i]; }
+    for (var i = thread; i < padded; i += THREADS) {
+        var value = 0.0;
+        var weight = 1.0;
+        if i < size {
+            switch kind {
+                case Q: { value = q[start + i]; }
+                case K: { value = k[start + i]; }
+                default: { value = v[start + i]; }
+            }
+            if has_norm && kind == Q {
+                weight = q_norm[i];
+            } else if has_norm {
+                weight = k_norm[i];
+            }
         }
-        squares += head[i] * head[i];
+        block[i] = value * weight;
+        squares += value * value;
     }
-    if of_kind(p.has_norm, kind) != 0u {
+    if has_norm {
         let scale = inverseSqrt(group_sum(vec4(squares)).x / f32(size) + p.eps);
         for (var i = thread; i < size; i += THREADS) {
-            if kind == Q {
-                head[i] *= scale * q_norm[i];
-            } else {
-                head[i] *= scale * k_norm[i];
-            }
+            block[i] *= scale;
         }
     }
     workgroupBarrier();
 
     for (var i = thread; i < select(p.pairs, 0u, kind == V); i += THREADS) {
         let at = select(vec2(i, i + p.pairs), vec2(2u * i, 2u * i + 1u), p.interleaved != 0u);
-        let turn = p.magnitude * cos_sin(f32(positions[token]) * frequencies[i]);
-        let a = head[at.x];
-        let b = head[at.y];
-        head[at.x] = a * turn.x - b * turn.y;
-        head[at.y] = a * turn.y + b * turn.x;
+        let turn = p.magnitude * cos_sin(f32(bitcast<i32>(position)) * frequencies[i]);
+        let a = block[at.x];
+        let b = block[at.y];
+        block[at.x] = a * turn.x - b * turn.y;
+        block[at.y] = a * turn.y + b * turn.x;
     }
     workgroupBarrier();
 
-    for (var distance = 1u; distance < of_kind(p.hadamards, kind); distance *= 2u) {
+    for (var distance = 1u; distance < of_kind(p.hadamards.xxy, kind); distance *= 2u) {
         for (var i = thread; i < size / 2u; i += THREADS) {
             let at = 2u * i - (i & (distance - 1u));
-            let a = head[at];
-            let b = head[at + distance];
-            head[at] = (a + b) * sqrt(0.5);
-            head[at + distance] = (a - b) * sqrt(0.5);
+            let a = block[at];
+            let b = block[at + distance];
+            block[at] = (a + b) * sqrt(0.5);
+            block[at + distance] = (a - b) * sqrt(0.5);
         }
         workgroupBarrier();
     }
 
-    for (var i = thread; i < size; i += THREADS) {
+    if page != ELSEWHERE {
+        let words = padded / 32u * side.bits;
+        for (var w = thread; w < words; w += THREADS) {
+            let at = page + side.start + (head * words + w) * PAGE + position % PAGE;
+            cache[at] = float_word(side, w);
+        }
+    }
+    for (var i = thread; i < select(size, 0u, is_cached); i += THREADS) {
         switch kind {
-            case Q: { new_q[start + i] = head[i]; }
-            case K: { new_k[start + i] = head[i]; }
-            default: { new_v[start + i] = head[i]; }
+            case Q: { new_q[start + i] = block[i]; }
+            case K: { new_k[start + i] = block[i]; }
+            default: { new_v[start + i] = block[i]; }
         }
     }
 }

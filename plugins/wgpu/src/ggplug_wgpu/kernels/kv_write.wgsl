@@ -16,7 +16,6 @@ struct Params {
 @group(0) @binding(7) var<storage, read_write> v: array<f32>;
 
 const MAX_MULTIPLE = 63.0;
-const HALF_NAN = 0x7e00u;
 
 // A quant is (value + raise) / step, rounded. `code` is the run's share of the block's scales.
 struct Rule {
@@ -31,20 +30,6 @@ var<workgroup> ranges: array<vec3f, BLOCK_RUNS>;
 var<workgroup> rules: array<Rule, BLOCK_RUNS>;
 // Thread 0 both chooses and writes them.
 var<private> block_scales: u32;
-
-// To the nearest, and halves to even. pack2x16float may round towards zero.
-fn half_bits(x: f32) -> u32 {
-    let size = magnitude_bits(x);
-    let normal = min((size - 0x38000000u + 0xfffu + ((size >> 13u) & 1u)) >> 13u, 0x7c00u);
-    let finite = select(normal, u32(round(abs(x) * 16777216.0)), size < 0x38800000u);
-    return select(finite, HALF_NAN, size > 0x7f800000u) | ((bitcast<u32>(x) >> 31u) << 15u);
-}
-
-fn brain_bits(x: f32) -> u32 {
-    let bits = bitcast<u32>(x);
-    let nearest = (bits + 0x7fffu + ((bits >> 16u) & 1u)) >> 16u;
-    return select(nearest, 0x7fc0u, magnitude_bits(x) > 0x7f800000u);
-}
 
 fn steps(x: f32, step: f32, least: f32, most: f32) -> f32 {
     return clamp(select(round(x / step), 0.0, step == 0.0), least, most);
@@ -81,17 +66,6 @@ fn offset_rule(bits: u32, own: u32) -> Rule {
     block_scales = d_bits | (dmin_bits << 16u);
     let s = steps(wanted.x, d, 1.0, MAX_MULTIPLE);
     return Rule(d * s, dmin * wanted.y, u32(s) | (u32(wanted.y) << 6u));
-}
-
-fn float_word(side: Side, w: u32) -> u32 {
-    if side.bits == 32u {
-        return bitcast<u32>(block[w]);
-    }
-    let pair = vec2(block[2u * w], block[2u * w + 1u]);
-    if side.coding == BRAIN {
-        return brain_bits(pair.x) | (brain_bits(pair.y) << 16u);
-    }
-    return half_bits(pair.x) | (half_bits(pair.y) << 16u);
 }
 
 fn quant_word(side: Side, run: u32, w: u32) -> u32 {

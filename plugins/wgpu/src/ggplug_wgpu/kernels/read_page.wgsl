@@ -1,4 +1,31 @@
-// Unpacks 16 values of one cached position: half of a run. `start` is the position's first word.
+// What both kernels of attention take, and how they unpack a piece: 16 values of one cached
+// position, or half of a run. `start` is the position's first word.
+
+struct Params {
+    keys: vec4u,
+    values: vec4u,
+    groups: vec2u,
+    table: vec2u,
+    shard: vec2u,
+    recent_shard: vec2u,
+    tile: vec2u,
+    // The first token of this dispatch, and the one after its last.
+    tokens: vec2u,
+    heads: u32,
+    page_words: u32,
+    group_size: u32,
+    scale: f32,
+    window: u32,
+    has_recent: u32,
+    splits: u32,
+    // Each shard's splits have partial results of their own.
+    first_part: u32,
+    parts: u32,
+}
+
+fn window_start(position: u32) -> u32 {
+    return position - min(position, p.window - 1u);
+}
 
 fn cached_word(at: u32, is_recent: bool) -> u32 {
     if is_recent {
@@ -8,7 +35,7 @@ fn cached_word(at: u32, is_recent: bool) -> u32 {
 }
 
 fn float_piece(side: Side, start: u32, piece: u32, is_recent: bool) -> mat4x4f {
-    let at = start + piece * side.bits / 2u * PAGE;
+    let at = start + piece * select(side.bits, 16u, ALL_F16) / 2u * PAGE;
     var values: mat4x4f;
     for (var i = 0u; i < 4u; i++) {
         if !ALL_F16 && side.bits == 32u {
@@ -59,4 +86,17 @@ fn quantized_piece(side: Side, start: u32, piece: u32) -> mat4x4f {
         values[i] = rule.x * vec4f(bytes) + rule.y;
     }
     return values;
+}
+
+// Zeros past the end of the head.
+fn read_piece(start: u32, is_recent: bool, is_values: bool, head: u32, piece: u32) -> mat4x4f {
+    let side = side_of(is_values, is_recent);
+    let pieces = ceil_div(side.size, 32u) * 2u;
+    if piece >= pieces {
+        return mat4x4f();
+    }
+    if select(QUANTIZED_KEYS, QUANTIZED_VALUES, is_values) && !is_recent {
+        return quantized_piece(side, start + side.start, head * pieces + piece);
+    }
+    return float_piece(side, start + side.start, head * pieces + piece, is_recent);
 }

@@ -12,6 +12,7 @@ from ggplug_wgpu._layout import (
     RUN,
     VECTOR_BYTES,
     ceil_div,
+    round_up,
     row_bytes,
     shard_starts,
     side_words,
@@ -28,8 +29,13 @@ MAX_HEAD = 512
 TILE_VALUES = 64
 # The queries of a workgroup, and the tiles of each head that it then has room for.
 ATTENTION_SHAPES = ((8, 2), (32, 2), (16, 4), (8, 8))
+# attention_lone.wgsl has this many queries, and a thread for each position and 16 values.
+LONE_QUERIES = 4
+LONE_HEAD = 128
 # The splits that a lone token may take to fill the GPU.
 MAX_SPLITS = 64
+# Its registers leave room for this many times fewer threads than fill the GPU.
+ATTENTION_SHARE = 2
 # A workgroup reads about this many tiles at most. That bounds its time, and keeps it within the
 # 65,535 turns after which lavapipe silently leaves every loop.
 GROUP_TILES = 512
@@ -38,9 +44,13 @@ _Paged = ops.KVWrite | ops.RopeKVWrite | ops.Attention
 
 
 def _heads(site: Site, tokens: int, **given: Any) -> Launch:
-    kernel = site.kernel("heads teams", THREADS=HEAD_THREADS, MAX_HEAD=MAX_HEAD)
-    groups = tokens * sum(given["heads"])
-    return site.launch(kernel, groups, 4 * MOVE * groups * max(given["sizes"]), **given)
+    kernel = site.kernel("heads float_words pages teams", THREADS=HEAD_THREADS, MAX_HEAD=MAX_HEAD)
+    groups = tokens * sum(given.get(it, 0) for it in ("query_heads", "heads", "value_heads"))
+    return site.launch(kernel, groups, 4 * MOVE * groups * given["keys"][2], **given)
+
+
+def _queries(x: Tensor, y: Tensor, size: int) -> dict[str, Any]:
+    return {"q": x, "new_q": y, "query_heads": y.width // size, "keys": (0, 0, size)}
 
 
 def _turning(op: ops.Rope | ops.RopeKVWrite) -> dict[str, Any]:
@@ -50,28 +60,31 @@ def _turning(op: ops.Rope | ops.RopeKVWrite) -> dict[str, Any]:
 
 def hadamard(op: ops.Hadamard, y: Tensor, site: Site) -> list[Launch]:
     size = min(y.width & -y.width, 2 * HEAD_THREADS)
-    shape = {"heads": [y.width // size], "sizes": [size], "hadamards": [op.size]}
-    return [_heads(site, site.rows(y), q=op.x, new_q=y, **shape)]
+    return [_heads(site, site.rows(y), hadamards=op.size, **_queries(op.x, y, size))]
 
 
 def rope(op: ops.Rope, y: Tensor, site: Site) -> list[Launch]:
-    shape = {"heads": [y.width // op.head_size], "sizes": [op.head_size]}
-    return [_heads(site, site.rows(y), q=op.x, new_q=y, **shape, **_turning(op))]
+    return [_heads(site, site.rows(y), **_queries(op.x, y, op.head_size), **_turning(op))]
 
 
 def rope_kv_write(op: ops.RopeKVWrite, y: Tensor, site: Site) -> list[Launch]:
-    cache, (k, v) = op.cache, site.workspace
-    given = _turning(op) | {"q": op.q, "k": op.k, "new_q": y, "new_k": k}
+    cache, (k, v), (shard, *more) = op.cache, site.workspace, _shard_arguments(op, site)
+    given = _queries(op.q, y, cache.key_size) | _turning(op) | shard | {"k": op.k, "v": op.v}
     given |= {"q_norm": op.q_norm, "k_norm": op.k_norm, "eps": op.eps}
     given["has_norm"] = [bool(op.q_norm), bool(op.k_norm)]
-    given["heads"] = [y.width // cache.key_size, cache.heads, cache.heads * bool(op.value_hadamard)]
-    given["sizes"] = [cache.key_size, cache.key_size, cache.value_size]
-    given["hadamards"] = [it or 0 for it in (op.key_hadamard, op.key_hadamard, op.value_hadamard)]
+    given["hadamards"] = [op.key_hadamard or 0, op.value_hadamard or 0]
+    if not (more or op.recent or _quantizes(cache)):
+        return [_heads(site, site.rows(y), value_heads=cache.heads, **given)]
+    given |= {"shard": None, "new_k": k}
     if op.value_hadamard:
-        given |= {"v": op.v, "new_v": v}
+        given |= {"value_heads": cache.heads, "new_v": v}
     else:
         v = site.view(op.v)
     return [_heads(site, site.rows(y), **given), *kv_write(op, k, v, site)]
+
+
+def _quantizes(cache: KVCache) -> bool:
+    return max(cache.key_type.block_size, cache.value_type.block_size) > 1
 
 
 def _recent(op: _Paged) -> tuple[KVCache | None, Tensor | None]:
@@ -103,8 +116,8 @@ def _shard_arguments(op: _Paged, site: Site) -> list[dict[str, Any]]:
 
 def kv_write(op: ops.KVWrite | ops.RopeKVWrite, k: View, v: View, site: Site) -> list[Launch]:
     cache = op.cache
-    quantizes = max(cache.key_type.block_size, cache.value_type.block_size) > 1
-    kernel = site.kernel("kv_write pages", THREADS=HEAD_THREADS, QUANTIZES=quantizes)
+    files = "kv_write float_words pages"
+    kernel = site.kernel(files, THREADS=HEAD_THREADS, QUANTIZES=_quantizes(cache))
     runs = (cache.heads * ceil_div(size, RUN) for size in (cache.key_size, cache.value_size))
     groups = site.rows(op.k) * sum(ceil_div(it, BLOCK_RUNS) for it in runs)
     work = 4 * MOVE * groups * BLOCK_RUNS * RUN
@@ -162,14 +175,18 @@ def attention(op: ops.Attention, y: Tensor, site: Site) -> list[Launch]:
     rows, head_tiles = next((it for it in shapes if it[0] >= adjacent * group_size), None) or max(
         shapes
     )
+    is_lone = adjacent == 1 and largest <= LONE_HEAD
+    rows = LONE_QUERIES if is_lone else rows
     members = min(group_size, rows)
     together = min(rows // members, adjacent)
     per_tile = cache.heads * ceil_div(group_size, members)
 
     slots, reach = site.workspace[0].nbytes // partial_bytes(op), op.window or site.depth
     pages = min(ceil_div(min(site.depth, reach + PAGE), PAGE), op.page_table.width)
-    filling = site.settings.tuning.busy_groups // (ceil_div(tokens, together) * per_tile)
-    filling = min(filling, MAX_SPLITS, ceil_div(pages, 2), slots // (tokens * len(shards)))
+    threads = 2 * round_up(largest, TILE_VALUES) if is_lone else ATTENTION_THREADS
+    filling = site.settings.tuning.busy_threads // ATTENTION_SHARE // threads
+    filling //= ceil_div(tokens, together) * per_tile
+    filling = min(filling, MAX_SPLITS, slots // (tokens * len(shards)))
     bounding = ceil_div(pages * _page_tiles(cache) * min(together, sequences), GROUP_TILES)
     splits = max(min(max(filling, bounding), pages, slots // len(shards)), 1)
     parts = splits * len(shards)
@@ -177,15 +194,17 @@ def attention(op: ops.Attention, y: Tensor, site: Site) -> list[Launch]:
 
     types = (cache.key_type, cache.value_type)
     all_f16 = types == (DType.F16, DType.F16) and not op.recent
+    shape: dict[str, int | str] = {}
+    if not is_lone:
+        halved = all_f16 and Feature.F16 in site.settings.features
+        shape = {"ROWS": rows, "HEAD_TILES": head_tiles, "Stored": "f16" if halved else "f32"}
     kernel = site.kernel(
-        "attention read_page pages teams",
-        THREADS=ATTENTION_THREADS,
-        ROWS=rows,
-        HEAD_TILES=head_tiles,
+        f"{'attention_lone' if is_lone else 'attention'} read_page pages teams",
+        THREADS=threads,
         QUANTIZED_KEYS=types[0].block_size > 1,
         QUANTIZED_VALUES=types[1].block_size > 1,
         ALL_F16=all_f16,
-        Stored="f16" if all_f16 and Feature.F16 in site.settings.features else "f32",
+        **shape,
     )
     merge = site.kernel("merge", THREADS=HEAD_THREADS)
     both = {"partials": site.workspace[0], "parts": parts}
@@ -203,6 +222,7 @@ def attention(op: ops.Attention, y: Tensor, site: Site) -> list[Launch]:
         for i, shard in enumerate(shards):
             own = {"tokens": (first, first + count), "first_part": i * splits}
             launches.append(site.launch(kernel, tiles * splits, work, **given, **shard, **own))
-        size = count * query_heads, MOVE * count * y.width * parts
-        launches.append(site.launch(merge, *size, first_query=first * query_heads, **merging))
+        merging |= {"first_query": first * query_heads, "queries": count * query_heads}
+        groups = ceil_div(count * query_heads * ceil_div(cache.value_size, 4), HEAD_THREADS)
+        launches.append(site.launch(merge, groups, MOVE * count * y.width * parts, **merging))
     return launches
