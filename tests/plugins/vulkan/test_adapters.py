@@ -61,6 +61,11 @@ def test_an_unknown_vendor_gets_the_shortest_submissions():
     assert work(replace(BUILT_IN, vendor_id=1)) < work(BUILT_IN) < work(CARD)
 
 
+def test_the_number_of_cores_sets_the_work_that_fills_a_card():
+    small, large = (settings_for(replace(CARD, cores=it), None).tuning for it in (20, 120))
+    assert large.busy_groups == 6 * small.busy_groups
+
+
 def heaps(*rows):
     """Vulkan's memory properties and budgets, from each heap's size, flags, budget and use."""
     sizes, flags, budgets, uses = (

@@ -61,7 +61,7 @@ def test_the_plain_kernel_replaces_a_wrong_one(adapter, edit_kernels, caplog, fe
 
 
 def test_a_device_that_is_always_wrong_is_not_used(adapter, edit_kernels, verdicts):
-    edit_kernels(lambda source: source.replace("y[at] = result;", "y[at] = -result;"))
+    edit_kernels(lambda source: source.replace("before + value;", "before - value;"))
     with pytest.raises(DeviceError, match="even with the plainest kernels: norm_project is wrong"):
         opened(adapter)
     assert not list(verdicts.rglob("*.json"))

@@ -28,6 +28,8 @@ TUNINGS = {
     QUALCOMM: _MOBILE,
     MESA: Tuning(matvec_threads=64, matvec_rows=2, busy_groups=8),
 }
+# The workgroups of 128 threads that fill one core.
+CORE_GROUPS = 8
 # This includes entry-level cards, which are no faster than an integrated GPU.
 DISCRETE_SUBMISSION_WORK = 2**36
 
@@ -40,6 +42,8 @@ def settings_for(gpu: PhysicalDevice, features: str | None) -> Settings:
     tuning = TUNINGS.get(gpu.vendor_id, _MOBILE)
     if gpu.kind is Kind.DISCRETE:
         tuning = replace(tuning, submission_work=DISCRETE_SUBMISSION_WORK)
+    if gpu.cores:
+        tuning = replace(tuning, busy_groups=CORE_GROUPS * gpu.cores)
     usual = frozenset(it for it in Feature if it is not Feature.DOTS or gpu.has_fast_dots)
     return Settings(
         gpu.memory.total, usual if features is None else parse_features(features), tuning

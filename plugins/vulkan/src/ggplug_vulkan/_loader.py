@@ -32,6 +32,8 @@ VERSION_1_1, VERSION_1_3 = 1 << 22 | 1 << 12, 1 << 22 | 3 << 12
 INSTANCE_CREATE_INFO = 1
 PROPERTIES_2, MEMORY_PROPERTIES_2 = 1_000_059_001, 1_000_059_006
 MEMORY_BUDGET, DOT_PRODUCT_PROPERTIES = 1_000_237_000, 1_000_280_001
+# NVIDIA's and AMD's structures that count a GPU's cores, and where in them the count is.
+CORE_COUNTS = {1_000_154_001: 16, 1_000_227_000: 20}
 DEVICE_LOCAL = 1
 HEADER = 16
 HEAP_COUNT, HEAPS, MAX_HEAPS = HEADER + 260, HEADER + 264, 16
@@ -56,6 +58,8 @@ class PhysicalDevice:
     device_id: int
     memory: Memory
     has_fast_dots: bool
+    cores: int = 0
+    """Its multiprocessors or compute units, where the driver tells."""
 
 
 @contextmanager
@@ -124,11 +128,15 @@ def _describe(vulkan: Any, handle: ctypes.c_void_p) -> PhysicalDevice:
     ask = vulkan.vkGetPhysicalDeviceProperties2
     properties, dots = _ask(ask, handle, PROPERTIES_2, DOT_PRODUCT_PROPERTIES)
     vendor_id, device_id, kind, name = struct.unpack_from("8xIII256s", properties, HEADER)
+    cores = max(
+        struct.unpack_from("I", _ask(ask, handle, PROPERTIES_2, extension)[1], offset)[0]
+        for extension, offset in CORE_COUNTS.items()
+    )
     ask = vulkan.vkGetPhysicalDeviceMemoryProperties2
     memory = usable_memory(Kind(kind), *_ask(ask, handle, MEMORY_PROPERTIES_2, MEMORY_BUDGET))
     has_fast_dots = bool(struct.unpack_from("I", dots, PACKED_SIGNED_DOTS)[0])
     name = name.partition(b"\0")[0].decode(errors="replace")
-    return PhysicalDevice(name, Kind(kind), vendor_id, device_id, memory, has_fast_dots)
+    return PhysicalDevice(name, Kind(kind), vendor_id, device_id, memory, has_fast_dots, cores)
 
 
 def usable_memory(kind: Kind, properties: bytes, budgets: bytes) -> Memory:
