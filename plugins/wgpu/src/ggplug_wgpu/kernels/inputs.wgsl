@@ -7,24 +7,21 @@
 var<private> squares: f32;
 
 // Values 4 × i onwards of a row, with zeros past its end. Only float weights allow a RAGGED width.
+// With no branch between them, the loads of several calls are in flight together.
 fn input_quad(row: u32, i: u32) -> vec4f {
-    if 4u * i >= p.width {
-        return vec4f();
-    }
+    let inside = min(i, (p.width - 1u) / 4u);
     var values = vec4f();
     if RAGGED && p.width % 4u != 0u {
-        for (var j = 0u; j < min(p.width - 4u * i, 4u); j++) {
-            let at = row * p.width + 4u * i + j;
+        for (var j = 0u; j < min(p.width - 4u * inside, 4u); j++) {
+            let at = row * p.width + 4u * inside + j;
             values[j] = x[at / 4u][at % 4u];
         }
     } else {
-        values = x[row * (p.width / 4u) + i];
+        values = x[row * (p.width / 4u) + inside];
     }
-    if p.has_norm != 0u {
-        squares += dot(values, values);
-        values *= norm[i];
-    }
-    return values;
+    values = select(vec4f(), values, i == inside);
+    squares += dot(values, values);
+    return values * select(vec4(1.0), norm[inside * p.has_norm], p.has_norm != 0u);
 }
 
 fn norm_scales(sums_of_squares: vec4f) -> vec4f {

@@ -61,14 +61,20 @@ fn stage(first_token: u32, tokens: u32, first_run: u32, count: u32) -> vec4f {
     workgroupBarrier();
     for (var t = 0u; t < min(tokens, TOKENS); t++) {
         squares = 0.0;
-        for (var first = 0u; first < count * PIECES; first += THREADS / STAGERS) {
-            // A spare thread reads past the row, which gives zeros.
-            let i = first + thread / STAGERS;
-            let is_spare = i >= count * PIECES;
-            let piece = select(first_run * PIECES + i, p.width, is_spare);
-            let input = staged((first_token + t) / p.readers, piece);
-            if !is_spare && thread % STAGERS == 0u {
-                inputs[(t * SPAN_PIECES + i % SPAN_PIECES) * SPANS + i / SPAN_PIECES] = input;
+        let row = (first_token + t) / p.readers;
+        for (var first = 0u; first < count * PIECES; first += BATCH * THREADS / STAGERS) {
+            var shares: array<Share, BATCH>;
+            for (var j = 0u; j < BATCH; j++) {
+                // A spare thread reads past the row, which gives zeros.
+                let i = first + (j * THREADS + thread) / STAGERS;
+                shares[j] = share_of(row, select(p.width, first_run * PIECES + i, i < count * PIECES));
+            }
+            for (var j = 0u; j < BATCH; j++) {
+                let i = first + (j * THREADS + thread) / STAGERS;
+                let input = staged(shares[j]);
+                if i < count * PIECES && thread % STAGERS == 0u {
+                    inputs[(t * SPAN_PIECES + i % SPAN_PIECES) * SPANS + i / SPAN_PIECES] = input;
+                }
             }
         }
         sums_of_squares += select(vec4f(), vec4(squares), vec4(0u, 1u, 2u, 3u) == vec4(t));

@@ -19,7 +19,7 @@ fn work(row: u32) {
     let pieces = ceil_div(p.width, 32u) * PIECES;
     for (var first = 0u; first < pieces; first += THREADS / STAGERS) {
         let i = first + thread / STAGERS;
-        let input = staged(row, i);
+        let input = staged(share_of(row, i));
         if i < pieces && thread % STAGERS == 0u {
             inputs[row * pieces + i] = rescaled(input, scale);
         }

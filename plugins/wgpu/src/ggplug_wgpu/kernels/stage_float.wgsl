@@ -2,8 +2,14 @@
 
 const STAGERS = 1u;
 
-fn staged(row: u32, piece: u32) -> Input {
+alias Share = vec4f;
+
+fn share_of(row: u32, piece: u32) -> Share {
     return input_quad(row, piece);
+}
+
+fn staged(share: Share) -> Input {
+    return share;
 }
 
 fn rescaled(input: Input, scale: f32) -> Input {

@@ -3,10 +3,16 @@
 
 const STAGERS = 4u;
 
-fn staged(row: u32, piece: u32) -> Input {
+alias Share = mat2x4f;
+
+fn share_of(row: u32, piece: u32) -> Share {
     let first = piece * 8u + thread % STAGERS * 2u;
-    let a = input_quad(row, first);
-    let b = input_quad(row, first + 1u);
+    return Share(input_quad(row, first), input_quad(row, first + 1u));
+}
+
+fn staged(share: Share) -> Input {
+    let a = share[0];
+    let b = share[1];
     let sizes = max(bitcast<vec4u>(a) & vec4(0x7fffffffu), bitcast<vec4u>(b) & vec4(0x7fffffffu));
     var largest = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
     largest = max(largest, neighbour(vec4(largest), 1u).x);

@@ -167,6 +167,7 @@ def _matvecs(stack: Sequence[_Product], given: dict[str, Any], site: Site) -> It
         ROWS=tuning.matvec_rows,
         TOKENS=together,
         CHUNK=chunk,
+        BATCH=2,
         SPAN=min(tuning.matvec_span, weight.dtype.block_size // RUN) if int8 else 1,
         RAGGED=weight.dtype.block_size == 1,
         Stored="f32",
