@@ -17,9 +17,7 @@ PREFERENCE = (Kind.DISCRETE, Kind.INTEGRATED, Kind.VIRTUAL, Kind.OTHER, Kind.SOF
 NVIDIA, AMD, INTEL, ARM, QUALCOMM, MESA = 0x10DE, 0x1002, 0x8086, 0x13B5, 0x5143, 0x10005
 
 # No row has been timed on a GPU. They follow from each design's registers and core count.
-_MOBILE = Tuning(
-    matvec_threads=64, matvec_rows=2, busy_groups=64, submission_work=2**33
-)
+_MOBILE = Tuning(matvec_threads=64, matvec_rows=2, busy_groups=64, submission_work=2**33)
 TUNINGS = {
     NVIDIA: Tuning(busy_groups=1024),
     AMD: Tuning(matvec_threads=256, matvec_rows=2),

@@ -82,8 +82,8 @@ def workspace(op: Linear, capacity: Counts, settings: Settings) -> list[int]:
     runs = tokens * op.x.width // width * ceil_div(width, RUN)
     sizes = [runs * max(STAGED_BYTES[is_int8(it, settings)] for it in matrices)]
     if isinstance(op, ops.ExpertMatmul | ops.ExpertGlu):
-        choices = tokens * op.ids.width
-        sizes += [VECTOR_BYTES * _expert_tiles(choices, matrices[0].shape[0], settings), 4 * choices]
+        choices, experts = tokens * op.ids.width, matrices[0].shape[0]
+        sizes += [VECTOR_BYTES * _expert_tiles(choices, experts, settings), 4 * choices]
     return sizes
 
 
@@ -229,7 +229,8 @@ def _gemms(
     tiling: dict[str, Any] = {}
     if ids:
         experts, (_, tiles, order) = routing["experts"], site.workspace
-        count, size = _expert_tiles(tokens, experts, settings), settings.tuning.gemm_tiles[-1].tokens
+        count = _expert_tiles(tokens, experts, settings)
+        size = settings.tuning.gemm_tiles[-1].tokens
         tiling = {"token_tiles": count, "tiles": tiles, "order": order}
         kernel = site.kernel("group_experts", THREADS=THREADS, TILE=size, MAX_EXPERTS=MAX_EXPERTS)
         yield site.launch(kernel, 1, tokens, ids=ids, choices=tokens, experts=experts, **tiling)
