@@ -13,6 +13,7 @@ from itertools import product
 from cuda_shim import ARCHITECTURES, card
 
 from ggplug.graph import Builder, DType, Extent, FileRange, KVCache, Tensor, Weight, ops
+from ggplug.graph._rounding import CACHE_TYPES
 from ggplug_cuda._driver import compile_cubin
 from ggplug_cuda._kernels import macro_options, sources
 from ggplug_cuda._layout import PLANE_BYTES
@@ -47,30 +48,34 @@ def sample_ops():
         yield ops.NormProject(x, weight(DType.F32, x.width), 1e-5, siblings)
     table = Tensor("table", DType.I32, Extent.SEQUENCES, (64,))
     for size in HEAD_SIZES:
-        yield ops.Attention(
-            KVCache("cache", 64, 32, 2, size, size),
-            x if size != 96 else floats(192),
-            ids,
-            ids,
-            table,
-            1.0,
-        )
+        cache = KVCache("cache", 64, 32, 2, size, size)
+        yield ops.Attention(cache, floats(8 * size), ids, ids, table, 1.0)
+        yield ops.KVWrite(cache, floats(2 * size), floats(2 * size), ids, ids, table)
+    recent = KVCache("recent", 64, 32, 2, 128, 128)
+    for dtype, size in product(CACHE_TYPES, (128, 256)):
+        cache = KVCache("cache", 64, 32, 2, size, size, dtype, dtype)
+        extras = {"recent": recent, "recent_table": table} if size == 128 else {}
+        yield ops.Attention(cache, floats(8 * size), ids, ids, table, 1.0, **extras)
 
 
 def modules(architecture):
     """Those that models use most, and the rest."""
     found = {}
     precisions = ("", "matmul=f16,expert_matmul=f16")
-    for op, tokens, precision in product(sample_ops(), (1, 4, 16, 128), precisions):
+    for op, tokens, precision in product(sample_ops(), (1, 4, 16, 32, 128), precisions):
         g, settings = Builder(), Settings.parse({"cuda_precision": precision})
         g.add(op)
-        scope = Scope(card(architecture), settings, {}, dict.fromkeys(Extent, tokens))
+        capacity = dict.fromkeys(Extent, tokens) | {Extent.SEQUENCES: 1}
+        scope = Scope(card(architecture), settings, {}, capacity)
         for step in lower(g.nodes[0], scope):
             if isinstance(step, Launch):
                 macros = dict(step.module.macros)
-                is_common = macros.get("FORMAT") in COMMON_TYPES or macros.get("KEY_RUNS") == 4
+                kind = macros.get("FORMAT", macros.get("KEYS", "F16"))
+                is_common = kind in COMMON_TYPES and macros.get("KEY_RUNS", 4) == 4
                 found.setdefault(step.module, is_common and not precision)
     found |= {module("gated_delta", KEY_SIZE=it): it == 128 for it in (128, 256)}
+    # A tuning plan can choose it where no default does.
+    found.setdefault(module("int8_tiles", FORMAT="Q4_K"), True)
     specialised = {it.file for it in found if it.macros}
     plain = (it for it in sources() if it.endswith(".cu") and it not in specialised)
     return found | {module(it.removesuffix(".cu")): True for it in plain}

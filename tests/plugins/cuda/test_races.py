@@ -14,12 +14,12 @@ from plugins.cuda.cuda_shim import check, open_shim
 
 pytestmark = pytest.mark.slow
 
-decode = partial(caches.attention, types=(DType.F16,) * 2, size=64, past=(400,), new=(1,), heads=1)
+decode = partial(caches.attention, types=(DType.F16,) * 2, size=64, past=(600,), new=(1,), heads=1)
 
 
-def product(draw):
+def product(draw, tokens=7):
     return draw.replays(
-        graph_of(ops.Matmul(floats("x", 768), draw.matrix(DType.Q4_0, 5, 768))), (7,)
+        graph_of(ops.Matmul(floats("x", 768), draw.matrix(DType.Q4_0, 5, 768))), (tokens,)
     )
 
 
@@ -31,9 +31,9 @@ def rotation(draw):
     ("file", "safeguard", "build", "race"),
     [
         ("cache_write.cu", "__syncwarp();", rotation, "hadamard.*shared"),
-        ("tile.cu", "__syncthreads();", product, "tile.*shared"),
-        ("tile.cu", "\n    wait_for_inputs();", product, "tile.*an earlier launch"),
-        ("attention.cu", "__threadfence();", decode, "attention.*global"),
+        ("matvec.cu", "__syncthreads();", partial(product, tokens=1), "matvec.*shared"),
+        ("f16_tiles.cu", "wait_for_inputs();", product, "f16_tile.*an earlier launch"),
+        ("common.cuh", "__threadfence();", decode, "attention.*global"),
     ],
     ids=["warp barrier", "barrier", "wait", "fence"],
 )
@@ -46,7 +46,8 @@ def test_a_race_is_found(shim, monkeypatch, file, safeguard, build, race):
     sources = _kernels.sources()
     broken = sources[file].replace(safeguard, "", 1)
     if "wait" in safeguard:  # A thread that never waits is caught sooner.
-        broken = broken.replace("    Results &results", "wait_for_inputs(); Results &results")
+        later = "if (tiling.splits > 1)"
+        broken = broken.replace(later, f"{safeguard} {later}")
     monkeypatch.setitem(sources, file, broken)
     monkeypatch.setattr(_kernels, "sources_hash", lambda: _kernels.short_hash(broken))
     with pytest.raises(AssertionError, match=f"a race in {race}"):
