@@ -14,9 +14,10 @@ from ggplug_cuda._steps import ARRIVAL_COUNTERS, Address, Area, Launch, ceil_div
 # its own.
 DECODE_TOKENS_PER_SEQUENCE, DECODE_TOKENS = 4, 128
 DECODE_WARPS = 8
-DECODE_BLOCKS = 2
+# The blocks that fit a multiprocessor.
+DECODE_BLOCKS, PREFILL_BLOCKS = 2, 3
+# A shorter share of the cache costs more to merge than it saves.
 LEAST_STAGES = 2
-PREFILL_BLOCKS = 3
 MAX_SPLITS = 64
 # Warps and slabs. The first that fits in shared memory is taken.
 PREFILL_SHAPES = ((4, 4), (4, 2), (4, 1), (2, 1), (1, 1))
@@ -99,13 +100,12 @@ class _Shape:
 
 def _decode(op: ops.Attention) -> _Shape:
     cache, warps = op.cache, DECODE_WARPS
-    value_runs = round_up(_evenly(runs(cache.value_size), MAX_VALUE_RUNS), 4)
+    # A long query takes more registers, and so do types that become f16 by way of floats.
+    key_runs = runs(cache.key_size)
+    is_heavy = key_runs > 8 or bool({cache.key_type, cache.value_type} & {DType.F32, DType.BF16})
+    value_runs = 4 if is_heavy else round_up(_evenly(runs(cache.value_size), MAX_VALUE_RUNS), 4)
     heads = _evenly(_group(op), DECODE_HEADS)
-    is_lean = max(runs(cache.key_size), value_runs) <= 4 and DType.F32 not in (
-        cache.key_type,
-        cache.value_type,
-    )
-    blocks = DECODE_BLOCKS if is_lean else 1
+    blocks = 1 if is_heavy or max(key_runs, value_runs) > 4 else DECODE_BLOCKS
     macros: dict[str, int | str] = {
         "KEYS": cache.key_type.name,
         "VALUES": cache.value_type.name,

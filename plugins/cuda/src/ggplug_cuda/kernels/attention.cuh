@@ -37,12 +37,18 @@ struct Merged {
 };
 
 // A block's work. Row r is token r / heads and head r % heads of its tile.
-struct Tile {
-    const Attention &op;
-    const Tiling &tiling;
+struct Work {
     int split, value_part, first_head, head, token, heads;
     // The first token's position, the positions that the tile sees, and this block's share of them.
     int own, sequence, first, end, start, stop, splits;
+};
+
+struct Tile : Work {
+    const Attention &op;
+    const Tiling &tiling;
+
+    INLINE Tile(const Attention &op, const Tiling &tiling, const Work &work)
+        : Work(work), op(op), tiling(tiling) {}
 
     INLINE Tile(const Attention &op, const Tiling &tiling) : op(op), tiling(tiling) {
         u32 rest = blockIdx.x;

@@ -135,27 +135,32 @@ void attention_decode(IN_PLACE Attention op, IN_PLACE Tiling tiling) {
         op.caches[0].halves[0].prefetch<KEYS>(page, tile.head, at % PAGE, SLAB);
         op.caches[0].halves[1].prefetch<VALUES>(page, tile.head, at % PAGE, SLAB);
     };
-    int at = tile.start + warp_id() * SLAB;
+    const int warp = uniform_warp_id();
+    int at = tile.start + warp * SLAB;
     if (at + SLAB <= tile.first) at += STAGE;
     int page = find(at), next = find(at + STAGE);
     ask(at, page);
+    // The loop has no registers to spare for what only the end needs.
+    __shared__ Work parked;
+    if (threadIdx.x == 0) parked = tile;
+    __syncthreads();
 
     wait_for_inputs();
     Running running;
     running.load_queries(tile);
     ROLLED
-    for (; at < tile.stop; at += STAGE) {
+    for (; at < tile.stop && !is_recent(at); at += STAGE) {
         const int later = find(at + 2 * STAGE);
         ask(at + STAGE, next);
-        if (is_recent(at))
-            running.add<F16, F16>(tile, op.caches[1], page, at);
-        else
-            running.add<KEYS, VALUES>(tile, op.caches[0], page, at);
+        running.add<KEYS, VALUES>(tile, op.caches[0], page, at);
         page = next, next = later;
     }
+    // The recent page is the last one, and a warp has at most one slab of it.
+    static_assert(PAGE <= STAGE);
+    if (HAS_RECENT && at < tile.stop) running.add<F16, F16>(tile, op.caches[1], page, at);
 
     Partial *results = dynamic_shared<Partial>();
-    running.store(results + warp_id() * tiling.heads, tile.heads);
+    running.store(results + warp * tiling.heads, parked.heads);
     __syncthreads();
-    tile.finish<WARPS>(results, tile.heads, tiling.heads);
+    Tile(op, tiling, parked).finish<WARPS>(results, parked.heads, tiling.heads);
 }

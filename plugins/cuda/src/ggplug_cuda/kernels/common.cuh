@@ -43,6 +43,8 @@ struct Rows {
 
 INLINE int lane_id() { return threadIdx.x % 32; }
 INLINE int warp_id() { return threadIdx.x / 32; }
+// The same, from a whole warp. The compiler then knows that all lanes agree, and saves registers.
+INLINE int uniform_warp_id() { return __shfl_sync(ALL_LANES, warp_id(), 0); }
 INLINE u64 thread_id() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
 INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 INLINE float minus_infinity() { return __uint_as_float(0xFF800000); }
@@ -185,7 +187,7 @@ INLINE float block_sum(float value, float *partials) {
 }
 
 INLINE float inverse_rms(float squares, int count, float eps) {
-    return rsqrtf(squares / count + eps);
+    return rsqrtf(__fdividef(squares, count) + eps);
 }
 
 INLINE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-LOG2_E * x)); }

@@ -209,22 +209,22 @@ void f16_tile(IN_PLACE Linear linear, IN_PLACE Tiling tiling) {
         accumulate<FORMAT>(sums, own, tiling);
 
     if (tiling.splits > 1) {
-        const int whole = block * tiling.tiles + tile;
-        Quad *partials =
-            tiling.partials + u64(whole) * tiling.splits * COLUMNS * THREADS + threadIdx.x;
+        auto partials = [&](u64 writer) {
+            return tiling.partials + writer * COLUMNS * THREADS + threadIdx.x;
+        };
         UNROLL
         for (int n = 0; n < COLUMNS; n++)
-            partials[(split * COLUMNS + n) * THREADS] = {
-                {sums[n][0], sums[n][1], sums[n][2], sums[n][3]}};
-        if (!arrives_last(tiling.arrivals + whole, tiling.splits)) return;
+            partials(blockIdx.x)[n * THREADS] = {{sums[n][0], sums[n][1], sums[n][2], sums[n][3]}};
+        if (!arrives_last(tiling.arrivals + block * tiling.tiles + tile, tiling.splits)) return;
         UNROLL
         for (int i = 0; i < 4 * COLUMNS; i++) sums[i / 4][i % 4] = 0;
         // In one order, so that the result does not depend on which block came last.
         UNROLL_BY(COLUMNS > 4 ? 1 : 8 / COLUMNS)
         for (int s = 0; s < tiling.splits; s++) {
+            const Quad *parts = partials((block * tiling.splits + s) * tiling.tiles + tile);
             UNROLL
             for (int n = 0; n < COLUMNS; n++) {
-                const Quad part = partials[(s * COLUMNS + n) * THREADS];
+                const Quad part = parts[n * THREADS];
                 UNROLL
                 for (int i = 0; i < 4; i++) sums[n][i] += part.at[i];
             }

@@ -12,8 +12,9 @@ constexpr int ROW_LOADS = 2, STEP = ROW_LOADS * THREADS / ROWS;
 constexpr int CHUNKS = 3;
 constexpr int TOKEN_THREADS = THREADS / TOKENS, TOKEN_LOADS = STEP * CHUNKS / TOKEN_THREADS;
 
-// On a multiprocessor. Turing's shared memory holds one.
-constexpr int BLOCKS = __CUDA_ARCH__ >= 800 ? 2 : 1;
+// On a multiprocessor. Turing's shared memory holds one, and so do the registers with four
+// scalings.
+constexpr int BLOCKS = __CUDA_ARCH__ < 800 || (FORMAT::HAS_HALVES && FORMAT::HAS_OFFSET) ? 1 : 2;
 
 using Chunk = Words<4>;
 

@@ -161,7 +161,7 @@ INLINE void put(Dealt to, int i, const Quad &x, bool wanted) {
 
 // Stores quads `first` to `stop` of factor × x × norm, with zeros past the row's end. A thread
 // loads BATCH at a time. Returns its share of Σ x².
-template <int BATCH, class T>
+template <int THREADS, int BATCH, class T>
 INLINE float stage_row(const Input &input, int row, float factor, int first, int stop, T to) {
     const float *x = input.x + u64(row) * input.width;
     auto load = [&](const float *from, int i) {
@@ -169,13 +169,13 @@ INLINE float stage_row(const Input &input, int row, float factor, int first, int
     };
     float squares = 0;
     ROLLED
-    for (int start = first + threadIdx.x; start - lane_id() < stop; start += BATCH * blockDim.x) {
+    for (int start = first + threadIdx.x; start - lane_id() < stop; start += BATCH * THREADS) {
         Quad batch[BATCH];
         UNROLL
-        for (int b = 0; b < BATCH; b++) batch[b] = load(x, start + b * blockDim.x);
+        for (int b = 0; b < BATCH; b++) batch[b] = load(x, start + b * THREADS);
         UNROLL
         for (int b = 0; b < BATCH; b++) {
-            const int i = start + b * blockDim.x;
+            const int i = start + b * THREADS;
             if (i - lane_id() >= stop) break;
             Quad values = batch[b], norm = {{1, 1, 1, 1}};
             if (input.norm) norm = load(input.norm, i);

@@ -7,6 +7,8 @@
 
 // Floats need twice the registers.
 constexpr int WARPS = INT8 ? 16 : 8;
+// Loads of x in flight. Blackwell's code has registers for fewer.
+constexpr int BATCH = __CUDA_ARCH__ < 1000 ? 3 : 2;
 #if INT8
 using Staged = Int8Run;
 #else
@@ -61,7 +63,7 @@ INLINE float stage_tokens(const Linear &linear, int first, int count, Staged *st
     ROLLED
     for (int t = 0; t < count; t++) {
         int row = (first + t) / linear.experts.sharing;
-        float squares = stage_row<3>(input, row, 1, 0, 8 * runs, staged + t * runs);
+        float squares = stage_row<32 * WARPS, BATCH>(input, row, 1, 0, 8 * runs, staged + t * runs);
         if (input.norm) squares = warp_sum(squares);
         if (lane_id() == 0) partials[t * WARPS + warp_id()] = squares;
     }
@@ -80,7 +82,7 @@ INLINE void project(const Linear &linear, const Projection &p, int block, int fi
     constexpr int DEPTH = F::BITS < 8 ? 2 : 1;
     const int lane = lane_id(), runs = ceil_div(linear.input.width, RUN);
     const int pairs = p.pairs(), stride = p.blocks * WARPS;
-    int expert = 0, pair = warp_id() * p.blocks + block;
+    int expert = 0, pair = uniform_warp_id() * p.blocks + block;
     if (linear.experts.ids) {
         wait_for_inputs();
         expert = linear.rows.checked(linear.experts.ids[first], linear.experts.count);
@@ -135,8 +137,8 @@ KERNEL(32 * WARPS, INT8 &&TOKENS == 1 ? 2 : 1)
 void matvec(IN_PLACE Linear linear, int ahead) {
     release_next_kernel();
     int block = blockIdx.x % linear.blocks, first = blockIdx.x / linear.blocks * TOKENS;
-    int count = min(linear.live() - first, TOKENS);
-    if (count <= 0) return leave();
+    if (first >= linear.live()) return leave();
+    const int count = TOKENS == 1 ? 1 : min(linear.live() - first, TOKENS);
     const Projection &p = linear.projection(block);
 #ifdef OTHER_FORMAT
     if (p.has_other_format)

@@ -33,7 +33,9 @@ void prepare(Rows rows, Input input, const int *order, int sharing, int quads, i
         factor = inverse_rms(block_sum(squares, partials), input.width, input.eps);
     }
     const int first = blockIdx.x % pieces * PIECE, stop = min(first + PIECE, quads);
-    auto stage = [&](auto start) { stage_row<BATCH>(input, row, factor, first, stop, start); };
+    auto stage = [&](auto start) {
+        stage_row<THREADS, BATCH>(input, row, factor, first, stop, start);
+    };
     const int token = to % tile_tokens;
     if constexpr (FORM == AS_INT8) stage(static_cast<Int8Run *>(y) + u64(to) * quads / 8);
     if constexpr (FORM == AS_F16) stage(static_cast<Words<2> *>(y) + u64(to) * quads);
