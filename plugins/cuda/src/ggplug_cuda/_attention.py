@@ -79,7 +79,7 @@ def attention(op: ops.Attention, y: Tensor, scope: Scope) -> Launch:
         kernels = module("attention_f32")
         return Launch(kernels, "attention_f32", blocks, (struct,), 32 * F32_WARPS, 4 * sums)
     is_decode = tokens <= min(DECODE_TOKENS_PER_SEQUENCE * sequences, DECODE_TOKENS)
-    return _launch(op, scope, struct, _decode(op) if is_decode else _prefill(op, scope))
+    return _launch(op, scope, struct, (_decode if is_decode else _prefill)(op, scope))
 
 
 @dataclass(frozen=True)
@@ -98,13 +98,14 @@ class _Shape:
     shared_bytes: int
 
 
-def _decode(op: ops.Attention) -> _Shape:
+def _decode(op: ops.Attention, scope: Scope) -> _Shape:
     cache, warps = op.cache, DECODE_WARPS
     # A long query takes more registers, and so do types that become f16 by way of floats.
     key_runs = runs(cache.key_size)
     is_heavy = key_runs > 8 or bool({cache.key_type, cache.value_type} & {DType.F32, DType.BF16})
     value_runs = 4 if is_heavy else round_up(_evenly(runs(cache.value_size), MAX_VALUE_RUNS), 4)
-    heads = _evenly(_group(op), DECODE_HEADS)
+    head_bytes = warps * _partial_bytes(value_runs)
+    heads = _evenly(_group(op), min(DECODE_HEADS, scope.card.shared_bytes // head_bytes))
     blocks = 1 if is_heavy or max(key_runs, value_runs) > 4 else DECODE_BLOCKS
     macros: dict[str, int | str] = {
         "KEYS": cache.key_type.name,
@@ -113,7 +114,7 @@ def _decode(op: ops.Attention) -> _Shape:
         "BLOCKS": blocks,
         "LEAST_STAGES": LEAST_STAGES,
     }
-    shared = warps * heads * _partial_bytes(value_runs)
+    shared = heads * head_bytes
     return _Shape(
         "attention_decode", macros, warps, value_runs, 1, heads, warps * SLAB, blocks, shared
     )

@@ -119,6 +119,10 @@ template <class T> inline T __shfl_xor_sync(u32, T value, int mask) {
     return same_bits<T>(shim.exchanged[threadIdx.x % 32 ^ mask]);
 }
 
+inline int __shfl_sync(u32 lanes, int value, int lane) {
+    return __shfl_xor_sync(lanes, value, threadIdx.x % 32 ^ lane);
+}
+
 inline u32 __ballot_sync(u32, bool vote) {
     u32 votes = __shfl_xor_sync(0, u32(vote), 0) * 0;
     for (int lane = 0; lane < 32; lane++) votes |= shim.exchanged[lane] << lane;
