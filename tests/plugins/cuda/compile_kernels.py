@@ -62,7 +62,7 @@ def modules(architecture):
     """Those that models use most, and the rest."""
     found = {}
     precisions = ("", "matmul=f16,expert_matmul=f16")
-    for op, tokens, precision in product(sample_ops(), (1, 4, 16, 32, 128), precisions):
+    for op, tokens, precision in product(sample_ops(), (1, 4, 16, 32, 64, 128, 256), precisions):
         g, settings = Builder(), Settings.parse({"cuda_precision": precision})
         g.add(op)
         capacity = dict.fromkeys(Extent, tokens) | {Extent.SEQUENCES: 1}

@@ -33,7 +33,7 @@ def rotation(draw):
         ("cache_write.cu", "__syncwarp();", rotation, "hadamard.*shared"),
         ("matvec.cu", "__syncthreads();", partial(product, tokens=1), "matvec.*shared"),
         ("f16_tiles.cu", "wait_for_inputs();", product, "f16_tile.*an earlier launch"),
-        ("common.cuh", "__threadfence();", decode, "attention.*global"),
+        ("common.cuh", "fence();", decode, "attention.*global"),
     ],
     ids=["warp barrier", "barrier", "wait", "fence"],
 )

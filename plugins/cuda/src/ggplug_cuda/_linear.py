@@ -34,6 +34,7 @@ ACTIVATIONS = {
     Activation.CLAMPED_SILU: 4,
 }
 INT8_RUN_BYTES, STAGED_F32_BYTES = 48, 144
+MATVEC_WARPS = 8
 
 
 class Path(StrEnum):
@@ -112,10 +113,6 @@ class Linear:
         return ceil_div(self.tokens * self.choices, self.experts)
 
     @property
-    def matvec_warps(self) -> int:
-        return 16 if self.precision is Precision.INT8 else 8
-
-    @property
     def name(self) -> str:
         """Its key in a tuning plan."""
         weights = (weight for it in self.projections for weight in it.weights)
@@ -157,7 +154,7 @@ class Linear:
 
     def staged_bytes(self, tokens: int) -> int:
         each = INT8_RUN_BYTES if self.precision is Precision.INT8 else STAGED_F32_BYTES
-        return tokens * (runs(self.width) * each + 4 * self.matvec_warps)
+        return tokens * (runs(self.width) * each + 4 * MATVEC_WARPS)
 
 
 def linears(node: Node, scope: Scope) -> tuple[list[Linear], list[Step]]:

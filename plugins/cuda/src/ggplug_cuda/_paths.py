@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from ggplug.backend import Precision
 from ggplug.graph import Activation, DType, Extent, Weight
-from ggplug_cuda._layout import RUN, runs, weight_planes
+from ggplug_cuda._layout import PLANE_BYTES, RUN, runs, weight_planes
 from ggplug_cuda._linear import (
     ACTIVATIONS,
     INT8_RUN_BYTES,
     MATVEC_ROWS,
+    MATVEC_WARPS,
     TILES,
     Linear,
     Path,
@@ -32,11 +33,9 @@ from ggplug_cuda._steps import (
     round_up,
 )
 
-# From this many pairs for each warp, a mat-vec is long enough to take both places on a
-# multiprocessor, and leave none for the next kernel to start early in.
-LONG_MATVEC_PAIRS, MATVEC_BLOCKS = 16, 2
-# What each warp of a mat-vec asks the L2 cache for, ahead of its loads.
-MATVEC_AHEAD_BYTES = 4096
+# From this many bytes for each multiprocessor, a mat-vec takes all of its places, and leaves none
+# for the next kernel to start early in.
+LONG_MATVEC_BYTES = 0
 # In a multiprocessor. A block with fewer pairs would leave some of them idle.
 SCHEDULERS = 4
 # A shorter share of the width costs more to merge than it saves.
@@ -118,23 +117,29 @@ def _matvec(linear: Linear) -> Iterator[Step]:
     )
     rounds = ceil_div(linear.tokens * linear.choices, tokens)
     for group in _launches(linear, most_types=2):
-        pairs = rounds * sum(it.pairs for it in group)
-        is_long = pairs >= LONG_MATVEC_PAIRS * linear.matvec_warps * card.multiprocessors
-        budget = card.multiprocessors * (
-            MATVEC_BLOCKS if is_long and is_int8 and tokens == 1 else 1
-        )
+        depth = min(_depth(group), ceil_div(runs(linear.width), 32))
+        is_lean = is_int8 and tokens == 1 and depth < _depth(group) and card.architecture >= 90
+        resident = 3 if is_lean and depth <= 2 else 2 if is_int8 or tokens == 1 else 1
         # Siblings end together if they share the blocks as they share the bytes.
         sizes = [sum(weight.nbytes for weight in it.weights) for it in group]
+        is_long = rounds * sum(sizes) >= LONG_MATVEC_BYTES * card.multiprocessors * linear.experts
+        budget = card.multiprocessors * (resident if is_long else 1)
         spare = max(budget // rounds - len(group), 0)
         blocks = [
             min(1 + spare * size // sum(sizes), ceil_div(it.pairs, SCHEDULERS))
             for it, size in zip(group, sizes, strict=True)
         ]
-        kernels = module("matvec", TOKENS=tokens, INT8=int(is_int8), **_formats(group))
-        shape = (32 * linear.matvec_warps, linear.staged_bytes(tokens))
-        ahead = min(ceil_div(MATVEC_AHEAD_BYTES, 2 * group[0].weights[0].row_bytes), 16)
-        arguments = (_struct(linear, group, blocks), ahead)
+        macros = {"TOKENS": tokens, "INT8": int(is_int8), "DEPTH": depth, "BLOCKS": resident}
+        kernels = module("matvec", **macros, **_formats(group))
+        shape = (32 * MATVEC_WARPS, linear.staged_bytes(tokens))
+        arguments = (_struct(linear, group, blocks),)
         yield Launch(kernels, "matvec", rounds * sum(blocks), arguments, *shape)
+
+
+def _depth(group: Sequence[Projection]) -> int:
+    """The runs of two rows that fit half of 128 registers."""
+    widest = max(sum(PLANE_BYTES[it.dtype][:2]) for it in group)
+    return 4 if widest <= 24 else 2 if widest <= 32 else 1
 
 
 def _prepare(
@@ -194,31 +199,31 @@ def _int8_tiles(linear: Linear) -> Iterator[Step]:
 
 
 class _TileShape(NamedTuple):
-    """`resident` blocks fit a multiprocessor, and the width is split until each has `fill`."""
+    """`resident` blocks fit a multiprocessor. `depth` steps of weights are loaded together."""
 
     tokens: int
     wgmma: bool
     warps: int
     stages: int
     resident: int
-    fill: int
-    stretches_ahead: int
+    depth: int
 
 
 def _tile_shape(linear: Linear) -> _TileShape:
     has_wgmma = linear.scope.card.has_wgmma
     wanted = linear.rows_per_matrix * (2 if linear.ids else 1)
-    most = 128 if has_wgmma and linear.x.rows is not Extent.OUTPUTS else 32
+    most = 32 if not has_wgmma or linear.x.rows is Extent.OUTPUTS else 128 if linear.ids else 256
     tokens = min(max(1 << (wanted - 1).bit_length(), 16), most)
     is_float = any(it.dtype.block_size == 1 for it in linear.projections)
+    resident = 1 if is_float or tokens > 64 else 2
+    has_room = tokens == 16 or (has_wgmma and tokens in (32, 128))
     return _TileShape(
         tokens,
         wgmma=has_wgmma and tokens >= 32,
         warps=8,
-        stages=3 if tokens > 64 else 4,
-        resident=1 if is_float else 2,
-        fill=2 if tokens <= 32 else 1,
-        stretches_ahead=1,
+        stages=3 if tokens > 128 else 4,
+        resident=resident,
+        depth=2 if has_room and _depth(linear.projections) > 2 else 1,
     )
 
 
@@ -232,19 +237,21 @@ def _f16_tiles(linear: Linear) -> Iterator[Step]:
         "WARPS": shape.warps,
         "STAGES": shape.stages,
         "BLOCKS": shape.resident,
+        "DEPTH": shape.depth,
         "WGMMA": int(shape.wgmma),
     }
     for group in _launches(linear, most_types=2):
         blocks = [ceil_div(it.pairs, 8 * shape.warps) for it in group]
         whole = sum(blocks) * tiles
         busy = sum(blocks) if linear.x.rows is Extent.OUTPUTS else whole
-        splits = min(shape.fill * card.multiprocessors // busy, steps // LEAST_SPLIT_STEPS)
+        # Blocks take the first places that come free, so a grid that leaves some is uneven.
+        splits = min(shape.resident * card.multiprocessors // busy, steps // LEAST_SPLIT_STEPS)
         partials = None
         if splits > 1 and whole <= ARRIVAL_COUNTERS:
             partials = linear.scope.take(whole * splits * shape.tokens * shape.warps * 64)
         else:
             splits = 1
-        tiling = (*inputs, tiles, splits, shape.stretches_ahead, partials, Address(Area.ARRIVALS))
+        tiling = (*inputs, tiles, splits, partials, Address(Area.ARRIVALS))
         arguments = (_struct(linear, group, blocks), tiling)
         kernels = module("f16_tiles", **_formats(group), **macros)
         ring_bytes = shape.stages * (shape.tokens * 256 + 16)

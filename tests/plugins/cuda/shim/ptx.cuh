@@ -2,7 +2,7 @@
 //
 // It stands in for:
 // - threads, which are fibers that run one at a time, and blocks, which run one after another;
-// - __syncthreads, __syncwarp, __threadfence, shuffles, ballots and atomicAdd;
+// - __syncthreads, __syncwarp, fence, shuffles, ballots and atomicAdd;
 // - static and dynamic shared memory;
 // - dp4a, byte_perm, the f16 conversions and the math functions, which are exact here;
 // - ldmatrix and each mma shape, whose layouts test_fragments.py compares with CUTLASS's;
@@ -100,7 +100,7 @@ inline Operands &own_operands() { return shim.operands[threadIdx.x % 32]; }
 
 inline void __syncthreads() { shim_barrier(); }
 inline void __syncwarp() { shim_collective(Collective::WARP); }
-inline void __threadfence() { shim_fence(); }
+inline void fence() { shim_fence(); }
 inline void __nanosleep(u32) {}
 __attribute__((no_sanitize_thread)) inline void prefetch(const void *global) {
     (void)*static_cast<const volatile u8 *>(global);

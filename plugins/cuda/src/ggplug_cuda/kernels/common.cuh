@@ -126,9 +126,9 @@ INLINE bool arrives_last(int *counter, int count) {
     bool &is_last = *dynamic_shared<bool>();
     __syncthreads();
     if (threadIdx.x == 0) {
-        __threadfence();
+        fence();
         is_last = atomicAdd(counter, 1) == count - 1;
-        __threadfence();
+        fence();
     }
     __syncthreads();
     if (is_last && threadIdx.x == 0) *counter = 0;

@@ -11,8 +11,6 @@
 constexpr int THREADS = 32 * WARPS, COLUMNS = TOKENS / 8;
 // wgmma may still be reading the step before, when the next copies start.
 constexpr int STEPS_AHEAD = STAGES - 1 - WGMMA;
-// The steps of a row that one prefetch asks for.
-constexpr int STRETCH = 8;
 
 using Chunk = Words<4>;
 using Sums = float[COLUMNS][4];
@@ -68,7 +66,7 @@ struct Tiling {
     const Panel *prepared;
     const Group *groups;
     const int *order;
-    int tiles, splits, stretches_ahead;
+    int tiles, splits;
     Quad *partials;
     int *arrivals;
 };
@@ -124,33 +122,27 @@ struct Share {
 };
 
 template <class F> INLINE void accumulate(Sums &sums, const Share &own, const Tiling &tiling) {
-    // Steps of weights on their way to registers.
-    constexpr int DEPTH = F::BITS <= 8 && TOKENS * WARPS * BLOCKS < 2048 ? 2 : 1;
     const Projection &p = own.p;
     const int lane = lane_id(), runs = own.runs;
     const u32 first_row = own.group.expert * p.rows;
     const u32 starts[2] = {(first_row + p.row(own.pair, 0)) * runs,
                            (first_row + p.row(own.pair, 1)) * runs};
-    typename F::Raw raw[DEPTH][2];
-    auto fetch = [&](int d, int step) {
-        // Past the row's end, the tokens are zeros.
-        const int run = min(4 * (own.first_step + min(step, own.steps - 1)) + lane % 4, runs - 1);
+    // DEPTH steps are loaded together, since a wait for one of a warp's loads is a wait for all.
+    struct Batch {
+        typename F::Raw raw[DEPTH][2];
+    } next;
+    auto fetch = [&](int first) {
         UNROLL
-        for (int side = 0; side < 2; side++)
-            raw[d][side] = F::load(p.matrices[side], starts[side] + run, (starts[side] + run) / 8);
+        for (int i = 0; i < 2 * DEPTH; i++) {
+            // Past the row's end, the tokens are zeros.
+            const int step = own.first_step + min(first + i / 2, own.steps - 1);
+            const u32 index = starts[i % 2] + min(4 * step + lane % 4, runs - 1);
+            next.raw[i / 2][i % 2] = F::load(p.matrices[i % 2], index, index / 8);
+        }
     };
-    auto prefetch_steps = [&](int step, int count) {
-        const int first = 4 * (own.first_step + step);
-        const int stop = min(4 * (own.first_step + min(step + count, own.steps)), runs);
-        if (lane % 4 < 2 && first < stop)
-            p.prefetch<F>(own.group.expert, own.pair, lane % 4, runs, first, stop - first);
-    };
-    UNROLL
-    for (int d = 0; d < DEPTH; d++) fetch(d, d);
-    prefetch_steps(0, tiling.stretches_ahead * STRETCH);
-
     Ring &ring = *dynamic_shared<Ring>();
     ring.open();
+    fetch(0);
 
     wait_for_inputs();
     const Panel *x = tiling.prepared + 2 * (u64(own.tile) * ceil_div(runs, 4) + own.first_step);
@@ -160,22 +152,22 @@ template <class F> INLINE void accumulate(Sums &sums, const Share &own, const Ti
 
     ROLLED
     for (int first = 0; first < own.steps; first += DEPTH) {
-        if (tiling.stretches_ahead && first % STRETCH == 0)
-            prefetch_steps(first + tiling.stretches_ahead * STRETCH, STRETCH);
+        const Batch batch = next;
+        if (DEPTH > 1 && first + DEPTH < own.steps) fetch(first + DEPTH);
         UNROLL
         for (int d = 0; d < DEPTH; d++) {
             const int step = first + d;
             if (step >= own.steps) break;
-            const decltype(F::unpack(raw[0][0])) rows[2] = {F::unpack(raw[d][0]),
-                                                            F::unpack(raw[d][1])};
+            const decltype(F::unpack(batch.raw[0][0])) rows[2] = {F::unpack(batch.raw[d][0]),
+                                                                  F::unpack(batch.raw[d][1])};
             UNROLL
             for (int half = 0; half < 2; half++) {
                 u32 a[4][4];
                 UNROLL
                 for (int i = 0; i < 16; i++)
                     a[i / 4][i % 4] = F::halves(rows[i % 2], 4 * half + i / 4).at[i / 2 % 2];
-                // A load into registers that are still in use would be awaited at once.
-                if (half == 1) fetch(d, step + DEPTH);
+                // Many tokens leave no registers for a second batch, until this one is unpacked.
+                if (DEPTH == 1 && half == 1) fetch(step + 1);
                 if (half == 0) ring.advance(x, step, own.steps);
                 multiply(sums, a, ring.panels[u32(step) % STAGES][half], own.group.count);
             }

@@ -38,14 +38,6 @@ struct Projection {
         return min(ACTIVATION ? pair : 2 * pair + side, rows - 1);
     }
 
-    // Asks for `count` runs of a row, from run `first` on.
-    template <class F>
-    INLINE void prefetch(int expert, int pair, int side, int runs, int first, int count) const {
-        const u32 index = (expert * rows + row(pair, side)) * runs + first;
-        F::prefetch(matrices[side], index, count);
-        F::prefetch_supers(matrices[side], index / 8, ceil_div(count, 8));
-    }
-
     INLINE float addend(int token, int expert, int pair, int side) const {
         if (!addends[side]) return 0;
         return addends[side][u64(token) * addend_stride + expert * rows + row(pair, side)];
@@ -105,26 +97,38 @@ struct FloatRun {
     Quad quads[9];
 };
 
-// Only quantized weights take int8, and their rows are whole runs.
-template <class T> constexpr bool HAS_WHOLE_QUADS = false;
-template <> constexpr bool HAS_WHOLE_QUADS<Int8Run *> = true;
+// The quads that a thread stages together. For int8 it is half a run, which saves shuffles.
+template <class T> constexpr int QUADS = 1;
+template <> constexpr int QUADS<Int8Run *> = 4;
 
-// Each `put` stores quad i of a row. Eight neighbouring lanes hold a run.
-INLINE void put(Int8Run *runs, int i, const Quad &x, bool wanted) {
+template <int COUNT> struct Quads {
+    Quad at[COUNT];
+};
+
+// Stores half i of a row's runs. The neighbouring lane has the run's other half.
+INLINE void put(Int8Run *runs, int i, const Quads<4> &x, bool wanted) {
     // As integers, magnitudes keep their order and NaN is the largest, so it reaches the scale.
-    u32 largest = 0, bytes = 0;
+    u32 largest = 0;
     UNROLL
-    for (float value : x.at) largest = max(largest, __float_as_uint(value) & 0x7FFFFFFF);
-    float top = __uint_as_float(warp_max<8>(largest));
+    for (int j = 0; j < 16; j++)
+        largest = max(largest, __float_as_uint(x.at[j / 4].at[j % 4]) & 0x7FFFFFFF);
+    float top = __uint_as_float(warp_max<2>(largest));
     float scale = top * (1.0f / 127), inverse = top > 1e-30f ? __fdividef(127, top) : 0;
+    Words<4> bytes;
+    int half = 0;
     UNROLL
-    for (int j = 0; j < 4; j++) bytes |= u32(__float2int_rn(x.at[j] * inverse) & 255) << (8 * j);
-    int half = warp_sum<4>(__dp4a(int(bytes), 0x01010101, 0));
-    int other = __shfl_xor_sync(ALL_LANES, half, 4);
+    for (int j = 0; j < 4; j++) {
+        // Adding 1.5 × 2²³ leaves the rounded value in the low byte.
+        auto code = [&](int k) { return __float_as_uint(x.at[j].at[k] * inverse + 12582912); };
+        bytes.at[j] = __byte_perm(__byte_perm(code(0), code(1), 0x40),
+                                  __byte_perm(code(2), code(3), 0x40), 0x5410);
+        half = __dp4a(int(bytes.at[j]), 0x01010101, half);
+    }
+    int other = __shfl_xor_sync(ALL_LANES, half, 1);
     if (!wanted) return;
-    Int8Run &run = runs[i / 8];
-    run.bytes.at[i % 8] = bytes;
-    if (i % 8 == 0) {
+    Int8Run &run = runs[i / 2];
+    reinterpret_cast<Words<4> *>(&run.bytes)[i % 2] = bytes;
+    if (i % 2 == 0) {
         run.scale = scale;
         run.sum = scale * (half + other);
         run.half_sums[0] = scale * half;
@@ -132,6 +136,7 @@ INLINE void put(Int8Run *runs, int i, const Quad &x, bool wanted) {
     }
 }
 
+// The others store quad i of a row.
 INLINE void put(FloatRun *runs, int i, const Quad &x, bool wanted) {
     if (wanted) runs[i / 8].quads[i % 8] = x;
 }
@@ -159,32 +164,46 @@ INLINE void put(Dealt to, int i, const Quad &x, bool wanted) {
             to_halves(x.at[2 * j], x.at[2 * j + 1]);
 }
 
-// Stores quads `first` to `stop` of factor × x × norm, with zeros past the row's end. A thread
-// loads BATCH at a time. Returns its share of Σ x².
+// Stores quads `first` to `stop` of x, or of factor × x × norm, with zeros past the row's end. A
+// thread loads BATCH × QUADS at a time. With a norm, returns its share of Σ x².
 template <int THREADS, int BATCH, class T>
 INLINE float stage_row(const Input &input, int row, float factor, int first, int stop, T to) {
+    constexpr int N = QUADS<T>;
     const float *x = input.x + u64(row) * input.width;
     auto load = [&](const float *from, int i) {
-        return load_quad(from, i, input.width, HAS_WHOLE_QUADS<T> || input.width % 4 == 0);
+        Quads<N> quads;
+        UNROLL
+        for (int j = 0; j < N; j++)
+            // Only quantized weights take int8, and their rows are whole runs.
+            quads.at[j] = N > 1 ? reinterpret_cast<const Quad *>(from)[N * min(i, stop - 1) + j]
+                                : load_quad(from, i, input.width, input.width % 4 == 0);
+        return quads;
     };
+    first /= N, stop /= N;
     float squares = 0;
     ROLLED
     for (int start = first + threadIdx.x; start - lane_id() < stop; start += BATCH * THREADS) {
-        Quad batch[BATCH];
+        Quads<N> batch[BATCH];
         UNROLL
         for (int b = 0; b < BATCH; b++) batch[b] = load(x, start + b * THREADS);
         UNROLL
         for (int b = 0; b < BATCH; b++) {
             const int i = start + b * THREADS;
             if (i - lane_id() >= stop) break;
-            Quad values = batch[b], norm = {{1, 1, 1, 1}};
-            if (input.norm) norm = load(input.norm, i);
-            UNROLL
-            for (int j = 0; j < 4; j++) {
-                squares += values.at[j] * values.at[j];
-                values.at[j] *= factor * norm.at[j];
+            Quads<N> &values = batch[b];
+            if (input.norm) {
+                const Quads<N> norm = load(input.norm, i);
+                UNROLL
+                for (int j = 0; j < 4 * N; j++) {
+                    float &value = values.at[j / 4].at[j % 4];
+                    if (i < stop) squares += value * value;
+                    value *= factor * norm.at[j / 4].at[j % 4];
+                }
             }
-            put(to, i, values, i < stop);
+            if constexpr (N > 1)
+                put(to, i, values, i < stop);
+            else
+                put(to, i, values.at[0], i < stop);
         }
     }
     return squares;

@@ -1,19 +1,20 @@
 // Norm, matrix and epilogue for up to TOKENS tokens, with weights of type FORMAT or OTHER_FORMAT.
 //
 // Every block stages the tokens in shared memory, as int8 if INT8 is set. Each warp then takes
-// pairs of rows in turn, with a run to each lane. A load is issued as soon as its registers are
-// free, and the first ones before the previous kernel has ended.
+// pairs of rows in turn, with a run to each lane. It loads DEPTH runs of both rows together, the
+// first of them before the previous kernel has ended. Loads that took turns with the arithmetic
+// would not overlap, since a wait for one of a warp's loads is a wait for all.
 #include "linear.cuh"
 
-// Floats need twice the registers.
-constexpr int WARPS = INT8 ? 16 : 8;
-// Loads of x in flight. Blackwell's code has registers for fewer.
-constexpr int BATCH = __CUDA_ARCH__ < 1000 ? 3 : 2;
+constexpr int WARPS = 8;
 #if INT8
 using Staged = Int8Run;
 #else
 using Staged = FloatRun;
 #endif
+
+// Loads of x in flight, as far as the registers go.
+constexpr int BATCH = !INT8 ? 4 : BLOCKS > 2 ? 1 : 2;
 
 template <class F> INLINE float dot(const Codes &weights, const Int8Run &x) {
     const Scaling &scaling = weights.scaling;
@@ -76,10 +77,7 @@ INLINE float stage_tokens(const Linear &linear, int first, int count, Staged *st
 }
 
 template <class F>
-INLINE void project(const Linear &linear, const Projection &p, int block, int first, int count,
-                    int ahead) {
-    // Loads in flight for each side of a pair.
-    constexpr int DEPTH = F::BITS < 8 ? 2 : 1;
+INLINE void project(const Linear &linear, const Projection &p, int block, int first, int count) {
     const int lane = lane_id(), runs = ceil_div(linear.input.width, RUN);
     const int pairs = p.pairs(), stride = p.blocks * WARPS;
     int expert = 0, pair = uniform_warp_id() * p.blocks + block;
@@ -88,53 +86,60 @@ INLINE void project(const Linear &linear, const Projection &p, int block, int fi
         expert = linear.rows.checked(linear.experts.ids[first], linear.experts.count);
     }
 
-    typename F::Raw raw[DEPTH][2] = {};
-    auto fetch = [&](int d, int side, int pair, int run) {
-        u32 index = (expert * p.rows + p.row(pair, side)) * runs + run;
-        if (pair < pairs && run < runs) raw[d][side] = F::load(p.matrices[side], index, index / 8);
+    typename F::Raw raw[DEPTH][2];
+    auto fetch = [&](int pair, int start) {
+        UNROLL
+        for (int i = 0; i < 2 * DEPTH; i++) {
+            const int side = i % 2, run = min(start + i / 2 * 32 + lane, runs - 1);
+            const u32 index = (expert * p.rows + p.row(pair, side)) * runs + run;
+            raw[i / 2][side] = F::load(p.matrices[side], index, index / 8);
+        }
     };
-    UNROLL
-    for (int i = 0; i < 2 * DEPTH; i++) fetch(i / 2, i % 2, pair, i / 2 * 32 + lane);
+    // Lane 2t + s has the result for token t and side s.
+    auto addend = [&](int pair) {
+        const bool is_own = lane < 2 * count && pair < pairs;
+        return is_own ? p.addend(first + lane / 2, expert, pair, lane % 2) : 0;
+    };
+    fetch(pair, 0);
     touch_norm(linear.input);
-    auto prefetch_pair = [&](int pair) {
-        if (pair < pairs) p.prefetch<F>(expert, pair, lane % 2, runs, 0, runs);
-    };
-    if (lane < 2 * ahead) prefetch_pair(pair + lane / 2 * stride);
 
     wait_for_inputs();
+    float result = addend(pair);
     Staged *staged = dynamic_shared<Staged>();
     const float factor = stage_tokens(linear, first, count, staged, runs);
 
     for (; pair < pairs; pair += stride) {
-        // Lane 2t + s has the result for token t and side s.
-        float sums[2][TOKENS] = {}, result = 0;
-        if (lane < 2 * count) result = p.addend(first + lane / 2, expert, pair, lane % 2);
-        if (ahead && lane < 2) prefetch_pair(pair + ahead * stride);
+        float sums[2][TOKENS] = {};
         ROLLED
         for (int start = 0; start < runs; start += 32 * DEPTH) {
-            bool is_last = start + 32 * DEPTH >= runs;
-            int next_pair = is_last ? pair + stride : pair, next = is_last ? 0 : start + 32 * DEPTH;
             UNROLL
-            for (int i = 0; i < 2 * DEPTH; i++) {
-                int d = i / 2, side = i % 2, run = start + d * 32 + lane;
-                if (run < runs)
+            for (int d = 0; d < DEPTH; d++) {
+                const int run = start + d * 32 + lane;
+                if (run >= runs) break;
+                UNROLL
+                for (int side = 0; side < 2; side++)
                     accumulate<F>(sums[side], F::unpack(raw[d][side]), staged + run, runs);
-                fetch(d, side, next_pair, next + d * 32 + lane);
             }
+            const bool is_last = start + 32 * DEPTH >= runs;
+            if (!is_last || pair + stride < pairs)
+                fetch(is_last ? pair + stride : pair, is_last ? 0 : start + 32 * DEPTH);
         }
         UNROLL
-        for (int i = 0; i < 2 * TOKENS; i++) {
-            float sum = warp_sum(sums[i % 2][i / 2]);
-            if (lane == i) result += sum * factor;
+        for (int t = 0; t < TOKENS; t++) {
+            float sum = lane % 2 ? sums[1][t] : sums[0][t];
+            sum += __shfl_xor_sync(ALL_LANES, lane % 2 ? sums[0][t] : sums[1][t], 1);
+            UNROLL
+            for (int i = 2; i < 32; i *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, i);
+            if (lane / 2 == t) result += sum * factor;
         }
         float second = __shfl_xor_sync(ALL_LANES, result, 1);
         if (lane < 2 * count && lane % 2 == 0) p.finish(first + lane / 2, pair, result, second);
+        result = addend(pair + stride);
     }
 }
 
-// With one int8 token, two blocks fit a multiprocessor: this kernel's, and the next one's.
-KERNEL(32 * WARPS, INT8 &&TOKENS == 1 ? 2 : 1)
-void matvec(IN_PLACE Linear linear, int ahead) {
+KERNEL(32 * WARPS, BLOCKS)
+void matvec(IN_PLACE Linear linear) {
     release_next_kernel();
     int block = blockIdx.x % linear.blocks, first = blockIdx.x / linear.blocks * TOKENS;
     if (first >= linear.live()) return leave();
@@ -142,7 +147,7 @@ void matvec(IN_PLACE Linear linear, int ahead) {
     const Projection &p = linear.projection(block);
 #ifdef OTHER_FORMAT
     if (p.has_other_format)
-        return project<OTHER_FORMAT>(linear, p, block - p.first_block, first, count, ahead);
+        return project<OTHER_FORMAT>(linear, p, block - p.first_block, first, count);
 #endif
-    project<FORMAT>(linear, p, block - p.first_block, first, count, ahead);
+    project<FORMAT>(linear, p, block - p.first_block, first, count);
 }

@@ -34,7 +34,7 @@ void prepare(Rows rows, Input input, const int *order, int sharing, int quads, i
     }
     const int first = blockIdx.x % pieces * PIECE, stop = min(first + PIECE, quads);
     auto stage = [&](auto start) {
-        stage_row<THREADS, BATCH>(input, row, factor, first, stop, start);
+        stage_row<THREADS, BATCH / QUADS<decltype(start)>>(input, row, factor, first, stop, start);
     };
     const int token = to % tile_tokens;
     if constexpr (FORM == AS_INT8) stage(static_cast<Int8Run *>(y) + u64(to) * quads / 8);

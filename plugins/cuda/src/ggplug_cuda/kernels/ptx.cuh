@@ -53,6 +53,9 @@ INLINE float fast_exp2(float x) {
     return x;
 }
 
+// Weaker than __threadfence, and enough to hand data over with an atomic.
+INLINE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 INLINE void prefetch(const void *global) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
 }

@@ -37,6 +37,7 @@ INLINE u64 key_of(float value, int id) {
 
 INLINE int rank_of(u64 key, const u64 *keys, int count) {
     int rank = 0;
+    UNROLL_BY(16)
     for (int i = 0; i < count; i++) rank += keys[i] > key;
     return rank;
 }
@@ -53,12 +54,19 @@ void top_k(Rows rows, int width, const u64 *earlier, u64 *later, const float *x,
     if (row >= rows.live()) return;
     x += u64(row) * x_width;
     u64 keys[EACH] = {}, largest = 0;
-    UNROLL
-    for (int j = 0; j < EACH; j++) {
-        int i = blockIdx.x % chunks * CHUNK + j * THREADS + threadIdx.x;
-        if (i < width) keys[j] = earlier ? earlier[u64(row) * width + i] : key_of(x[i], i);
-        if (keys[j] > largest) largest = keys[j];
-    }
+    // With no branch between the loads, they overlap.
+    auto fill = [&](auto key_at) {
+        UNROLL
+        for (int j = 0; j < EACH; j++) {
+            const int i = blockIdx.x % chunks * CHUNK + j * THREADS + threadIdx.x;
+            keys[j] = key_at(min(i, width - 1)) * (i < width);
+            if (keys[j] > largest) largest = keys[j];
+        }
+    };
+    if (earlier)
+        fill([&](int i) { return earlier[u64(row) * width + i]; });
+    else
+        fill([&](int i) { return key_of(x[i], i); });
     maxima[threadIdx.x] = largest;
     if (threadIdx.x == 0) threshold = 1, count = 0;
     __syncthreads();
