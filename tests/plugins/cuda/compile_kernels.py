@@ -1,8 +1,8 @@
 """Compiles the CUDA kernels with NVRTC for each architecture, and fails on a spill or a warning.
 
-The modules are those that the plugin's own lowering asks for. Every kernel is compiled for every
-architecture, and every specialisation for one of them in turn, or with --full for all. An argument
-such as sm_90 leaves out the other architectures.
+The modules are those that the plugin's own lowering asks for. Each architecture takes a different
+sample, and Hopper all the common ones too. --full takes them all. An argument such as sm_90 leaves
+out the other architectures.
 """
 
 import re
@@ -23,9 +23,10 @@ from ggplug_cuda._settings import Settings
 from ggplug_cuda._steps import Launch, module
 
 HEAD_SIZES = (128, 64, 96, 256, 512)
-# In the most common files, and so compiled for every architecture.
 COMMON_TYPES = ("Q4_K", "Q6_K", "Q8_0", "F16")
 WIDTH = 4096
+# An architecture takes one in this many of the common modules, and of the rest.
+SAMPLING = {True: 5, False: 15}
 
 
 def floats(width):
@@ -42,10 +43,11 @@ def sample_ops():
     for dtype in PLANE_BYTES:
         yield ops.Lookup(weight(dtype, WIDTH, x.width), ids)
         yield ops.Matmul(x, weight(dtype, WIDTH, x.width))
+        yield ops.Matmul(floats(WIDTH), weight(dtype, WIDTH, WIDTH))
         yield ops.ExpertMatmul(x, weight(dtype, 8, WIDTH, x.width), choices)
     for pair in ((DType.Q4_K, DType.Q6_K), (DType.Q5_K, DType.Q6_K), (DType.Q5_0, DType.Q8_0)):
-        siblings = tuple(weight(it, WIDTH, x.width) for it in pair)
-        yield ops.NormProject(x, weight(DType.F32, x.width), 1e-5, siblings)
+        siblings = tuple(weight(it, WIDTH, WIDTH) for it in pair)
+        yield ops.NormProject(floats(WIDTH), weight(DType.F32, WIDTH), 1e-5, siblings)
     table = Tensor("table", DType.I32, Extent.SEQUENCES, (64,))
     for size in HEAD_SIZES:
         cache = KVCache("cache", 64, 32, 2, size, size)
@@ -98,7 +100,7 @@ def main(full, only):
         (architecture, it)
         for turn, architecture in enumerate(ARCHITECTURES)
         for index, (it, is_common) in enumerate(modules(architecture).items())
-        if full or is_common or index % len(ARCHITECTURES) == turn
+        if full or (is_common and architecture == 90) or index % SAMPLING[is_common] == turn
         if not only or f"sm_{architecture}" in only
     ]
     assert jobs

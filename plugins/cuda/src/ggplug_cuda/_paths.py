@@ -117,9 +117,7 @@ def _matvec(linear: Linear) -> Iterator[Step]:
     )
     rounds = ceil_div(linear.tokens * linear.choices, tokens)
     for group in _launches(linear, most_types=2):
-        depth = min(_depth(group), ceil_div(runs(linear.width), 32))
-        is_lean = is_int8 and tokens == 1 and depth < _depth(group) and card.architecture >= 90
-        resident = 3 if is_lean and depth <= 2 else 2 if is_int8 or tokens == 1 else 1
+        depth, resident = _matvec_shape(linear, group, tokens)
         # Siblings end together if they share the blocks as they share the bytes.
         sizes = [sum(weight.nbytes for weight in it.weights) for it in group]
         is_long = rounds * sum(sizes) >= LONG_MATVEC_BYTES * card.multiprocessors * linear.experts
@@ -134,6 +132,16 @@ def _matvec(linear: Linear) -> Iterator[Step]:
         shape = (32 * MATVEC_WARPS, linear.staged_bytes(tokens))
         arguments = (_struct(linear, group, blocks),)
         yield Launch(kernels, "matvec", rounds * sum(blocks), arguments, *shape)
+
+
+def _matvec_shape(linear: Linear, group: Sequence[Projection], tokens: int) -> tuple[int, int]:
+    """The runs of each row that a lane loads together, and the blocks that fit a multiprocessor."""
+    is_int8, most = linear.precision is Precision.INT8, _depth(group)
+    depth = min(most, ceil_div(runs(linear.width), 32))
+    # Earlier cards have less bandwidth to fill, and their code needs more registers.
+    if tokens > 1 or linear.scope.card.architecture < 90:
+        return min(depth, 2), 2 if is_int8 or tokens == 1 else 1
+    return depth, 3 if is_int8 and 2 * depth <= most else 2
 
 
 def _depth(group: Sequence[Projection]) -> int:
