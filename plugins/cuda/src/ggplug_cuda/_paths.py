@@ -138,8 +138,8 @@ def _matvec_shape(linear: Linear, group: Sequence[Projection], tokens: int) -> t
     """The runs of each row that a lane loads together, and the blocks that fit a multiprocessor."""
     is_int8, most = linear.precision is Precision.INT8, _depth(group)
     depth = min(most, ceil_div(runs(linear.width), 32))
-    # Earlier cards have less bandwidth to fill, and their code needs more registers.
-    if tokens > 1 or linear.scope.card.architecture < 90:
+    # The code for other architectures needs more registers.
+    if tokens > 1 or linear.scope.card.architecture != 90:
         return min(depth, 2), 2 if is_int8 or tokens == 1 else 1
     return depth, 3 if is_int8 and 2 * depth <= most else 2
 

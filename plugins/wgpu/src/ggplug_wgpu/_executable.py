@@ -21,6 +21,8 @@ from ggplug_wgpu.lowering.site import Site
 
 # The kinds of step whose dispatches are remembered.
 RECORDINGS = 64
+# Steps up to this position share a recording, since making one takes as long as several steps.
+SHALLOW = 255
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ class Compiled(Executable):
         for tensor, array in arrays.items():
             if array.shape != tensor.shape(live):
                 raise InputError(f"{tensor.name} must be {tensor.shape(live)}, not {array.shape}")
-        deepest = max((int(arrays[it].max(initial=0)) for it in self._positions), default=0)
+        deepest = max((int(arrays[it].max(initial=SHALLOW)) for it in self._positions), default=0)
         return _Step(tuple(live.items()), 1 << deepest.bit_length(), frozenset(wanted))
 
     def _write(self, arrays: Mapping[Tensor, Array]) -> None:

@@ -25,6 +25,9 @@ MATVEC_TOKENS = 4
 # By whether they are bytes: the size of a staged run, and the runs that a mat-vec stages at once.
 STAGED_BYTES = {True: 48, False: 128}
 STAGED_RUNS = {True: 512, False: 128}
+# Most rows need no more, and with less workgroup memory, more workgroups fit a core.
+NARROW_RUNS = 128
+BATCH = 2
 # The tiles of one workgroup. That bounds its time, and the turns of its loops on lavapipe.
 MATVEC_TILES = 32
 MAX_EXPERTS = 4096
@@ -159,6 +162,8 @@ def _matvecs(stack: Sequence[_Product], given: dict[str, Any], site: Site) -> It
     together = 1 if tokens == 1 or given["experts"] else MATVEC_TOKENS
     int8 = is_int8(weight, site.settings)
     chunk = STAGED_RUNS[int8] // together
+    if given["width"] <= NARROW_RUNS * RUN:
+        chunk = min(chunk, NARROW_RUNS)
     kernel = _product_kernel(
         "matvec inputs stage_{0} teams",
         weight,
@@ -167,7 +172,7 @@ def _matvecs(stack: Sequence[_Product], given: dict[str, Any], site: Site) -> It
         ROWS=tuning.matvec_rows,
         TOKENS=together,
         CHUNK=chunk,
-        BATCH=2,
+        BATCH=BATCH,
         SPAN=min(tuning.matvec_span, weight.dtype.block_size // RUN) if int8 else 1,
         RAGGED=weight.dtype.block_size == 1,
         Stored="f32",
