@@ -21,7 +21,7 @@ X = {floats(64): np.ones((3, 64), np.float32)}
 
 
 def start(model, device):
-    settings = Settings(device, context=256, micro_batch=32, sequences=8)
+    settings = Settings(device, context=512, micro_batch=32, sequences=8)
     return start_runner(read_gguf(model), settings, Catalog(discover(), {}))
 
 
@@ -42,7 +42,7 @@ def built(runner):
 
 
 def test_nothing_is_rebuilt_as_the_context_grows(runner, tiny_model):
-    tokens = Random(0).choices(range(SHAPE.vocabulary), k=140)
+    tokens = Random(0).choices(range(SHAPE.vocabulary), k=260)
     logits(runner, sequence := runner.start(tokens[:1]))
     before, counted = built(runner), runner.devices["vulkan:0"].counters()
     for token in tokens[1:]:
@@ -51,8 +51,8 @@ def test_nothing_is_rebuilt_as_the_context_grows(runner, tiny_model):
     assert built(runner) == before
     now = runner.devices["vulkan:0"].counters()
     gained = {name: now[name] - counted[name] for name in now}
-    # A step is planned anew at each of the positions 1, 2, 4, … 128.
-    assert (gained["runs"], gained["runs_encoded_ahead"], gained["submissions"]) == (139, 131, 139)
+    # A step is planned anew at position 256, and at each power of two after it.
+    assert (gained["runs"], gained["runs_encoded_ahead"], gained["submissions"]) == (259, 258, 259)
     with start(tiny_model, "reference") as reference:
         np.testing.assert_allclose(last, logits(reference, reference.start(tokens)), atol=0.02)
 
