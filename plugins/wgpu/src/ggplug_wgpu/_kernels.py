@@ -42,7 +42,10 @@ def _unrolled(text: str, constants: Mapping[str, int | str]) -> str:
 
     def expand(loop: re.Match[str]) -> str:
         indent, name, bound, body = loop.groups()
-        count, inner = str(constants.get(bound, bound)).removesuffix("u"), _unrolled(body, constants)
+        count, inner = (
+            str(constants.get(bound, bound)).removesuffix("u"),
+            _unrolled(body, constants),
+        )
         if not count.isdigit() or "break;" in body or "continue;" in body:
             return loop[0].replace(body, inner)
         return "".join(f"{indent}{{ let {name} = {i}u;\n{inner}}}\n" for i in range(int(count)))
