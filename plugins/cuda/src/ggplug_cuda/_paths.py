@@ -33,9 +33,6 @@ from ggplug_cuda._steps import (
     round_up,
 )
 
-# From this many bytes for each multiprocessor, a mat-vec takes all of its places, and leaves none
-# for the next kernel to start early in.
-LONG_MATVEC_BYTES = 0
 # In a multiprocessor. A block with fewer pairs would leave some of them idle.
 SCHEDULERS = 4
 # A shorter share of the width costs more to merge than it saves.
@@ -120,9 +117,8 @@ def _matvec(linear: Linear) -> Iterator[Step]:
         depth, resident = _matvec_shape(linear, group, tokens)
         # Siblings end together if they share the blocks as they share the bytes.
         sizes = [sum(weight.nbytes for weight in it.weights) for it in group]
-        is_long = rounds * sum(sizes) >= LONG_MATVEC_BYTES * card.multiprocessors * linear.experts
-        budget = card.multiprocessors * (resident if is_long else 1)
-        spare = max(budget // rounds - len(group), 0)
+        # Taking every place is faster than leaving some for the next kernel to start early in.
+        spare = max(card.multiprocessors * resident // rounds - len(group), 0)
         blocks = [
             min(1 + spare * size // sum(sizes), ceil_div(it.pairs, SCHEDULERS))
             for it, size in zip(group, sizes, strict=True)

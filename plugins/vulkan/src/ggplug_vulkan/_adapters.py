@@ -16,7 +16,7 @@ from ggplug_wgpu import Api, Feature, Settings, Tuning, adapters, open_device, p
 PREFERENCE = (Kind.DISCRETE, Kind.INTEGRATED, Kind.VIRTUAL, Kind.OTHER, Kind.SOFTWARE)
 NVIDIA, AMD, INTEL, ARM, QUALCOMM, MESA = 0x10DE, 0x1002, 0x8086, 0x13B5, 0x5143, 0x10005
 
-# No row has been timed on a GPU. They follow from each design's registers and core count.
+# No row has been tuned on a GPU. They follow from each design's registers and core count.
 _MOBILE = Tuning(matvec_threads=64, matvec_rows=2, busy_groups=64, submission_work=2**33)
 TUNINGS = {
     NVIDIA: Tuning(busy_groups=1024),

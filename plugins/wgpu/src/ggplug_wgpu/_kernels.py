@@ -13,9 +13,6 @@ from ggplug_wgpu._settings import Feature, Settings
 _BINDING = re.compile(r"@binding\((\d+)\) var<storage, (read|read_write)> (\w+)")
 _PARAMS = re.compile(r"struct Params \{(.*?)\}", re.DOTALL)
 _FIELD = re.compile(r"^ +(\w+): (\w+),", re.MULTILINE)
-_COUNTED_LOOP = re.compile(
-    r"^( +)for \(var (\w+) = 0u; \2 < (\w+); \2\+\+\) \{\n(.*?)^\1\}\n", re.DOTALL | re.MULTILINE
-)
 _FORMATS = {"u32": "I", "f32": "f", "vec2u": "II", "vec4u": "IIII"}
 
 
@@ -25,7 +22,6 @@ class Kernel:
 
     files: tuple[str, ...]
     constants: tuple[tuple[str, int | str], ...]
-    unrolls: bool = False
 
     def source(self) -> str:
         lines = ["enable f16;"] * ("f16" in dict(self.constants).values())
@@ -33,24 +29,7 @@ class Kernel:
             literal = str(value).lower() if isinstance(value, bool) else f"{value}u"
             kind = f"alias {name} = {value};" if isinstance(value, str) else None
             lines.append(kind or f"const {name} = {literal};")
-        text = "\n".join([*lines, *map(read_file, self.files)])
-        return _unrolled(text, dict(self.constants)) if self.unrolls else text
-
-
-def _unrolled(text: str, constants: Mapping[str, int | str]) -> str:
-    """Writes out each loop up to a number or one of the constants. WGSL cannot ask for that."""
-
-    def expand(loop: re.Match[str]) -> str:
-        indent, name, bound, body = loop.groups()
-        count, inner = (
-            str(constants.get(bound, bound)).removesuffix("u"),
-            _unrolled(body, constants),
-        )
-        if not count.isdigit() or "break;" in body or "continue;" in body:
-            return loop[0].replace(body, inner)
-        return "".join(f"{indent}{{ let {name} = {i}u;\n{inner}}}\n" for i in range(int(count)))
-
-    return _COUNTED_LOOP.sub(expand, text)
+        return "\n".join([*lines, *map(read_file, self.files)])
 
 
 def kernel(names: str, settings: Settings, **constants: int | str) -> Kernel:
@@ -58,8 +37,7 @@ def kernel(names: str, settings: Settings, **constants: int | str) -> Kernel:
     entry = "no_subgroups"
     if "teams" in names.split() and Feature.SUBGROUPS in settings.features:
         entry, constants["SUBGROUP"] = "subgroups", settings.subgroup_size or 0
-    unrolls = names.split()[0] in settings.tuning.unrolled
-    return Kernel((*names.split(), entry, "common"), tuple(constants.items()), unrolls)
+    return Kernel((*names.split(), entry, "common"), tuple(constants.items()))
 
 
 @cache

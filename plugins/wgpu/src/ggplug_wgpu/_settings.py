@@ -69,8 +69,6 @@ class Tuning:
     gemm_tiles: tuple[Tile, ...] = (Tile(),)
     """From the largest down. A product takes the first of which it has enough to fill the GPU."""
 
-    unrolled: tuple[str, ...] = ()
-
     busy_groups: int = 512
     """The workgroups of 128 threads that fill the GPU."""
 

@@ -9,10 +9,13 @@
 @group(0) @binding(6) var<storage, read_write> q: array<f32>;
 @group(0) @binding(7) var<storage, read_write> partials: array<vec4f>;
 
+const TILE_QUADS = 16u;
 // One spare entry puts the quads of a position in different banks.
 const TILE_STRIDE = PAGE + 1u;
+const SCORE_ROWS = ROWS / TEAMS;
 const SCORE_PACKS = (SCORE_ROWS + 3u) / 4u;
 const SUM_STEP = THREADS / TILE_QUADS;
+const SUM_ROWS = ROWS / SUM_STEP;
 
 var<workgroup> queries: array<vec4f, ROWS * HEAD_TILES * TILE_QUADS>;
 var<workgroup> tile: array<vec4<Stored>, TILE_QUADS * TILE_STRIDE>;
@@ -77,7 +80,7 @@ fn score(streak: Streak, visit: Visit, head: u32) {
     var scores: array<vec4f, SCORE_PACKS>;
     for (var first = 0u; first < quads; first += TILE_QUADS) {
         bring_tile(visit, head, first / TILE_QUADS, false);
-        for (var i = 0u; i < TILE_QUADS; i++) {
+        for (var i = 0u; i < min(quads - first, TILE_QUADS); i++) {
             let key = vec4f(tile[i * TILE_STRIDE + slot]);
             for (var r = 0u; r < SCORE_ROWS; r++) {
                 scores[r / 4u][r % 4u] += dot(key, queries[(first + i) * ROWS + r * TEAMS + team]);
@@ -106,6 +109,7 @@ fn score(streak: Streak, visit: Visit, head: u32) {
 
 fn accumulate(streak: Streak, visit: Visit, head: u32) {
     let first_row = thread / TILE_QUADS;
+    let slots = min(visit.high + 1u - visit.page * PAGE, PAGE);
     // A constant bound keeps the sums in registers.
     for (var index = 0u; index < HEAD_TILES; index++) {
         if index * 4u * TILE_QUADS >= p.values.z {
@@ -113,7 +117,7 @@ fn accumulate(streak: Streak, visit: Visit, head: u32) {
         }
         bring_tile(visit, head, index, true);
         var added = array<vec4f, SUM_ROWS>();
-        for (var slot = 0u; slot < PAGE; slot++) {
+        for (var slot = 0u; slot < select(0u, slots, first_row < p.tile.x * p.tile.y); slot++) {
             let value = vec4f(tile[thread % TILE_QUADS * TILE_STRIDE + slot]);
             for (var r = 0u; r < SUM_ROWS; r++) {
                 added[r] += shares[(first_row + r * SUM_STEP) * PAGE + slot] * value;
@@ -165,16 +169,13 @@ fn work(group: u32) {
     let first_token = p.tokens.x + skipped;
     let tokens = min(p.tokens.y - first_token, p.tile.x);
 
-    // Whole tiles, so that the loop over one has a constant bound.
-    let key_quads = ceil_div(p.keys.z, 4u * TILE_QUADS) * TILE_QUADS;
+    let key_quads = ceil_div(p.keys.z, 4u);
     for (var i = thread; i < ROWS * key_quads; i += THREADS) {
         let query = query_of(i / key_quads, first_token, tokens, head, first_member);
         let column = i % key_quads * 4u;
         var values = vec4f();
-        for (var j = 0u; j < 4u; j++) {
-            if query != ELSEWHERE && column + j < p.keys.z {
-                values[j] = q[query * p.keys.z + column + j];
-            }
+        for (var j = 0u; j < select(min(p.keys.z - column, 4u), 0u, query == ELSEWHERE); j++) {
+            values[j] = q[query * p.keys.z + column + j];
         }
         queries[i % key_quads * ROWS + i / key_quads] = p.scale * values;
     }

@@ -198,7 +198,6 @@ def attention(op: ops.Attention, y: Tensor, site: Site) -> list[Launch]:
     if not is_lone:
         halved = all_f16 and Feature.F16 in site.settings.features
         shape = {"ROWS": rows, "HEAD_TILES": head_tiles, "Stored": "f16" if halved else "f32"}
-        shape |= {"SCORE_ROWS": rows // 4, "SUM_ROWS": rows // 8, "TILE_QUADS": TILE_VALUES // 4}
     kernel = site.kernel(
         f"{'attention_lone' if is_lone else 'attention'} read_page pages teams",
         THREADS=threads,

@@ -27,7 +27,8 @@ STAGED_BYTES = {True: 48, False: 128}
 STAGED_RUNS = {True: 512, False: 128}
 # Most rows need no more, and with less workgroup memory, more workgroups fit a core.
 NARROW_RUNS = 128
-BATCH = 2
+# The loads of activations that a thread has in flight while it stages.
+STAGING_BATCH = 2
 # The tiles of one workgroup. That bounds its time, and the turns of its loops on lavapipe.
 MATVEC_TILES = 32
 MAX_EXPERTS = 4096
@@ -172,7 +173,7 @@ def _matvecs(stack: Sequence[_Product], given: dict[str, Any], site: Site) -> It
         ROWS=tuning.matvec_rows,
         TOKENS=together,
         CHUNK=chunk,
-        BATCH=BATCH,
+        BATCH=STAGING_BATCH,
         SPAN=min(tuning.matvec_span, weight.dtype.block_size // RUN) if int8 else 1,
         RAGGED=weight.dtype.block_size == 1,
         Stored="f32",
