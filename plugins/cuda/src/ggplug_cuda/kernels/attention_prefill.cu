@@ -18,9 +18,6 @@ struct Staged {
     Row<VALUE_RUNS> values[STAGE];
 };
 
-template <class F> constexpr bool IS_F16 = false;
-template <> constexpr bool IS_F16<F16> = true;
-
 // The warp unpacks one slab. Slots outside [from, to) may never have been written, and become
 // zeros.
 template <int RUNS>

@@ -71,7 +71,7 @@ struct Tiling {
     int *arrivals;
 };
 
-INLINE void multiply(Sums &sums, u32 (&a)[4][4], const Panel &panel, int count) {
+template <class F> INLINE void multiply(Sums &sums, u32 (&a)[4][4], const Panel &panel, int count) {
 #if WGMMA
     UNROLL
     for (int i = 0; i < 16; i++) pin(a[i / 4][i % 4]);
@@ -85,7 +85,8 @@ INLINE void multiply(Sums &sums, u32 (&a)[4][4], const Panel &panel, int count) 
             wgmma_64(sums + 8 * n, a[k], columns + 512 * n + 2 * k);
     }
     wgmma_commit();
-    wgmma_wait<1>();
+    // F16 needs no unpacking, so the next weights go straight to these same registers.
+    wgmma_wait<IS_F16<F> ? 0 : 1>();
 #else
     UNROLL
     for (int n = 0; n < COLUMNS; n++) {
@@ -169,7 +170,7 @@ template <class F> INLINE void accumulate(Sums &sums, const Share &own, const Ti
                 // Many tokens leave no registers for a second batch, until this one is unpacked.
                 if (DEPTH == 1 && half == 1) fetch(step + 1);
                 if (half == 0) ring.advance(x, step, own.steps);
-                multiply(sums, a, ring.panels[u32(step) % STAGES][half], own.group.count);
+                multiply<F>(sums, a, ring.panels[u32(step) % STAGES][half], own.group.count);
             }
         }
     }

@@ -42,6 +42,9 @@ struct F16 : Floats<F16, 16> {
     }
 };
 
+template <class F> constexpr bool IS_F16 = false;
+template <> constexpr bool IS_F16<F16> = true;
+
 struct BF16 : Floats<BF16, 16> {
     static INLINE Quad quad(const Raw &raw, int i) {
         u32 a = raw.at[2 * i], b = raw.at[2 * i + 1];
