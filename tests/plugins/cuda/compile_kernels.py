@@ -1,4 +1,6 @@
-"""Compiles the CUDA kernels with NVRTC for each architecture, and fails on a spill or a warning.
+"""Compiles the CUDA kernels with NVRTC for each architecture, and checks the result.
+
+It fails on a spill, a warning, or a wgmma product that is serialized or loses its operands.
 
 The modules are those that the plugin's own lowering asks for. Each architecture takes a different
 sample, and Hopper all the common ones too. --full takes them all. An argument such as sm_90 leaves
@@ -11,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 from cuda_shim import ARCHITECTURES, card
+from machine_code import disassemble, overwritten_operands
 
 from ggplug.graph import Builder, DType, Extent, FileRange, KVCache, Tensor, Weight, ops
 from ggplug.graph._rounding import CACHE_TYPES
@@ -40,14 +43,16 @@ def weight(dtype, *shape):
 def sample_ops():
     x, ids = floats(2048), Tensor("ids", DType.I32, Extent.TOKENS)
     choices = Tensor("choices", DType.I32, Extent.TOKENS, (2,))
+    norm = weight(DType.F32, WIDTH)
     for dtype in PLANE_BYTES:
         yield ops.Lookup(weight(dtype, WIDTH, x.width), ids)
         yield ops.Matmul(x, weight(dtype, WIDTH, x.width))
         yield ops.Matmul(floats(WIDTH), weight(dtype, WIDTH, WIDTH))
+        yield ops.NormGlu(floats(WIDTH), norm, 1e-5, *[weight(dtype, WIDTH, WIDTH)] * 2)
         yield ops.ExpertMatmul(x, weight(dtype, 8, WIDTH, x.width), choices)
     for pair in ((DType.Q4_K, DType.Q6_K), (DType.Q5_K, DType.Q6_K), (DType.Q5_0, DType.Q8_0)):
         siblings = tuple(weight(it, WIDTH, WIDTH) for it in pair)
-        yield ops.NormProject(floats(WIDTH), weight(DType.F32, WIDTH), 1e-5, siblings)
+        yield ops.NormProject(floats(WIDTH), norm, 1e-5, siblings)
     table = Tensor("table", DType.I32, Extent.SEQUENCES, (64,))
     for size in HEAD_SIZES:
         cache = KVCache("cache", 64, 32, 2, size, size)
@@ -86,12 +91,15 @@ def modules(architecture):
 def problems(job):
     architecture, it = job
     options = [*macro_options(it), "--ptxas-options=-v"]
-    _, log = compile_cubin(sources(), it.file, options, architecture)
+    cubin, log = compile_cubin(sources(), it.file, options, architecture)
     usage = re.findall(r"properties for (\w+)\n.*?(\d+) bytes stack frame", log)
     assert usage, log
     # A stack frame is spills, or an array that did not stay in registers.
     found = [f"{name} keeps {size} bytes in local memory" for name, size in usage if int(size)]
-    found += re.findall(r".*warning.*", log)
+    # That wgmma's products cannot overlap is reported as information, and not as a warning.
+    found += re.findall(r".*(?:warning|Performance Loss).*", log)
+    if dict(it.macros).get("WGMMA"):
+        found += [f"{line} under wgmma" for line in overwritten_operands(disassemble(cubin))]
     return [f"sm_{architecture} {it.file} {' '.join(macro_options(it))}: {line}" for line in found]
 
 
