@@ -1,5 +1,6 @@
 import pytest
-from machine_code import overwritten_operands
+
+from plugins.cuda.machine_code import overwritten_operands
 
 # Two groups take turns, with their weights in R40 to R43 and R44 to R47.
 LOOP = """
