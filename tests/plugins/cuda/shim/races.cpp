@@ -18,8 +18,9 @@ struct Access {
     u32 time, block, thread;
 };
 
+// The write may be of another word than the reads, or streaming weights would forget every write.
 struct Cell {
-    u64 address;
+    u64 written, read;
     Access write, first_read, last_read;
 };
 
@@ -55,17 +56,20 @@ void report(const Access &other, bool is_shared, bool writes) {
 
 void touch(u64 address, bool is_shared, bool writes) {
     Cell &cell = cells[is_shared][(address / 4 + address % 4 * (CELLS / 4)) % CELLS];
-    if (cell.address != address) cell = {address};
     auto check = [&](const Access &it) {
         if (it.time && !is_before(it, is_shared)) report(it, is_shared, writes);
     };
     const Access own = {now, blockIdx.x, threadIdx.x};
-    check(cell.write);
+    if (cell.written == address) check(cell.write);
     if (writes) {
-        check(cell.first_read);
-        check(cell.last_read);
-        cell = {address, own};
+        if (cell.read == address) {
+            check(cell.first_read);
+            check(cell.last_read);
+            cell.read = 0;
+        }
+        cell.written = address, cell.write = own;
     } else {
+        if (cell.read != address) cell.read = address, cell.first_read = cell.last_read = {};
         bool is_outdated = !cell.first_read.time || is_before(cell.first_read, is_shared);
         (is_outdated ? cell.first_read : cell.last_read) = own;
     }
