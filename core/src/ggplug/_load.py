@@ -57,7 +57,7 @@ def load(
         n_cpu_moe: The number of first layers whose experts stay on the CPU.
         stream_from: The fewest tokens in a step for which the CPU's weights are sent to the GPU,
             or 0 for never. By default it is measured.
-        progress: Whether to show downloads and conversions on stderr.
+        progress: Whether to show downloads, conversions and the compiling of kernels on stderr.
         options: The plugins' own options, such as `threads`.
     """
     settings = Settings(
@@ -94,7 +94,7 @@ def load_parts(
         finally:
             has_devices.set()
     file, text = early.result() if early else read()
-    return text, start_runner(file, settings, catalog, text.prepare)
+    return text, start_runner(file, settings, catalog, text.prepare, progress=progress)
 
 
 def select_devices(settings: Settings, catalog: Catalog) -> None:

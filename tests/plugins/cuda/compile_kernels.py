@@ -1,10 +1,11 @@
 """Compiles the CUDA kernels with NVRTC for each architecture, and checks the result.
 
-It fails on a spill, a warning, or a wgmma product that is serialized or loses its operands.
+It fails on a spill, a warning, a call into the driver, or a wgmma product that is serialized or
+loses its operands.
 
 The modules are those that the plugin's own lowering asks for. Each architecture takes a different
-sample, and Hopper all the common ones too. --full takes them all. An argument such as sm_90 leaves
-out the other architectures.
+sample, Hopper all the common ones too, and Blackwell one of each file. --full takes them all. An
+argument such as sm_90 leaves out the other architectures.
 """
 
 import re
@@ -29,7 +30,7 @@ HEAD_SIZES = (128, 64, 96, 256, 512)
 COMMON_TYPES = ("Q4_K", "Q6_K", "Q8_0", "F16")
 WIDTH = 4096
 # An architecture takes one in this many of the common modules, and of the rest.
-SAMPLING = {True: 5, False: 15}
+SAMPLING = {True: 6, False: 18}
 
 
 def floats(width):
@@ -98,18 +99,28 @@ def problems(job):
     found = [f"{name} keeps {size} bytes in local memory" for name, size in usage if int(size)]
     # That wgmma's products cannot overlap is reported as information, and not as a warning.
     found += re.findall(r".*(?:warning|Performance Loss).*", log)
+    # The driver keeps gigabytes of the card for such a call, which no plan knows of.
+    found += {f"calls {name.decode()}" for name in re.findall(rb"__cuda_syscall\w*", cubin)}
     if dict(it.macros).get("WGMMA"):
         found += [f"{line} under wgmma" for line in overwritten_operands(disassemble(cubin))]
     return [f"sm_{architecture} {it.file} {' '.join(macro_options(it))}: {line}" for line in found]
 
 
+def sample(architecture, turn, full):
+    found = modules(architecture)
+    each_file = {it.file: it for it in reversed(found)}.values() if architecture >= 120 else ()
+    for index, (it, is_common) in enumerate(found.items()):
+        is_due = (is_common and architecture == 90) or index % SAMPLING[is_common] == turn
+        if full or is_due or it in each_file:
+            yield architecture, it
+
+
 def main(full, only):
     jobs = [
-        (architecture, it)
+        job
         for turn, architecture in enumerate(ARCHITECTURES)
-        for index, (it, is_common) in enumerate(modules(architecture).items())
-        if full or (is_common and architecture == 90) or index % SAMPLING[is_common] == turn
         if not only or f"sm_{architecture}" in only
+        for job in sample(architecture, turn, full)
     ]
     assert jobs
     with ThreadPoolExecutor(2) as pool:

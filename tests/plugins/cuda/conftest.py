@@ -1,3 +1,4 @@
+import os
 import platform
 import shutil
 from contextlib import ExitStack
@@ -11,8 +12,11 @@ from plugins.cuda.cuda_shim import ShimBackend
 
 @pytest.fixture(autouse=True)
 def cache_home(tmp_path_factory, monkeypatch):
-    """Compiled kernels last for the session, and never reach the user's cache."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cuda-cache"))
+    """All workers share the compiled kernels, which never reach the user's cache. A run on a card
+    names a cache that was filled beforehand."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    monkeypatch.setenv("XDG_CACHE_HOME", os.getenv("GGPLUG_TEST_CACHE", str(shared / "cuda-cache")))
 
 
 @pytest.fixture

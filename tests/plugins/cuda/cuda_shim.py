@@ -27,6 +27,8 @@ from ggplug_conformance.trial import Trial
 from ggplug_cuda import CudaBackend
 from ggplug_cuda._cards import Card
 from ggplug_cuda._device import CudaDevice
+from ggplug_cuda._plans import read_plan
+from ggplug_cuda._self_test import open_tested
 from ggplug_cuda._settings import Settings
 
 SHIM = Path(__file__).with_name("shim")
@@ -39,7 +41,14 @@ KERNEL_FLAGS = (
 )
 RACE_FLAGS = ("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0")
 # The shared memory that a block may have.
-ARCHITECTURES = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
+ARCHITECTURES = {
+    75: 64 << 10,
+    80: 163 << 10,
+    89: 99 << 10,
+    90: 227 << 10,
+    120: 99 << 10,
+    121: 99 << 10,
+}
 MAX_PARAMETER_BYTES = 4096
 # The runtime has one set of fibers.
 _running = threading.RLock()
@@ -245,8 +254,6 @@ class ShimGpu:
                     y += view(it.bias, np.float32, 1, it.rows, it.rows)
                 if it.residual:
                     y += view(it.residual, np.float32, it.tokens, it.rows, it.stride)
-                if it.gelu:
-                    y = y / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (y + 0.044715 * y**3)))
             view(it.y + y_offset, np.float32, it.tokens, it.rows, it.stride)[:] = y
 
     def _make(self, kind, value):
@@ -291,7 +298,9 @@ class ShimGpu:
 def open_shim(architecture=90, options=None, **changes):
     options = options or {}
     gpu = ShimGpu(card(architecture, **changes), options.get("shim_races", False))
-    return CudaDevice(gpu, Settings.parse(options))
+    if options.get("shim_self_test"):
+        return open_tested(gpu, Settings.parse(options))
+    return CudaDevice(gpu, Settings.parse(options), read_plan(gpu.card))
 
 
 def check(device, build):
@@ -307,6 +316,7 @@ class ShimBackend(CudaBackend):
         *CudaBackend.options,
         Option("shim_sm", ("--shim-sm",), int, "the architecture"),
         Option("shim_races", ("--shim-races",), bool, "look for races, which is slower"),
+        Option("shim_self_test", ("--shim-self-test",), bool, "open it as a card is opened"),
     )
 
     def devices(self, options):

@@ -148,6 +148,6 @@ def test_cublas_accepts_the_descriptions():
     """Without a handle, the product itself is the first call to be refused."""
     blas = _blas.Blas.__new__(_blas.Blas)
     blas._library, blas._handle = _blas.load_library(), ctypes.c_void_p()
-    product = _blas.Product(Precision.F16, *[256] * 9, bias=256, gelu=True, twin=(256, 256))
+    product = _blas.Product(Precision.F16, *[256] * 9, bias=256, twin=(256, 256))
     with pytest.raises(DeviceError, match="cublasLtMatmul failed"):
         blas.multiply(product, 0)

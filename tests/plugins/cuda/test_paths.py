@@ -8,19 +8,21 @@ import pytest
 
 from ggplug.backend import Precision
 from ggplug.graph import Activation, DType, ops
-from ggplug_conformance.cases import all_cases, caches
+from ggplug_conformance.cases import all_cases, caches, sizes
 from ggplug_conformance.draw import floats
 from ggplug_conformance.scenario import graph_of
 from ggplug_cuda import _paths
-from ggplug_cuda._linear import Linear, Path
-from ggplug_cuda._settings import ROUNDING_OPS
+from ggplug_cuda._settings import ROUNDING_OPS, Path
 from plugins.cuda.cuda_shim import check, open_shim
 
 pytestmark = pytest.mark.slow
 
+KERNELS = dict(zip(Path, ("matvec", "f16_tile", "int8_tile", "rescale"), strict=True))
+LARGE = {it.id for it in sizes.cases()}
 
-def products(draw):
-    x, norm = floats("x", 768), draw.vector(768)
+
+def products(draw, values="normal"):
+    x, norm = floats("x", 768), draw.norm(768, values)
 
     def matrix(rows, dtype=DType.Q4_K):
         return draw.matrix(dtype, rows, 768)
@@ -34,11 +36,15 @@ def products(draw):
         ops.NormGlu(x, norm, 1e-5, matrix(70), matrix(70), Activation.GELU),
         ops.NormGlu(x, norm, 1e-5, matrix(70), matrix(70, DType.Q6_K)),
     )
-    return draw.replays(graph, (1, 7, 70))
+    return draw.replays(graph, (1, 7, 70), values)
 
 
 def first_case(prefix):
-    return next(it for it in all_cases().values() if it.id.startswith(prefix) and it.quick)
+    return next(
+        it
+        for it in all_cases().values()
+        if it.id.startswith(prefix) and it.quick and it.id not in LARGE
+    )
 
 
 @pytest.mark.parametrize(
@@ -49,12 +55,15 @@ def first_case(prefix):
     ],
 )
 def test_each_path_at_each_precision(open_device, monkeypatch, path, precision):
-    monkeypatch.setattr(Linear, "_default_path", lambda self: path)
     monkeypatch.setattr(_paths, "UNPACKED_BYTES", 1)  # Bands of 64 rows.
-    device = open_device(cuda_precision=",".join(f"{op}={precision}" for op in ROUNDING_OPS))
+    precisions = ",".join(f"{op}={precision}" for op in ROUNDING_OPS)
+    device = open_device(cuda_path=path.value, cuda_precision=precisions)
     assert check(device, products).precision == precision
+    check(device, partial(products, values="overflow"))
     for op in ("expert_matmul", "expert_glu"):
         check(device, first_case(f"{op}/q4_k").build)
+    if precision == "int8":
+        assert KERNELS[path] in {name for _, name in device.queue.kernels._functions}
 
 
 def test_a_precision_is_set_for_one_op(open_device):

@@ -1,6 +1,8 @@
 """Graphs give what eager launches give, are captured once, and do not pile up."""
 
+import re
 from contextlib import closing
+from functools import partial
 from random import Random
 
 import numpy as np
@@ -10,6 +12,7 @@ from ggplug.backend import Scratch
 from ggplug.backend.discovery import Catalog, Plugin
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
+from ggplug_cuda._kernels import cache_folder
 from support.tiny_model import SHAPE
 
 
@@ -115,3 +118,19 @@ def test_graphs_and_memory_level_off(start, requests):
         assert held() == before
         assert device.counters()["graphs"] == 5
         assert len(device.tickets._buffers) <= 4
+
+
+def test_a_first_load_compiles_every_kernel_under_one_bar(
+    shim, tiny_model, monkeypatch, tmp_path, capsys
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    catalog = Catalog([Plugin("shim", "", shim)], {})
+    load = partial(start_runner, read_gguf(tiny_model), Settings("shim", 64, 4), catalog)
+    with load(progress=True) as runner:
+        logits(runner, [runner.start([1, 2, 3, 4, 5])])
+    count = len(list((cache_folder() / "kernels").iterdir()))
+    assert re.fullmatch(
+        rf"Compiling kernels for shim:0 .* {count}/{count} .*\n", capsys.readouterr().err
+    )
+    load(progress=True).close()
+    assert capsys.readouterr().err == ""

@@ -1,5 +1,7 @@
 import json
+import shutil
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -63,14 +65,13 @@ def test_a_plan_is_for_one_kind_of_card(caplog):
 @pytest.mark.parametrize(
     ("change", "notice"),
     [
-        ({"version": 0}, "other kernels"),
-        ({"kernels": "earlier"}, "other kernels"),
+        ({"version": 0}, "unknown version"),
         ({"choices": {"product": "teleport"}}, "damaged"),
         ({"choices": [1]}, "damaged"),
         *((it, "damaged") for it in (b"", b'{"version": 1', b"[]", b"{}", b"\xff\xfe\x00")),
     ],
 )
-def test_a_stale_or_damaged_plan_is_ignored_with_a_notice(caplog, change, notice):
+def test_a_damaged_plan_is_ignored_with_a_notice(caplog, change, notice):
     path = write_plan(card(), {"product": "int8_tiles"})
     if isinstance(change, dict):
         change = json.dumps(json.loads(path.read_bytes()) | change).encode()
@@ -79,6 +80,15 @@ def test_a_stale_or_damaged_plan_is_ignored_with_a_notice(caplog, change, notice
     (record,) = caplog.records
     assert notice in record.getMessage()
     assert "ggplug tune" in record.getMessage()
+
+
+def test_a_plan_from_the_first_release_is_still_used(shim, caplog):
+    plan_path(card()).parent.mkdir()
+    shutil.copy(Path(__file__).with_name("plan_1.json"), plan_path(card()))
+    with closing(shim.open(0, {})) as device:
+        assert len(device.choices) == 2
+        assert uses_cublas(device, layer(48)[0], 1)
+    assert "timed on other kernels" in caplog.text
 
 
 def test_a_path_that_cannot_run_a_product_is_passed_over(shim):

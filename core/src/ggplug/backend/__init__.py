@@ -18,6 +18,7 @@ from ggplug.backend._interface import (
 )
 from ggplug.backend._memory import Memory, host_memory
 from ggplug.backend._op_device import OpDevice
+from ggplug.backend._self_test import find_fault
 from ggplug.backend._work import Bindings, Part, Scratch, Slot, WeightSet
 from ggplug.errors import DeviceError, DeviceLost, InputError, OutOfMemory, Unavailable
 
@@ -48,6 +49,7 @@ __all__ = [
     "Unavailable",
     "WeightSet",
     "find_devices",
+    "find_fault",
     "hookimpl",
     "host_memory",
 ]

@@ -191,6 +191,12 @@ class Device(ABC):
         """The scratch bytes that the node needs while it runs, beside its inputs and outputs."""
         return 0
 
+    def precompile(self, parts: Sequence[Part], report: Callable[[int, int], None]) -> None:  # noqa: B027
+        """Sees all of a model's parts before any is compiled, to build their kernels together.
+
+        If that is slow, it calls `report` with the work that is done and the total, from 0 on.
+        """
+
     def read_bandwidth(self) -> float | None:
         """Measures the bytes per second that the device reads from its memory, if it can."""
         return None

@@ -225,7 +225,7 @@ def prepare(args: Namespace, sequences: int | None = None) -> tuple[GgufFile, Se
 
 def start(file: GgufFile, chosen: Settings, plugins: Catalog) -> Runner:
     """Loads the model, and says where."""
-    return _announced(start_runner(file, chosen, plugins), plugins)
+    return _announced(start_runner(file, chosen, plugins, progress=True), plugins)
 
 
 def start_model(args: Namespace, sequences: int | None = None) -> Model:

@@ -5,6 +5,7 @@ from math import inf, isfinite
 from numbers import Integral, Real
 
 from ggplug.errors import InputError, NumericError
+from ggplug.graph import DType, Graph, KVCache
 
 
 def require_integer(name: str, value: object, least: float, most: float = inf) -> None:
@@ -24,12 +25,13 @@ def require_ids(ids: Iterable[int]) -> list[int]:
     return list(ids)
 
 
-def require_finite(log_sum_exp: Iterable[float]) -> None:
-    if not all(map(isfinite, log_sum_exp)):
-        raise NumericError(
-            "the model's logits are not finite: its weights are damaged, or its keys or "
-            "values overflow the cache's type (try -ctk f32 -ctv f32)"
-        )
+def require_finite(log_sum_exp: Iterable[float], graph: Graph) -> None:
+    if all(map(isfinite, log_sum_exp)):
+        return
+    causes = ["its weights are damaged", "the device is at fault (`ggplug diverge` finds the node)"]
+    if any({cache.key_type, cache.value_type} != {DType.F32} for cache in graph.operands(KVCache)):
+        causes.append("its keys or values are too large for the cache (try -ctk f32 -ctv f32)")
+    raise NumericError(f"the model's logits are not finite: {', or '.join(causes)}")
 
 
 def _span(least: float, most: float) -> str:

@@ -74,7 +74,8 @@ class Generation:
         """Does only what the next step waits for. `tell` does the rest."""
         if self.is_over:
             return
-        require_finite([outputs[self.sampler.step.log_sum_exp].item(row)])
+        step = self.sampler.step
+        require_finite([outputs[step.log_sum_exp].item(row)], step.graph)
         token = self.sampler.choose(outputs, self.sequence.tokens, row)
         if not self.tokens:
             self.cached_tokens = max(self.prompt_tokens - self.computed, 0)

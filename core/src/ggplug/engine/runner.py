@@ -102,7 +102,7 @@ class Runner:
             for ticket in _ahead(self._tickets(outputs, wanted), self.depth):
                 arrays = ticket.result()
                 sums = arrays[self.step.log_sum_exp]
-                require_finite(sums.ravel().tolist())
+                require_finite(sums.ravel().tolist(), self.step.graph)
                 for tensor in wanted:
                     results[tensor][row : row + len(sums)] = arrays[tensor]
                 row += len(sums)

@@ -33,6 +33,8 @@ def start_runner(
     settings: Settings,
     catalog: Catalog,
     meanwhile: Callable[[], None] = lambda: None,
+    *,
+    progress: bool = False,
 ) -> Runner:
     """`meanwhile` runs on another thread while the devices load, which needs little Python."""
     with ExitStack() as owned:
@@ -42,7 +44,7 @@ def start_runner(
         devices = machine.devices(chosen.plan.shares)
         with ThreadPoolExecutor(1) as beside:
             beside.submit(meanwhile)
-            program = owned.enter_context(Program(chosen.plan, devices))
+            program = owned.enter_context(Program(chosen.plan, devices, progress=progress))
         used = {name: devices[name] for name in chosen.plan.shares}
         pipeline = machine.pipeline(chosen.plan, settings)
         return Runner(program, chosen.step, chosen.context, used, owned.pop_all(), pipeline)

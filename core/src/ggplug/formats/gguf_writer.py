@@ -1,8 +1,8 @@
 """Writes a GGUF file a few rows at a time, so that it appears whole or not at all."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggplug._frozen import frozen
+from ggplug._progress import Report, progress_bar
 from ggplug.errors import InputError, ModelError
 from ggplug.formats.atomic import replacing
 from ggplug.graph import DType
@@ -48,10 +49,10 @@ def write_gguf(
         _check_output(Path(out), inputs)
         with (
             replacing(Path(out).resolve()) as partial,
-            _progress_bar(Path(out).name, sum(w.nbytes for w in weights), progress) as advance,
+            progress_bar(f"Writing {Path(out).name}", progress, in_bytes=True) as report,
         ):
             _write_header(partial, metadata, weights)
-            _append_data(partial, weights, advance)
+            _append_data(partial, weights, report)
     except OSError as error:
         raise ModelError(f"cannot write {out}: {error.strerror or error}") from error
 
@@ -63,26 +64,6 @@ def _check_output(out: Path, inputs: Iterable[Path]) -> None:
         raise InputError(f"the output {out} is a folder or a device; give a file's name")
     if any(path.exists() and path.samefile(out) for path in inputs):
         raise InputError(f"the output {out} is one of the input files; give another name")
-
-
-@contextmanager
-def _progress_bar(name: str, total: int, shown: bool) -> Iterator[Callable[[int], None]]:
-    if not shown:
-        yield lambda count: None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    with progress.Progress(
-        progress.TextColumn("Writing {task.description}", markup=False),
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TimeRemainingColumn(elapsed_when_finished=True),
-        console=Console(stderr=True),
-        redirect_stdout=False,
-    ) as bar:
-        task = bar.add_task(name, total=total)
-        yield lambda count: bar.advance(task, count)
 
 
 def _write_header(
@@ -113,16 +94,16 @@ def _write_header(
         writer.write_ti_data_to_file()
 
 
-def _append_data(
-    path: Path, weights: Sequence[PendingWeight], advance: Callable[[int], None]
-) -> None:
+def _append_data(path: Path, weights: Sequence[PendingWeight], report: Report) -> None:
+    done, total = 0, sum(weight.nbytes for weight in weights)
     # The gguf package would want each tensor whole, and reports a full disk without its cause.
     with path.open("ab") as file:
         file.write(bytes(-file.tell() % _ALIGNMENT))
         for weight in weights:
             start = file.tell()
             for chunk in weight.chunks:
-                advance(file.write(np.ascontiguousarray(chunk).data))
+                done += file.write(np.ascontiguousarray(chunk).data)
+                report(done, total)
             if (written := file.tell() - start) != weight.nbytes:
                 raise ModelError(f"{weight.name} needs {weight.nbytes} bytes, but gave {written}")
             file.write(bytes(-file.tell() % _ALIGNMENT))

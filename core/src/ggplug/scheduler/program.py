@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ggplug._frozen import frozen
+from ggplug._progress import progress_bar
 from ggplug.backend import Bindings, Device, Executable, Finished, Part, Pending, Ticket
 from ggplug.errors import Error, InputError
 from ggplug.graph import Array, Counts, Extent, Graph, Tensor
@@ -67,11 +68,17 @@ class Program:
     `observer`, if set, is called after each stage, while that stage's device is still its own.
     """
 
-    def __init__(self, plan: Plan, devices: Mapping[str, Device]) -> None:
+    def __init__(
+        self, plan: Plan, devices: Mapping[str, Device], *, progress: bool = False
+    ) -> None:
         self.plan = plan
         self.observer: Callable[[Observation], None] | None = None
         self._devices = devices
         self._dispatcher, self._steps = Dispatcher(), count()
+        for name in plan.shares:
+            stages = (stage for stage in (*plan.stages, *plan.streaming) if stage.device == name)
+            with progress_bar(f"Compiling kernels for {name}", progress) as report:
+                devices[name].precompile([part for stage in stages for part in stage.parts], report)
         with ExitStack() as self._handles:
             own = partial(self._own, self._handles)
             self._bindings = {

@@ -23,6 +23,13 @@ class CudaBackend(Backend):
             bool,
             "overlap kernels on Hopper and later (default: on)",
         ),
+        Option("cuda_wgmma", ("--cuda-wgmma",), bool, "use Hopper's wgmma (default: on)"),
+        Option(
+            "cuda_path",
+            ("--cuda-path",),
+            str,
+            "matvec|f16_tiles|int8_tiles|blas, wherever it can run (default: by size)",
+        ),
         Option(
             "cuda_precision",
             ("--cuda-precision",),
@@ -42,10 +49,10 @@ class CudaBackend(Backend):
 
         settings, card = Settings.parse(options), find_cards()[index]
 
-        from ggplug_cuda._device import CudaDevice
         from ggplug_cuda._driver import Gpu
+        from ggplug_cuda._self_test import open_tested
 
-        return CudaDevice(Gpu(card), settings)
+        return open_tested(Gpu(card), settings)
 
 
 @hookimpl

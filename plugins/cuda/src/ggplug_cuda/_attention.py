@@ -8,6 +8,7 @@ from ggplug.backend import Precision
 from ggplug.graph import DType, KVCache, Op, Tensor, Weight, ops
 from ggplug_cuda._layout import PAGE_SIZE, RUN, cache_halves, runs
 from ggplug_cuda._scope import Scope
+from ggplug_cuda._settings import Feature
 from ggplug_cuda._steps import ARRIVAL_COUNTERS, Address, Area, Launch, ceil_div, module, round_up
 
 # Up to this many tokens for each sequence that a step can hold, and in all, a token has blocks of
@@ -73,12 +74,13 @@ def attention(op: ops.Attention, y: Tensor, scope: Scope) -> Launch:
     tokens, sequences = (scope.capacity[it.rows] for it in (op.q, op.page_table))
     inputs = (op.positions, op.sequences, op.q, op.sinks)
     struct = (op.q.rows, _caches(op), *inputs, y, float(op.scale), _window(op), _group(op))
-    if scope.settings.precision(op) is Precision.F32:
+    is_decode = tokens <= min(DECODE_TOKENS_PER_SEQUENCE * sequences, DECODE_TOKENS)
+    feature = Feature.ATTENTION_DECODE if is_decode else Feature.ATTENTION_PREFILL
+    if scope.settings.precision(op) is Precision.F32 or feature not in scope.settings.features:
         blocks = tokens * op.cache.heads * _group(op)
         sums = F32_WARPS * runs(op.cache.value_size) * RUN
         kernels = module("attention_f32")
         return Launch(kernels, "attention_f32", blocks, (struct,), 32 * F32_WARPS, 4 * sums)
-    is_decode = tokens <= min(DECODE_TOKENS_PER_SEQUENCE * sequences, DECODE_TOKENS)
     return _launch(op, scope, struct, (_decode if is_decode else _prefill)(op, scope))
 
 

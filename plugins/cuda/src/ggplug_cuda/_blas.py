@@ -13,14 +13,14 @@ R_32F, R_16F = 0, 2
 COMPUTE_32F, COMPUTE_32F_FAST_TF32 = 68, 77
 DESC_TRANSA, DESC_EPILOGUE, DESC_BIAS_POINTER = 3, 7, 8
 LAYOUT_BATCH_COUNT, LAYOUT_STRIDED_BATCH_OFFSET = 5, 6
-EPILOGUE_BIAS, EPILOGUE_GELU = 4, 32
+EPILOGUE_BIAS = 4
 OP_T = 1
 STATUS_ALLOC_FAILED = 3
 
 
 @dataclass(frozen=True)
 class Product:
-    """y = x · weightsᵀ + bias + residual, then GELU if it is set. All is in C order, by address.
+    """y = x · weightsᵀ + bias + residual. All is in C order, by address.
 
     x is (tokens, width) and the weights (rows, width), in f16 at that precision and else in f32.
     y and the residual are f32, with rows `stride` values apart. With `twin`, a second product
@@ -39,7 +39,6 @@ class Product:
     workspace_bytes: int
     bias: int = 0
     residual: int = 0
-    gelu: bool = False
     twin: tuple[int, int] | None = None
 
 
@@ -85,9 +84,8 @@ class Blas:
                 return create("MatrixLayout", batch if it.twin else {}, kind, *shape)
 
             settings: dict[int, Any] = {DESC_TRANSA: c_int32(OP_T)}
-            if epilogue := EPILOGUE_BIAS * bool(it.bias) | EPILOGUE_GELU * it.gelu:
-                settings[DESC_EPILOGUE] = c_int32(epilogue)
             if it.bias:
+                settings[DESC_EPILOGUE] = c_int32(EPILOGUE_BIAS)
                 settings[DESC_BIAS_POINTER] = c_void_p(it.bias)
             weights_offset, y_offset = it.twin or (0, 0)
             y = layout(R_32F, it.rows, it.tokens, it.stride, y_offset // 4)

@@ -39,12 +39,11 @@ from ggplug.graph import (
 )
 from ggplug_cuda import _ceilings
 from ggplug_cuda._layout import cache_bytes, weight_bytes
-from ggplug_cuda._lowering import OPS, lower, refusals
-from ggplug_cuda._plans import read_plan
+from ggplug_cuda._lowering import OPS, lower, modules_of, refusals
 from ggplug_cuda._queue import Call, Locate, Queue, quietly
 from ggplug_cuda._scope import Scope
-from ggplug_cuda._settings import Settings
-from ggplug_cuda._steps import ALIGNMENT, Area, Launch, Module, Step, round_up
+from ggplug_cuda._settings import Feature, Settings
+from ggplug_cuda._steps import ALIGNMENT, Area, Module, Step, round_up
 from ggplug_cuda._tickets import Tickets
 from ggplug_cuda._upload import Uploader
 
@@ -74,10 +73,10 @@ class CudaDevice(Device):
     ops = OPS
     alignment = ALIGNMENT
 
-    def __init__(self, gpu: "Gpu", settings: Settings) -> None:
-        self.gpu, self.settings = gpu, settings
-        self.choices = read_plan(gpu.card)
-        self.queue = Queue(gpu, settings.overlap)
+    def __init__(self, gpu: "Gpu", settings: Settings, choices: Mapping[str, str]) -> None:
+        """`choices` is the tuning plan."""
+        self.gpu, self.settings, self.choices = gpu, settings, choices
+        self.queue = Queue(gpu, Feature.OVERLAP in settings.features)
         self.tickets = Tickets(self.queue)
         self.held: set[_Held | _Compiled] = set()
         self.counts = {"replays": 0, "launches": 0, "captures": 0}
@@ -109,10 +108,16 @@ class CudaDevice(Device):
         outline = self._outlines.get(node) or self._outlines.setdefault(node, _outline(node))
         key = (outline, *capacity.items())
         if key not in self._demands:
-            steps = lower(node, scope := self.scope(capacity))
-            modules = [it.module for it in steps if isinstance(it, Launch)]
+            modules = modules_of(node, scope := self.scope(capacity))
             self._demands[key] = _Demands(scope.workspace_bytes, modules)
         return self._demands[key]
+
+    def modules(self, parts: Sequence[Part]) -> list[Module]:
+        demands = (self.demands(node, part.capacity) for part in parts for node in part.nodes)
+        return list(dict.fromkeys(module for each in demands for module in each.modules))
+
+    def precompile(self, parts: Sequence[Part], report: Callable[[int, int], None]) -> None:
+        self.queue.kernels.load(self.modules(parts), report)
 
     def footprint(self, thing: WeightSet | State | Scratch | Part) -> int:
         return 0 if isinstance(thing, Part) else sum(_block_sizes(thing))
@@ -216,11 +221,10 @@ class _Compiled(Executable):
         self._device, self._part, self._bindings = device, part, bindings
         self._needs = {self, bindings.weights, bindings.scratch, *bindings.caches.values()}
         self.graph = self.graph_bytes = 0
-        demands = [device.demands(it, part.capacity) for it in part.nodes]
-        for node, it, workspace in zip(part.nodes, demands, part.workspaces, strict=True):
-            if it.workspace_bytes > workspace.nbytes:
+        for node, workspace in zip(part.nodes, part.workspaces, strict=True):
+            if device.workspace(node, part.capacity) > workspace.nbytes:
                 raise DeviceError(f"{node.name} was planned with too little workspace; plan again")
-        device.queue.kernels.load(module for it in demands for module in it.modules)
+        device.queue.kernels.load(device.modules([part]))
 
     @cached_property
     def _nodes(self) -> list[list[tuple[Step, Locate]]]:
@@ -238,7 +242,7 @@ class _Compiled(Executable):
         """Made by the first run, since a model has many capacities and most replies use two."""
         device, steps = self._device, [step for it in self._nodes for step in it]
         calls, counts = device.queue.bind(steps, set(self._part.inputs)), device.counts
-        launches, replays = len(calls), bool(device.settings.graphs and calls)
+        launches, replays = len(calls), bool(calls) and Feature.GRAPHS in device.settings.features
         if replays:
             before = device.gpu.free_bytes()
             self.graph = device.gpu.capture(calls, device.queue.stream)

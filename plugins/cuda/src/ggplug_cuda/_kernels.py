@@ -3,8 +3,8 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 CACHE_VERSION = "cuda-1"
 DIGEST_BYTES = 32
+
+Report = Callable[[int, int], None]
 
 
 @cache
@@ -58,12 +60,10 @@ class Kernels:
         self._modules: dict[Module, int] = {}
         self._functions: dict[tuple[Module, str], int] = {}
 
-    def load(self, modules: Iterable[Module]) -> None:
-        """Compiles those that the disk lacks side by side."""
+    def load(self, modules: Iterable[Module], report: Report = lambda done, total: None) -> None:
         missing = [it for it in dict.fromkeys(modules) if it not in self._modules]
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for module, image in zip(missing, pool.map(self._image, missing), strict=True):
-                self._modules[module] = self._gpu.load_module(image)
+        for module, image in images(self._gpu, missing, report).items():
+            self._modules[module] = self._gpu.load_module(image)
 
     def function(self, module: Module, name: str) -> int:
         if (module, name) not in self._functions:
@@ -76,16 +76,40 @@ class Kernels:
         while self._modules:
             self._gpu.unload_module(self._modules.popitem()[1])
 
-    def _image(self, module: Module) -> bytes:
-        gpu = self._gpu
-        key = short_hash(sources_hash(), module, gpu.compiler, gpu.card.architecture)
-        path = cache_folder() / "kernels" / key
-        # The driver trusts an image, so a damaged one must not reach it.
-        with suppress(OSError):
-            stored = path.read_bytes()
-            if hashlib.sha256(stored[DIGEST_BYTES:]).digest() == stored[:DIGEST_BYTES]:
-                return stored[DIGEST_BYTES:]
-        image = gpu.compile(sources(), module.file, macro_options(module))
-        with suppress(OSError):  # Without a cache, a start is only slower.
-            write_whole(path, hashlib.sha256(image).digest() + image)
-        return image
+
+def images(gpu: "Gpu", modules: Sequence[Module], report: Report) -> dict[Module, bytes]:
+    """Machine code from the disk. What that lacks is compiled side by side, and counted in
+    `report`."""
+    found = {module: image for module in modules if (image := _stored(image_path(gpu, module)))}
+    if missing := [it for it in modules if it not in found]:
+        report(0, len(missing))
+        pool = ThreadPoolExecutor(os.cpu_count())
+        try:
+            jobs = {pool.submit(_compile, gpu, it): it for it in missing}
+            for done, job in enumerate(as_completed(jobs), 1):
+                found[jobs[job]] = job.result()
+                report(done, len(missing))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return found
+
+
+def image_path(gpu: "Gpu", module: Module) -> Path:
+    key = short_hash(sources_hash(), module, gpu.compiler, gpu.card.architecture)
+    return cache_folder() / "kernels" / key
+
+
+def _stored(path: Path) -> bytes | None:
+    # The driver trusts an image, so a damaged one must not reach it.
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[DIGEST_BYTES:]).digest() == stored[:DIGEST_BYTES]:
+            return stored[DIGEST_BYTES:]
+    return None
+
+
+def _compile(gpu: "Gpu", module: Module) -> bytes:
+    image = gpu.compile(sources(), module.file, macro_options(module))
+    with suppress(OSError):  # Without a cache, a start is only slower.
+        write_whole(image_path(gpu, module), hashlib.sha256(image).digest() + image)
+    return image

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 from itertools import groupby
 from typing import Any
 
@@ -10,6 +9,7 @@ from ggplug.backend import Precision
 from ggplug.graph import Activation, DType, Extent, Node, Tensor, Weight, ops
 from ggplug_cuda._layout import runs, weight_planes
 from ggplug_cuda._scope import Scope
+from ggplug_cuda._settings import Path
 from ggplug_cuda._steps import THREADS, Address, Launch, Step, ceil_div, module
 
 LINEAR_OPS = (
@@ -35,14 +35,6 @@ ACTIVATIONS = {
 }
 INT8_RUN_BYTES, STAGED_F32_BYTES = 48, 144
 MATVEC_WARPS = 8
-
-
-class Path(StrEnum):
-    MATVEC = "matvec"
-    F16_TILES = "f16_tiles"
-    INT8_TILES = "int8_tiles"
-    BLAS = "blas"
-
 
 TILES = {Precision.INT8: [Path.F16_TILES, Path.INT8_TILES], Precision.F16: [Path.F16_TILES]}
 
@@ -122,17 +114,15 @@ class Linear:
     def paths(self) -> list[Path]:
         """Those that can run it."""
         matvec = [Path.MATVEC] * (self.staged_bytes(1) <= self.scope.card.shared_bytes)
-        return matvec + TILES.get(self.precision, []) + [Path.BLAS] * (not self.ids)
+        able = matvec + TILES.get(self.precision, []) + [Path.BLAS] * (not self.ids)
+        return list(filter(self.scope.settings.allows, able))
 
     def path(self) -> Path:
         paths = self.paths()
-        wishes = (
-            self.scope.choices.get(self.name),
-            self._default_path(),
-            Path.F16_TILES,
-            paths[-1],
-        )
-        return next(Path(it) for it in wishes if it in paths)
+        preferred = (self.scope.settings.path, self.scope.choices.get(self.name))
+        fallbacks = (Path.F16_TILES, Path.INT8_TILES, Path.BLAS, Path.MATVEC)
+        candidates = (*preferred, self._default_path(), *fallbacks)
+        return next(Path(it) for it in candidates if it in paths)
 
     def _default_path(self) -> Path:
         card, tokens = self.scope.card, self.tokens
@@ -140,7 +130,7 @@ class Linear:
             return Path.MATVEC if tokens <= F32_MATVEC_ROWS else Path.BLAS
         if tokens <= MATVEC_ROWS:
             return Path.MATVEC
-        many = Path.F16_TILES if card.has_wgmma else Path.INT8_TILES
+        many = Path.F16_TILES if self.scope.has_wgmma else Path.INT8_TILES
         if self.ids:
             return Path.F16_TILES if self.rows_per_matrix <= FEW_ROWS_PER_EXPERT else many
         # Few of a prompt's rows give logits, and only tiles skip the rows that are not live.

@@ -9,7 +9,7 @@ from ggplug_cuda._layout import CACHE_TYPES, PAGE_SIZE, PLANE_BYTES, runs, weigh
 from ggplug_cuda._linear import ACTIVATIONS, LINEAR_OPS, linears
 from ggplug_cuda._paths import linear_steps
 from ggplug_cuda._scope import Scope
-from ggplug_cuda._steps import THREADS, Address, Launch, Step, ceil_div, module, round_up
+from ggplug_cuda._steps import THREADS, Address, Launch, Module, Step, ceil_div, module, round_up
 
 ADDRESSES = ("cache", "positions", "sequences", "page_table")
 RECENT = ("recent", "recent_table")
@@ -94,9 +94,8 @@ def refusals(node: Node, scope: Scope) -> Iterator[str]:
         case ops.Glu() | ops.NormGlu() | ops.ExpertGlu() if op.activation not in ACTIVATIONS:
             yield f"it has no {op.activation} activation"
     yield from (f"its {what} stop at {most:,}" for what, size, most in limits if size > most)
-    is_routed = isinstance(op, ops.ExpertMatmul | ops.ExpertGlu)
-    if is_routed and not all(it.paths() for it in linears(node, scope)[0]):
-        yield "experts this wide need the precision f16"
+    if isinstance(op, LINEAR_OPS) and not all(it.paths() for it in linears(node, scope)[0]):
+        yield "none of its kernels takes rows this wide at this precision"
 
 
 def lower(node: Node, scope: Scope) -> list[Step]:
@@ -118,6 +117,16 @@ def lower(node: Node, scope: Scope) -> list[Step]:
         case ops.LogSumExp(x):
             return list(_log_sum_exp(scope, x, ys[0]))
     return [_only_launch(node, scope, ys[0])]
+
+
+def modules_of(node: Node, scope: Scope) -> list[Module]:
+    """All that it takes to load the node's weights, run it, and copy its inputs and outputs."""
+    matrices = (weight for weight in node.op.operands(Weight) if len(weight.shape) > 1)
+    return [
+        *(step.module for step in lower(node, scope) if isinstance(step, Launch)),
+        *(module("weights", FORMAT=weight.dtype.name) for weight in matrices),
+        module("rows"),
+    ]
 
 
 def _only_launch(node: Node, scope: Scope, y: Tensor) -> Launch:

@@ -6,7 +6,7 @@ from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 from ggplug.backend import Precision
-from ggplug.graph import Activation, DType, Extent, Weight
+from ggplug.graph import DType, Extent, Tensor, Weight
 from ggplug_cuda._layout import PLANE_BYTES, RUN, runs, weight_planes
 from ggplug_cuda._linear import (
     ACTIVATIONS,
@@ -15,11 +15,11 @@ from ggplug_cuda._linear import (
     MATVEC_WARPS,
     TILES,
     Linear,
-    Path,
     Projection,
     glu_of,
     halves_of,
 )
+from ggplug_cuda._settings import Path
 from ggplug_cuda._steps import (
     ARRIVAL_COUNTERS,
     THREADS,
@@ -40,7 +40,6 @@ LEAST_SPLIT_STEPS = 4
 UNPACKED_BYTES = 64 << 20
 
 # As in the kernels.
-APPLIED = 5
 MAX_SIBLINGS = 4
 STEP_RUNS = 4
 INT8_ROWS, INT8_TOKENS, INT8_SHARED_BYTES = 128, 64, 37_632
@@ -148,10 +147,11 @@ def _depth(group: Sequence[Projection]) -> int:
 
 def _prepare(
     linear: Linear, form: Form, tiles: int, size: int, order: Address | None = None
-) -> tuple[Launch, Address]:
-    """For `tiles` of `size` tokens."""
+) -> tuple[Launch, Address, Address | None]:
+    """For `tiles` of `size` tokens: the launch, its rows, and in f16 what it divided each by."""
     row_runs = round_up(runs(linear.width), STEP_RUNS if form is Form.DEALT else 1)
     prepared = linear.scope.take(tiles * size * row_runs * RUN_BYTES[form])
+    scales = linear.scope.take(4 * tiles * size) if form in (Form.F16, Form.DEALT) else None
     arguments = (
         linear.x.rows,
         _input(linear),
@@ -160,9 +160,14 @@ def _prepare(
         8 * row_runs,
         size,
         prepared,
+        scales,
     )
     blocks = (tiles * size if order else linear.tokens) * ceil_div(row_runs, 128)
-    return Launch(module("prepare", FORM=form.value), "prepare", blocks, arguments), prepared
+    return (
+        Launch(module("prepare", FORM=form.value), "prepare", blocks, arguments),
+        prepared,
+        scales,
+    )
 
 
 def _tile_inputs(
@@ -186,8 +191,8 @@ def _tile_inputs(
                 8 * linear.experts,
             )
         )
-    prepare, prepared = _prepare(linear, form, tiles, size, order)
-    return [*launches, prepare], (prepared, groups, order), tiles
+    prepare, prepared, scales = _prepare(linear, form, tiles, size, order)
+    return [*launches, prepare], (prepared, *[scales] * bool(scales), groups, order), tiles
 
 
 def _int8_tiles(linear: Linear) -> Iterator[Step]:
@@ -214,7 +219,7 @@ class _TileShape(NamedTuple):
 
 
 def _tile_shape(linear: Linear) -> _TileShape:
-    has_wgmma = linear.scope.card.has_wgmma
+    has_wgmma = linear.scope.has_wgmma
     wanted = linear.rows_per_matrix * (2 if linear.ids else 1)
     most = 32 if not has_wgmma or linear.x.rows is Extent.OUTPUTS else 128 if linear.ids else 256
     tokens = min(max(1 << (wanted - 1).bit_length(), 16), most)
@@ -271,7 +276,7 @@ def _blas(linear: Linear) -> Iterator[Step]:
     band = min(
         max(UNPACKED_BYTES // row_bytes // 64, 1) * 64, max(it.rows for it in linear.projections)
     )
-    prepare, x = _prepare(linear, Form.F16 if is_f16 else Form.F32, linear.tokens, 1)
+    prepare, x, scales = _prepare(linear, Form.F16 if is_f16 else Form.F32, linear.tokens, 1)
     yield prepare
     buffers: list[Address] = []
 
@@ -284,7 +289,7 @@ def _blas(linear: Linear) -> Iterator[Step]:
         arguments = (weight_planes(weight), first * row_runs, count, buffers[which], is_f16)
         return [Launch(kernels, "unpack", ceil_div(count, THREADS), arguments)], buffers[which]
 
-    def multiply(twins: Sequence[Projection], gelu: bool = False) -> Iterator[Step]:
+    def multiply(twins: Sequence[Projection]) -> Iterator[Step]:
         total, (addend,) = twins[0].rows, twins[0].addends
         for first in range(0, total, band):
             rows, siblings = min(band, total - first), []
@@ -295,17 +300,17 @@ def _blas(linear: Linear) -> Iterator[Step]:
             at = Address(addend, 4 * first) if addend else None
             bias, residual = (at, None) if isinstance(addend, Weight) else (None, at)
             shape = (linear.tokens, rows, row_runs * RUN, total)
-            yield Gemm(precision, *shape, x, tuple(siblings), bias, residual, gelu)
+            yield Gemm(precision, *shape, x, tuple(siblings), bias, residual)
+        for it in twins if scales else ():
+            stride = total * isinstance(addend, Tensor)
+            arguments = (linear.x.rows, total, scales, addend, stride, it.y)
+            yield Launch(module("rows"), "rescale", linear.tokens, arguments)
 
     if activation := linear.projections[0].activation:
         (gated,) = linear.projections
-        gate, up = halves = halves_of(linear.scope, gated, linear.tokens * gated.rows)
-        # Of the library's activations, models use only GELU. It is too coarse for f32.
-        if is_applied := is_f16 and activation is Activation.GELU:
-            yield from (*multiply([gate], gelu=True), *multiply([up]))
-        else:
-            yield from (step for it in _twins(halves) for step in multiply(it))
-        code = APPLIED if is_applied else ACTIVATIONS[activation]
+        halves = halves_of(linear.scope, gated, linear.tokens * gated.rows)
+        yield from (step for it in _twins(halves) for step in multiply(it))
+        code = ACTIVATIONS[activation]
         yield glu_of(linear.scope, linear.x.rows, gated.rows, halves, code, gated.y)
     else:
         yield from (step for it in _twins(linear.projections) for step in multiply(it))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ggplug.backend import DeviceError
-from ggplug_cuda import _linear
+from ggplug_cuda import _settings
 from ggplug_cuda._cards import Card
 from ggplug_cuda._kernels import cache_folder, short_hash, sources_hash, write_whole
 
@@ -20,18 +20,21 @@ def plan_path(card: Card) -> Path:
 
 
 def read_plan(card: Card) -> dict[str, str]:
-    """A plan that cannot be used is as good as none."""
-    path = plan_path(card)
+    """A plan that cannot be read is as good as none."""
+    path, remedy = plan_path(card), "run `ggplug tune` again"
     try:
         plan = json.loads(path.read_bytes())
-        if all(plan[key] == value for key, value in _header(card).items()):
-            return {name: _linear.Path(it).value for name, it in plan["choices"].items()}
-        problem = "was made for other kernels"
+        if plan["version"] == VERSION:
+            choices = {name: _settings.Path(it).value for name, it in plan["choices"].items()}
+            if plan["kernels"] != sources_hash():  # Every path is right, if no longer the fastest.
+                log.warning("the tuning plan %s was timed on other kernels; %s", path, remedy)
+            return choices
+        problem = "has an unknown version"
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         problem = "is damaged"
-    log.warning("the tuning plan %s %s, and is ignored; run `ggplug tune` again", path, problem)
+    log.warning("the tuning plan %s %s, and is ignored; %s", path, problem, remedy)
     return {}
 
 

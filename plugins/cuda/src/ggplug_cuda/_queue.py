@@ -128,7 +128,7 @@ class Queue:
         self._blas_workspace = self._blas_workspace or self.reserve(BLAS_WORKSPACE_BYTES)
         x, bias, residual = (self._address(at, locate) for at in (it.x, it.bias, it.residual))
         shape = (it.precision, it.tokens, it.rows, it.width, it.stride)
-        rest = (self._blas_workspace, BLAS_WORKSPACE_BYTES, bias, residual, it.gelu)
+        rest = (self._blas_workspace, BLAS_WORKSPACE_BYTES, bias, residual)
         siblings = sorted(
             (self._address(w, locate), self._address(y, locate)) for w, y in it.siblings
         )

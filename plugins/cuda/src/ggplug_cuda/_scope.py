@@ -6,7 +6,7 @@ from typing import Any
 
 from ggplug.graph import Counts, Tensor
 from ggplug_cuda._cards import Card
-from ggplug_cuda._settings import Settings
+from ggplug_cuda._settings import Feature, Settings
 from ggplug_cuda._steps import ALIGNMENT, THREADS, Address, Area, Launch, ceil_div, module, round_up
 
 
@@ -19,6 +19,10 @@ class Scope:
     choices: Mapping[str, str]
     capacity: Counts
     workspace_bytes: int = 0
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.card.has_wgmma and Feature.WGMMA in self.settings.features
 
     def take(self, nbytes: int) -> Address:
         start = self.workspace_bytes

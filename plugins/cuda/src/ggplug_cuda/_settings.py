@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, Self
 
 from ggplug.backend import InputError, Precision
@@ -15,11 +16,40 @@ ROUNDING_OPS = (
 )
 
 
+class Path(StrEnum):
+    """A way to multiply by a matrix."""
+
+    MATVEC = "matvec"
+    F16_TILES = "f16_tiles"
+    INT8_TILES = "int8_tiles"
+    BLAS = "blas"
+
+
+class Feature(StrEnum):
+    """What the plugin can do without. That leaves `matvec` and attention in f32, one launch at a
+    time. A feature comes after those that it builds on."""
+
+    F16_TILES = "f16_tiles"
+    WGMMA = "wgmma"
+    INT8_TILES = "int8_tiles"
+    BLAS = "blas"
+    ATTENTION_DECODE = "attention_decode"
+    ATTENTION_PREFILL = "attention_prefill"
+    OVERLAP = "overlap"
+    GRAPHS = "graphs"
+
+
+# Each has an option that turns it off.
+SWITCHED = (Feature.GRAPHS, Feature.OVERLAP, Feature.WGMMA)
+
+
 @dataclass(frozen=True)
 class Settings:
-    graphs: bool = True
+    """`path`, if set, takes every product that it can."""
+
+    features: frozenset[Feature] = frozenset(Feature)
     fusion: bool = True
-    overlap: bool = True
+    path: Path | None = None
     precisions: Mapping[str, Precision] = field(default_factory=dict)
 
     @classmethod
@@ -33,9 +63,15 @@ class Settings:
                     f"{', '.join(ROUNDING_OPS)}, and the precisions {', '.join(PRECISIONS)}"
                 )
             precisions[op] = Precision(name)
-        switches = (bool(options.get(f"cuda_{it}", True)) for it in ("graphs", "fusion", "overlap"))
-        graphs, fusion, overlap = switches
-        return cls(graphs, fusion, overlap, precisions)
+        path = options.get("cuda_path")
+        if path is not None and path not in list(Path):
+            raise InputError(f"--cuda-path takes one of {', '.join(Path)}, not {path!r}")
+        off = {it for it in SWITCHED if not options.get(f"cuda_{it}", True)}
+        fusion = bool(options.get("cuda_fusion", True))
+        return cls(frozenset(Feature) - off, fusion, Path(path) if path else None, precisions)
+
+    def allows(self, path: Path) -> bool:
+        return path is Path.MATVEC or Feature(path) in self.features
 
     def matrix_precision(self, op: Op, weight: Weight) -> Precision:
         """Only quantized weights can use int8, and F32 ones stay exact unless the user says so."""

@@ -71,7 +71,6 @@ class Gemm:
     siblings: tuple[tuple[Address, Address], ...]
     bias: Address | None = None
     residual: Address | None = None
-    gelu: bool = False
 
 
 Step = Launch | Gemm

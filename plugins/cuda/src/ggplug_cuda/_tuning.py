@@ -11,7 +11,7 @@ import numpy as np
 
 from ggplug.backend import WeightSet
 from ggplug.graph import Array, Counts, DType, Extent, Node, Operand, Tensor, Weight
-from ggplug_cuda import _linear
+from ggplug_cuda import _settings
 from ggplug_cuda._ceilings import FILLING, sweep
 from ggplug_cuda._linear import FEW_ROWS, LINEAR_OPS, Linear, linears
 from ggplug_cuda._paths import linear_steps
@@ -56,9 +56,9 @@ def _time_paths(
 ) -> Iterator[tuple[str, float]]:
     paths = product.paths()
     if product.tokens > MAX_MATVEC_TOKENS and len(paths) > 1:
-        paths = [it for it in paths if it is not _linear.Path.MATVEC]
+        paths = [it for it in paths if it is not _settings.Path.MATVEC]
     for path in paths:
-        scope = replace(product.scope, choices={product.name: path})
+        scope = replace(product.scope, settings=replace(device.settings, path=path))
         yield path.value, _time(device, node, replace(product, scope=scope), weights)
 
 

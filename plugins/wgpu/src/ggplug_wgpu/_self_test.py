@@ -5,36 +5,19 @@ import json
 import logging
 import platform
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from importlib.metadata import version
-from itertools import count
-from typing import Any
 
 import numpy as np
 import platformdirs
 
-from ggplug.backend import Bindings, DeviceError, Part, Scratch, Slot, WeightSet
-from ggplug.graph import (
-    Array,
-    Builder,
-    DType,
-    Extent,
-    Graph,
-    KVArrays,
-    KVCache,
-    Operand,
-    Primitive,
-    Tensor,
-    Weight,
-    ops,
-)
+from ggplug.backend import DeviceError, find_fault
+from ggplug.graph import Array, Builder, DType, Extent, Graph, KVCache, Tensor, Weight, ops
 from ggplug_wgpu._device import WgpuDevice
 from ggplug_wgpu._settings import Adapter, Feature
 
 FORMAT_VERSION = 1
 WIDTH = 128
-# As a share of the largest value. Rounding to bytes stays under a third of this.
-TOLERANCE = 0.03
 
 log = logging.getLogger("ggplug")
 
@@ -85,16 +68,8 @@ def _find_sound(device: WgpuDevice, adapter: Adapter) -> frozenset[Feature]:
 def _fault(device: WgpuDevice, features: frozenset[Feature]) -> str | None:
     device.use(features)
     for graph, inputs in _probes(device.settings.tuning.matvec_tokens + 1):
-        try:
-            results = _run(device, graph, inputs)
-        except DeviceError as error:
-            # A driver may refuse to compile a kernel. Its subclasses are no fault of a kernel's.
-            if type(error) is not DeviceError:
-                raise
-            return str(error)
-        for tensor, expected in _reference(graph, inputs).items():
-            if not np.abs(results[tensor] - expected).max() <= TOLERANCE * np.abs(expected).max():
-                return f"{tensor.name.partition('.')[0]} is wrong"
+        if fault := find_fault(device, graph, [inputs]):
+            return fault
     return None
 
 
@@ -123,35 +98,3 @@ def _probes(many: int) -> Iterator[tuple[Graph, dict[Tensor, Array]]]:
             indices = np.arange(tokens) % 32, np.zeros(tokens), np.zeros((1, 1))
             inputs |= zip(addresses, (it.astype(np.int32) for it in indices), strict=True)
         yield g.finish(*outputs), inputs
-
-
-def _run(device: WgpuDevice, graph: Graph, inputs: dict[Tensor, Array]) -> dict[Tensor, Array]:
-    live, arenas = {tensor.rows: len(array) for tensor, array in inputs.items()}, count()
-    tensors = (*graph.inputs, *(it for node in graph.nodes for it in node.outputs))
-    slots = {it: Slot(next(arenas), 0, it.nbytes(live)) for it in tensors}
-    workspaces = tuple(Slot(next(arenas), 0, device.workspace(it, live)) for it in graph.nodes)
-    part = Part(graph.nodes, graph.inputs, graph.outputs, live, slots, workspaces)
-    with ExitStack() as owned:
-
-        def kept(handle: Any) -> Any:
-            owned.callback(device.free, handle)
-            return handle
-
-        bindings = Bindings(
-            kept(device.load(WeightSet(dict.fromkeys(graph.operands(Weight), graph.nodes)))),
-            {it: kept(device.allocate(it)) for it in graph.states},
-            kept(
-                device.allocate(Scratch(tuple(it.nbytes for it in (*slots.values(), *workspaces))))
-            ),
-        )
-        return dict(kept(device.compile(part, bindings)).run(inputs, live, graph.outputs).result())
-
-
-def _reference(graph: Graph, inputs: dict[Tensor, Array]) -> dict[Tensor, Array]:
-    values: dict[Operand, Any] = {it: it.floats() for it in graph.operands(Weight)}
-    values |= [*inputs.items(), *((it, KVArrays.zeros(it)) for it in graph.operands(KVCache))]
-    for node in (piece for it in graph.nodes for piece in it.primitives()):
-        assert isinstance(node.op, Primitive)
-        result = type(node.op).reference(**node.op.arguments(values.__getitem__))
-        values |= dict.fromkeys(node.outputs, result)
-    return {it: values[it] for it in graph.outputs}

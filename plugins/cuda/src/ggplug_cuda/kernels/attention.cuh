@@ -5,6 +5,11 @@
 
 constexpr int COLUMNS = VALUE_RUNS * RUN, SLAB = 16;
 
+INLINE Words<2> scaled_halves(const Quad &x, float factor) {
+    return {{to_halves(factor * x.at[0], factor * x.at[1]),
+             to_halves(factor * x.at[2], factor * x.at[3])}};
+}
+
 struct Tiling {
     // The most tokens and heads in a tile. The first is a power of two that divides a page.
     int tokens, heads;

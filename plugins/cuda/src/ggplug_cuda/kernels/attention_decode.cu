@@ -35,14 +35,29 @@ template <class F> struct Runs {
 struct Running {
     Words<2> q[KEY_STEPS][8];
     float sums[VALUE_STEPS][8][4] = {}, peaks[2] = {NO_PEAK, NO_PEAK}, totals[2] = {};
+    // What turns the products into scores in base 2.
+    float factors[2];
 
     INLINE void load_queries(const Tile &tile) {
         const int size = tile.op.caches[0].halves[0].size;
         const float *row = tile.op.q + tile.query(min(lane_id() / 4, tile.heads - 1)) * size;
+        auto load = [&](float factor) {
+            float largest = 0;
+            UNROLL
+            for (int i = 0; i < 8 * KEY_STEPS; i++) {
+                Quad x = load_quad(row, i / 8 * 32 + lane_id() % 4 * 8 + i % 8, size, WHOLE_QUADS);
+                q[i / 8][i % 8] = scaled_halves(x, factor);
+                largest = max(largest, largest_size(x));
+            }
+            return largest;
+        };
+        const float scale = f16_scale(warp_max<4>(load(1)));
+        if (scale != 1) load(inverse_scale(scale));
         UNROLL
-        for (int i = 0; i < 8 * KEY_STEPS; i++) {
-            Quad x = load_quad(row, i / 8 * 32 + lane_id() % 4 * 8 + i % 8, size, WHOLE_QUADS);
-            q[i / 8][i % 8] = {{to_halves(x.at[0], x.at[1]), to_halves(x.at[2], x.at[3])}};
+        for (int h = 0; h < 2; h++) {
+            const int holder = 4 * (lane_id() % 4 * 2 + h);
+            factors[h] =
+                __shfl_xor_sync(ALL_LANES, scale, lane_id() ^ holder) * tile.op.scale * LOG2_E;
         }
     }
 
@@ -76,8 +91,7 @@ struct Running {
             float peak = peaks[h];
             UNROLL
             for (int i = 0; i < 2; i++) {
-                float score =
-                    (scores[0][2 * i + h] + scores[1][2 * i + h]) * (tile.op.scale * LOG2_E);
+                float score = (scores[0][2 * i + h] + scores[1][2 * i + h]) * factors[h];
                 shares[i][h] = is_visible[i] ? score : minus_infinity();
                 peak = max(peak, shares[i][h]);
             }

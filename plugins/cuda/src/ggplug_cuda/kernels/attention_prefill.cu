@@ -53,9 +53,11 @@ INLINE void stage_slab(Row<RUNS> *rows, const Half &half, int page, int head, in
 struct Running {
     float sums[COLUMNS / 8][4] = {}, peaks[2] = {NO_PEAK, NO_PEAK}, totals[2] = {};
 
-    // `ages` are the positions of the lane's rows, less that of the first key.
+    // `ages` are the positions of the lane's rows, less that of the first key. `factors` turn their
+    // products into scores in base 2.
     INLINE void add(const Row<KEY_RUNS> *q, const Row<KEY_RUNS> *keys,
-                    const Row<VALUE_RUNS> *values, const int (&ages)[2], int window, float scale) {
+                    const Row<VALUE_RUNS> *values, const int (&ages)[2], int window,
+                    const float (&factors)[2]) {
         const int lane = lane_id();
         float scores[2 * SLABS][4] = {};
         u32 a[4], b[4];
@@ -77,7 +79,7 @@ struct Running {
             for (int i = 0; i < 4 * SLABS; i++) {
                 float &score = scores[i / 2][2 * r + i % 2];
                 u32 age = ages[r] - (i / 2 * 8 + lane % 4 * 2 + i % 2);
-                score = age < u32(window) ? score * scale : minus_infinity();
+                score = age < u32(window) ? score * factors[r] : minus_infinity();
                 peak = max(peak, score);
             }
             peak = warp_max<4>(peak);
@@ -125,6 +127,35 @@ struct Running {
     }
 };
 
+// The warp brings its 16 rows of the tile's `rows`, and multiplies `factors` by the `f16_scale` of
+// the lane's two.
+INLINE void stage_queries(Row<KEY_RUNS> *q, const Tile &tile, int rows, float (&factors)[2]) {
+    const int size = tile.op.caches[0].halves[0].size;
+    auto stage = [&](int row, int quad, float factor) {
+        const float *from = tile.op.q + tile.query(min(16 * warp_id() + row, rows - 1)) * size;
+        const Quad x = load_quad(from, quad, size, WHOLE_QUADS);
+        reinterpret_cast<Words<2> *>(q + row)[quad] = scaled_halves(x, factor);
+        return largest_size(x);
+    };
+    float largest = 0;
+    UNROLL_BY(8)
+    for (int i = lane_id(); i < 16 * KEY_RUNS * 8; i += 32)
+        largest = max(largest, stage(i / (KEY_RUNS * 8), i % (KEY_RUNS * 8), 1));
+    if (f16_scale(warp_max(largest)) == 1) return;
+
+    __syncwarp();
+    ROLLED
+    for (int row = 0; row < 16; row++) {
+        largest = 0;
+        for (int i = lane_id(); i < KEY_RUNS * 8; i += 32) largest = max(largest, stage(row, i, 1));
+        const float scale = f16_scale(warp_max(largest));
+        for (int i = lane_id(); i < KEY_RUNS * 8; i += 32) stage(row, i, inverse_scale(scale));
+        UNROLL
+        for (int r = 0; r < 2; r++)
+            if (row == 8 * r + lane_id() / 4) factors[r] *= scale;
+    }
+}
+
 // The tokens in the tile that starts at `token`, or 0 if none does.
 INLINE int tile_length(const Attention &op, int token, int limit) {
     auto continues = [&](int t) {
@@ -144,15 +175,9 @@ void attention_prefill(IN_PLACE Attention op, IN_PLACE Tiling tiling) {
     wait_for_inputs();
 
     Staged &staged = *dynamic_shared<Staged>();
-    const int warp = warp_id(), rows = tokens * tile.heads, size = op.caches[0].halves[0].size;
-    UNROLL_BY(8)
-    for (int i = lane_id(); i < 16 * KEY_RUNS * 8; i += 32) {
-        const int row = 16 * warp + i / (KEY_RUNS * 8), quad = i % (KEY_RUNS * 8);
-        const Quad x =
-            load_quad(op.q + tile.query(min(row, rows - 1)) * size, quad, size, WHOLE_QUADS);
-        reinterpret_cast<Words<2> *>(&staged.q[row])[quad] = {
-            {to_halves(x.at[0], x.at[1]), to_halves(x.at[2], x.at[3])}};
-    }
+    const int warp = warp_id(), rows = tokens * tile.heads;
+    float factors[2] = {op.scale * LOG2_E, op.scale * LOG2_E};
+    stage_queries(staged.q + 16 * warp, tile, rows, factors);
 
     Running running;
     const int positions[2] = {tile.own + (16 * warp + lane_id() / 4) / tile.heads,
@@ -173,7 +198,7 @@ void attention_prefill(IN_PLACE Attention op, IN_PLACE Tiling tiling) {
         finish_copies();
         if (16 * warp < rows)
             running.add(staged.q + 16 * warp, staged.keys, staged.values,
-                        {positions[0] - stage, positions[1] - stage}, op.window, op.scale * LOG2_E);
+                        {positions[0] - stage, positions[1] - stage}, op.window, factors);
         __syncthreads();
     }
 

@@ -186,18 +186,38 @@ INLINE float block_sum(float value, float *partials) {
     return warp_sum(lane_id() < blockDim.x / 32 ? partials[lane_id()] : 0);
 }
 
+INLINE float block_max(float value, float *partials) {
+    value = warp_max(value);
+    if (lane_id() == 0) partials[warp_id()] = value;
+    __syncthreads();
+    return warp_max(partials[lane_id() < blockDim.x / 32 ? lane_id() : 0]);
+}
+
+INLINE float largest_size(const Quad &x) {
+    return max(max(fabsf(x.at[0]), fabsf(x.at[1])), max(fabsf(x.at[2]), fabsf(x.at[3])));
+}
+
+// f16 ends at 65,504, and real activations do not. So a row is divided by this power of two on its
+// way to f16, and its products are multiplied by it. It is 1 for a row that stays below 2¹⁵.
+INLINE float f16_scale(float largest) {
+    return __uint_as_float(max(int(__float_as_uint(largest) >> 23) - 14, 127) << 23);
+}
+
+// Exact, for a power of two.
+INLINE float inverse_scale(float scale) {
+    return __uint_as_float(0x7F000000 - __float_as_uint(scale));
+}
+
 INLINE float inverse_rms(float squares, int count, float eps) {
     return rsqrtf(__fdividef(squares, count) + eps);
 }
 
 INLINE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-LOG2_E * x)); }
 
-// APPLIED is for a gate that has had its activation already.
-enum Activation { NOT_GATED, SILU, GELU, SIGMOID, CLAMPED_SILU, APPLIED };
+enum Activation { NOT_GATED, SILU, GELU, SIGMOID, CLAMPED_SILU };
 
 INLINE float gated(int activation, float gate, float up) {
     float argument = gate, factor = activation == SIGMOID ? 1 : gate;
-    if (activation == APPLIED) return gate * up;
     if (activation == GELU) argument = 1.5957691216f * (gate + 0.044715f * gate * gate * gate);
     if (activation == CLAMPED_SILU) {
         // Comparisons, since min and max would drop a NaN.

@@ -64,6 +64,8 @@ struct Ring {
 struct Tiling {
     // As [tile][step][half].
     const Panel *prepared;
+    // What `prepare` divided each token by.
+    const float *scales;
     const Group *groups;
     const int *order;
     int tiles, splits;
@@ -224,6 +226,14 @@ void f16_tile(IN_PLACE Linear linear, IN_PLACE Tiling tiling) {
         }
     }
     if (pair >= p.pairs()) return;
+    // The scales of tokens past the group's count are junk, as their sums are.
+    auto *scales = reinterpret_cast<const Words<2> *>(tiling.scales + tile * TOKENS);
+    UNROLL
+    for (int n = 0; n < COLUMNS; n++) {
+        const Words<2> two = scales[own_token(n, 0) / 2];
+        UNROLL
+        for (int i = 0; i < 4; i++) sums[n][i] *= __uint_as_float(two.at[i % 2]);
+    }
     const Projection out = p;
     constexpr int BATCH = COLUMNS < 4 ? COLUMNS : 4;
     UNROLL

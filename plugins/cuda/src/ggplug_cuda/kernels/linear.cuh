@@ -164,7 +164,7 @@ INLINE void put(Dealt to, int i, const Quad &x, bool wanted) {
             to_halves(x.at[2 * j], x.at[2 * j + 1]);
 }
 
-// Stores quads `first` to `stop` of x, or of factor × x × norm, with zeros past the row's end. A
+// Stores quads `first` to `stop` of factor × x × norm, with zeros past the row's end. A
 // thread loads BATCH × QUADS at a time. With a norm, returns its share of Σ x².
 template <int THREADS, int BATCH, class T>
 INLINE float stage_row(const Input &input, int row, float factor, int first, int stop, T to) {
@@ -199,6 +199,9 @@ INLINE float stage_row(const Input &input, int row, float factor, int first, int
                     if (i < stop) squares += value * value;
                     value *= factor * norm.at[j / 4].at[j % 4];
                 }
+            } else {
+                UNROLL
+                for (int j = 0; j < 4 * N; j++) values.at[j / 4].at[j % 4] *= factor;
             }
             if constexpr (N > 1)
                 put(to, i, values, i < stop);

@@ -4,13 +4,14 @@
 enum Form { AS_INT8, AS_F16, AS_F32, AS_DEALT };
 
 constexpr int THREADS = 256, BATCH = 4, PIECE = THREADS * BATCH;
+constexpr bool IS_HALVED = FORM == AS_F16 || FORM == AS_DEALT;
 
 // A block norms and rounds a piece of one row, which is padded to `quads`. With experts, the rows
-// are the places in `order`.
+// are the places in `order`. In f16, `scales` gets each row's `f16_scale`.
 KERNEL(THREADS)
 void prepare(Rows rows, Input input, const int *order, int sharing, int quads, int tile_tokens,
-             void *y) {
-    __shared__ float partials[THREADS / 32];
+             void *y, float *scales) {
+    __shared__ float partials[2][THREADS / 32];
     release_next_kernel();
     const int pieces = ceil_div(quads, PIECE), to = blockIdx.x / pieces;
     if (!order && to >= rows.live()) return leave();
@@ -18,19 +19,30 @@ void prepare(Rows rows, Input input, const int *order, int sharing, int quads, i
     wait_for_inputs();
     if (order && order[to] < 0) return;
     const int row = order ? order[to] / sharing : to;
-    float factor = 1;
-    if (input.norm) {
-        const float *x = input.x + u64(row) * input.width;
-        float squares = 0;
-        for (int start = threadIdx.x; start < quads; start += PIECE) {
+    const float *x = input.x + u64(row) * input.width;
+    auto load = [&](const float *from, int i) {
+        return load_quad(from, i, input.width, input.width % 4 == 0);
+    };
+    float squares = 0, largest = 0;
+    for (int start = threadIdx.x; start < quads && (input.norm || IS_HALVED); start += PIECE) {
+        UNROLL
+        for (int b = 0; b < BATCH; b++) {
+            Quad values = load(x, start + b * THREADS), norm = {{1, 1, 1, 1}};
+            if (IS_HALVED && input.norm) norm = load(input.norm, start + b * THREADS);
             UNROLL
-            for (int b = 0; b < BATCH; b++) {
-                Quad values = load_quad(x, start + b * THREADS, input.width, input.width % 4 == 0);
-                UNROLL
-                for (float value : values.at) squares += value * value;
+            for (int j = 0; j < 4; j++) {
+                squares += values.at[j] * values.at[j];
+                values.at[j] *= norm.at[j];
             }
+            largest = max(largest, largest_size(values));
         }
-        factor = inverse_rms(block_sum(squares, partials), input.width, input.eps);
+    }
+    float factor = 1;
+    if (input.norm) factor = inverse_rms(block_sum(squares, partials[0]), input.width, input.eps);
+    if constexpr (IS_HALVED) {
+        const float scale = f16_scale(factor * block_max(largest, partials[1]));
+        if (blockIdx.x % pieces == 0 && threadIdx.x == 0) scales[to] = scale;
+        factor *= inverse_scale(scale);
     }
     const int first = blockIdx.x % pieces * PIECE, stop = min(first + PIECE, quads);
     auto stage = [&](auto start) {

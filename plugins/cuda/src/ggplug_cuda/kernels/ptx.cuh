@@ -149,11 +149,12 @@ INLINE void init_signal(u64 *signal) {
         : "memory");
 }
 
+// With shared::cluster, sm_120 calls into the driver, which then keeps gigabytes for the call.
 INLINE void copy_bulk(void *shared, const void *global, u32 bytes, u64 *signal) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(in_shared(shared)),
+        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+            in_shared(shared)),
         "l"(__cvta_generic_to_global(global)), "r"(bytes), "r"(in_shared(signal))
         : "memory");
 }

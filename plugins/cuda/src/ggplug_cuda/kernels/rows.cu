@@ -73,6 +73,19 @@ void rms_norm(Rows rows, int runs, int size, const float *x, const float *weight
     for (int i = threadIdx.x; i < size; i += blockDim.x) y[i] = x[i] * factor * weight[i];
 }
 
+// cuBLAS has added `addend` to the products of rows that `prepare` divided by `scales`. A block
+// owns a row, and nearly always finds nothing to do.
+KERNEL(256)
+void rescale(Rows rows, int width, const float *scales, const float *addend, int stride, float *y) {
+    begin_kernel();
+    if (blockIdx.x >= rows.live() || scales[blockIdx.x] == 1) return;
+    y += u64(blockIdx.x) * width;
+    for (int i = threadIdx.x; i < width; i += blockDim.x) {
+        const float added = addend ? addend[u64(blockIdx.x) * stride + i] : 0;
+        y[i] = (y[i] - added) * scales[blockIdx.x] + added;
+    }
+}
+
 struct Copies {
     struct {
         u32 *target;
