@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from ggplug.engine.settings import CACHE_TYPES
+from ggplug.engine.settings import CACHE_TYPES, MICRO_BATCH
 from ggplug.errors import InputError
 from ggplug.formats.random_blocks import RANDOM_TYPES
 from ggplug.graph import Activation, DType, Fused, KVCache, Primitive, Weight, ops
@@ -63,6 +63,13 @@ def test_quick_tier_has_every_type_and_an_empty_run(quick, op):
         assert types in (set(), set(map(DType.parse, CACHE_TYPES)))
     runs = [run for _, it in quick[op] for run in it.checked if run.graph == it.subject]
     assert any(not len(array) for run in runs for array in run.inputs.values())
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_quick_tier_runs_each_op_past_256_rows(quick, op):
+    runs = [run for _, it in quick[op] for run in it.checked if run.graph == it.subject]
+    most = max(count for run in runs for count in run.live.values())
+    assert most >= (MICRO_BATCH if op is not ops.CopyPages else 257)
 
 
 def test_full_tier_has_every_pair_of_cache_types():

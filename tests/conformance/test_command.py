@@ -2,8 +2,10 @@
 
 import json
 import shlex
+import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from ggplug.cli import main
 from ggplug_conformance.cases import all_cases, select
 from ggplug_conformance.draw import Draw
 from ggplug_conformance.perf import work
+from ggplug_conformance.reports.results import read_report
 from support import unruly_plugin
 
 
@@ -44,6 +47,39 @@ def test_a_segfault_or_a_hang_costs_one_case(conformance, tmp_path):
     assert "no answer in 2 seconds" in out
     assert "a driver's words" in err
     assert status == 1
+
+
+@pytest.mark.parametrize(("ending", "jobs"), [(signal.SIGINT, 1), (signal.SIGKILL, 2)])
+def test_a_run_that_is_ended_leaves_a_partial_report(tmp_path, capsys, ending, jobs):
+    path = tmp_path / "r.json"
+    command = [sys.executable, "-m", "ggplug_conformance", "-dev", "cpu", f"-j{jobs}"]
+    with subprocess.Popen(
+        [*command, "--json", path],
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        while not path.exists() or (seen := len(read_report(path).results)) < 3:
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.send_signal(ending)
+        out = process.stdout.read()
+    report = read_report(path)
+    assert report.partial
+    assert seen <= len(report.results) < len(select("full"))
+    assert process.returncode
+    assert out.startswith("PARTIAL: ") == (ending == signal.SIGINT)
+    assert main(["conformance-report", str(path)]) == 0
+    assert "PARTIAL, not a pass" in capsys.readouterr().out
+
+
+def test_a_log_gets_lines_of_progress_and_a_whole_run_is_not_partial(
+    conformance, monkeypatch, tmp_path
+):
+    monkeypatch.setattr("ggplug_conformance.commands.conformance.PROGRESS_SECONDS", 0)
+    _, _, err = conformance("-dev cpu --in-process --tier quick -k gather/ --json r.json")
+    assert "3 of 4: gather\n" in err
+    assert not read_report(tmp_path / "r.json").partial
 
 
 def test_several_workers_give_the_report_of_one(conformance, tmp_path):

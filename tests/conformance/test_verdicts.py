@@ -12,7 +12,7 @@ from ggplug_conformance.cases import select
 from ggplug_conformance.draw import Draw, floats
 from ggplug_conformance.oracle import judge
 from ggplug_conformance.scenario import Run, Wrong, graph_of
-from support import broken_state_devices
+from support import broken_size_devices, broken_state_devices  # noqa: F401
 from support.broken_devices import BROKEN
 from support.sound_devices import SOUND, BrainFloat, Encoding, Half, Int8, Queued, session_on
 

@@ -120,7 +120,7 @@ class RoundsToFiveBits(Int8):
 @caught_by("matmul/f16/*constant=20")
 class AccumulatesInF16(Half):
     def op_matmul(self, x, weight):
-        return self.rounded(super().op_matmul(x, weight))
+        return super().op_matmul(x, weight).astype(np.float16)
 
 
 @caught_by("matmul/f32")

@@ -207,7 +207,10 @@ class Half(Multiplying):
         return support if multiplies else replace(support, precision=Precision.F32)
 
     def rounded(self, x):
-        return x.astype(np.float16).astype(np.float32)
+        """A row that is too large for f16 is scaled into it."""
+        largest = np.abs(np.nan_to_num(x)).max(axis=-1, keepdims=True, initial=1)
+        scale = np.exp2(np.maximum(np.ceil(np.log2(largest, dtype=np.float32)) - 15, 0))
+        return (x / scale).astype(np.float16) * scale
 
     def op_matmul(self, x, weight):
         return self.rounded(x) @ self.rounded(weight).T

@@ -1,7 +1,8 @@
 """Runs cases in several workers at once."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 from queue import SimpleQueue
 from threading import Event
 
@@ -28,8 +29,13 @@ class Crew:
 
     def run_all(self, ids: Sequence[str]) -> Iterator[Result]:
         """The results in no fixed order."""
-        for done in as_completed([self._threads.submit(self._run, it) for it in _batches(ids)]):
-            yield from done.result()
+        finished: SimpleQueue[Result | BaseException] = SimpleQueue()
+        for batch in _batches(ids):
+            self._threads.submit(self._run, batch, finished)
+        for _ in ids:
+            if isinstance(result := finished.get(), BaseException):
+                raise result
+            yield result
 
     def close(self) -> None:
         """Waits for the cases that are running, and raises if a worker does not end well."""
@@ -46,10 +52,13 @@ class Crew:
         self._idle.put(worker := Worker(request, timeout))
         return worker
 
-    def _run(self, ids: Sequence[str]) -> list[Result]:
+    def _run(self, ids: Sequence[str], finished: SimpleQueue[Result | BaseException]) -> None:
         worker = self._idle.get()
         try:
-            return [worker.run(id) for id in ids if not self._closing.is_set()]
+            for id in takewhile(lambda _: not self._closing.is_set(), ids):
+                finished.put(worker.run(id))
+        except BaseException as error:
+            finished.put(error)
         finally:
             self._idle.put(worker)
 

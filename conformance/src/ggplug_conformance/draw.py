@@ -12,7 +12,7 @@ from ggplug.graph import Array, DType, Extent, Graph, Tensor, Weight
 from ggplug_conformance.scenario import Arrays, Run, Scenario
 
 Pattern = Literal[
-    "normal", "even", "wide", "outliers", "large", "tiny", "spikes", "zeros", "extreme"
+    "normal", "even", "wide", "outliers", "large", "tiny", "spikes", "zeros", "extreme", "overflow"
 ]
 
 SPIKE_SPACING = 256
@@ -55,7 +55,7 @@ class Draw:
     _serial: Iterator[int] = field(default_factory=count)
 
     def rows(self, rows: int, width: int, pattern: Pattern = "normal") -> Array:
-        """Activations. They stay within f16's range, and each row has a size of its own."""
+        """Activations. Each row has a size of its own, within f16's range but for `overflow`."""
         rng = self.rng
         x = rng.standard_normal((rows, width)) * rng.uniform(0.5, 2, (rows, 1))
         row, column = np.ogrid[:rows, :width]
@@ -67,6 +67,12 @@ class Draw:
                 x *= _WIDE
             case "outliers":
                 x[:, rng.integers(width, size=3)] *= 200
+            case "overflow":
+                # One value, as in real models. Every third row has none, and must keep its digits.
+                own = np.flatnonzero(row % 3 != 2)
+                sizes = np.geomspace(70_000, 10**6, len(own)) * rng.choice((-1, 1), len(own))
+                x[own, rng.integers(width, size=len(own))] = sizes
+                x[2::3] /= 1000
             case "large":
                 x *= 3000
             case "tiny":
@@ -104,6 +110,13 @@ class Draw:
         """A norm's weight, or a bias."""
         data = random_rows(dtype, (1, width), self.rng, 1.0)
         return Weight(f"vector{next(self._serial)}", dtype, (width,), data.tobytes())
+
+    def norm(self, width: int, pattern: Pattern) -> Weight:
+        """A norm's weight that leaves the pattern's activations what they are meant to be."""
+        weight = self.vector(width)
+        if pattern == "overflow":
+            return Weight.from_floats(weight.name, 20_000 * weight.floats())
+        return weight
 
     def replays(
         self,

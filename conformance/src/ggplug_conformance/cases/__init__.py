@@ -5,7 +5,16 @@ from fnmatch import fnmatchcase
 from functools import cache
 
 from ggplug.errors import InputError
-from ggplug_conformance.cases import caches, contracts, experts, matrices, models, recurrent, rows
+from ggplug_conformance.cases import (
+    caches,
+    contracts,
+    experts,
+    matrices,
+    models,
+    recurrent,
+    rows,
+    sizes,
+)
 from ggplug_conformance.trial import Case, OpCase
 
 TIERS = ("quick", "full")
@@ -13,7 +22,9 @@ TIERS = ("quick", "full")
 
 @cache
 def op_cases() -> tuple[OpCase, ...]:
-    found = [it for family in (rows, matrices, caches, experts, recurrent) for it in family.cases()]
+    # Contracts borrow an op's last quick case, which should be a small one.
+    families = (sizes, rows, matrices, caches, experts, recurrent)
+    found = [case for family in families for case in family.cases()]
     return tuple(sorted(found, key=lambda it: it.op))
 
 

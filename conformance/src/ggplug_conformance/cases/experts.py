@@ -18,16 +18,24 @@ F32, Q8_0 = DType.F32, DType.Q8_0
 
 
 def route(
-    draw: Draw, dtype: DType, experts: int, top: int, scales: bool = False, values: str = "normal"
+    draw: Draw,
+    dtype: DType,
+    experts: int,
+    top: int,
+    scales: bool = False,
+    values: str = "normal",
+    t: Sequence[int] = TOKENS,
 ) -> Scenario:
     x = floats("logits", experts)
     graph = graph_of(ops.Route(x, top, draw.vector(experts) if scales else None))
-    return draw.replays(graph, TOKENS, given=lambda rows: {x: logits(draw, rows, experts, values)})
+    return draw.replays(graph, t, given=lambda rows: {x: logits(draw, rows, experts, values)})
 
 
-def weighted_sum(draw: Draw, dtype: DType, width: int, top: int) -> Scenario:
+def weighted_sum(
+    draw: Draw, dtype: DType, width: int, top: int, t: Sequence[int] = TOKENS
+) -> Scenario:
     graph = graph_of(ops.WeightedSum(floats("x", top * width), floats("shares", top)))
-    return draw.replays(graph, TOKENS)
+    return draw.replays(graph, t)
 
 
 def _choices(

@@ -51,10 +51,18 @@ def matmul(
     return draw.replays(graph, t, given=lambda rows: {x: np.full((rows, k), constant, np.float32)})
 
 
-def matmul_add(draw: Draw, dtype: DType, n: int, k: int, t: Sequence[int], addend: str) -> Scenario:
+def matmul_add(
+    draw: Draw,
+    dtype: DType,
+    n: int,
+    k: int,
+    t: Sequence[int],
+    addend: str,
+    values: Pattern = "normal",
+) -> Scenario:
     x = floats("x", k)
     other = draw.vector(n) if addend == "bias" else floats(addend, n)
-    return draw.replays(graph_of(ops.MatmulAdd(x, draw.matrix(dtype, n, k), other)), t)
+    return draw.replays(graph_of(ops.MatmulAdd(x, draw.matrix(dtype, n, k), other)), t, values)
 
 
 def norm_project(
@@ -71,7 +79,7 @@ def norm_project(
     types = [*[dtype] * (len(n) - len(siblings)), *siblings]
     weights = tuple(draw.matrix(it, rows, k, values) for it, rows in zip(types, n, strict=True))
     vectors = tuple(draw.vector(n[i]) if present else None for i, present in enumerate(biases))
-    op = ops.NormProject(floats("x", k), draw.vector(k), 1e-5, weights, vectors)
+    op = ops.NormProject(floats("x", k), draw.norm(k, values), 1e-5, weights, vectors)
     return draw.replays(graph_of(op), t, values)
 
 
@@ -86,7 +94,7 @@ def norm_glu(
     values: Pattern = "normal",
 ) -> Scenario:
     gate_weight, up_weight = (draw.matrix(it, n, k, values) for it in (dtype, up or dtype))
-    op = ops.NormGlu(floats("x", k), draw.vector(k), 1e-6, gate_weight, up_weight, activation)
+    op = ops.NormGlu(floats("x", k), draw.norm(k, values), 1e-6, gate_weight, up_weight, activation)
     return draw.replays(graph_of(op), t, values)
 
 

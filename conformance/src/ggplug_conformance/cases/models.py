@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ggplug.engine.fit import MAX_OUTPUT_ROWS
+from ggplug.engine.settings import MICRO_BATCH
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.metadata import Metadata
 from ggplug.graph import DType, Graph
@@ -29,7 +31,7 @@ from ggplug_conformance.routing import with_choices
 from ggplug_conformance.scenario import Run, Scenario
 from ggplug_conformance.trial import Case, Finding, Trial
 
-Steps = Sequence[tuple[tuple[int, int], int]]
+Steps = Sequence[tuple[tuple[int, ...], int]]
 
 VOCABULARY = 331
 WINDOW = 9
@@ -38,6 +40,14 @@ WINDOW = 9
 STEPS = (((19, 0), 0), ((12, 7), 5), ((1, 1), 2), ((1, 0), 1), ((1, 3), 1))
 # A coarse cache is read only from a token's second page on.
 LONGER_STEPS = (((0, PAGE_SIZE - 3), 0), *STEPS)
+# As in a server: a full micro-batch of prompts, a long one that ends inside the next, and decoding.
+CROWD = 20
+LARGE_STEPS = (
+    ((MICRO_BATCH - 2 * CROWD, *[2] * CROWD), MAX_OUTPUT_ROWS),
+    ((*[0] * CROWD, 312), 1),
+    ((1,) * (CROWD + 1), CROWD + 1),
+)
+LARGE_PAGES = 64
 # Enough that each window, and a coarse cache's twin, has a pool and a table of its own.
 PAGES = 12
 MISTRAL_LIKE = {"llama.attention.sliding_window": WINDOW, "llama.rope.dimension_count": 32}
@@ -49,7 +59,12 @@ QUICK_QUANTIZED = ("llama", "qwen35moe")
 
 
 def model(
-    trial: Trial, architecture: str, weights: str, cache: Types, extra: Mapping[str, Any]
+    trial: Trial,
+    architecture: str,
+    weights: str,
+    cache: Types,
+    extra: Mapping[str, Any],
+    large: bool,
 ) -> Finding:
     draw, shape = Draw(trial.rng), TINY_SHAPES[architecture]
     shape = replace(
@@ -65,17 +80,19 @@ def model(
         synth(shape, Path(folder, "tiny.gguf"), weights, seed=int(draw.rng.integers(2**31)))
         file = read_gguf(Path(folder, "tiny.gguf"))
         checkpoint = open_checkpoint(replace(file, metadata=Metadata({**file.metadata, **extra})))
-        step = build_step(checkpoint, CacheSettings(PAGES, *cache, 2, PAGE_SIZE))
+        pages, sizes = (LARGE_PAGES, (CROWD + 1, MICRO_BATCH)) if large else (PAGES, (2, PAGE_SIZE))
+        step = build_step(checkpoint, CacheSettings(pages, *cache, *sizes))
         # Rounding may reorder the top logits, so the reductions are judged in their own cases.
         graph = with_choices(replace(step.graph, outputs=(step.logits,)))
-        steps = LONGER_STEPS if any(it.block_size > 1 for it in cache) else STEPS
+        is_coarse = any(dtype.block_size > 1 for dtype in cache)
+        steps: Steps = LARGE_STEPS if large else LONGER_STEPS if is_coarse else STEPS
         return trial.check_placed(Scenario(graph, tuple(_runs(draw, step, graph, steps))))
 
 
 def _runs(draw: Draw, step: StepGraph, graph: Graph, steps: Steps) -> Iterator[Run]:
     held = pages_held(np.sum([counts for counts, _ in steps], axis=0))
     tables = {pool: PageTable(draw, pool.table, held, pool.pages) for pool in step.pools}
-    cached, slots = np.zeros(2, int), np.array([3, 0])
+    cached, slots = np.zeros(len(held), int), 2 * np.arange(len(held))[::-1]
     for counts, outputs in steps:
         if step.slots:  # Each step leaves a checkpoint behind.
             sources, slots = slots, slots ^ (np.array(counts) > 0)
@@ -94,14 +111,21 @@ def _runs(draw: Draw, step: StepGraph, graph: Graph, steps: Steps) -> Iterator[R
 
 
 def _case(
-    quick: bool, architecture: str, weights: str, cache: Types | None = None, window: bool = False
+    quick: bool,
+    architecture: str,
+    weights: str,
+    cache: Types | None = None,
+    window: bool = False,
+    large: bool = False,
 ) -> Case:
-    id = f"model/{architecture}/{weights}" + ",window" * window
+    id = f"model/{architecture}/{weights}" + ",window" * window + ",large" * large
     id += f",cache={cache[0].name}+{cache[1].name}" if cache else ""
     # With F32 throughout, the tolerance is at its tightest.
     plain = DType.F32 if weights == "F32" else DType.F16
     types, extra = cache or (plain, plain), MISTRAL_LIKE if window else {}
-    return Case(id.lower(), quick, lambda trial: model(trial, architecture, weights, types, extra))
+    return Case(
+        id.lower(), quick, lambda trial: model(trial, architecture, weights, types, extra, large)
+    )
 
 
 def cases() -> Iterator[Case]:
@@ -111,6 +135,8 @@ def cases() -> Iterator[Case]:
             quick = weights == "F32" or (weights == "Q4_K_M" and architecture in QUICK_QUANTIZED)
             yield _case(quick, architecture, weights)
         yield _case(architecture == "llama", architecture, "F32", coarse)
+        yield _case(architecture == "llama", architecture, "F32", large=True)
+    yield _case(False, "llama", "Q4_K_M", large=True)
     for weights in ("F32", "Q4_K_M"):
         yield _case(weights == "F32", "llama", weights, window=True)
         for dtype in (DType.BF16, DType.Q8_0, DType.Q5_0, DType.Q4_K, DType.Q5_K):

@@ -141,6 +141,8 @@ class Pages:
                 x[:, 3 :: cache.key_size] += 100
             case ("peaked", "q") | ("large", "v"):
                 x *= 40 if values == "peaked" else 3000
+            case "overflow", "q":
+                x[::2] *= 2**17
             case "mild", "q":
                 x /= 4
             case "flat", "q":
@@ -157,3 +159,22 @@ class Pages:
         heads = x.reshape(rows, cache.heads, tensor.width // cache.heads)
         dtype = cache.key_type if role == "k" else cache.value_type
         return settled(dtype, heads, self.draw.rng).reshape(x.shape)
+
+
+class FarPages(Pages):
+    """Sequences whose cached positions begin at `start`, in pages at both ends of a pool of over
+    `pool`. Both are powers of two, so an index that loses its high bits meets another."""
+
+    def __init__(
+        self, draw: Draw, types: Types, lengths: Sequence[int], size: int, start: int, pool: int
+    ) -> None:
+        super().__init__(draw, types, lengths, 1, size, size)
+        self._start, half, table = start, self.cache.pages // 2, self.table
+        self.cache = replace(self.cache, pages=pool + self.cache.pages - half)
+        entries = np.where(table.entries < half, table.entries, table.entries - half + pool)
+        table.entries = np.pad(entries, ((0, 0), (start // PAGE_SIZE, 0)))
+        table.tensor = replace(table.tensor, row_shape=table.entries.shape[1:])
+        self.addresses = (POSITIONS, SEQUENCES, table.tensor)
+
+    def tokens(self, starts: Sequence[int], counts: Sequence[int]) -> Array:
+        return super().tokens([self._start + start for start in starts], counts)

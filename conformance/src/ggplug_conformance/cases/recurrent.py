@@ -50,6 +50,17 @@ def _crowd(n: int) -> Steps:
     ]
 
 
+def _many(count: int, n: int) -> Steps:
+    """Sequences that start, move to other slots at a position whose low 16 bits are zeros, and
+    move back. Then the last takes n tokens."""
+    return [
+        [Span(0, 1, slot, slot) for slot in range(count)],
+        [Span(2**16, 1, slot, count + slot) for slot in range(count)],
+        [Span(2**16 + 1, 1, count + slot, slot) for slot in range(count)],
+        [Span(2**16 + 2, n * (slot == count - 1), slot, slot) for slot in range(count)],
+    ]
+
+
 def addressed(draw: Draw, spans: Sequence[Span]) -> dict[Tensor, Array]:
     """The three address inputs, with the sequences' tokens in another order than their rows."""
     tokens = [
@@ -67,6 +78,7 @@ def _played(
     graph: Graph,
     t: Sequence[int],
     crowd: int,
+    sequences: int,
     activations: Callable[[Tensor, int], Array],
 ) -> Scenario:
     def run(spans: Sequence[Span]) -> Run:
@@ -76,7 +88,7 @@ def _played(
             graph, inputs | {it: activations(it, rows) for it in graph.inputs if it not in inputs}
         )
 
-    steps = _crowd(crowd) if crowd else _alone(t)
+    steps = _many(sequences, *t) if sequences else _crowd(crowd) if crowd else _alone(t)
     longest = max(sum(it.tokens for it in spans) for spans in steps)
     everywhere = [Span(0, longest // SLOTS + 1, slot, slot) for slot in range(SLOTS)]
     return Scenario(graph, (poisoned(graph, run(everywhere).inputs), *map(run, steps)))
@@ -89,12 +101,15 @@ def causal_conv(
     taps: int = 4,
     t: Sequence[int] = (),
     crowd: int = 0,
+    sequences: int = 0,
     values: Pattern = "normal",
     name: str = "state",
 ) -> Scenario:
-    state = RecurrentState(name, SLOTS, (taps - 1) * width)
+    state = RecurrentState(name, 2 * sequences or SLOTS, (taps - 1) * width)
     op = ops.CausalConv(state, floats("x", width), draw.vector(width * taps, dtype), *ADDRESSES)
-    return _played(draw, graph_of(op), t, crowd, lambda _, rows: draw.rows(rows, width, values))
+    return _played(
+        draw, graph_of(op), t, crowd, sequences, lambda _, rows: draw.rows(rows, width, values)
+    )
 
 
 def gated_delta(
@@ -106,6 +121,7 @@ def gated_delta(
     group: int = 2,
     t: Sequence[int] = (),
     crowd: int = 0,
+    sequences: int = 0,
     values: Pattern = "normal",
     gates: float = 1,
     eps: float = 1e-6,
@@ -116,7 +132,7 @@ def gated_delta(
     qkv = floats("qkv", 2 * key_heads * size + width)
     # Some heads forget within a token or two, and others remember a hundred.
     rate = Weight.from_floats("rate", -draw.rng.permutation(np.geomspace(0.01, 2, heads)))
-    state = RecurrentState("state", SLOTS, size * width)
+    state = RecurrentState("state", 2 * sequences or SLOTS, size * width)
     gating = (floats("alpha", heads), floats("beta", heads), rate, draw.vector(heads))
     op = ops.GatedDelta(state, qkv, *gating, key_heads, size, eps, *ADDRESSES)
 
@@ -125,7 +141,7 @@ def gated_delta(
             return draw.rows(rows, qkv.width, values)
         return draw.rows(rows, heads) * np.float32(gates)
 
-    return _played(draw, graph_of(op), t, crowd, activations)
+    return _played(draw, graph_of(op), t, crowd, sequences, activations)
 
 
 def cases() -> Iterator[OpCase]:

@@ -29,23 +29,31 @@ def glu(
     activation: Activation = Activation.SILU,
     gates: int = 0,
     values: Pattern = "normal",
+    t: Sequence[int] = TOKENS,
 ) -> Scenario:
     graph = graph_of(ops.Glu(floats("gate", gates or width), floats("up", width), activation))
-    return draw.replays(graph, TOKENS, values)
+    return draw.replays(graph, t, values)
 
 
 def scale(
-    draw: Draw, dtype: DType, width: int, factor: float, cap: float | None = None
+    draw: Draw,
+    dtype: DType,
+    width: int,
+    factor: float,
+    cap: float | None = None,
+    t: Sequence[int] = TOKENS,
 ) -> Scenario:
-    return draw.replays(graph_of(ops.Scale(floats("x", width), factor, cap)), TOKENS)
+    return draw.replays(graph_of(ops.Scale(floats("x", width), factor, cap)), t)
 
 
-def slice(draw: Draw, dtype: DType, run: int, start: int, size: int, runs: int) -> Scenario:
-    return draw.replays(graph_of(ops.Slice(floats("x", run * runs), run, start, size)), TOKENS)
+def slice(
+    draw: Draw, dtype: DType, run: int, start: int, size: int, runs: int, t: Sequence[int] = TOKENS
+) -> Scenario:
+    return draw.replays(graph_of(ops.Slice(floats("x", run * runs), run, start, size)), t)
 
 
-def hadamard(draw: Draw, dtype: DType, size: int, runs: int) -> Scenario:
-    return draw.replays(graph_of(ops.Hadamard(floats("x", size * runs), size)), TOKENS)
+def hadamard(draw: Draw, dtype: DType, size: int, runs: int, t: Sequence[int] = TOKENS) -> Scenario:
+    return draw.replays(graph_of(ops.Hadamard(floats("x", size * runs), size)), t)
 
 
 def rms_norm(
@@ -55,12 +63,13 @@ def rms_norm(
     runs: int = 1,
     values: Pattern = "normal",
     eps: float = 1e-5,
+    t: Sequence[int] = TOKENS,
 ) -> Scenario:
     op = ops.RmsNorm(floats("x", width * runs), draw.vector(width, dtype), eps)
-    return draw.replays(graph_of(op), TOKENS, values)
+    return draw.replays(graph_of(op), t, values)
 
 
-def gather(draw: Draw, dtype: DType, width: int) -> Scenario:
+def gather(draw: Draw, dtype: DType, width: int, t: Sequence[int] = TOKENS) -> Scenario:
     x, picked = floats("x", width), indices("rows", Extent.OUTPUTS)
 
     def given(rows: int) -> Arrays:
@@ -68,7 +77,7 @@ def gather(draw: Draw, dtype: DType, width: int) -> Scenario:
         chosen = [rows + 1, *draw.rng.integers(rows + 2, size=rows)][:rows]
         return {x: draw.rows(rows + 2, width), picked: np.array(chosen, np.int32)}
 
-    return draw.replays(graph_of(ops.Gather(x, picked)), TOKENS, given=given)
+    return draw.replays(graph_of(ops.Gather(x, picked)), t, given=given)
 
 
 def frequencies(pairs: int) -> Weight:
@@ -83,6 +92,7 @@ def rope(
     pairs: int = 0,
     below: int = 4096,
     magnitude: float = 1.0,
+    t: Sequence[int] = TOKENS,
 ) -> Scenario:
     x, positions = floats("x", 3 * size), indices("positions")
     op = ops.Rope(x, positions, frequencies(pairs or size // 2), size, interleaved, magnitude)
@@ -91,7 +101,7 @@ def rope(
         chosen = [below - 1, 0, *draw.rng.integers(below, size=rows)][:rows]
         return {positions: np.array(chosen, np.int32)}
 
-    return draw.replays(graph_of(op), TOKENS, given=given)
+    return draw.replays(graph_of(op), t, given=given)
 
 
 def logits(draw: Draw, rows: int, width: int, values: str) -> Array:
@@ -115,17 +125,26 @@ def logits(draw: Draw, rows: int, width: int, values: str) -> Array:
     return x
 
 
-def top_k(draw: Draw, dtype: DType, width: int, k: int, values: str = "normal") -> Scenario:
+def top_k(
+    draw: Draw,
+    dtype: DType,
+    width: int,
+    k: int,
+    values: str = "normal",
+    t: Sequence[int] = (1, 0, 5),
+) -> Scenario:
     x = floats("logits", width, Extent.OUTPUTS)
     return draw.replays(
-        graph_of(ops.TopK(x, k)), (1, 0, 5), given=lambda n: {x: logits(draw, n, width, values)}
+        graph_of(ops.TopK(x, k)), t, given=lambda n: {x: logits(draw, n, width, values)}
     )
 
 
-def log_sum_exp(draw: Draw, dtype: DType, width: int, values: str = "normal") -> Scenario:
+def log_sum_exp(
+    draw: Draw, dtype: DType, width: int, values: str = "normal", t: Sequence[int] = (1, 0, 7)
+) -> Scenario:
     x = floats("logits", width, Extent.OUTPUTS)
     return draw.replays(
-        graph_of(ops.LogSumExp(x)), (1, 0, 7), given=lambda n: {x: logits(draw, n, width, values)}
+        graph_of(ops.LogSumExp(x)), t, given=lambda n: {x: logits(draw, n, width, values)}
     )
 
 

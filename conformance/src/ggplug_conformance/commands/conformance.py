@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import replace
 from datetime import date
 from importlib.metadata import version
+from time import monotonic
 
 from ggplug.cli.options import add_plugin_arguments, plugin_options
 from ggplug.cli.terminal import note, one_line
@@ -22,6 +23,9 @@ from ggplug_conformance.reports.results import Outcome, Report, Result, tally
 from ggplug_conformance.reports.terminal import failure_text, print_summary
 from ggplug_conformance.session import Request, Session, repeat_command
 from ggplug_conformance.worker import DEFAULT_TIMEOUT, Worker
+
+# Between the lines of progress in a log.
+PROGRESS_SECONDS = 15
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -64,14 +68,25 @@ def main(args: Namespace) -> int:
         return 0
 
     request = Request(args.device, plugin_options(args), args.seed, args.perf)
-    with closing(_runner(args, request, min(args.jobs, len(ids)))) as runner:
-        subject = replace(runner.subject, note=args.note)
-        note(one_line(f"device: {subject.title} ({subject.hardware}); cases: {len(ids):,}"))
-        found = {it.id: it for it in _run(runner, request, ids, args.require_all)}
-        results = tuple(found[id] for id in ids)
-        suite, today = version("ggplug-conformance"), str(date.today())
-        files.write(paths, [Report(subject, suite, today, args.tier, args.seed, results)])
-        print_summary(results)
+    found: dict[str, Result] = {}
+    runner, partial = _runner(args, request, min(args.jobs, len(ids))), True
+    suite, today = version("ggplug-conformance"), str(date.today())
+    subject = replace(runner.subject, note=args.note)
+    empty = Report(subject, suite, today, args.tier, args.seed, (), partial=True)
+    try:
+        with closing(runner):
+            note(one_line(f"device: {subject.title} ({subject.hardware}); cases: {len(ids):,}"))
+            journal = files.Journal(paths, empty)
+            for result in _run(runner, request, ids, args.require_all):
+                found[result.id] = result
+                journal.add(result)
+            print_summary([found[id] for id in ids])
+        partial = False
+    finally:
+        results = tuple(found[id] for id in ids if id in found)
+        files.write(paths, [replace(empty, results=results, partial=partial)])
+        if partial:
+            print(f"PARTIAL: {len(results):,} of {len(ids):,} cases ran; {tally(results)}")
 
     failed = any(it.command for it in results)
     passed = not failed and any(it.outcome is Outcome.PASSED for it in results)
@@ -89,10 +104,15 @@ def _run(
     runner: Session | Worker | Crew, request: Request, ids: Sequence[str], require_all: bool
 ) -> Iterator[Result]:
     results = runner.run_all(ids) if isinstance(runner, Crew) else map(runner.run, ids)
+    next_line = monotonic() + PROGRESS_SECONDS
     for index, id in enumerate(ids):
-        _progress(f"{index:,} of {len(ids):,}: {id.partition('/')[0]}")
+        progress = f"{index:,} of {len(ids):,}: {id.partition('/')[0]}"
+        if monotonic() >= next_line and not sys.stderr.isatty():
+            note(progress)
+            next_line = monotonic() + PROGRESS_SECONDS
+        _show(progress)
         result = next(results)
-        _progress("")
+        _show("")
         if result.outcome.failed or (require_all and result.outcome is Outcome.UNSUPPORTED):
             result = replace(result, command=repeat_command(runner.subject, request, result.id))
             print(failure_text(result), flush=True)
@@ -101,6 +121,6 @@ def _run(
         yield result
 
 
-def _progress(text: str) -> None:
+def _show(text: str) -> None:
     if sys.stderr.isatty():
         print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)

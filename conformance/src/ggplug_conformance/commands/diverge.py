@@ -9,12 +9,14 @@ from ggplug.cli import options
 from ggplug.cli.terminal import note, printable
 from ggplug.engine.checks import require_integer
 from ggplug.engine.pages import pages_for
+from ggplug.engine.settings import MICRO_BATCH
 from ggplug.errors import InputError
 from ggplug.graph import DType
 from ggplug.models import CacheSettings, build_step, open_checkpoint
 from ggplug_conformance.divergence import first_divergence, steps_of
 
-RANDOM_TOKENS = 40
+# A full micro-batch and a short one, since a device may go wrong only in its later rows.
+RANDOM_TOKENS = MICRO_BATCH + 40
 
 
 def add_arguments(parser: ArgumentParser) -> None:

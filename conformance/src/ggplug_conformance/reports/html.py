@@ -7,7 +7,7 @@ from itertools import groupby
 
 from ggplug.cli.terminal import printable
 from ggplug_conformance.reports.matrix import LEGEND, Cell, Column, merge
-from ggplug_conformance.reports.results import Outcome, Report, Result, tally
+from ggplug_conformance.reports.results import Outcome, Report, Result
 
 
 class _Markup(str):
@@ -56,7 +56,7 @@ def _device(column: Column) -> _Markup:
     return _tag(
         "tr",
         _tag("th", it.title),
-        _tag("td", tally(column.results), class_=Cell(column.results).status),
+        _tag("td", column.verdict, class_=column.status),
         _tag("td", "; ".join(filter(None, (it.hardware, it.machine, it.note)))),
         _tag("td", it.plugin),
         _tag("td", column.runs),

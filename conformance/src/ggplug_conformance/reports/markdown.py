@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 
 from ggplug.cli.terminal import one_line
 from ggplug_conformance.reports.matrix import LEGEND, Cell, merge
-from ggplug_conformance.reports.results import Report, tally
+from ggplug_conformance.reports.results import Report
 
 
 def markdown_page(reports: Sequence[Report]) -> str:
     rows, columns = merge(reports)
     devices = [
-        (it.title, it.hardware, it.machine, it.note, it.plugin, column.runs, tally(column.results))
+        (it.title, it.hardware, it.machine, it.note, it.plugin, column.runs, column.verdict)
         for column in columns
         for it in [column.subject]
     ]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ggplug_conformance.reports.results import Outcome, Report, Result, Subject
+from ggplug_conformance.reports.results import Outcome, Report, Result, Subject, tally
 
 Row = tuple[str, str]
 
@@ -36,6 +36,16 @@ class Column:
     runs: str
     results: Sequence[Result]
     cells: dict[Row, Cell]
+    partial: bool
+
+    @property
+    def verdict(self) -> str:
+        return "PARTIAL, not a pass: " * self.partial + (tally(self.results) or "no case ran")
+
+    @property
+    def status(self) -> str:
+        status = Cell(self.results).status
+        return "partial" if self.partial and status != "failed" else status
 
 
 LEGEND = (
@@ -71,4 +81,5 @@ def _column(subject: Subject, reports: Sequence[Report]) -> Column:
         worst[result.id] = max(rivals, key=lambda it: list(Outcome).index(it.outcome))
     runs = (f"{it.tier} tier of suite {it.suite}, seed {it.seed}, {it.date}" for it in reports)
     results = list(worst.values())
-    return Column(subject, "; ".join(dict.fromkeys(runs)), results, cells_of(results))
+    partial = any(report.partial for report in reports)
+    return Column(subject, "; ".join(dict.fromkeys(runs)), results, cells_of(results), partial)

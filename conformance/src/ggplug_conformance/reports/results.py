@@ -4,7 +4,7 @@ import json
 import platform
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self
@@ -79,17 +79,22 @@ class Subject:
 
 @dataclass(frozen=True)
 class Report:
+    """A `partial` report is of a run that did not reach its end, and is never a pass."""
+
     subject: Subject
     suite: str
     date: str
     tier: str
     seed: int
     results: tuple[Result, ...]
+    partial: bool = False
 
-    def to_json(self) -> str:
-        """With one case on each line, so that two reports can be compared with diff."""
-        head = {"format": FORMAT, "version": VERSION, **asdict(self), "results": []}
-        results = ",\n".join(it.to_json() for it in self.results)
+    def to_json(self, lines: Iterable[str] | None = None) -> str:
+        """With one case on each line, so that two reports can be compared with diff. `lines` are
+        the results, if they are in JSON already."""
+        head = {"format": FORMAT, "version": VERSION, **asdict(replace(self, results=()))}
+        head["results"] = head.pop("results")  # Last.
+        results = ",\n".join(map(Result.to_json, self.results) if lines is None else lines)
         return json.dumps(head, indent=1).removesuffix("]\n}") + f"\n{results}\n]}}\n"
 
 
@@ -113,7 +118,7 @@ def read_report(path: str | Path) -> Report:
 def _known(kind: type, data: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that are fields of `kind`, since a version may gain keys."""
     present = [it for it in fields(kind) if it.name in data]
-    in_json: dict[Any, Any] = {str: str, int: int, float | None: float | int | None}
+    in_json: dict[Any, Any] = {str: str, int: int, bool: bool, float | None: float | int | None}
     for it in present:
         if not isinstance(data[it.name], in_json.get(it.type, object)):
             raise TypeError(f"its {it.name} is {data[it.name]!r:.40}")
