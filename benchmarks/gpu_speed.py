@@ -27,6 +27,7 @@ from harness import (
     run,
     speaking,
     synthetic,
+    time_left,
 )
 
 MAIN = "qwen3-8b"
@@ -143,12 +144,13 @@ def startup(args: Namespace, board: Board) -> Iterator[Line]:
             yield Line(work, own["start"], other["start"], "llama-simple")
 
 
-STAGES = (cuda, batch, depth, vulkan, startup)
+CUDA_STAGES = (cuda, batch, depth, startup)
 
 
-def shapes_of(stages: Sequence[Stage]) -> set[str]:
+def shapes_of(stages: Sequence[Stage]) -> list[str]:
+    """In the order in which they are needed."""
     needs: dict[Stage, Mapping[str, str]] = {cuda: WEIGHTS, startup: VOCABULARIES}
-    return {shape for it in stages for shape in needs.get(it, [MAIN])}
+    return list(dict.fromkeys(shape for stage in stages for shape in needs.get(stage, [MAIN])))
 
 
 def prepare(args: Namespace, shape: str) -> None:
@@ -214,7 +216,7 @@ def peer_start(args: Namespace, model: Path) -> dict[str, Row]:
     on = args.on_cuda
     program = peer_program(args, "llama-simple", on)
     # It echoes the prompt, but flushes only after the first token.
-    done = run(program, "-m", model, "-n", 4, "-ngl", 999, QUESTION, timeout=args.timeout)
+    done = run(program, "-m", model, "-n", 4, "-ngl", 999, QUESTION, timeout=time_left(args))
     if on.peer_device != "none" and f"using device {on.peer_device}" not in done.stderr:
         raise Failed(f"llama-simple did not use {on.peer_device}", done.stderr)
     return {"start": {"seconds": done.seconds_to_output}}
@@ -271,26 +273,29 @@ def share(rows: Sequence[Row], gb_s: float, gop_s: float) -> str:
 def card_ceilings(args: Namespace, stages: Sequence[Stage], board: Board) -> tuple[float, float]:
     """CUDA measures them for Vulkan too, unless the card has no CUDA."""
     with board.attempt("ceilings"):
+        time_left(args)
         try:
-            card, gb_s, gop_s = apart(ceilings, args.threads, args.cuda, "F16")
+            device = "cpu" if args.rehearse else args.cuda  # The shim would take minutes.
+            card, gb_s, gop_s = apart(ceilings, args.threads, device, "F16")
         except Exception:
             if list(stages) != [vulkan]:
                 raise
             card, gb_s, gop_s = apart(ceilings, args.threads, args.vulkan, "F16")
         products = f", and multiplies f16 matrices at {gop_s:,.0f} GOP/s" if gop_s else ""
-        print(f"\n{card} reads {gb_s:,.0f} GB/s{products}.")
+        board.say(f"\n{card} reads {gb_s:,.0f} GB/s{products}.")
         return gb_s, gop_s
     return 0, 0
 
 
 def run_all(args: Namespace, stages: Sequence[Stage], board: Board) -> None:
     limits = card_ceilings(args, stages, board)
-    print("\nTokens per second. A ratio above 1 means that ggplug is faster.")
+    board.say("\nTokens per second. A ratio above 1 means that ggplug is faster.")
     left = {"work": 40, "ggplug": 9, "against": 21, "its figure": 10}
     board.table(left | {"ratio": 5, "by round": 12, "of the ceiling": 19, "note": 4})
     for stage in stages:
         started = time.perf_counter()
         with board.attempt(stage.__name__):
+            time_left(args)
             for it in stage(args, board):
                 figures = (figure(it.own), it.against, figure(it.other))
                 judged = (*ratios(rates(it.own), rates(it.other)), share(it.own, *limits))

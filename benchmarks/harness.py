@@ -91,11 +91,20 @@ def run(*words: object, env: Mapping[str, str] | None = None, timeout: float | N
         stdout, stderr = output.decode(errors="replace"), log.read()
     if child.returncode:
         late = timeout and time.perf_counter() - started >= timeout
-        ending = f"took over {timeout:g} s" if late else f"ended with status {child.returncode}"
+        ending = f"took over {timeout:.0f} s" if late else f"ended with status {child.returncode}"
         tails = "\n".join(it[-2000:].strip() for it in (stdout, stderr) if it)
         raise Failed(f"{shlex.join(command)[:300]} {ending}:\n{tails}", stdout + stderr)
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return Run(stdout, stderr, seconds, peak)
+
+
+def time_left(args: argparse.Namespace) -> float | None:
+    """The seconds that the next program may take."""
+    if args.deadline is None:
+        return args.timeout
+    if (left := args.deadline - time.monotonic()) <= 0:
+        raise Failed("the deadline came first")
+    return min(left, args.timeout or left)
 
 
 def kill_family(pid: int) -> None:
@@ -114,7 +123,7 @@ def ours(
     """On the CPU, unless all layers go `on` a target."""
     place = ("-dev", on.device, "-ngl", "all") if on else ("-dev", "cpu")
     shared = ("-m", model, "-t", args.threads, *place)
-    return run(*GGPLUG, command, *shared, *flags, timeout=args.timeout)
+    return run(*GGPLUG, command, *shared, *flags, timeout=time_left(args))
 
 
 def peer(
@@ -127,8 +136,9 @@ def peer(
 ) -> Run:
     # Unless its device is named, a peer that cannot load its backend runs on the CPU.
     place = ("-dev", on.peer_device, "-ngl", 999) if on else ("-ngl", 0)
-    shared = ("-m", model, "-t", args.threads, "-fa", "on", *place)
-    return run(peer_program(args, program, on), *shared, *flags, env=env, timeout=args.timeout)
+    # An older llama-bench would take "-fa on" for off.
+    shared = ("-m", model, "-t", args.threads, "-fa", 1, *place)
+    return run(peer_program(args, program, on), *shared, *flags, env=env, timeout=time_left(args))
 
 
 def peer_program(args: argparse.Namespace, name: str, on: Target | None = None) -> Path:
@@ -227,7 +237,7 @@ def small_model(args: argparse.Namespace, dtype: str) -> Path:
 
 def synthetic(args: argparse.Namespace, shape: str, dtype: str) -> Path:
     command = (*GGPLUG, "synth", shape, "--type", dtype)
-    return made(args, f"{shape}-{dtype}", lambda out: run(*command, out))
+    return made(args, f"{shape}-{dtype}", lambda out: run(*command, out, timeout=time_left(args)))
 
 
 def speaking(args: argparse.Namespace, shape: str, vocabulary: Path) -> Path:
@@ -256,26 +266,35 @@ def count(text: str) -> int:
 
 
 def stage_parser(
-    description: str | None, stages: Sequence[Callable[..., object]], default: str
+    description: str | None,
+    stages: Sequence[Callable[..., object]],
+    default: str,
+    **groups: Sequence[Callable[..., object]],
 ) -> argparse.ArgumentParser:
-    """The flags that every benchmark has."""
-    named = {stage.__name__: stage for stage in stages}
+    """The flags that every benchmark has. `groups` name several stages each."""
+    named = {"all": stages, **groups, **{stage.__name__: [stage] for stage in stages}}
 
     def stage_list(text: str) -> Sequence[Callable[..., object]]:
-        names = list(named) if text == "all" else text.split(",")
+        names = text.split(",")
         if unknown := set(names) - named.keys():
             raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not among {', '.join(named)}")
-        return [named[name] for name in names]
+        return [stage for name in names for stage in named[name]]
 
     parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
     add = parser.add_argument
-    choices = f"all, or a comma list of {', '.join(named)} ({default})"
+    choices = f"a comma list of {', '.join(named)} ({default})"
     add("--stages", type=stage_list, default=default, help=choices)
     add("--work", type=Path, default=Path(__file__).parents[1] / "build/models", metavar="DIR")
     add("-t", "--threads", type=count, default=2)
     add("--rounds", type=count, default=3)
     add("-r", "--repetitions", type=count, default=3, help="in each round")
     add("--timeout", type=count, metavar="S", help="for one run of an engine or a check")
+    add(
+        "--deadline",
+        type=lambda seconds: time.monotonic() + count(seconds),
+        metavar="S",
+        help="for all of it",
+    )
     return parser
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from ggplug_conformance.reports.results import read_report
+
 PROGRAM = Path(__file__).parents[2] / "benchmarks/gpu.py"
 
 
@@ -29,7 +31,7 @@ def test_a_sanitizers_warning_fails_its_check_alone(gpu, tmp_path):
     sanitizer.chmod(0o755)
     status, out = gpu("--stages=memcheck,racecheck", "-j1", "-kgather/", "--sanitizer", sanitizer)
     assert status == 1
-    assert "no finding in 3 cases" in out
+    assert "no finding in 4 cases" in out
     assert "1 hazard displayed" in out
     assert "FAILED: racecheck." in out
 
@@ -53,3 +55,24 @@ def test_a_peer_that_fails_leaves_our_figures(gpu, tmp_path, tiny_model):
     assert "32 sequences | FAILED" not in out
     assert out.count("| llama.cpp | FAILED |") == 2
     assert "only the run with graphs should replay" in out
+
+
+def test_a_deadline_keeps_what_is_known_and_names_what_did_not_run(gpu, tmp_path, tiny_model):
+    (tmp_path / "qwen3-8b-Q4_K_M.gguf").symlink_to(tiny_model)
+    status, out = gpu("--stages=vulkan_suite,depth,conformance", "--deadline=8", "-j1")
+    assert status == 1
+    assert "FAILED: conformance, cpu; ceilings; depth; " in out
+    assert "FAILED depth the deadline came first" in out
+    assert " ".join((tmp_path / "results.md").read_text().split()) == out
+    assert read_report(tmp_path / "cuda.json").partial
+
+
+def test_a_feature_that_failed_its_self_test_fails_the_check(gpu, tmp_path):
+    sanitizer = tmp_path / "sanitizer"
+    sanitizer.write_text(
+        "#!/bin/sh\necho 'X gives wrong results with wgmma. ERROR SUMMARY: 0 errors'"
+    )
+    sanitizer.chmod(0o755)
+    status, out = gpu("--stages=memcheck", "-kgather/", "--sanitizer", sanitizer)
+    assert status == 1
+    assert "wrong results with wgmma" in out

@@ -41,9 +41,18 @@ def test_a_segfault_or_a_hang_costs_one_case(conformance, tmp_path):
     )
     results = json.loads((tmp_path / "r.json").read_text())["results"]
     outcomes = [it["outcome"] for it in results]
-    assert outcomes == ["crashed", "passed", "passed", "timed out", "passed", "passed"]
-    assert "Segmentation fault" in results[0]["detail"]
-    assert "in op_add" in results[0]["detail"]
+    assert outcomes == [
+        "passed",
+        "crashed",
+        "passed",
+        "passed",
+        "passed",
+        "timed out",
+        "passed",
+        "passed",
+    ]
+    assert "Segmentation fault" in results[1]["detail"]
+    assert "in op_add" in results[1]["detail"]
     assert "no answer in 2 seconds" in out
     assert "a driver's words" in err
     assert status == 1
@@ -52,7 +61,7 @@ def test_a_segfault_or_a_hang_costs_one_case(conformance, tmp_path):
 @pytest.mark.parametrize(("ending", "jobs"), [(signal.SIGINT, 1), (signal.SIGKILL, 2)])
 def test_a_run_that_is_ended_leaves_a_partial_report(tmp_path, capsys, ending, jobs):
     path = tmp_path / "r.json"
-    command = [sys.executable, "-m", "ggplug_conformance", "-dev", "cpu", f"-j{jobs}"]
+    command = [sys.executable, "-m", "ggplug_conformance", "-dev", "cpu", "-j", str(jobs)]
     with subprocess.Popen(
         [*command, "--json", path],
         stdout=subprocess.PIPE,
@@ -97,7 +106,7 @@ def test_several_workers_give_the_report_of_one(conformance, tmp_path):
 
 def test_a_failure_prints_the_command_that_repeats_it(conformance):
     status, out, _ = conformance("-dev unruly --fault 'swap them' --seed 5 --tier quick -k glu/f32")
-    failure = out.splitlines()[3:6]
+    failure = out.splitlines()[6:9]
     assert status == 1
     assert failure[0] == "WRONG glu/f32/width=211"
     assert "column" in failure[1]
@@ -209,5 +218,5 @@ def test_an_authors_pytest_run(tmp_path, monkeypatch):
     chosen = "(add/f32 and residual and not matmul) or lookup/bf16"
     command = [sys.executable, "-m", "pytest", "-q", "--conformance-seed=3", "-k", chosen]
     out = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-    assert "1 failed, 2 passed, 1 skipped" in out
+    assert "1 failed, 3 passed, 1 skipped" in out
     assert "repeat: ggplug conformance -dev unruly:0 --fault segfault --seed 3 -k add/f32/" in out

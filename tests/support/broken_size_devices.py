@@ -24,6 +24,9 @@ class NarrowIndex(Arena):
         tensor = getattr(node.op, self.argument) if node.op.name == self.op else None
         if isinstance(tensor, Tensor):
             executable.view(tensor, live)[:] &= 2**self.bits - 1
+            if self.argument == "sequences":  # A GPU reads through junk, where NumPy would raise.
+                table = executable.view(node.op.page_table, live)
+                table[:] = table.clip(0, node.op.cache.pages - 1)
         super().execute(executable, node, live)
 
 

@@ -15,6 +15,7 @@ from ggplug.backend import Device
 from ggplug.graph import Graph, Node, Tensor, Weight, ops
 from ggplug.models import StepGraph
 from ggplug.models.step import (
+    LONG_POSITIONS,
     OUTPUT_POSITIONS,
     OUTPUT_ROWS,
     OUTPUT_SEQUENCES,
@@ -52,6 +53,7 @@ def steps_of(step: StepGraph, tokens: Sequence[int], decode: int, micro_batch: i
         inputs: dict[Tensor, ArrayLike] = {
             TOKENS: tokens[start:stop],
             POSITIONS: range(start, stop),
+            LONG_POSITIONS: np.arange(start, stop) * (len(tokens) > step.short_length),
             SEQUENCES: [0] * (stop - start),
             OUTPUT_ROWS: [position - start for position in wanted],
             OUTPUT_POSITIONS: wanted,

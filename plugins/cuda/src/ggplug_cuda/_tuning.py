@@ -48,7 +48,7 @@ def tune(device: "CudaDevice", nodes: Sequence[Node], report: Callable[[str], No
                     report(f"{product.name}: {best} ({each})")
             finally:
                 device.free(weights)
-    return write_plan(device.gpu.card, device.choices | found) if found else None
+    return write_plan(device.gpu.card, {**device.choices, **found}) if found else None
 
 
 def _time_paths(
