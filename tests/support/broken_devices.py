@@ -3,6 +3,8 @@
 Faults in matrix products sit on an INT8 device, where the tolerance is at its widest.
 """
 
+import mmap
+import os
 import threading
 from dataclasses import replace
 
@@ -366,6 +368,25 @@ class NeverFrees(Arena):
 class CloseFreesNothing(Arena):
     def close(self):
         pass
+
+
+HOARD = []
+
+
+@caught_by("contract/leaks")
+class KeepsAFileAfterClose(Arena):
+    def __init__(self):
+        super().__init__()
+        HOARD.append(open(os.devnull))  # noqa: PTH123, SIM115
+
+
+@caught_by("contract/leaks")
+class LeaksWhatItDoesNotCount(Arena):
+    def submit(self, executable, inputs, live, wanted):
+        # Mapped, so that it cannot come from what earlier tests have freed.
+        HOARD.append(pages := mmap.mmap(-1, 20_480))
+        pages.write(bytes(len(pages)))
+        return super().submit(executable, inputs, live, wanted)
 
 
 @caught_by("contract/out_of_memory", "crashed")

@@ -31,6 +31,7 @@ from ggplug.graph import (
 )
 from ggplug_conformance.cases import recurrent
 from ggplug_conformance.cases.grid import WEIGHT_TYPES
+from ggplug_conformance.cases.leaks import require_level
 from ggplug_conformance.cases.pages import Pages
 from ggplug_conformance.draw import Draw, floats, indices
 from ggplug_conformance.rig import Rig, copied
@@ -238,6 +239,14 @@ def close(trial: Trial, samples: Samples) -> None:
     trial.check(scenarios[0])
 
 
+def leaks(trial: Trial, samples: Samples) -> None:
+    """Neither runs nor closed devices pile up memory, threads or files in the process."""
+    scenarios = _claimed(trial, samples)
+    # Without state, runs can come in any order.
+    repeatable = [each for each in scenarios if not each.subject.states] or scenarios
+    require_level(trial, max(repeatable, key=lambda each: len(each.checked)))
+
+
 def state(trial: Trial) -> Finding:
     """Two caches of one shape stay apart, and outlast other allocations between their steps."""
     draw, types = Draw(trial.rng), (DType.F16, DType.F16)
@@ -319,7 +328,7 @@ def cases(op_cases: Samples) -> Iterator[Case]:
     yield Case("route/f32/experts=256,top=8,values=nan", True, route)
     samples = [it for it in op_cases if it.quick]
     general = (claims, supports, footprint, replay, tickets, pending, wanted, threads)
-    for contract in (*general, out_of_memory, close):
+    for contract in (*general, out_of_memory, close, leaks):
         yield Case(f"contract/{contract.__name__}", True, partial(contract, samples=samples))
     yield Case("contract/state", True, state)
     yield Case("contract/slots", True, slots)

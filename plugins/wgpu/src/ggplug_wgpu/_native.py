@@ -230,19 +230,22 @@ class Gpu:
     def encode(
         self, dispatches: Sequence[Dispatch], copies: Sequence[tuple[View, View]] = ()
     ) -> Handle:
-        """The commands of one submission: dispatches, then copies from a source to a target."""
+        """An encoder with one submission's commands: dispatches, then copies from a source to a
+        target.
+
+        Only `submit` finishes it. wgpu never frees a command buffer that was not submitted, nor the
+        buffers and the device that it holds.
+        """
         encoder = lib.wgpuDeviceCreateCommandEncoder(self._device, ffi.NULL)
         if dispatches:
             _compute_pass(encoder, dispatches, ffi.NULL)
-        return self._finish(encoder, copies)
+        return self._with_copies(encoder, copies)
 
-    def _finish(self, encoder: Any, copies: Sequence[tuple[View, View]]) -> Handle:
+    def _with_copies(self, encoder: Any, copies: Sequence[tuple[View, View]]) -> Handle:
         for (source, start, nbytes), (target, offset, _) in copies:
             ends = source.pointer, start, target.pointer, offset
             lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *ends, nbytes)
-        commands = lib.wgpuCommandEncoderFinish(encoder, ffi.NULL)
-        lib.wgpuCommandEncoderRelease(encoder)
-        return self._made(commands, lib.wgpuCommandBufferRelease)
+        return self._made(encoder, lib.wgpuCommandEncoderRelease)
 
     def time(self, dispatches: Sequence[Dispatch]) -> list[float]:
         """Runs one submission's dispatches, and gives the seconds that each took."""
@@ -262,19 +265,21 @@ class Gpu:
                 _compute_pass(encoder, [dispatch], timed)
             target = stamps.buffer.pointer
             lib.wgpuCommandEncoderResolveQuerySet(encoder, queries, 0, count, target, 0)
-            self.submit(self._finish(encoder, [(stamps, readable)]))
+            self.submit(self._with_copies(encoder, [(stamps, readable)]))
             ticks = self.read([readable])[0].view(np.int64)
         tick = lib.wgpuQueueGetTimestampPeriod(self._queue) * 1e-9
         return [float(it) * tick for it in ticks[1::2] - ticks[::2]]
 
-    def submit(self, commands: Handle) -> int:
+    def submit(self, encoder: Handle) -> int:
         """Queues and releases the commands, after earlier writes. Gives a number for `wait`."""
-        try:
+        with ExitStack() as owned:
+            owned.callback(encoder.release)
             self.check()
-            listed = ffi.new("WGPUCommandBuffer[]", [commands.pointer])
+            commands = lib.wgpuCommandEncoderFinish(encoder.pointer, ffi.NULL)
+            owned.callback(lib.wgpuCommandBufferRelease, commands)
+            self.check()
+            listed = ffi.new("WGPUCommandBuffer[]", [commands])
             return int(lib.wgpuQueueSubmitForIndex(self._queue, 1, listed))
-        finally:
-            commands.release()
 
     def wait(self, submission: int | None = None) -> None:
         """Until that submission has ended, or all of them."""
