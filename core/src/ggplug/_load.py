@@ -11,9 +11,9 @@ from ggplug.engine.model import Model
 from ggplug.engine.runner import Runner
 from ggplug.engine.settings import LayerCount, Settings
 from ggplug.engine.startup import start_runner
-from ggplug.formats.gguf_reader import GgufFile, read_gguf
+from ggplug.formats.gguf_reader import GgufFile
 from ggplug.text.lazy import LazyText
-from ggplug.tools.locate import locate_model
+from ggplug.tools.locate import read_model
 
 
 def load(
@@ -79,7 +79,7 @@ def load_parts(
     has_devices = threading.Event()
 
     def read() -> tuple[GgufFile, LazyText]:
-        file = read_gguf(locate_model(path, hf, progress=progress))
+        file = read_model(path, hf, progress=progress)
         text = LazyText(file.metadata)
         if not has_devices.is_set():
             text.prepare()

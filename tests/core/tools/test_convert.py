@@ -4,6 +4,7 @@ import gguf
 import numpy as np
 import pytest
 
+from ggplug.engine.sampling import file_defaults
 from ggplug.errors import InputError, ModelError
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.shape import Shape
@@ -319,3 +320,12 @@ def test_llama_cpp_runs_every_family_and_type(tmp_path):
         convert(save_folder(tmp_path / "model", family, tensors=tensors, **config), path, type_name)
     rows = json.loads(llama_bench(*paths))
     assert {row["model_filename"] for row in rows if row["avg_ts"] > 0} == set(map(str, paths))
+
+
+def test_the_recommended_sampling_settings_are_kept(tmp_path):
+    folder = save_folder(tmp_path / "model")
+    settings = {"temperature": 1, "top_k": 20, "top_p": None, "repetition_penalty": 1.25}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    convert(folder, tmp_path / "m.gguf")
+    found = file_defaults(read_gguf(tmp_path / "m.gguf").metadata)
+    assert found == {"temperature": 1.0, "top_k": 20, "repeat_penalty": 1.25}

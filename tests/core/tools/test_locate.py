@@ -11,7 +11,7 @@ from ggplug.errors import HubError, InputError, ModelError
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import DType
 from ggplug.tools import convert
-from ggplug.tools.locate import cache_folder, fetch_safetensors, locate_model
+from ggplug.tools.locate import cache_folder, fetch_safetensors, locate_model, read_model
 from support.llama_programs import run_llama
 from support.mock_hub import MockHub
 from support.safetensors_folder import save_folder, tiny_tensors
@@ -269,3 +269,36 @@ def test_llama_cpp_answers_from_the_converted_smollm2():
     assert "Paris" in run_llama(
         "llama-completion", "-m", path, "-p", "The capital of France is", *options
     )
+
+
+@pytest.mark.parametrize(
+    ("files", "chosen"),
+    [
+        (["m-UD-Q4_K_XL.gguf", "m-UD-Q2_K_XL.gguf", "MTP/m-Q8_0-MTP.gguf"], 0),
+        (["m-Q8_0.gguf", "m-Q4_K_M-mtp.gguf", "m-draft-Q4_K_M.gguf", "m.mmproj-Q4_K_M.gguf"], 0),
+        (["m-MTP-Q4_K_M.gguf", "mtp-m-Q4_K_M.gguf"], 0),
+        (["m-IQ2_M.gguf", "m-Q5_K_S.gguf", "m-Q8_0.gguf", "m-F16.gguf"], 1),
+        (["m-BF16.gguf", "m-f16.gguf", "m-F32.gguf"], 1),
+    ],
+)
+def test_the_default_is_the_nearest_to_q4_k_m_and_never_a_companion(hub, files, chosen):
+    hub.repositories["a/m"] = {name: name.encode() for name in files}
+    assert locate_model(hf="a/m").read_text() == files[chosen]
+
+
+def test_a_cached_file_that_is_cut_short_is_made_or_fetched_again(hub, tmp_path, tiny_model):
+    hub.repositories["a/m"] = {"m.gguf": tiny_model.read_bytes()}
+    for source in ({"path": tmp_path / "published"}, {"hf": "a/plain"}, {"hf": "a/m"}):
+        path = locate_model(**source)
+        whole = path.read_bytes()
+        for length in (len(whole) // 2, 0):
+            path.chmod(0o644)
+            os.truncate(path, length)
+            assert read_model(**source).paths[0].read_bytes() == whole
+
+
+def test_a_file_that_the_user_names_is_never_deleted(hub):
+    os.truncate(path := locate_model(hf="a/plain"), 100)
+    with pytest.raises(ModelError, match="cut short"):
+        read_model(path)
+    assert path.exists()

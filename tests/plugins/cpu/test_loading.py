@@ -23,7 +23,13 @@ def start(file):
 
 def test_python_reads_only_the_vectors(file, monkeypatch):
     ranks, read = set(), Weight.read
-    monkeypatch.setattr(Weight, "read", lambda it, *at: ranks.add(len(it.shape)) or read(it, *at))
+
+    def noting_ranks(weight, *rows):
+        if len(data := read(weight, *rows)):
+            ranks.add(len(weight.shape))
+        return data
+
+    monkeypatch.setattr(Weight, "read", noting_ranks)
     with start(file):
         assert ranks == {1}
 
@@ -32,7 +38,7 @@ def test_a_file_that_shrinks_inside_a_matrix_is_an_error(file):
     matrices = (it for it in file.weights.values() if len(it.shape) == 2)
     last = max(matrices, key=lambda it: it.source.offset)
     os.truncate(last.source.path, last.source.offset + last.nbytes - 1)
-    with pytest.raises(ModelError, match=f"cut short while {last.name} was read"):
+    with pytest.raises(ModelError, match=r"has changed since it was opened|was cut short while"):
         start(file)
 
 

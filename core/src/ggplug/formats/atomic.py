@@ -1,17 +1,40 @@
 """Writes a file whole or not at all."""
 
+import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A private file beside `path`, which takes its place if the block finishes."""
+    """A private file beside `path`, which takes its place if the block finishes.
+
+    Such files that a killed process left in that folder are deleted.
+    """
+    for other in path.parent.glob(f"ggplug-{'[0-9a-f]' * 32}.partial"):
+        with suppress(OSError):
+            with other.open("r+b") as file:
+                _claim(file)
+            other.unlink()
     partial = path.with_name(f"ggplug-{uuid.uuid4().hex}.partial")
     try:
-        yield partial
-        partial.replace(path)
+        with partial.open("xb") as file:
+            with suppress(OSError):  # Where files cannot be locked, none is taken for litter.
+                _claim(file)
+            yield partial
+            if sys.platform == "win32":
+                file.close()
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _claim(file: BinaryIO) -> None:
+    """Fails if another process has. On Windows, a file that is open cannot be deleted anyway."""
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -37,6 +37,10 @@ _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _LEGACY_MAGICS = {b"lmgg": "ggml", b"fmgg": "ggmf", b"tjgg": "ggjt", b"algg": "ggla"}
 
 
+class CutShort(ModelError):
+    """A file that lacks its end."""
+
+
 @frozen
 class GgufFile:
     """A model's header. The metadata is the first shard's, and the weights are all the shards'."""
@@ -92,19 +96,20 @@ def _read_file(path: Path) -> GgufFile:
         if not path.is_file():
             raise ModelError("this is not a regular file" if path.exists() else "no such file")
         with path.open("rb") as file:
+            stamp = FileRange.stamp_of(os.fstat(file.fileno()))
             _check_magic(file.read(64))
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _parse(path, _Cursor(data))
+                return _parse(path, stamp, _Cursor(data))
     except OSError as error:
         raise ModelError(f"{path}: {error.strerror}") from error
     except ModelError as error:
-        raise ModelError(f"{path}: {error}") from None
+        raise type(error)(f"{path}: {error}") from None
 
 
 def _check_magic(head: bytes) -> None:
     """Names the things that people mistake for a GGUF file."""
     if not head:
-        raise ModelError("the file is empty; download it again")
+        raise CutShort("the file is empty; download it again")
     if b"GGUF".startswith(head[:4]):
         return
     if head.startswith(b"version https://git-lfs"):
@@ -118,7 +123,7 @@ def _check_magic(head: bytes) -> None:
     raise ModelError(f"this is not a GGUF file: it starts with {head[:8]!r}")
 
 
-def _parse(path: Path, cursor: "_Cursor") -> GgufFile:
+def _parse(path: Path, stamp: tuple[int, ...], cursor: "_Cursor") -> GgufFile:
     cursor.skip(len(b"GGUF"))
     version = cursor.integer("I")
     if version and not version & 0xFFFF:
@@ -151,7 +156,7 @@ def _parse(path: Path, cursor: "_Cursor") -> GgufFile:
             raise ModelError(f"the tensors {previous!r} and {name!r} overlap")
         if offset % alignment:
             raise ModelError(f"the tensor {name!r} is not aligned to {alignment} bytes")
-        weights[name] = Weight(name, dtype, shape, FileRange(str(path), data_start + offset))
+        weights[name] = Weight(name, dtype, shape, FileRange(str(path), data_start + offset, stamp))
         end, previous = offset + weights[name].nbytes, name
         if data_start + end > cursor.size:
             raise cursor.cut_short(f"the tensor {name!r} of shape {shape}", data_start + end)
@@ -194,7 +199,7 @@ class _Cursor:
         self.position = 0
 
     def cut_short(self, what: str, end: int) -> ModelError:
-        return ModelError(
+        return CutShort(
             f"the file is cut short or damaged: {what} needs {end:,} bytes, "
             f"and there are {self.size:,}; download it again"
         )

@@ -1,6 +1,5 @@
 """Lists and downloads a Hugging Face repository's files, and says why when it cannot."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,13 +7,8 @@ from typing import Any
 
 from ggplug._frozen import frozen
 from ggplug.errors import HubError
-from ggplug.formats.shards import shard_names
 
 _TIMEOUT_SECONDS = 30
-# GGUF files that lie beside models: vision projectors, importance matrices and speculative drafts.
-_NOT_A_MODEL = re.compile(
-    r"mmproj|(^|[/._-])imatrix\.gguf\Z|(^|/)(mtp|dflash|dspark|eagle3)-[^/]*\Z", re.IGNORECASE
-)
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
@@ -36,8 +30,10 @@ def list_repository(name: str) -> Repository:
     return Repository(name, info.sha, tuple(sorted(file.rfilename for file in info.siblings or ())))
 
 
-def download(repository: Repository, file: str, *, progress: bool = False) -> Path:
-    """The file's path in the Hugging Face cache. It is fetched only if it is not there."""
+def download(
+    repository: Repository, file: str, *, progress: bool = False, afresh: bool = False
+) -> Path:
+    """The file's path in the Hugging Face cache. It is fetched if it is not there, or `afresh`."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -48,21 +44,10 @@ def download(repository: Repository, file: str, *, progress: bool = False) -> Pa
     if file not in repository.files:
         raise HubError(f"{repository.name} lacks the file {file}")
     with _explained(f"{file} from {repository.name}"):
-        path = hf_hub_download(repository.name, file, revision=repository.commit, tqdm_class=Bar)
+        path = hf_hub_download(
+            repository.name, file, revision=repository.commit, tqdm_class=Bar, force_download=afresh
+        )
     return Path(path).absolute()
-
-
-def gguf_models(repository: Repository, quant: str | None = None) -> list[str]:
-    """The first file of each GGUF model; given `quant`, of each that has it as a word or name."""
-    files = [file for file in repository.files if file.endswith(".gguf")]
-    models = sorted({shard_names(file)[0] for file in files if not _NOT_A_MODEL.search(file)})
-    if quant is None:
-        return models
-    if shard_names(quant)[0] in models:
-        return shard_names(quant)[:1]
-    # F16 is not BF16, and Q6_K is not Q6_K_L.
-    word = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?![a-z0-9_])", re.IGNORECASE)
-    return [model for model in models if word.search(model)]
 
 
 @contextmanager

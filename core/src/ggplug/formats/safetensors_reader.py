@@ -1,6 +1,7 @@
 """Finds the weights in a folder that `transformers` saved."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,7 @@ def _read_file(path: Path) -> dict[str, Weight]:
 
     try:
         with path.open("rb") as file:
+            stamp = FileRange.stamp_of(os.fstat(file.fileno()))
             if file.read(23) == b"version https://git-lfs":
                 raise ModelError(f"{path} is a Git LFS pointer; run `git lfs pull`")
             # The library checks the header against the file. It cannot give BF16 to NumPy and
@@ -81,6 +83,6 @@ def _read_file(path: Path) -> dict[str, Weight]:
                 f"{path}: the tensor {name!r} has the type {entry['dtype']}; "
                 f"only {', '.join(_TYPES)} can be converted"
             )
-        source = FileRange(str(path), data_start + entry["data_offsets"][0])
+        source = FileRange(str(path), data_start + entry["data_offsets"][0], stamp)
         weights[name] = Weight(name, _TYPES[entry["dtype"]], tuple(entry["shape"]), source)
     return weights

@@ -1,5 +1,6 @@
 """What an op can read: tensors, weights, and the two kinds of state."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import field
 from enum import StrEnum
@@ -63,10 +64,16 @@ class Tensor:
 
 @frozen
 class FileRange:
-    """Where a weight's bytes start."""
+    """Where a weight's bytes start. With a `stamp`, no other file will do under that path."""
 
     path: str
     offset: int
+    stamp: tuple[int, ...] | None = field(default=None, compare=False)
+
+    @staticmethod
+    def stamp_of(status: os.stat_result) -> tuple[int, ...]:
+        """What changes when a file is replaced or written to."""
+        return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class ComputedRows(Protocol):
@@ -118,7 +125,8 @@ class Weight:
     ) -> NDArray[np.uint8]:
         """The stored bytes of rows `start` to `stop`, as (rows, row_bytes). Safe on any thread.
 
-        With `into`, a flat array, they are put at its start.
+        With `into`, a flat array, they are put at its start. It fails if the file has changed since
+        its header was read, so a read of no rows checks one that was read in another way.
 
         Files are read, not mapped: what a device repacks is then never in memory twice, and a
         file that shrinks gives an error, not a bus fault.
@@ -133,10 +141,13 @@ class Weight:
                 with Path(path).open("rb") as file:
                     file.seek(self.source.offset + offset)
                     found = file.readinto(data.data)
+                    stamp = FileRange.stamp_of(os.fstat(file.fileno()))
             except OSError as error:
                 raise ModelError(f"cannot read {self.name} in {path}: {error.strerror}") from error
             if found < count:
                 raise ModelError(f"{path} was cut short while {self.name} was read")
+            if self.source.stamp not in (None, stamp):
+                raise ModelError(f"{path} has changed since it was opened; load it again")
             return data
         if isinstance(self.source, bytes):
             data = np.frombuffer(self.source, np.uint8, count, offset)
@@ -153,7 +164,7 @@ class Weight:
         if isinstance(source, bytes):
             source = source[first : first + len(rows) * self.row_bytes]
         elif isinstance(source, FileRange):
-            source = FileRange(source.path, source.offset + first)
+            source = FileRange(source.path, source.offset + first, source.stamp)
         else:
             source = source.cut(name, rows)
         return Weight(name, self.dtype, (len(rows), self.shape[-1]), source)

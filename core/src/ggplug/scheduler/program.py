@@ -12,9 +12,9 @@ import numpy as np
 
 from ggplug._frozen import frozen
 from ggplug._progress import progress_bar
-from ggplug.backend import Bindings, Device, Executable, Finished, Part, Pending, Ticket
+from ggplug.backend import Bindings, Device, Executable, Finished, Part, Pending, Ticket, WeightSet
 from ggplug.errors import Error, InputError
-from ggplug.graph import Array, Counts, Extent, Graph, Tensor
+from ggplug.graph import Array, Counts, Extent, FileRange, Graph, Tensor
 from ggplug.scheduler.dispatch import Dispatcher, Job
 from ggplug.scheduler.plan import STREAM_BUFFERS, Plan, Stage
 
@@ -83,7 +83,7 @@ class Program:
             own = partial(self._own, self._handles)
             self._bindings = {
                 name: Bindings(
-                    own(name, devices[name].load(share.weights)),
+                    self._load(self._handles, name, share.weights),
                     {it: own(name, devices[name].allocate(it)) for it in share.caches},
                     own(name, devices[name].allocate(share.scratch)),
                 )
@@ -173,6 +173,14 @@ class Program:
         handles.callback(self._devices[name].free, handle)
         return handle
 
+    def _load(self, handles: ExitStack, name: str, weights: WeightSet) -> Any:
+        handle = self._own(handles, name, self._devices[name].load(weights))
+        # A device may have opened the files by itself, and one may have been replaced meanwhile.
+        files = {w.source.path: w for w in weights.uses if isinstance(w.source, FileRange)}
+        for weight in files.values():
+            weight.read(0, 0)
+        return handle
+
     def _compile(self, handles: ExitStack, name: str, part: Part, bindings: Bindings) -> Compiled:
         executable = self._own(handles, name, self._devices[name].compile(part, bindings))
         return Compiled(name, part, bindings, executable)
@@ -201,7 +209,7 @@ class Program:
         assert link.stage.streamed
         buffer.close()
         start = perf_counter()
-        weights = self._own(buffer, name, self._devices[name].load(link.stage.streamed))
+        weights = self._load(buffer, name, link.stage.streamed)
         bindings = Bindings(weights, {}, self._bindings[name].scratch)
         compiled = self._compile(buffer, name, link.stage.parts[0], bindings)
         return replace(compiled, loading=(start, perf_counter()))

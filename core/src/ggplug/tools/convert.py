@@ -11,6 +11,7 @@ from ggplug.errors import InputError, ModelError
 from ggplug.formats.gguf_writer import PendingWeight, write_gguf
 from ggplug.formats.layout import model_metadata, stored_type, tensor_shapes
 from ggplug.graph import Array, DType
+from ggplug.text.export import sampling_metadata, vocabulary_metadata
 from ggplug.tools.convert_config import read_recipe
 from ggplug.tools.convert_tensors import Source, Tensors
 
@@ -55,9 +56,8 @@ def convert(
     name = name or os.fsencode(folder.name).decode(errors="replace")
     metadata = model_metadata(shape, name, dtype.name)
     metadata |= {f"{shape.architecture}.{key}": value for key, value in recipe.settings.items()}
+    metadata |= sampling_metadata(folder)
     if any((folder / file).exists() for file in VOCABULARY_FILES):
-        from ggplug.text.export import vocabulary_metadata
-
         metadata |= vocabulary_metadata(folder, shape.vocabulary)
     inputs = (path for path in folder.iterdir() if path.suffix != ".gguf")
     write_gguf(out, metadata, [*weights.values()], inputs=inputs, progress=progress)

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from ggplug.errors import HubError
 from ggplug.formats import hub
+from ggplug.formats.repository_files import DEFAULT_QUANT, gguf_models, nearest_to_default
 from ggplug.formats.safetensors_reader import INDEX_FILE, SINGLE_FILE, indexed_files
 from ggplug.formats.shards import shard_names
 from ggplug.tools.convert import DEFAULT_TYPE, TYPES, VOCABULARY_FILES, convert, parse_type
 from ggplug.tools.convert_config import read_recipe
 
-DEFAULT_QUANT = "Q4_K_M"
 # What a conversion reads besides config.json and the weights.
 _TEXT_FILES = (
     "chat_template.jinja",
@@ -21,14 +21,18 @@ _TEXT_FILES = (
 )
 
 
-def fetch_model(repository: hub.Repository, quant: str, entry: Path, progress: bool) -> Path:
-    models = hub.gguf_models(repository)
-    matches = hub.gguf_models(repository, quant or DEFAULT_QUANT)
+def fetch_model(
+    repository: hub.Repository, quant: str, entry: Path, progress: bool, afresh: bool
+) -> Path:
+    models = gguf_models(repository.files)
+    matches = gguf_models(repository.files, quant or DEFAULT_QUANT)
     if not (quant or matches):
-        matches = models if len(models) == 1 else hub.gguf_models(repository, DEFAULT_TYPE)
+        matches = nearest_to_default(models)
     if len(matches) == 1:
         shards = shard_names(matches[0])
-        paths = [hub.download(repository, shard, progress=progress) for shard in shards]
+        paths = [
+            hub.download(repository, shard, progress=progress, afresh=afresh) for shard in shards
+        ]
         return paths[0]
 
     if not models and not _has_safetensors(repository):
@@ -40,7 +44,7 @@ def fetch_model(repository: hub.Repository, quant: str, entry: Path, progress: b
             folder = fetch_folder(repository, progress)
             convert(folder, converted, type_name, name=repository.name, progress=progress)
         return converted
-    wanted = quant or f"{DEFAULT_QUANT} or {DEFAULT_TYPE}"
+    wanted = quant or f"{DEFAULT_QUANT} best"
     raise HubError(
         f"{repository.name} has {len(matches) or 'no'} models that match {wanted}; "
         "after the colon, give the type or the whole name of one of these:"

@@ -11,9 +11,11 @@ from pathlib import Path
 from urllib.parse import quote
 
 from ggplug.errors import InputError, ModelError
+from ggplug.formats.gguf_reader import CutShort, GgufFile, read_gguf
+from ggplug.formats.repository_files import is_companion
 from ggplug.formats.shards import shard_names
 
-# Raise this whenever the cache's layout or what `convert` writes changes.
+# Raise this whenever the cache's layout changes, and migrate the entries.
 _CACHE_VERSION = "v1"
 _REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
@@ -31,6 +33,26 @@ def locate_model(
         if not local.exists():
             raise ModelError(f"{path}: no such file or folder; for a model on the hub, use -hf")
         return _from_folder(local, progress) if local.is_dir() else local
+
+
+def read_model(
+    path: str | os.PathLike[str] | None = None, hf: str | None = None, *, progress: bool = False
+) -> GgufFile:
+    """The header of that file. A damaged conversion is made again, and a short download too."""
+    located = locate_model(path, hf, progress=progress)
+    try:
+        return read_gguf(located)
+    except ModelError as error:
+        is_named = path is not None and not Path(path).is_dir()
+        if located.is_relative_to(cache_folder()) and not is_named:
+            with _naming_file_errors():
+                located.unlink(missing_ok=True)
+            again = locate_model(path, hf, progress=progress)
+        elif hf is not None and isinstance(error, CutShort):
+            again = _from_hub(hf, progress, afresh=True)
+        else:
+            raise
+    return read_gguf(again)
 
 
 def fetch_safetensors(repo: str, *, progress: bool = False) -> Path:
@@ -69,19 +91,20 @@ def _from_folder(folder: Path, progress: bool) -> Path:
     return converted
 
 
-def _from_hub(source: str, progress: bool) -> Path:
+def _from_hub(source: str, progress: bool, afresh: bool = False) -> Path:
     name, _, quant = source.partition(":")
     entry = cache_folder() / "hub" / _checked_name(name).replace("/", "--")
     record = entry / f"{quote(quant.upper(), safe='') or 'default'}.path"
     with _naming_file_errors():
-        if cached := _recorded_model(record):
+        cached = None if afresh else _recorded_model(record)
+        if cached and (quant.endswith(".gguf") or not is_companion(cached.name)):
             return cached
         from ggplug.formats import hub
         from ggplug.tools.fetch import fetch_model
 
         repository = hub.list_repository(name)
         with _locked(entry):
-            model = fetch_model(repository, quant, entry, progress)
+            model = fetch_model(repository, quant, entry, progress, afresh)
             partial = record.with_suffix(".partial")
             partial.write_bytes(os.fsencode(model))
             partial.replace(record)

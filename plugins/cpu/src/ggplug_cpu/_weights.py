@@ -68,6 +68,8 @@ class Weights:
                 spare = ffi.new("uint8_t[]", max(nbytes for *_, nbytes in filed))
                 # One call leaves the GIL to the thread that builds the tokenizer meanwhile.
                 if kernels.load(filed, len(filed), spare):
+                    for weight in {piece.weight for piece in run}:
+                        weight.read(0, 0)  # Fails if the path has led to another file.
                     return
             # `read` takes every source, and names the cause if a file fails.
             for weight, offset, rows in run:

@@ -26,7 +26,8 @@ class Stamp:
     """Equal stamps are of one file on one machine, so there is nothing to compare."""
 
     size: int
-    identity: tuple[str, int, int, int]
+    identity: tuple[str, int]
+    version: tuple[int, ...]
 
 
 def stamp(path: str) -> Stamp | None:
@@ -34,7 +35,7 @@ def stamp(path: str) -> Stamp | None:
         it = Path(path).stat()
     except OSError:
         return None
-    return Stamp(it.st_size, (socket.gethostname(), it.st_dev, it.st_ino, it.st_mtime_ns))
+    return Stamp(it.st_size, (socket.gethostname(), it.st_dev), FileRange.stamp_of(it))
 
 
 def digests(path: str, spans: Sequence[Span]) -> list[bytes] | None:

@@ -34,7 +34,8 @@ class Sources:
             copy = (
                 path if self._folder is None else str(PurePath(self._folder, PurePath(path).name))
             )
-            if fault := self._fault(path, copy, list(spans.values())):
+            theirs = self._link.call("stamp", copy)
+            if fault := self._fault(path, copy, theirs, list(spans.values())):
                 nbytes = sum(it.nbytes for it in spans)
                 where = f"{self._device} on {self._link.node}"
                 log.warning("%s", f"{where} {fault}, so {nbytes:,} bytes are sent to it")
@@ -42,12 +43,15 @@ class Sources:
                 fetch = _Fetch(self._reader().actor)
                 self.chosen |= {it: _files.Sent.of(it, fetch) for it in spans}
             else:
-                self.chosen |= {it: FileRange(copy, offset) for it, (offset, _) in spans.items()}
+                self.chosen |= {
+                    it: FileRange(copy, offset, theirs.version) for it, (offset, _) in spans.items()
+                }
 
-    def _fault(self, path: str, copy: str, spans: Sequence[_files.Span]) -> str | None:
+    def _fault(
+        self, path: str, copy: str, theirs: _files.Stamp | None, spans: Sequence[_files.Span]
+    ) -> str | None:
         """Why the worker's copy will not do. Every byte that it would load is compared."""
-        link = self._link
-        ours, theirs = _files.stamp(path), link.call("stamp", copy)
+        link, ours = self._link, _files.stamp(path)
         if theirs is None:
             return f"has no {copy}"
         if ours == theirs:

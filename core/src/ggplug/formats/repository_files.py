@@ -1,0 +1,66 @@
+"""What the names of a repository's GGUF files say: which are models, and of which type."""
+
+import re
+from collections.abc import Iterable, Sequence
+from math import inf, log
+
+from ggplug.formats.shards import shard_names
+
+DEFAULT_QUANT = "Q4_K_M"
+
+_DRAFT = "(?:mtp|draft|dflash|dspark|eagle3?)"
+# Vision projectors, importance matrices and drafts. A model that has its own prediction head says
+# so before its type, as in m-MTP-Q4_K_M.gguf.
+_COMPANION = re.compile(
+    rf"mmproj|(^|[/._-])imatrix\.gguf\Z|(^|/){_DRAFT}s?/|(^|/){_DRAFT}[._-][^/]*\Z"
+    rf"|[._-]{_DRAFT}(-[0-9]{{5}}-of-[0-9]{{5}})?\.gguf\Z|[._-](?!mtp){_DRAFT}[._-][^/]*\Z",
+    re.IGNORECASE,
+)
+_TYPE = re.compile(
+    r"(?<![a-z0-9])(?:[IT]?Q(?P<bits>[1-8])_(?:K_)?(?P<size>[a-z01]+)|(?:B|MX|NV)?FP?(?P<float>4|16|32))"
+    r"(?![a-z0-9])",
+    re.IGNORECASE,
+)
+# Roughly what scales and finer tensors add to a type's bits for each weight.
+_EXTRA_BITS = {
+    "XXS": 0.1,
+    "XS": 0.3,
+    "NL": 0.45,
+    "0": 0.5,
+    "S": 0.6,
+    "K": 0.8,
+    "M": 0.85,
+    "L": 0.95,
+}
+
+
+def is_companion(file: str) -> bool:
+    return bool(_COMPANION.search(file))
+
+
+def gguf_models(files: Iterable[str], quant: str | None = None) -> list[str]:
+    """The first file of each GGUF model; given `quant`, of each that has it as a word or name."""
+    firsts = sorted({shard_names(file)[0] for file in files if file.endswith(".gguf")})
+    models = [file for file in firsts if not is_companion(file)]
+    if quant is None:
+        return models
+    if shard_names(quant)[0] in firsts:
+        return shard_names(quant)[:1]
+    # F16 is not BF16, and Q6_K is not Q6_K_L.
+    word = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?![a-z0-9_])", re.IGNORECASE)
+    return [model for model in models if word.search(model)]
+
+
+def nearest_to_default(models: Sequence[str]) -> list[str]:
+    """Those whose size is nearest to Q4_K_M's, as a ratio."""
+    distances = [abs(log(_bits(model) / _bits(DEFAULT_QUANT))) for model in models]
+    return [model for model, far in zip(models, distances, strict=True) if far == min(distances)]
+
+
+def _bits(name: str) -> float:
+    *_, found = None, *_TYPE.finditer(name)
+    if not found:
+        return inf
+    if found["float"]:
+        return int(found["float"]) + 0.25 + 0.01 * found[0].upper().startswith("B")  # F16 first.
+    return int(found["bits"]) + _EXTRA_BITS.get(found["size"].upper(), 1.0)
