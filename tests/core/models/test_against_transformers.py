@@ -16,7 +16,7 @@ from ggplug.models import CacheSettings, build_step, open_checkpoint
 from ggplug.tools.convert import convert
 from support.llama_logits import IDS, VOCABULARY, llama_logits
 from support.seeded_models import MODELS, seed, seeded_model, their_logits
-from support.tiny_model import rewrite
+from support.tiny_model import rewrite, tiny_metadata
 
 TOLERANCE = 1e-3
 # Long enough that layers with a window get a pool of their own, whose pages are reused.
@@ -63,9 +63,11 @@ def test_seeded_models_match(seeded, name, micro_batch, host_device):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_two_sequences_in_a_batch_match(seeded, name, host_device):
-    path, expected, model = seeded(name)
-    ids = IDS[:-70:-1]
+    path, whole, model = seeded(name)
+    ids = IDS[:-45:-1]
     other = their_logits(model, ids)
+    # Up to 64 tokens, Phi-3 has other RoPE factors.
+    expected = np.concatenate([their_logits(model, IDS[:64]), whole[64:]])
     settings = Settings(host_device, CONTEXT, 16, "f32", "f32")
     with start_runner(read_gguf(path), settings, Catalog(discover(), {})) as runner:
         first, second, logits = runner.start(IDS[:45]), runner.start(ids[:22]), runner.step.logits
@@ -146,7 +148,7 @@ def test_every_kind_of_norm_bias_scale_and_factor_matters(seeded, name, tmp_path
         ("gemma4moe", "expert_used_count", 1),
         ("gpt-oss", "attention.sliding_window", 21),
         ("gpt-oss", "attention.sliding_window_pattern", 0),
-        ("untruncated", "rope.scaling.yarn_truncate", None),
+        ("untruncated", "rope.scaling.yarn_truncate", True),
         ("untruncated", "rope.scaling.yarn_beta_fast", None),
         ("untruncated", "rope.scaling.yarn_beta_slow", None),
         ("phi3", "rope.scaling.attn_factor", None),
@@ -209,13 +211,50 @@ def test_layers_that_share_a_quantized_cache_rotate_their_queries_to_match(seede
         assert TOLERANCE < distance(model.logits(IDS), expected) < 0.2
 
 
-def test_longrope_takes_its_factors_from_the_context(seeded):
+def test_longrope_takes_its_factors_from_each_sequences_length(seeded, host_device):
     path, long, model = seeded("phi3")
     short = their_logits(model, IDS[:64])
-    assert error(path, IDS[:64], short, context=64) < TOLERANCE
-    for context in (65, None):
-        assert error(path, IDS[:64], long[:64], context=context) < TOLERANCE
     assert distance(short, long[:64]) > 10 * TOLERANCE
+    for context in (64, 65, None):
+        assert error(path, IDS[:64], short, host_device, context) < TOLERANCE
+    settings = Settings(host_device, CONTEXT, 512, "f32", "f32")
+    with start_runner(read_gguf(path), settings, Catalog(discover(), {})) as runner:
+        logits = runner.step.logits
+
+        def step(*sequences):
+            return runner.advance(dict.fromkeys(sequences, 1), [logits])[logits]
+
+        crossing, longer = runner.start(IDS[:64]), runner.start(IDS[:70])
+        assert distance(step(crossing, longer), np.stack([short[63], long[69]])) < TOLERANCE
+        crossing.tokens.append(IDS[64])
+        assert distance(step(crossing), long[64:65]) < TOLERANCE
+        # Only long sequences are cached by now.
+        assert distance(step(runner.start(IDS[:50])), short[49:50]) < TOLERANCE
+
+
+def test_a_reply_that_crosses_longropes_limit_is_what_whole_passes_give(seeded, tmp_path):
+    keys = {key: it for key, it in tiny_metadata().items() if key.startswith("tokenizer.")}
+    path = rewrite(seeded("phi3")[0], tmp_path / "m.gguf", keys)
+    with ggplug.load(path, device="cpu", cache_type_k="f32", cache_type_v="f32") as model:
+        reply = model.complete(IDS[:60], max_tokens=10, temperature=0, ignore_eos=True, logprobs=0)
+        reply.read()
+    for count, logprob in enumerate(reply.logprobs):
+        row = their_logits(seeded("phi3")[2], [*IDS[:60], *reply.tokens[:count]])[-1]
+        assert logprob.value == pytest.approx(row.max() - np.logaddexp.reduce(row), abs=1e-3)
+
+
+def test_a_gpt_oss_file_without_the_key_is_not_truncated(seeded, tmp_path):
+    path, expected, _ = seeded("untruncated")
+    older = rewrite(path, tmp_path / "m.gguf", {"gpt-oss.rope.scaling.yarn_truncate": None})
+    assert error(older, IDS, expected) < TOLERANCE
+
+
+def test_ollamas_gemma_3_keys_are_read(seeded, tmp_path):
+    path, expected, _ = seeded("gemma3")
+    keys = dict.fromkeys(it for it in read_gguf(path).metadata if it.startswith("gemma3.rope."))
+    keys |= {"gemma3.rope.global.freq_base": 500.0, "gemma3.rope.local.freq_base": 100.0}
+    keys["gemma3.context_length"] = 131_072  # Ollama leaves out the scaling that goes with it.
+    assert error(rewrite(path, tmp_path / "m.gguf", keys), IDS, expected) < TOLERANCE
 
 
 def test_gemma_3_at_27b_scales_its_scores_by_width_over_heads(tmp_path):

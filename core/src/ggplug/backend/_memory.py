@@ -1,11 +1,17 @@
 """How much memory a device has."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ggplug._frozen import frozen
 
-# Where a Linux container sees its own limit, with control groups of version 2 and of version 1.
+# Linux's control groups: those of this process, and where each version keeps their limits.
+OWN_GROUPS = "/proc/self/cgroup"
 LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# Threads reserve addresses for stacks and heaps that they never fill, and ulimit counts those.
+THREAD_ADDRESS_BYTES = 1 << 30
 
 
 @frozen
@@ -21,11 +27,35 @@ class Memory:
 
 
 def host_memory() -> Memory:
-    """This machine's RAM, within its container's limit. A twentieth stays with the system."""
+    """This machine's RAM, within the process's limits. A twentieth stays with the system."""
     import psutil
 
-    system = psutil.virtual_memory()
-    limits = (Path(it).read_bytes().strip() for it in LIMIT_FILES if Path(it).exists())
-    total = min([system.total, *(int(it) for it in limits if it.isdigit())])
-    free = max(min(system.available, total - psutil.Process().memory_info().rss), 0)
+    system, process = psutil.virtual_memory(), psutil.Process()
+    total = min([system.total, *_group_limits()])
+    rooms = [system.available, total - process.memory_info().rss, *_address_rooms(process)]
+    free = max(min(rooms), 0)
     return Memory(total, free - free // 20, is_host=True)
+
+
+def _group_limits() -> Iterator[int]:
+    """A container's, and those of every group above the process, such as a systemd unit."""
+    groups = {Path()}
+    with suppress(OSError):
+        for line in Path(OWN_GROUPS).read_text().splitlines():
+            own = Path(line.split(":", 2)[-1].lstrip("/"))
+            groups |= {own, *own.parents}
+    for file in map(Path, LIMIT_FILES):
+        for group in groups:
+            with suppress(OSError, ValueError):
+                yield int((file.parent / group / file.name).read_bytes())
+
+
+def _address_rooms(process: Any) -> Iterator[int]:
+    """What `ulimit -v` and `ulimit -d` leave."""
+    import psutil
+
+    if psutil.LINUX:
+        used = process.memory_info()
+        for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                yield max(limit - taken - THREAD_ADDRESS_BYTES, (limit - taken) // 2)

@@ -98,20 +98,31 @@ def _search_as_given(
 ) -> Fit:
     """Each draft goes through `finish` before it is judged."""
 
+    spared: dict[tuple[str, ...], int] = {}
+
+    def sparing(fit: Fit) -> Fit:
+        loads = [replace(load, spared=spared.get(load.devices, 0)) for load in fit.loads]
+        return replace(fit, loads=loads)
+
     def attempt(context: int, like: Fit | None = None, *, adapt: bool = True) -> Fit:
-        return _attempt(model, settings, machine, finish, context, like, adapt)
+        return sparing(_attempt(model, settings, machine, finish, context, like, adapt))
 
     if settings.context:
         return attempt(int(settings.context))
     useful = min(model.context, USEFUL_CONTEXT)
-    if useful < model.context and not (whole := attempt(model.context, adapt=False)).shortages:
-        return whole
+    if useful < model.context:
+        whole = attempt(model.context, adapt=False)
+        if all(load.needed * (1 + load.is_host) <= load.free for load in whole.loads):
+            return whole
     first = attempt(useful)
     if first.shortages:
         least = attempt(min(useful, PAGE_SIZE))
         return least if least.shortages else _longest(attempt, least, first)
     if useful == model.context:
         return first
+    # A longer context that nobody asked for takes at most half of the RAM that is left.
+    spared.update((load.devices, -load.excess // 2) for load in first.loads if load.is_host)
+    first, whole = sparing(first), sparing(whole)
     if first.layout != whole.layout or len(set(first.layout.layers) - {machine.host}) > 1:
         whole = attempt(model.context, first)
     return _longest(lambda it: attempt(it, first), first, whole) if whole.shortages else whole

@@ -27,10 +27,13 @@ class Load:
     devices: tuple[str, ...]
     needed: int
     free: int
+    is_host: bool = False
+    spared: int = 0
+    """The part of `free` that is left to other programs."""
 
     @property
     def excess(self) -> int:
-        return self.needed - self.free
+        return self.needed + self.spared - self.free
 
 
 class Machine:
@@ -89,10 +92,13 @@ class Machine:
 
     def loads(self, plan: Plan) -> list[Load]:
         memory = {name: self.choices[name].info.memory for name in plan.shares}
-        loads = [Load((name,), it.nbytes, memory[name].free) for name, it in plan.shares.items()]
+        loads = [
+            Load((name,), it.nbytes, memory[name].free, memory[name].is_host)
+            for name, it in plan.shares.items()
+        ]
         if len(hosted := tuple(name for name in memory if memory[name].is_host)) > 1:
             needed = sum(plan.shares[name].nbytes for name in hosted)
-            loads.append(Load(hosted, needed, max(memory[name].free for name in hosted)))
+            loads.append(Load(hosted, needed, max(memory[name].free for name in hosted), True))
         return loads
 
     def pipeline(self, plan: Plan, settings: Settings) -> Pipeline | None:

@@ -7,7 +7,7 @@ all that can be reused is some sequence, and `Cache._can_resume` is the one rule
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from ggplug.models.step import PAGE_SIZE, StepGraph
@@ -46,6 +46,10 @@ class Sequence:
     runs: list[Run] = field(default_factory=list)
     slot: int | None = None
     released: bool = False
+    scope: Hashable = None
+    """Only sequences of one scope share what they have computed."""
+    is_long: bool = False
+    """Whether what it has was computed for more than the step's `short_length` tokens."""
 
     def release(self) -> None:
         """Gives up the pages, whose contents may yet serve another prompt.
@@ -122,10 +126,19 @@ class Cache:
         held = [page for it in sequences for run in it.runs[:1] for page in run.pages]
         return needed - len(held) + len(set(held)) <= size
 
+    def drop_if_outgrown(self, sequence: Sequence) -> None:
+        """Under LongRoPE, a sequence that has become long must compute all its keys again."""
+        if (is_long := len(sequence.tokens) > self._step.short_length) != sequence.is_long:
+            self._copy(sequence, 0, sequence)
+            sequence.is_long = is_long
+
     def resume(self, sequence: Sequence, limit: int) -> None:
         """Moves the sequence to the furthest position up to `limit` that any sequence offers."""
+        self.drop_if_outgrown(sequence)
         best, donor, branch = 0, sequence, 0
         for other in dict.fromkeys([sequence, *reversed(self._sequences)]):
+            if (other.scope, other.is_long) != (sequence.scope, sequence.is_long):
+                continue
             shared = min(other.cached, limit)
             if other is not sequence:
                 shared = _shared_prefix(other.tokens, sequence.tokens, shared)
@@ -174,7 +187,10 @@ class Cache:
                 self.pools[index].give_back(run.pages[:behind])
                 run.first, run.pages = run.first + behind, run.pages[behind:]
         if self._needs_checkpoints and stop in sequence.checkpoints:
-            self._copy(sequence, stop, Sequence(sequence.tokens[:stop], released=True))
+            tokens, scope, is_long = sequence.tokens[:stop], sequence.scope, sequence.is_long
+            self._copy(
+                sequence, stop, Sequence(tokens, released=True, scope=scope, is_long=is_long)
+            )
 
     def _needed(self, pool: int, position: int) -> range:
         """The pages of earlier tokens that the tokens from `position` on will read."""

@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from math import inf
 from typing import Self
 
 import numpy as np
@@ -17,6 +18,7 @@ from ggplug.errors import InputError
 from ggplug.graph import Array, Extent, Tensor
 from ggplug.models import StepGraph
 from ggplug.models.step import (
+    LONG_POSITIONS,
     OUTPUT_POSITIONS,
     OUTPUT_ROWS,
     OUTPUT_SEQUENCES,
@@ -199,6 +201,9 @@ class Runner:
         columns[OUTPUT_POSITIONS] = [positions[it] for it in rows]
         columns[OUTPUT_SEQUENCES] = [owners[it] for it in rows]
         inputs |= {tensor: np.array(column, np.int32) for tensor, column in columns.items()}
+        if step.short_length < inf:
+            are_long = np.array([chunk.sequence.is_long for chunk in batch])
+            inputs[LONG_POSITIONS] = inputs[POSITIONS] * are_long[owners]
         if step.slots:
             sources = (it.sequence.slot for it in batch)
             pairs = [(to if it is None else it, to) for it, to in zip(sources, slots, strict=True)]
@@ -232,6 +237,7 @@ class Runner:
         for first in range(0, len(items), size):
             group = dict(items[first : first + size])
             for sequence, count in group.items():
+                self.pool.drop_if_outgrown(sequence)
                 limit = min(sequence.cached, len(sequence.tokens) - count)
                 if limit < sequence.written:
                     self.pool.resume(sequence, limit)

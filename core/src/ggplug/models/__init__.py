@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ggplug.errors import ModelError
 from ggplug.formats.gguf_reader import GgufFile
+from ggplug.formats.ollama import respelled
 from ggplug.graph import Tensor
 from ggplug.models import gemma3, gemma4, gpt_oss, llama, phi3, qwen, qwen35
 from ggplug.models.checkpoint import Checkpoint
@@ -30,7 +31,7 @@ def open_checkpoint(file: GgufFile) -> Checkpoint:
     if architecture not in ARCHITECTURES:
         known = ", ".join(ARCHITECTURES)
         raise ModelError(f"unknown architecture {architecture!r}; ggplug runs {known}")
-    return Checkpoint(architecture, file.metadata, file.weights)
+    return Checkpoint(architecture, respelled(file.metadata), file.weights)
 
 
 def build_step(checkpoint: Checkpoint, cache: CacheSettings) -> StepGraph:

@@ -4,8 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from ggplug._frozen import frozen
+from ggplug.errors import ModelError
 from ggplug.graph import DType, Extent, KVCache, Tensor, Weight, ops
 from ggplug.models.step import (
+    LONG_POSITIONS,
     OUTPUT_POSITIONS,
     OUTPUT_SEQUENCES,
     PAGE_SIZE,
@@ -26,11 +28,13 @@ _PLACES = {
 
 @frozen
 class Rotary:
-    """The arguments of `ops.Rope` that a model chooses."""
+    """The arguments of `ops.Rope` that a model chooses. Under LongRoPE, `long_change` is what a
+    long sequence adds to the frequencies."""
 
     frequencies: Weight
     interleaved: bool = False
     magnitude: float = 1.0
+    long_change: Weight | None = None
 
 
 class LayerCache:
@@ -64,6 +68,12 @@ class LayerCache:
     ) -> Tensor:
         """Stores k and v, and gives the queries for `attend`. `norms` is (q's, k's, eps)."""
         q_norm, k_norm, eps = norms or (None, None, None)
+        if change := rope.long_change:
+            if norms:
+                raise ModelError("ggplug has no LongRoPE for heads that are normalized")
+            # Turns add up, and position 0 turns nothing. So one batch can hold both kinds.
+            turn = (LONG_POSITIONS, change, self._cache.key_size, rope.interleaved)
+            q, k = (self._g(ops.Rope(x, *turn)) for x in (q, k))
         return self._g(
             ops.RopeKVWrite(
                 self._cache,

@@ -31,19 +31,25 @@ def rotary(model: Checkpoint, g: Step, *, interleaved: bool = False) -> Rotary:
         slowed = _yarn_ramp(model, pairs, base, original)
         slowdown = 1 / (slowed / factor + 1 - slowed)
         magnitude *= 1 + 0.1 * log(max(factor, 1))
-    # Cached keys are never turned again, so LongRoPE's choice holds for the whole context.
-    longrope = "long" if g.settings.pages * PAGE_SIZE > original else "short"
-    for name in ("rope_freqs", f"rope_factors_{longrope}"):
-        if factors := model.optional(f"{name}.weight", pairs):
-            slowdown = slowdown * factors.floats()
-    return Rotary(_frequencies("rope.frequencies", base, slowdown), interleaved, magnitude)
+    if factors := model.optional("rope_freqs.weight", pairs):
+        slowdown = slowdown * factors.floats()
+
+    def table(length: str) -> Array:
+        factors = model.optional(f"rope_factors_{length}.weight", pairs)
+        return _frequencies(base, slowdown * factors.floats() if factors else slowdown)
+
+    short, long, change = table("short"), table("long"), None
+    if g.settings.pages * PAGE_SIZE > original and not np.array_equal(short, long):
+        g.short_length, change = original, Weight.from_floats("rope.long_change", long - short)
+    return Rotary(Weight.from_floats("rope.frequencies", short), interleaved, magnitude, change)
 
 
 def local_rotary(model: Checkpoint, head_size: int) -> Rotary:
     """Gemma's RoPE in layers with a window: it has its own base, and is never scaled."""
     rotated = model.size("rope.dimension_count_swa", model.size("rope.dimension_count", head_size))
     base = model.number("rope.freq_base_swa", 10000.0)
-    return Rotary(_frequencies("rope.local_frequencies", base, np.ones(_pairs(rotated, head_size))))
+    frequencies = _frequencies(base, np.ones(_pairs(rotated, head_size)))
+    return Rotary(Weight.from_floats("rope.local_frequencies", frequencies))
 
 
 def _pairs(rotated: int, head_size: int) -> int:
@@ -59,16 +65,17 @@ def _yarn_ramp(model: Checkpoint, pairs: int, base: float, original: int) -> Arr
     if base <= 1 or not fast or not slow:
         raise ModelError(f"YaRN cannot work with the base {base} and the betas {fast} and {slow}")
     low, high = (pairs * log(original / (2 * np.pi * turns), base) for turns in (fast, slow))
-    if model.flag("rope.scaling.yarn_truncate", True):
+    # Most gpt-oss files are older than the key, which the model sets to false.
+    if model.flag("rope.scaling.yarn_truncate", model.architecture != "gpt-oss"):
         low, high = np.floor(low), np.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     return np.clip((np.arange(pairs) - low) / max(high - low, 0.001), 0, 1)
 
 
-def _frequencies(name: str, base: float, slowdown: Array) -> Weight:
+def _frequencies(base: float, slowdown: Array) -> Array:
     with np.errstate(all="ignore"):
         plain = base ** -(np.arange(len(slowdown)) / len(slowdown))
-        frequencies = (plain / slowdown).astype(np.float32)
+        frequencies: Array = (plain / slowdown).astype(np.float32)
     if not np.isfinite(frequencies).all():
         raise ModelError(f"the RoPE base {base} and its factors give no finite frequencies")
-    return Weight.from_floats(name, frequencies)
+    return frequencies

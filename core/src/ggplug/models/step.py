@@ -1,5 +1,7 @@
 """What the graphs of all architectures share: a step's inputs, its state and its outputs."""
 
+from math import inf
+
 from ggplug._frozen import frozen
 from ggplug.graph import Builder, DType, Extent, Graph, RecurrentState, Tensor, ops
 
@@ -10,6 +12,8 @@ CANDIDATES = 64
 TOKENS = Tensor("tokens", DType.I32, Extent.TOKENS)
 POSITIONS = Tensor("positions", DType.I32, Extent.TOKENS)
 SEQUENCES = Tensor("sequences", DType.I32, Extent.TOKENS)
+# POSITIONS in a sequence of more than `StepGraph.short_length` tokens, and 0 in any other.
+LONG_POSITIONS = Tensor("long_positions", DType.I32, Extent.TOKENS)
 OUTPUT_ROWS = Tensor("output_rows", DType.I32, Extent.OUTPUTS)
 # POSITIONS and SEQUENCES at OUTPUT_ROWS.
 OUTPUT_POSITIONS = Tensor("output_positions", DType.I32, Extent.OUTPUTS)
@@ -50,7 +54,8 @@ class StepGraph:
     """A model's graph, with the tensors that the engine writes and reads.
 
     The first of `pools` keeps every position. `slots` is 0 without recurrent state. The other
-    pools and the slots have room for `sequences` at once.
+    pools and the slots have room for `sequences` at once. A sequence of more than `short_length`
+    tokens has other keys at every position.
     """
 
     graph: Graph
@@ -61,6 +66,7 @@ class StepGraph:
     top_logits: Tensor
     top_ids: Tensor
     log_sum_exp: Tensor
+    short_length: float = inf
 
     @property
     def page_table(self) -> Tensor:
@@ -73,6 +79,7 @@ class Step(Builder):
         self.settings = settings
         self._pools: dict[int | None, Pool] = {}
         self._slots = 0
+        self.short_length: float = inf
         self.pool(None)
 
     def pool(self, reach: int | None) -> Pool:
@@ -97,4 +104,4 @@ class Step(Builder):
         top_logits, top_ids = self.add(ops.TopK(logits, min(CANDIDATES, logits.width)))
         outputs = (logits, top_logits, top_ids, self(ops.LogSumExp(logits)))
         state = tuple(self._pools.values()), self._slots, self.settings.sequences
-        return StepGraph(self.finish(*outputs), *state, *outputs)
+        return StepGraph(self.finish(*outputs), *state, *outputs, self.short_length)
