@@ -1,5 +1,8 @@
 import re
+import subprocess
+import sys
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +11,8 @@ import pytest
 
 import ggplug
 from ggplug.backend import DeviceInfo, DeviceKind, Memory, host_memory
-from ggplug.backend.discovery import Catalog, Plugin
-from ggplug.engine.startup import Settings, start_runner
+from ggplug.backend.discovery import Catalog, Plugin, discover
+from ggplug.engine.startup import Settings, fit_model, start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.gguf_writer import PendingWeight, write_gguf
 from ggplug.graph import DType
@@ -154,7 +157,8 @@ def test_none_is_the_cpu_and_a_list_is_refused(tiny_model):
 
 
 def test_loading_builds_the_template_and_leaves_its_faults_to_the_first_chat(tmp_path):
-    with ggplug.load(write_tiny_model(tmp_path / "sound.gguf")) as model:
+    path = write_tiny_model(tmp_path / "sound.gguf", {"tokenizer.chat_template": "chatml"})
+    with ggplug.load(path) as model:
         assert model._text._template is not None
     path = write_tiny_model(tmp_path / "broken.gguf", {"tokenizer.chat_template": "{% if %}"})
     with ggplug.load(path) as model:
@@ -181,3 +185,34 @@ def test_a_missing_device_is_named_before_a_damaged_file(tmp_path):
     (path := tmp_path / "damaged.gguf").write_bytes(b"GGUF")
     with pytest.raises(ggplug.Unavailable, match="absent"):
         ggplug.load(path, device="absent")
+
+
+def test_host_memory_keeps_within_a_group_above_the_process(tmp_path, monkeypatch):
+    (tmp_path / "slice/unit").mkdir(parents=True)
+    (tmp_path / "slice/memory.max").write_text("2000000000")
+    (tmp_path / "own").write_text("0::/slice/unit\n")
+    monkeypatch.setattr("ggplug.backend._memory.LIMIT_FILES", [tmp_path / "memory.max"])
+    monkeypatch.setattr("ggplug.backend._memory.OWN_GROUPS", tmp_path / "own")
+    assert host_memory().total == 2 * 10**9
+
+
+@pytest.fixture
+def endless(tmp_path):
+    return write_tiny_model(tmp_path / "m.gguf", {"llama.context_length": 2**30})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
+@pytest.mark.parametrize("limit", ["-v", "-d"])
+def test_the_fit_knows_the_processs_limits(endless, limit):
+    line = f'ulimit {limit} 2500000 && exec "$0" -m ggplug run -m "$1" -dev cpu -p Hi -n 3'
+    done = subprocess.run(
+        ["sh", "-c", line, sys.executable, endless], capture_output=True, text=True
+    )
+    assert (done.returncode, len(done.stdout)) == (0, 4), done.stderr
+
+
+def test_a_context_that_nobody_asked_for_leaves_half_of_the_ram(endless):
+    with ExitStack() as owned:
+        _, chosen = fit_model(read_gguf(endless), Settings("cpu"), Catalog(discover(), {}), owned)
+    (load,) = chosen.loads
+    assert 0.45 < load.needed / load.free < 0.51

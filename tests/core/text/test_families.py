@@ -138,3 +138,27 @@ def test_phi3_strips_whitespace_as_llama_cpp_does(phi3, llama_tokenize):
     keys = phi3[0] | {"general.name": "Phi-3.5 Mini"}
     text = "<|user|>\n a <|end|>\r\n<think> \u00a0b</s> c<s> d<unk> e<|endoftext|> f<|end|> "
     assert Tokenizer(Metadata(keys)).encode(text, special=True) == llama_tokenize(keys, text)
+
+
+def test_ollamas_gemma_4_vocabulary_is_gemma_4s(sentencepiece_keys, mixed_text):
+    merges = ["▁ ▁"]
+    keys = sentencepiece_keys | {"tokenizer.ggml.pre": "gemma4", "tokenizer.ggml.merges": merges}
+    keys["tokenizer.ggml.add_bos_token"] = False
+    proper = Tokenizer(Metadata(keys | {"tokenizer.ggml.model": "gemma4"})).encode(mixed_text)
+    assert Tokenizer(Metadata(keys)).encode(mixed_text) == proper
+    assert Tokenizer(Metadata(sentencepiece_keys)).encode(mixed_text) != proper
+
+
+@pytest.mark.parametrize("pre", ["", "default", None])
+def test_llama_3_is_known_without_the_name_of_its_pre_tokenizer(byte_level_keys, mixed_text, pre):
+    tokens = [
+        it.replace("<|eot_id|>", "<other>") for it in byte_level_keys["tokenizer.ggml.tokens"]
+    ]
+    tokens += [*(f"[PAD{i}]" for i in range(len(tokens), 128_009)), "<|eot_id|>"]
+    keys = byte_level_keys | {"tokenizer.ggml.tokens": tokens}
+    for key in ("pre", "token_type", "add_bos_token"):
+        del keys[f"tokenizer.ggml.{key}"]
+    proper = Tokenizer(Metadata(keys | {"tokenizer.ggml.pre": "llama-bpe"})).encode(mixed_text)
+    keys |= {} if pre is None else {"tokenizer.ggml.pre": pre}
+    assert Tokenizer(Metadata(keys)).encode(mixed_text) == proper
+    assert proper[0] == keys["tokenizer.ggml.bos_token_id"]

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,13 +16,16 @@ PROPERTIES = {"a": {"type": ["string", "null"]}, "b": {"type": "array"}}
 CALLS = Calls((Tool("f", {"properties": PROPERTIES}), Tool("f2", {})))
 TAGS = "<parameter=a>\n{}\n</parameter>\n<parameter=b>\n[1]\n</parameter>\n"
 FINAL = "<|channel|>final<|message|>"
+MUSING = "{% for m in messages[1:] %}<muse>{{ m.reasoning }}</muse><say>{{ m.content }}{% endfor %}"
 
 
 def read(markup, text, cuts):
     """The reasoning, the answer, and the calls as name(arguments."""
+    # Half a character is held back until the reply ends.
+    text, last = text.removesuffix("\ufffd"), "\ufffd" * text.endswith("\ufffd")
     parser, edges = ReplyParser(markup), sorted({0, *(it % len(text) for it in cuts)})
     pieces = [text[start:stop] for start, stop in zip(edges, [*edges[1:], None], strict=True)]
-    deltas = [it for piece in pieces for it in parser.push(piece)] + parser.push("", is_last=True)
+    deltas = [it for piece in pieces for it in parser.push(piece)] + parser.push(last, is_last=True)
     return (
         "".join(it.reasoning for it in deltas),
         "".join(it.text for it in deltas),
@@ -43,11 +48,14 @@ def assert_any_cuts_give(markup, text, expected):
     [
         ("</think>", "", "\n<think>\na < b\n</think>\n\n c ", "a < b", "c "),
         ("</think>", "<think>\n", "a</think>b</think>", "a", "b</think>"),
-        ("</think>", "", "<think>cut short </thi", "cut short </thi", ""),
+        ("</think>", "", "<think>cut short </thi", "cut short", ""),
         ("</think>", "", " <thin", "", " <thin"),
         ("</think>", "", "No <think>a</think>", "", "No <think>a</think>"),
         ("</think>", "</think>\n\n", "<think>a", "", "<think>a"),
         ("nothing", "", "<think>a</think>", "", "<think>a</think>"),
+        ("<seed:think></seed:think>", "", "<seed:think>a</seed:think>b", "a", "b"),
+        ("[THINK][/THINK]", "", "[THINK]a[/THINK]b", "a", "b"),
+        (MUSING, "", "<muse>a</muse><say>b", "a", "b"),
         ("<|channel>", "", "<|channel>thought\na<channel|>b", "a", "b"),
         (FINAL, "", f"<|channel|>analysis<|message|>a<|end|><|start|>assistant{FINAL}b", "a", "b"),
         (FINAL, "", f"{FINAL}b", "", "b"),
@@ -84,3 +92,32 @@ def test_reasoning_is_kept_apart(mention, prompt_end, text, reasoning, answer):
 )
 def test_calls_are_found(format_, text, answer, calls):
     assert_any_cuts_give(Markup(calls=CALLS, format=format_), text, ("", answer, calls))
+
+
+@pytest.mark.parametrize(
+    ("format_", "text"),
+    [
+        (
+            QWEN_JSON,
+            '<tool_call>\n{"name": "f", "arguments": {"a": "ré}", "b": [{}]}}\n</tool_call>',
+        ),
+        (
+            QWEN_TAGS,
+            "<tool_call>\n<function=f>\n" + TAGS.format("né\n</p") + "</function>\n</tool_call>",
+        ),
+        (
+            QWEN_TAGS,
+            "<tool_call>\n<function=f>\n" + TAGS.format("None") + "</function>\n</tool_call>",
+        ),
+        (LLAMA3, '{"name": "f", "parameters": {"a": "ré}", "b": [{}]}}'),
+    ],
+)
+def test_the_arguments_of_a_call_that_is_cut_short_are_a_prefix_of_the_whole(format_, text):
+    markup, data = Markup(calls=CALLS, format=format_), text.encode()
+    whole = read(markup, text, [])[2]
+    assert json.loads(whole.removeprefix("f("))["b"]
+    for end in range(len(format_.start) + 1, len(data)):
+        cut = data[:end].decode(errors="replace")
+        _, answer, calls = read(markup, cut, range(len(cut)))
+        assert whole.startswith(calls), cut
+        assert not (format_.start and answer), cut

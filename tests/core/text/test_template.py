@@ -18,7 +18,7 @@ FEATURES = """\
 {% endif %}
 {% set seen = namespace(turns=0) %}
 {% macro shown(text) %}{{ text.split('</think>')[-1] | trim }}{% endmacro %}
-{% for message in messages if message.role != 'system' %}
+{% for message in messages if message.role != 'tool' %}
     {% if not message.content %}{% continue %}{% endif %}
     {% set seen.turns = seen.turns + 1 %}
 {{ '<|im_%s|>' % 'start' ~ message.role }} {{ '{}/{}'.format(seen.turns, loop.length) }}
@@ -33,6 +33,7 @@ CHAT = [
     {"role": "user", "content": " Is 1 < 2 in [a] <b>naïve</b> world? 🦙"},
     {"role": "assistant", "content": "<think>hm</think>\nYes"},
     {"role": "user", "content": ""},
+    {"role": "tool", "content": "Left out"},
     {"role": "user", "content": "Why?"},
 ]
 VARIABLES = {"tools": [{"name": "<é>", "args": {"z": 1, "a": None}}], "enable_thinking": False}
@@ -117,9 +118,10 @@ def test_no_bos_where_none_is_wanted(keys):
     assert 1 not in ChatTemplate(tokenizer, CHATML).encode(user("a"))
 
 
-def test_chatml_where_the_file_has_no_template(tokenizer):
+def test_chatml_by_its_name(tokenizer):
     assert template_source(Metadata({"tokenizer.chat_template": "own"})) == "own"
-    prompt = ChatTemplate(tokenizer, template_source(Metadata({}))).render(user("Hi"))
+    source = template_source(Metadata({"tokenizer.chat_template": "chatml"}))
+    prompt = ChatTemplate(tokenizer, source).render(user("Hi"))
     assert prompt == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 
 

@@ -93,7 +93,7 @@ class Batcher:
                         self._changed.notify_all()
 
     def run_in_background(self) -> None:
-        """Has a thread run steps for as long as a generation with a waiter is unfinished."""
+        """Has a thread run steps while a generation that has a waiter, or runs ahead, is open."""
         with self._lock:
             # A pump is cleared under this lock, by its last look for waiters.
             if not (self._pump and self._pump.is_alive()):
@@ -103,7 +103,7 @@ class Batcher:
                 self._pump.start()
 
     def _pump_may_stop(self) -> bool:
-        if not any(it.waiter and not it.is_over for it in self._generations):
+        if not any((it.waiter or it.runs_ahead) and not it.is_over for it in self._generations):
             self._pump = None
         return not self._pump
 
@@ -159,6 +159,8 @@ class Batcher:
         # A whole batch may have its last tokens, and be yet to tell them.
         candidates = [it for it in self._oldest(batches=2) if not it.sequence.released]
         del candidates[runner.step.sequences :]
+        for generation in candidates:
+            runner.pool.drop_if_outgrown(generation.sequence)
         budget = runner.program.plan.limits[Extent.TOKENS]
         if decoding := sum(it.is_decoding for it in candidates):
             budget = decoding + -(-budget // PROMPT_SHARE)

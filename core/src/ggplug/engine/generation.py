@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
@@ -35,8 +35,10 @@ class Generation:
         parser: ReplyParser,
         stop_tokens: Collection[int],
         limit: int,
+        scope: Hashable = None,
     ) -> None:
-        self.sequence = Sequence(prompt, checkpoints={page_start(len(prompt) - REWRITTEN_TOKENS)})
+        checkpoints = {page_start(len(prompt) - REWRITTEN_TOKENS)}
+        self.sequence = Sequence(prompt, checkpoints=checkpoints, scope=scope)
         self.sampler = sampler
         self._stream = stream
         self._parser = parser
@@ -47,6 +49,8 @@ class Generation:
         self.deltas: deque[Delta] = deque()
         self.waiter: Future[None] | None = None
         """What a task last waited on for its deltas, if a task reads them."""
+        self.runs_ahead = False
+        """Whether a background thread generates it even while no one reads."""
         self.is_over = False
         """Whether `deltas`, `finish_reason` and `error` are final."""
         self.finish_reason: Literal["stop", "length"] | None = None

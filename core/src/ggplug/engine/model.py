@@ -15,17 +15,18 @@ from ggplug.engine.checks import require_ids, require_integer
 from ggplug.engine.generation import REWRITTEN_TOKENS, Generation
 from ggplug.engine.reply import Reply
 from ggplug.engine.runner import Runner
-from ggplug.engine.sampling import Sampler, Sampling
-from ggplug.errors import InputError, ModelError, PromptTooLong
+from ggplug.engine.sampling import Sampler, Sampling, file_defaults
+from ggplug.errors import InputError, ModelError, PromptTooLong, TemplateError
 from ggplug.text.lazy import LazyText
 from ggplug.text.markup import LLAMA3_CALL_TOKEN, Markup, effort_variables, reply_markup
-from ggplug.text.messages import Json, allowed_calls, for_template
+from ggplug.text.messages import Json, allowed_calls, ending, for_template
 from ggplug.text.parser import ReplyParser
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
     from ggplug.text.grammar import Grammar
+    from ggplug.text.template import ChatTemplate
     from ggplug.text.tokenizer import Tokenizer
 
 
@@ -36,11 +37,14 @@ class ReplyOptions(TypedDict, total=False):
     stop: str | Sequence[str] | None
     json_schema: Json | None
     ignore_eos: bool
+    cache_salt: str | None
+    cache_prompt: bool
     temperature: float
     top_k: int
     top_p: float
     min_p: float
     repeat_penalty: float
+    repeat_last_n: int
     presence_penalty: float
     frequency_penalty: float
     logit_bias: Mapping[int, float] | None
@@ -100,6 +104,8 @@ class Model:
         tool_choice: str | Json = "auto",
         parallel_tool_calls: bool = True,
         reasoning_effort: str | None = None,
+        continue_final_message: bool | None = None,
+        add_generation_prompt: bool | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Json | None = None,
         **options: Unpack[ReplyOptions],
@@ -107,18 +113,31 @@ class Model:
         """The assistant's next turn. A conversation that goes on reuses its cache.
 
         Messages and tools are as in OpenAI's API. `chat_template` is Jinja source to use in place
-        of the model's own.
+        of the model's own. A last message of the assistant's is continued, unless
+        `continue_final_message` or `add_generation_prompt` says otherwise.
         """
-        template = self._text.template(chat_template)
+        template = self._template(chat_template)
         calls = allowed_calls(tools, tool_choice, parallel_tool_calls)
+        messages, key = ending(
+            for_template(messages), continue_final_message, add_generation_prompt
+        )
+        if key == "content" and (
+            options.get("json_schema") is not None or (calls and calls.required)
+        ):
+            raise InputError(
+                "a JSON schema or a required tool call needs a new turn, and cannot continue the "
+                "last message; leave that out, or set continue_final_message to false"
+            )
         variables = chat_template_kwargs or {}
         if isinstance(variables, Mapping):  # The template refuses anything else.
-            offered = {"tools": tools} if calls else {}
-            effort = effort_variables(template.source, reasoning_effort)
-            variables = {**variables, **offered, **effort}
-        prompt = template.encode(for_template(messages), variables, self.context)
-        ending = self.detokenize(prompt[-REWRITTEN_TOKENS:], special=True)
-        return self._reply(prompt, reply_markup(template, ending, calls), True, **options)
+            own: dict[str, Any] = {"tools": tools} if calls else {}
+            if key or add_generation_prompt is not None:
+                own["add_generation_prompt"] = bool(add_generation_prompt)
+            variables = {**variables, **own, **effort_variables(template.source, reasoning_effort)}
+        prompt = template.encode(messages, variables, self.context, key)
+        prompt_end = self.detokenize(prompt[-REWRITTEN_TOKENS:], special=True)
+        markup = reply_markup(template, prompt_end, calls, messages[-1] if key else None)
+        return self._reply(prompt, markup, not key, **options)
 
     def complete(
         self, prompt: str | Iterable[int], *, special: bool = False, **options: Unpack[ReplyOptions]
@@ -132,6 +151,17 @@ class Model:
     def status(self) -> Status:
         """How many replies run and wait, and how full the cache is."""
         return self._batcher.status()
+
+    def warm_up(self, chat_template: str | None = None) -> None:
+        """Builds what the first requests would hold up all other threads for.
+
+        A vocabulary that cannot be read fails here, and so does `chat_template`.
+        """
+        self._tokenizer.load_whole()
+        if self._tokenizer.stop_tokens:
+            self._grammar_table(frozenset())
+        if chat_template is not None:
+            self._template(chat_template)
 
     def close(self) -> None:
         """Frees the devices, once any step in progress is over."""
@@ -153,6 +183,19 @@ class Model:
             )
         return tokenizer
 
+    @cached_property
+    def _sampling_defaults(self) -> dict[str, Any]:
+        return file_defaults(self._text.metadata)
+
+    def _template(self, source: str | None) -> ChatTemplate:
+        template = self._text.template(source)
+        if template.traits.drops_user:
+            raise TemplateError(
+                f"the chat template {template.source!r:.60} leaves out the user's message; give "
+                "the model's Jinja template with --chat-template-file (chat_template in Python)"
+            )
+        return template
+
     def _reply(
         self,
         prompt: list[int],
@@ -164,6 +207,8 @@ class Model:
         stop: str | Sequence[str] | None = None,
         json_schema: Json | None = None,
         ignore_eos: bool = False,
+        cache_salt: str | None = None,
+        cache_prompt: bool = True,
         **sampling: Any,
     ) -> Reply:
         from ggplug.text.stream import TextStream
@@ -180,9 +225,14 @@ class Model:
                 raise InputError("ignore_eos cannot be used with a JSON schema or tools")
             grammar = self._grammar(markup, json_schema, shown)
         step, suppressed = self._runner.step, tokenizer.suppressed_tokens
-        sampler = Sampler(Sampling(**sampling), step, grammar, suppressed)
+        sampler = Sampler(Sampling(**self._sampling_defaults | sampling), step, grammar, suppressed)
         stop_tokens = () if ignore_eos else tokenizer.stop_tokens
-        generation = Generation(prompt, sampler, stream, ReplyParser(markup), stop_tokens, limit)
+        if not isinstance(cache_salt, str | None):
+            raise InputError(f"cache_salt must be a string, not {cache_salt!r:.60}")
+        scope = cache_salt if cache_prompt else object()
+        generation = Generation(
+            prompt, sampler, stream, ReplyParser(markup), stop_tokens, limit, scope
+        )
         return Reply(self._batcher, generation)
 
     def _limit(self, prompt: list[int], max_tokens: int | None) -> int:
@@ -200,12 +250,17 @@ class Model:
         return min(room, max_tokens)
 
     def _grammar(self, markup: Markup, schema: Json | None, shown: frozenset[int]) -> Grammar:
-        from ggplug.text.grammar import Grammar, grammar_tokens
+        from ggplug.text.grammar import Grammar
         from ggplug.text.lark import reply_grammar
 
-        tokenizer = self._tokenizer
-        source = reply_grammar(markup, schema, tokenizer.control_tokens.get(LLAMA3_CALL_TOKEN))
+        call_token = self._tokenizer.control_tokens.get(LLAMA3_CALL_TOKEN)
+        source = reply_grammar(markup, schema, call_token)
+        return Grammar(self._grammar_table(shown), source)
+
+    def _grammar_table(self, shown: frozenset[int]) -> LLTokenizer:
+        from ggplug.text.grammar import grammar_tokens
+
         with self._grammar_lock:  # Making the table is slow enough for requests to pile up.
             if shown not in self._grammar_tokens:
-                self._grammar_tokens[shown] = grammar_tokens(tokenizer, shown)
-        return Grammar(self._grammar_tokens[shown], source)
+                self._grammar_tokens[shown] = grammar_tokens(self._tokenizer, shown)
+        return self._grammar_tokens[shown]

@@ -95,6 +95,16 @@ class Reply:
             if generation.waiter and generation.waiter.done():
                 generation.waiter = None
 
+    @property
+    def is_generated(self) -> bool:
+        """Whether the model is done with it, though some may be yet to read."""
+        return self._generation.is_over
+
+    def run_ahead(self) -> None:
+        """Has a background thread generate the rest, however slowly it is read."""
+        self._generation.runs_ahead = True
+        self._batcher.run_in_background()
+
     def close(self) -> None:
         """Ends the reply where it is. Any thread may call this."""
         self._end()

@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+import logging
 import random
 from collections.abc import Collection, Mapping
 from math import inf, log
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ggplug._frozen import frozen
 from ggplug.engine.checks import require_integer, require_number
 from ggplug.errors import InputError
+from ggplug.formats.metadata import Metadata
 from ggplug.graph import Array, Tensor
 from ggplug.models import StepGraph
 
 if TYPE_CHECKING:
     from ggplug.text.grammar import Grammar
 
-PENALTY_WINDOW = 64
 MAX_LOGPROBS = 20
+_FILE_PREFIX = "general.sampling."
+_FILE_KEYS = {
+    **{name: name for name in ("top_k", "top_p", "min_p")},
+    **{
+        "temp": "temperature",
+        "penalty_repeat": "repeat_penalty",
+        "penalty_last_n": "repeat_last_n",
+    },
+}
 _COLDEST = 1e-200  # No float32 overflows a float64 when divided by this.
 
 
@@ -32,6 +42,7 @@ class Sampling:
     top_p: float = 0.95
     min_p: float = 0.05
     repeat_penalty: float = 1.0
+    repeat_last_n: int = 64
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
@@ -44,6 +55,7 @@ class Sampling:
         require_number("top_p", self.top_p, 0, 1)
         require_number("min_p", self.min_p, 0, 1)
         require_number("repeat_penalty", self.repeat_penalty, 0.001, 1000)
+        require_integer("repeat_last_n", self.repeat_last_n, -1)
         require_number("presence_penalty", self.presence_penalty, -1000, 1000)
         require_number("frequency_penalty", self.frequency_penalty, -1000, 1000)
         if not isinstance(self.logit_bias, Mapping | None):
@@ -54,6 +66,24 @@ class Sampling:
             require_integer("the number of logprobs", self.logprobs, 0, MAX_LOGPROBS)
         if self.seed is not None:
             require_integer("seed", self.seed, 0)
+
+
+def file_defaults(metadata: Metadata) -> dict[str, Any]:
+    """The fields of `Sampling` that a model's file recommends."""
+    defaults: dict[str, Any] = {}
+    for key in (key for key in metadata if key.startswith(_FILE_PREFIX)):
+        name, value = key.removeprefix(_FILE_PREFIX), metadata[key]
+        try:
+            if name in _FILE_KEYS:
+                is_off = name == "top_k" and value in (-1, 2**32 - 1)
+                setting: dict[str, Any] = {_FILE_KEYS[name]: 0 if is_off else value}
+                Sampling(**setting)
+                defaults |= setting
+            elif name in ("mirostat", "xtc_probability", "sequence") and value:
+                raise InputError("ggplug lacks that sampler")
+        except ValueError as error:
+            logging.getLogger("ggplug").warning("the file's %s is not used: %s", key, error)
+    return defaults
 
 
 class Sampler:
@@ -126,7 +156,10 @@ class Sampler:
             return logits
         settings, logits = self._settings, logits.copy()
         logits[self._bias[0]] += self._bias[1]
-        seen, counts = np.unique(np.array(history[-PENALTY_WINDOW:], np.intp), return_counts=True)
+        window = len(history) if settings.repeat_last_n < 0 else settings.repeat_last_n
+        seen, counts = np.unique(
+            np.array(history[-window:] if window else [], np.intp), return_counts=True
+        )
         penalty, old = settings.repeat_penalty, logits[seen]
         logits[seen] = np.where(old > 0, old / penalty, old * penalty)
         logits[seen] -= settings.presence_penalty + settings.frequency_penalty * counts

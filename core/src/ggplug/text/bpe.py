@@ -24,6 +24,8 @@ Merges = list[tuple[str, str]]
 # Loading the whole vocabulary costs about as much as this many dictionary lookups a token.
 _LOOKUPS_PER_TOKEN = 16
 _MERGES_CHECKED = 4096
+# A few milliseconds of encoding.
+_SHORT_CHARACTERS = _BATCH = 4096
 
 # Byte-level tokens spell the bytes that are not printable with the characters from U+0100 on.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -54,10 +56,17 @@ class Bpe(ABC):
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         if not texts:
             return []
-        model = self._whole or self._model_of_part(texts)
-        if model is None:
-            model = self._whole = self._model(self._ids)
-        return [model.encode(text).ids for text in texts]
+        model = self._whole or self._model_of_part(texts) or self.load_whole()
+        if sum(map(len, texts)) <= _SHORT_CHARACTERS:
+            return [model.encode(text).ids for text in texts]
+        # This call lets other Python threads run, but starts threads of its own.
+        batches = (list(texts[at : at + _BATCH]) for at in range(0, len(texts), _BATCH))
+        return [encoded.ids for batch in batches for encoded in model.encode_batch_fast(batch)]
+
+    def load_whole(self) -> tokenizers.Tokenizer:
+        """No other Python thread runs meanwhile."""
+        self._whole = self._whole or self._model(self._ids)
+        return self._whole
 
     def _model_of_part(self, texts: Sequence[str]) -> tokenizers.Tokenizer | None:
         if sum(map(len, texts)) * _LOOKUPS_PER_TOKEN > self._lookups_left:

@@ -17,7 +17,7 @@ from ggplug.errors import TemplateError
 ITEM = 16
 # Work is counted in steps of about a microsecond: one call, one item, or this many characters.
 CHARACTERS_PER_STEP = 256
-BASE_STEPS = 200_000
+BASE_STEPS, MAX_STEPS = 200_000, 30_000_000
 BASE_SIZE = 1 << 21
 MAX_INTEGER = 1 << 64
 MAX_WIDTH = 1024
@@ -31,7 +31,7 @@ class Budget:
     def __init__(self, characters: int, strings: int, messages: int) -> None:
         # Templates scan the messages once for each message, and grow a string piece by piece.
         reading = strings + characters // CHARACTERS_PER_STEP
-        self._steps = BASE_STEPS + (200 + 2 * messages) * reading
+        self._steps = min(BASE_STEPS + (200 + 2 * messages) * reading, MAX_STEPS)
         self._max_size = self._output_left = BASE_SIZE + 16 * (characters + ITEM * strings)
 
     def spend(self, steps: int) -> None:

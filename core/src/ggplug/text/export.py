@@ -16,6 +16,13 @@ Json = dict[str, Any]
 
 # Some models leave such tokens unmarked, which would let a user's text produce them.
 _CONTROL_LOOKING = re.compile(r"<[|｜].*[|｜]>|<pad>|<mask>|<unused\d+>")
+_SAMPLING_KEYS = {
+    "temperature": ("temp", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+    "repetition_penalty": ("penalty_repeat", float),
+}
 
 
 def vocabulary_metadata(folder: Path, size: int | None = None) -> dict[str, Any]:
@@ -34,6 +41,16 @@ def vocabulary_metadata(folder: Path, size: int | None = None) -> dict[str, Any]
         raise ModelError(f"cannot read the tokenizer in {folder}: {error}") from error
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise ModelError(f"the tokenizer in {folder} is malformed: {error!r:.200}") from error
+
+
+def sampling_metadata(folder: Path) -> dict[str, Any]:
+    """The settings that generation_config.json recommends."""
+    generation = _read(folder / "generation_config.json")
+    return {
+        f"general.sampling.{key}": kind(max(generation[name], 0))
+        for name, (key, kind) in _SAMPLING_KEYS.items()
+        if type(generation.get(name)) in (int, float) and generation[name] < 2**31
+    }
 
 
 def _convert(folder: Path, size: int | None) -> dict[str, Any]:

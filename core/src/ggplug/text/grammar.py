@@ -1,12 +1,16 @@
 """Which tokens a grammar allows next, by llguidance."""
 
+import threading
+from collections import deque
 from collections.abc import Collection
+from hashlib import sha256
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggplug._frozen import frozen
 from ggplug.errors import InputError, ModelError
+from ggplug.text import grammar_trial
 from ggplug.text.tokenizer import Tokenizer
 
 try:
@@ -15,6 +19,10 @@ except ImportError:
     raise InputError(
         "JSON schemas and tools need llguidance; install the server extra, ggplug[server]"
     ) from None
+
+# The digests of the latest grammars that passed their trial.
+_affordable = deque[bytes](maxlen=4096)
+_trials = threading.Semaphore(2)
 
 
 @frozen
@@ -42,10 +50,24 @@ def grammar_tokens(tokenizer: Tokenizer, shown: Collection[int]) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Table(pieces, special, stops[0])), eos_token=stops)
 
 
+def _require_affordable(source: str) -> None:
+    if (digest := sha256(source.encode()).digest()) in tuple(_affordable):
+        return
+    with _trials:
+        if not grammar_trial.survives(source):
+            raise InputError(
+                f"the schema cannot be enforced: compiling it may take {grammar_trial.SECONDS} s, "
+                f"{grammar_trial.MEMORY_BYTES >> 20:,} MiB and a stack of "
+                f"{grammar_trial.STACK_BYTES >> 20} MiB at most; simplify its patterns"
+            )
+    _affordable.append(digest)
+
+
 class Grammar:
     """One reply's place in its grammar."""
 
     def __init__(self, tokens: LLTokenizer, source: str) -> None:
+        _require_affordable(source)
         limits = LLParserLimits(verbose_errors=False)
         self._matcher = LLMatcher(tokens, source, log_level=0, limits=limits)
         self._size = tokens.vocab_size

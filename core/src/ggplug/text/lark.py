@@ -8,6 +8,7 @@ from typing import Any
 from ggplug.errors import InputError
 from ggplug.text.markup import Markup
 from ggplug.text.messages import Json, Tool
+from ggplug.text.schema_limits import check_schemas
 from ggplug.text.tags import PARAMETER_END, PARAMETER_START, parameters
 
 # The model picks its own tokens for forced text, so that the grammar needs no tokenizer.
@@ -22,6 +23,7 @@ _LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
 
 def reply_grammar(markup: Markup, schema: Json | None, call_token: int | None) -> str:
     """Any reasoning, then an answer or calls. `call_token` may announce a call."""
+    _check_sizes(markup, schema)
     rules, opening, banned = [], "", []
     if thinking := markup.thinking:
         start = "" if markup.is_thinking else f"SPACE? {_text(thinking.start)}"
@@ -54,6 +56,15 @@ def reply_grammar(markup: Markup, schema: Json | None, call_token: int | None) -
             )
         answers.append("TEXT" if schema is None else _json(schema, strict=True))
     return _PREAMBLE + "\n".join([f"start: {opening} ({' | '.join(answers)})", *rules])
+
+
+def _check_sizes(markup: Markup, schema: Json | None) -> None:
+    schemas = [tool.parameters for tool in markup.calls.tools] if markup.calls else []
+    check_schemas([schema, *schemas])
+    if markup.calls and markup.format.tagged:
+        # Each parameter is compiled alone, with all that it may refer to.
+        own = (each.schema for tool in markup.calls.tools for each in parameters(tool).values())
+        check_schemas(own)
 
 
 def _call_openings(markup: Markup) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from statistics import mode
 from typing import TYPE_CHECKING
 
 from ggplug._frozen import frozen
@@ -42,13 +43,19 @@ class CallFormat:
 
 
 _FINAL = "<|channel|>final<|message|>"
-# Each under what a template that uses it must mention.
-_THINKING = {
-    "think>": Thinking("<think>", "</think>"),
+# Reasoning in channels, each under what a template that uses it must mention.
+_CHANNELS = {
     "<|channel>": Thinking("<|channel>thought", "<channel|>"),  # Gemma 4
     _FINAL: Thinking(
         "<|channel|>analysis<|message|>", f"<|end|><|start|>assistant{_FINAL}", _FINAL
     ),
+}
+# Tags that close reasoning, each with the way to spell the tag that opens it.
+_NAME = r"[\w:]*(?i:think|thought|reasoning)\w*"
+_CLOSING_TAGS = {
+    rf"</({_NAME})>": "<{}>",
+    rf"\[/({_NAME})\]": "[{}]",
+    rf"<\|END_({_NAME})\|>": "<|START_{}|>",
 }
 QWEN_JSON = CallFormat("<tool_call>\n", ('{"name": "NAME", "arguments": ',), "}\n</tool_call>")
 QWEN_TAGS = CallFormat("<tool_call>\n", ("<function=NAME>\n",), "</function>\n</tool_call>", True)
@@ -75,12 +82,39 @@ class Markup:
         return thinking + ([self.format.start, self.format.end] if self.calls else [])
 
 
-def reply_markup(template: ChatTemplate, prompt_end: str, calls: Calls | None) -> Markup:
-    thinking = next((it for sign, it in _THINKING.items() if sign in template.source), None)
-    if thinking and prompt_end.rstrip().endswith(thinking.end):
+def reply_markup(
+    template: ChatTemplate, prompt_end: str, calls: Calls | None, begun: Json | None = None
+) -> Markup:
+    """`begun` is the assistant's message that the reply continues, if it does."""
+    thinking, is_thinking = _thinking(template), False
+    if thinking and begun:
+        text = str(begun["content"])
+        is_thinking = not text or text.rfind(thinking.start) > text.rfind(thinking.end)
+        thinking = thinking if is_thinking else None
+    elif thinking and prompt_end.rstrip().endswith(thinking.end):
         thinking = None  # The template has turned it off.
-    is_thinking = bool(thinking and prompt_end.rstrip().endswith(thinking.start))
+    elif thinking:
+        is_thinking = prompt_end.rstrip().endswith(thinking.start)
     return Markup(thinking, is_thinking, calls, _call_format(template) if calls else QWEN_JSON)
+
+
+def _thinking(template: ChatTemplate) -> Thinking | None:
+    """The marks that the template writes around reasoning, or else those that it looks for."""
+    for sign, thinking in _CHANNELS.items():
+        if sign in template.source:
+            return thinking
+    if marks := template.traits.reasoning_marks:
+        return Thinking(*marks)
+    closings = [
+        Thinking(opening.format(found[1]), found[0])
+        for pattern, opening in _CLOSING_TAGS.items()
+        for found in re.finditer(pattern, template.source)
+    ]
+    if closings:
+        return mode(closings)
+    # A template may only open the reasoning, and leave the rest to the model.
+    opened = re.search(f"<({_NAME})>", template.source)
+    return Thinking(opened[0], f"</{opened[1]}>") if opened else None
 
 
 def effort_variables(source: str, effort: str | None) -> Json:

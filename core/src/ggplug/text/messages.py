@@ -43,6 +43,31 @@ def for_template(messages: Sequence[Json]) -> Sequence[Json]:
     ]
 
 
+def ending(
+    messages: Sequence[Json],
+    continue_final_message: bool | None,
+    add_generation_prompt: bool | None,
+) -> tuple[Sequence[Json], str | None]:
+    """The messages to render, and the key of the last one's text, if the reply continues that.
+
+    As in llama-server, an assistant's last message is continued unless an option says otherwise.
+    """
+    if continue_final_message and add_generation_prompt:
+        raise InputError("continue_final_message and add_generation_prompt cannot both be true")
+    last = messages[-1] if isinstance(messages, list) and messages else None
+    is_open = isinstance(last, Mapping) and not last.get("tool_calls")
+    if continue_final_message is None:
+        is_assistants = is_open and messages[-1].get("role") == "assistant"
+        continue_final_message = is_assistants and add_generation_prompt is None
+    if not continue_final_message:
+        return messages, None
+    if not (is_open and "content" in messages[-1]):
+        raise InputError("continue_final_message needs a last message with text and no tool calls")
+    key = next((key for key in ("content", "reasoning_content") if messages[-1].get(key)), None)
+    # An empty message is a placeholder for the reply.
+    return (messages, key) if key else (messages[:-1], None)
+
+
 def allowed_calls(tools: Sequence[Json] | None, choice: str | Json, parallel: bool) -> Calls | None:
     if not (tools is None or (isinstance(tools, list | tuple) and len(tools) <= MAX_TOOLS)):
         raise InputError(f"tools must be a list of at most {MAX_TOOLS}")
@@ -69,6 +94,8 @@ def _message(given: Json, number: int) -> Json:
         message["role"] = "system"
     if role == "assistant":
         message.setdefault("content", "")
+        if reasoning := message.get("reasoning") or message.get("thinking"):
+            message["reasoning_content"] = message.get("reasoning_content") or reasoning
     if calls := message.pop("tool_calls", None):
         if role != "assistant" or not isinstance(calls, list | tuple):
             raise InputError(f"message {number}: only an assistant has tool_calls, as a list")

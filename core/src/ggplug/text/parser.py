@@ -16,6 +16,9 @@ from ggplug.text.tags import PARAMETER_END, PARAMETER_START, parameters
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 
+# What is left of a character that the end of a reply cut in two.
+_HALF_CHARACTER = "\ufffd"
+
 
 class ReplyParser:
     def __init__(self, markup: Markup) -> None:
@@ -41,6 +44,8 @@ class ReplyParser:
             while (yield from self._until(format_.start, self._adder("text"), trim=True)):
                 if head := (yield from self._take(heads)):
                     yield from self._call(heads[head])
+                else:
+                    self._text = ""  # The reply was cut short inside a head.
                 yield from self._skip_space()
         elif heads and (head := (yield from self._take(heads, after_space=True))):
             yield from self._call(heads[head])
@@ -55,7 +60,7 @@ class ReplyParser:
             opening = yield from self._take(openings, after_space=True)
         if opening == thinking.start:
             yield from self._skip_space()
-            yield from self._until(thinking.end, self._adder("reasoning"), trim=True)
+            yield from self._until(thinking.end, self._adder("reasoning"), trim=True, is_due=True)
             yield from self._skip_space()
 
     def _call(self, tool: Tool) -> Reading[None]:
@@ -64,11 +69,11 @@ class ReplyParser:
         if format_.tagged:
             yield from self._tagged_arguments(tool)
         elif format_.start:
-            yield from self._until(format_.end, add)
+            yield from self._until(format_.end, add, is_due=True)
         else:
             # Only the end of the reply tells the closing brace from the arguments' own.
             while True:
-                add(self._cut(len(self._text.removesuffix(format_.end))))
+                add(self._cut(len(self._text.rstrip(_HALF_CHARACTER).removesuffix(format_.end))))
                 yield
 
     def _tagged_arguments(self, tool: Tool) -> Reading[None]:
@@ -78,8 +83,9 @@ class ReplyParser:
         add("{")
         while (tag := (yield from self._take([*names, end]))) and tag != end:
             pieces: list[str] = []
-            yield from self._until(PARAMETER_END, pieces.append)
-            value = known[names[tag]].as_json("".join(pieces))
+            is_whole = yield from self._until(PARAMETER_END, pieces.append, is_due=True)
+            parameter, text = known[names[tag]], "".join(pieces)
+            value = parameter.as_json(text) if is_whole else parameter.start_of_json(text)
             add(f"{separator}{json.dumps(names[tag], ensure_ascii=False)}: {value}")
             separator = ", "
         if tag:
@@ -98,16 +104,25 @@ class ReplyParser:
                 return None
             yield
 
-    def _until(self, marker: str, add: Callable[[str], None], trim: bool = False) -> Reading[bool]:
-        """Passes on the text before the marker, if `trim` without the space that leads up to it."""
+    def _until(
+        self, marker: str, add: Callable[[str], None], trim: bool = False, is_due: bool = False
+    ) -> Reading[bool]:
+        """Passes on the text before the marker, if `trim` without the space that leads up to it.
+
+        Where a marker `is_due`, a reply that ends without it was cut short, and only what is
+        certain is passed on.
+        """
         while (at := self._text.find(marker)) < 0:
-            if self._is_last:
+            if self._is_last and not is_due:
                 add(self._cut(len(self._text)))
                 return False
-            text = self._text
+            text = self._text.rstrip(_HALF_CHARACTER) if self._is_last else self._text
             starts = range(max(len(text) - len(marker), 0), len(text) + 1)
             safe = text[: next(it for it in starts if marker.startswith(text[it:]))]
             add(self._cut(len(safe.rstrip() if trim else safe)))
+            if self._is_last:
+                self._text = ""
+                return False
             yield
         before = self._cut(at + len(marker))[:at]
         add(before.rstrip() if trim else before)

@@ -7,6 +7,7 @@ from typing import Any
 from ggplug._frozen import frozen
 from ggplug.errors import InputError
 from ggplug.text.messages import Json, Tool
+from ggplug.text.schema_limits import check_schemas
 
 PARAMETER_START, PARAMETER_END = "<parameter={}>\n", "\n</parameter>\n"
 
@@ -33,6 +34,12 @@ class Parameter:
             return text
         return json.dumps(None if text in self.nulls else text, ensure_ascii=False)
 
+    def start_of_json(self, text: str) -> str:
+        """What is certain of the JSON of a value that starts with this text."""
+        if not self.is_bare:
+            return text
+        return "" if any(null.startswith(text) for null in self.nulls) else self.as_json(text)[:-1]
+
 
 def parameters(tool: Tool) -> dict[str, Parameter]:
     # Each parameter's schema is compiled alone, so it takes along the whole that it may refer to.
@@ -43,12 +50,14 @@ def parameters(tool: Tool) -> dict[str, Parameter]:
     properties, required = form.get("properties") or {}, form.get("required") or []
     if not (isinstance(properties, Mapping) and isinstance(required, list)):
         raise InputError(f'{tool.name} needs an object as "properties" and a list as "required"')
-    return {
-        name: _parameter(
-            {**(it if isinstance(it, Mapping) else {}), **root}, name in required, tool
-        )
-        for name, it in properties.items()
-    }
+    own = {name: it if isinstance(it, Mapping) else {} for name, it in properties.items()}
+    schemas = {name: {**it, **root} if _refers(it) else it for name, it in own.items()}
+    check_schemas(schemas.values())
+    return {name: _parameter(it, name in required, tool) for name, it in schemas.items()}
+
+
+def _refers(schema: Json) -> bool:
+    return '"$ref"' in json.dumps(schema, default=dict)
 
 
 def _parameter(schema: Json, is_required: bool, tool: Tool) -> Parameter:

@@ -2,26 +2,21 @@
 
 import json
 import re
+import uuid
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from math import inf
 from types import MappingProxyType
 from typing import Any
 
 from ggplug.errors import InputError, TemplateError
 from ggplug.formats.metadata import Metadata
-from ggplug.text.tokenizer import Part, Tokenizer, check_text
+from ggplug.text.stand_in_templates import CHATML
+from ggplug.text.template_traits import TAG, Traits, with_reasoning
+from ggplug.text.tokenizer import Part, Tokenizer, check_length, check_text
 
 Messages = Sequence[Mapping[str, Any]]
 
 MAX_NESTING = 64
-
-CHATML = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
-)
 
 _NO_VARIABLES: Mapping[str, Any] = MappingProxyType({})
 _TOKEN_VARIABLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
@@ -29,10 +24,10 @@ _TOKEN_VARIABLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "paddin
 _STAND_INS = range(0x20000, 0x2A6D7)
 
 
-def template_source(metadata: Metadata) -> str:
-    """The file's chat template, or ChatML where it has none."""
+def template_source(metadata: Metadata) -> str | None:
+    """The file's chat template, if it has one."""
     source = metadata.text("tokenizer.chat_template", "")
-    return CHATML if source in ("", "chatml") else source
+    return CHATML if source == "chatml" else source if source.strip() else None
 
 
 class ChatTemplate:
@@ -45,49 +40,67 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self.source = source
         self._template = compile_template(source)
+        self.traits = Traits(lambda variables: self._render(variables, ()))
 
     def render(self, messages: Messages, variables: Mapping[str, Any] = _NO_VARIABLES) -> str:
         """The prompt for the next reply. It cannot tell control tokens from a message's text."""
         return self._render(*self._inputs(messages, variables))
 
     def encode(
-        self, messages: Messages, variables: Mapping[str, Any] = _NO_VARIABLES, context: float = inf
+        self,
+        messages: Messages,
+        variables: Mapping[str, Any] = _NO_VARIABLES,
+        context: float = inf,
+        continues: str | None = None,
     ) -> list[int]:
-        """The ids of the prompt for the next reply. Only the template makes control tokens."""
-        inputs, strings = self._inputs(messages, variables)
-        prompt = self._render(inputs, strings)
+        """The ids of the prompt for the next reply. Only the template makes control tokens.
+
+        `continues` is a key of the last message, inside whose text the prompt then ends.
+        """
+        end = f"End{uuid.uuid4().hex}" if continues else None
+        inputs, strings = self._inputs(messages, variables, continues, end)
+        prompt = self._render(inputs, strings, end)
+        check_length(len(prompt), context)
         parts = self._tokenizer.split_controls(prompt)
         # A template may join, trim or edit strings, so looking for whole spellings in them is not
         # enough. A second rendering, of inputs that cannot spell a control token, shows which
         # ones the template made. It can differ in other ways, so it is used only when needed.
         disguise = _Disguise(self._tokenizer, self.source, "".join(strings), prompt)
         if disguise.is_needed:
-            disguised = self._render(_copied(inputs, disguise.put_on), strings)
+            disguised = self._render(_copied(inputs, disguise.put_on), strings, end)
             safe_parts = self._tokenizer.split_controls(disguised)
             if _controls(safe_parts) != _controls(parts):
                 parts = [disguise.take_off(p) if isinstance(p, str) else p for p in safe_parts]
         return self._tokenizer.encode_chat(parts, context)
 
     def _inputs(
-        self, messages: Messages, variables: Mapping[str, Any]
+        self,
+        messages: Messages,
+        variables: Mapping[str, Any],
+        continues: str | None = None,
+        end: str | None = None,
     ) -> tuple[dict[str, Any], list[str]]:
         inputs, strings = _checked(messages, variables)
-        for message in inputs["messages"]:
-            if isinstance(message.get("content"), list | tuple) and not self._reads_parts:
-                message["content"] = "\n".join(part["text"] for part in message["content"])
+        own, traits = inputs["messages"], self.traits
+        if continues:
+            own[-1][continues] = f"{_joined(own[-1][continues])}{end}"
+        if own[0]["role"] == "system" and own[1:] and traits.drops_system:
+            system = _joined(own.pop(0)["content"])
+            own[0]["content"] = f"{system}\n\n{_joined(own[0]['content'] or '')}"
+        for index, message in enumerate(own):
+            if isinstance(message.get("content"), list | tuple) and not traits.reads_parts:
+                message["content"] = _joined(message["content"])
+            reasoning = message.get("reasoning_content")
+            if reasoning and isinstance(reasoning, str) and (key := traits.reasoning_key):
+                # gpt-oss's template takes a call's content for its reasoning, and refuses both.
+                is_taken = key == "thinking" and message.get("tool_calls") and message["content"]
+                own[index] = message if is_taken else with_reasoning(message, key, reasoning)
         return inputs, strings
 
-    @cached_property
-    def _reads_parts(self) -> bool:
-        """Most templates want a string, and given a list of parts fail, drop it or print it."""
-        probe = [{"role": "user", "content": [{"type": "text", "text": "probe", "whole": "list"}]}]
-        try:
-            prompt = self._render(*_checked(probe, {}))
-        except TemplateError:
-            return False
-        return "probe" in prompt and not re.search(r"whole\W+list", prompt)
-
-    def _render(self, inputs: Mapping[str, Any], strings: Sequence[str]) -> str:
+    def _render(
+        self, inputs: Mapping[str, Any], strings: Sequence[str], end: str | None = None
+    ) -> str:
+        """Up to `end`, if that is given."""
         from ggplug.text.budget import Budget
         from ggplug.text.sandbox import render_template
 
@@ -101,7 +114,9 @@ class ChatTemplate:
             check_text(prompt)
         except InputError:
             raise TemplateError("the chat template writes text that is not Unicode") from None
-        return prompt
+        if end and end not in prompt:
+            raise TemplateError("the chat template leaves out the text that is to be continued")
+        return prompt.partition(end)[0] if end else prompt
 
 
 class _Disguise:
@@ -125,7 +140,7 @@ class _Disguise:
         spellings = "\n".join(controls)
         tags = [
             tag
-            for tag in sorted(set(re.findall(r"<[^<>\s]+>|\[[^\[\]\s]+\]", source)))
+            for tag in sorted(set(re.findall(TAG, source)))
             if tag in inputs and tag not in spellings and marks.isdisjoint(tag[1:])
             if tokenizer.split_controls(tag) == [tag]
         ]
@@ -139,6 +154,10 @@ class _Disguise:
             text = text.replace(stand_in, mark)
             text = text.replace(json.dumps(stand_in)[1:-1], json.dumps(mark)[1:-1])
         return text
+
+
+def _joined(content: str | Sequence[Mapping[str, str]]) -> str:
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
 def _controls(parts: Sequence[Part]) -> list[Part]:

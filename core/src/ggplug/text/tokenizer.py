@@ -10,6 +10,7 @@ import numpy as np
 
 from ggplug.errors import InputError, ModelError, PromptTooLong
 from ggplug.formats.metadata import Metadata
+from ggplug.formats.ollama import respelled
 from ggplug.text.vocabulary import TokenType, read_vocabulary
 
 Part = str | int
@@ -17,6 +18,8 @@ Part = str | int
 
 _SLICE = 1 << 14
 _USUAL_CHARACTERS_PER_TOKEN = 6
+# The library takes up to 250 bytes for each, however few tokens they make.
+MAX_CHARACTERS, MAX_CHARACTERS_PER_POSITION = 1 << 20, 12
 
 
 def has_vocabulary(metadata: Metadata) -> bool:
@@ -29,6 +32,7 @@ class Tokenizer:
     def __init__(self, metadata: Metadata) -> None:
         from ggplug.text.bpe import KINDS
 
+        metadata = respelled(metadata)
         if not has_vocabulary(metadata):
             raise ModelError("the model has no vocabulary, so it takes token ids but not text")
         kind = metadata.text("tokenizer.ggml.model")
@@ -65,12 +69,21 @@ class Tokenizer:
         A text that is far too long for `context` is refused, at little cost.
         """
         check_text(text)
+        check_length(len(text), context)
         parts = self.split_controls(text) if special else [text]
         return self._encode(parts, add_bos, True, context)
 
     def encode_chat(self, parts: Sequence[Part], context: float = inf) -> list[int]:
         """The ids of a rendered chat, whose control tokens are already chosen."""
         return self._encode(parts, True, self._chat_spaces_every_text, context)
+
+    def load_whole(self) -> None:
+        """Does now what the first long text would hold up all other threads for."""
+        self._bpe.load_whole()
+
+    def knows(self, text: str) -> bool:
+        """Whether it is the spelling of one token."""
+        return text in self._vocabulary.ids
 
     def split_controls(self, text: str) -> list[Part]:
         return _split(text, self.control_tokens)
@@ -128,7 +141,7 @@ class Tokenizer:
         return ids
 
     def _refuse_far_too_long(self, texts: Sequence[str], context: float) -> None:
-        """A megabyte takes the library a second and 250 MB, and it lets no other thread run."""
+        """A megabyte takes the library a second and 250 MB."""
         size, count = sum(map(len, texts)), 0
         if size <= max(_USUAL_CHARACTERS_PER_TOKEN * context, _SLICE):
             return
@@ -139,6 +152,14 @@ class Tokenizer:
                     f"the prompt has {size:,} characters, which make far more tokens than fit in "
                     f"a context of {context:,}; shorten it or raise the context (-c)"
                 )
+
+
+def check_length(characters: int, context: float) -> None:
+    if characters > (most := max(MAX_CHARACTERS, MAX_CHARACTERS_PER_POSITION * context)):
+        raise PromptTooLong(
+            f"the prompt has {characters:,} characters, and the limit is {most:,} at a context of "
+            f"{context:,}; shorten it or raise the context (-c)"
+        )
 
 
 def check_text(text: str) -> None:
@@ -164,6 +185,7 @@ def _strip_after(parts: Sequence[Part], tokens: frozenset[int]) -> list[Part]:
 def _split(text: str, tokens: Mapping[str, int]) -> list[Part]:
     """`text` with the spellings of `tokens` replaced by their ids, longest first."""
     # A pattern of all of a thousand reserved tokens would take longer to compile than this search.
-    present = sorted(filter(text.__contains__, tokens), key=len, reverse=True)
+    # It is a loop in Python, so that other threads get their turns.
+    present = sorted((token for token in tokens if token in text), key=len, reverse=True)
     cuts = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
     return [tokens[cut] if index % 2 else cut for index, cut in enumerate(cuts) if cut]
