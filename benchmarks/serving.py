@@ -20,9 +20,12 @@ from random import Random
 from statistics import median, quantiles
 from typing import Any
 
+from ggplug.server.body import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_VALUES
+from ggplug.text.tokenizer import MAX_CHARACTERS_PER_POSITION
 from harness import GGPLUG, Table, in_turns, new_parser, peer, run_stages, small_model
 
 PREFIX_TOKENS, SUFFIX_TOKENS = 2000, 16
+RUDE_CLIENTS, RUDE_CONTEXT = 3, 131_072
 # Ordinary tokens in any vocabulary. No two prompts start alike, so none is cached by chance.
 TOKEN_IDS = range(1000, 30000)
 
@@ -173,8 +176,69 @@ def prefix(args: argparse.Namespace) -> Table:
     yield f"{new:.0f}", f"{repeated:.1f}", str(cached), f"{new / repeated:.1f}"
 
 
+def rude_bodies() -> dict[str, dict[str, Any]]:
+    """Each is within the limit on a body's size, or of as many values as a body may have."""
+    size, chat = MAX_BODY_BYTES - 1000, [{"role": "user", "content": "Hi"}]
+    most = MAX_CHARACTERS_PER_POSITION * RUDE_CONTEXT
+    patterns = {"allOf": [{"type": "string", "pattern": f"a{i}"} for i in range(30)]}
+    return {
+        "8 MB of spaces": {"prompt": " " * size},
+        "the most spaces that are encoded": {"prompt": " " * most, "max_tokens": 0},
+        "780,000 CJK characters": {
+            "prompt": "".join(chr(0x4E00 + i % 9000) for i in range(780_000))
+        },
+        "the same in a chat": {"messages": [{"role": "user", "content": "<漢" * 390_000}]},
+        "8 MB of []": {"prompt": "a", "x": [[]] * (size // 3)},
+        "the most arrays": {"prompt": "a", "x": [[]] * (MAX_CONTAINERS - 9), "max_tokens": 0},
+        "the most numbers": {"prompt": "a", "x": [0.12345] * (MAX_VALUES - 9), "max_tokens": 0},
+        "the most ids": {"prompt": [1000] * (MAX_VALUES - 9)},
+        "the most keys": {
+            "prompt": "a",
+            "logit_bias": dict.fromkeys(range(MAX_VALUES // 2 - 9), 1),
+        },
+        "the most messages": {"messages": chat * 16_384, "max_tokens": 0},
+        "a schema that compiles for hours": {
+            "prompt": "a",
+            "response_format": {"type": "json_object", "schema": patterns},
+        },
+    }
+
+
+def rude(args: argparse.Namespace) -> Table:
+    """One stream's longest gap between tokens in ms, over all rounds, while others misbehave."""
+
+    async def send(port: int, path: str, body: bytes, sent: int | None, reads: bool) -> str:
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(head.encode() + body[:sent])
+        status = (
+            (await reader.readline()).split()[1].decode() if reads else await asyncio.sleep(2, "")
+        )
+        writer.close()
+        return status
+
+    async def beside(port: int, *request: Any) -> tuple[str, float]:
+        others = asyncio.gather(*(send(port, *request) for _ in range(RUDE_CLIENTS)))
+        gaps = []
+        while not others.done():
+            own = await stream(port, prompt_of(4), args.n_gen)
+            gaps += [later - earlier for earlier, later in pairwise([own.sent, *own.arrivals])]
+        return "/".join(sorted(set(await others))), max(gaps)
+
+    flood = {"prompt": ["a"] * 2, "max_tokens": 2000, "logprobs": 20, "stream": True}
+    kinds = [("never read", flood, None, False), ("half a request", flood, -1, False)]
+    kinds += [(name, body, None, True) for name, body in rude_bodies().items()]
+    yield f"{RUDE_CLIENTS} clients send", "status", "longest gap"
+    with serving(args, 8, RUDE_CONTEXT) as port:
+        for name, body, *manner in kinds:
+            path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+            data = json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode()
+            found = [asyncio.run(beside(port, path, data, *manner)) for _ in range(args.rounds)]
+            yield name, found[0][0], f"{1000 * max(gap for _, gap in found):.0f}"
+
+
 def main() -> None:
-    parser = new_parser(__doc__, (streams, prefix))
+    parser = new_parser(__doc__, (streams, prefix, rude))
     add, settings = parser.add_argument, ("repack", "no-repack")
     add("-m", "--model", type=Path, help="in place of SmolLM2-135M Q8_0")
     add("--streams", type=int, nargs="+", default=(1, 4, 8, 32), metavar="N")

@@ -11,6 +11,7 @@ from threading import Semaphore, Thread
 
 import openai
 
+from ggplug.server.access import Access
 from ggplug.server.app import make_app
 from ggplug.server.listener import listen, make_server, url
 from ggplug.server.requests import Served
@@ -51,9 +52,15 @@ class Client:
     def send(self, body, missing=0):
         """A socket that has asked for a completion, but for the last `missing` bytes."""
         data, address = json.dumps(body).encode(), self.http.base_url
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data)}\r\n\r\n"
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}"
         connection = socket.create_connection((address.host, address.port), PATIENCE)
-        connection.sendall(head.encode() + data[: len(data) - missing])
+        connection.sendall(f"{head}\r\n\r\n".encode() + data[: len(data) - missing])
+        return connection
+
+    def send_and_never_read(self, body):
+        """Small buffers on this side make the server's fill sooner."""
+        connection = self.send(body | {"stream": True})
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         return connection
 
     def metric(self, name):
@@ -62,9 +69,11 @@ class Client:
 
 
 @contextmanager
-def serving(model, api_key=None, max_replies=16, template=None):
+def serving(model, max_replies=16, template=None, timeout=PATIENCE, **access):
     with model, listen("127.0.0.1", 0) as listener:
-        server = make_server(make_app(Served("tiny", model, template), api_key, max_replies))
+        server = make_server(
+            make_app(Served("tiny", model, template), Access(**access), max_replies), timeout
+        )
         client, thread = Client(url(listener), model), Thread(target=server.run, args=([listener],))
         thread.daemon = True
         thread.start()
@@ -84,8 +93,8 @@ def serve_command(*words):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             line = next(it for it in process.stderr if it.startswith("listening on "))
-            assert line.startswith("listening on http://127.0.0.1:")
-            yield process, Client(line.split()[-1])
+            assert "--host" in words or line.startswith("listening on http://127.0.0.1:")
+            yield process, Client(f"http://127.0.0.1:{line.strip().rpartition(':')[2]}")
         finally:
             process.kill()
 

@@ -1,11 +1,13 @@
 import re
+import subprocess
+import sys
 
 import pytest
 
 import ggplug
 from ggplug.tools import locate
 from support.reciting_model import write_reciting_model
-from support.tiny_model import TURN_END
+from support.tiny_model import TURN_END, write_tiny_model
 
 GREEDY = ("-n", 16, "--temp", 0)
 TEXT = "Une idée\n\nsur deux lignes"
@@ -60,7 +62,7 @@ def test_any_text_is_a_prompt(cli, run, model, prompt):
 
 
 def test_raw_continues_the_text(cli, run, model):
-    for flags, prompt in [((), "<|im_end|>"), (("--parse-special",), [256, TURN_END])]:
+    for flags, prompt in [(("--no-parse-special",), "<|im_end|>"), ((), [256, TURN_END])]:
         expected = model.complete(prompt, max_tokens=16, temperature=0).read()
         assert cli.ok(*run, "--raw", "-p", "<|im_end|>", *flags, *GREEDY) == expected + "\n"
 
@@ -132,7 +134,6 @@ def test_an_empty_file_is_not_answered(cli, run, tmp_path, flag):
     ("flags", "message"),
     [
         ("-f absent.txt", "absent.txt: No such file"),
-        ("-p a -f b", "not allowed with"),
         ("-p", "-p needs a value"),
         ("-p two words", "unrecognized arguments: words"),
         ("-p a -mg 0", "unknown flag -mg"),
@@ -178,3 +179,55 @@ def test_a_refused_line_loses_nothing(cli, run, model, line, message):
     first, second = done.out.split()
     assert second == answer(model, "Hi", first, "And?")
     assert (done.status, done.err.count(message)) == (1, 1)
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """The ids that each reply was asked to follow."""
+    seen, reply = [], ggplug.Model._reply
+
+    def noted(self, prompt, *arguments, **options):
+        seen.append(list(prompt))
+        return reply(self, prompt, *arguments, **options)
+
+    monkeypatch.setattr(ggplug.Model, "_reply", noted)
+    return seen
+
+
+def test_the_prompt_and_files_are_joined_and_a_dash_is_stdin(cli, tiny_model, tmp_path, prompts):
+    (notes := tmp_path / "notes.txt").write_text("One.\n")
+    words = ("run", "-m", tiny_model, "--raw", "-n", 1, "-p", "Summarize:")
+    cli.ok(*words, "-f", notes, "-f", "-", stdin=b"Two \\n.\n")
+    assert bytes(prompts[0][1:]) == b"Summarize:\n\nOne.\n\nTwo \\n."
+
+
+def test_stdin_is_left_unread_with_a_notice(tiny_model):
+    line = 'echo kept | { "$0" -m ggplug run -m "$1" -dev cpu -p Hi -n 0; cat; }'
+    done = subprocess.run(
+        ["sh", "-c", line, sys.executable, tiny_model], capture_output=True, text=True
+    )
+    assert done.stdout == "\nkept\n"
+    assert "add -f -" in done.stderr
+
+
+def test_a_raw_prompt_has_escapes_and_control_tokens(cli, tiny_model, prompts):
+    text = r"<|im_end|>\n\xc3\xa9\q"
+    for flags in (["--raw"], ["--raw", "--no-escape", "--no-parse-special"], []):
+        cli.ok("run", "-m", tiny_model, "-n", 1, "-p", text, *flags)
+    assert prompts[0] == [256, 258, 10, 259, *b"\\q"]
+    assert bytes(prompts[1][1:]) == text.encode()
+    assert text.encode() in bytes(it for it in prompts[2] if it < 256)
+
+
+def test_the_files_sampling_settings_are_below_the_flags(cli, tmp_path):
+    path = write_tiny_model(tmp_path / "m.gguf", {"general.sampling.top_k": 1})
+    words = ("run", "-m", path, "-p", "Hi", "-n", 20, "-s")
+    assert len({cli.ok(*words, seed) for seed in range(3)}) == 1
+    assert len({cli.ok(*words, seed, "--top-k", 40) for seed in range(3)}) == 3
+
+
+def test_a_repeated_flag_is_never_dropped_in_silence(cli, tiny_model):
+    assert "-m was given twice" in cli.fails("serve", "-m", "a", "-m", "b")
+    assert "-p was given twice" in cli.fails("run", "-m", tiny_model, "-p", "a", "-p", "b")
+    done = cli("run", "-m", tiny_model, "-p", "a", "-n", 1, "-n", 2)
+    assert (len(done.out), "its last value counts" in done.err) == (3, True)

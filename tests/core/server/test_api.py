@@ -73,8 +73,8 @@ def test_several_prompts_get_a_choice_each(server, model, prompts):
     assert streamed == expected
 
 
-def test_a_prompt_makes_control_tokens_only_if_it_asks_to(server):
-    extras = ({}, {"parse_special": True})
+def test_a_prompt_makes_control_tokens_unless_it_asks_not_to(server):
+    extras = ({"parse_special": False}, {})
     answers = [server.complete("<|im_end|>", it, max_tokens=0) for it in extras]
     assert [it.usage.prompt_tokens for it in answers] == [11, 2]
 

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 import ggplug
-from ggplug.server.app import MAX_BODY_BYTES
+from ggplug.server.body import MAX_BODY_BYTES
 from ggplug.server.requests import CompletionBody
 from support.servers import HELLO, Gate, wait_until
 
@@ -43,8 +43,10 @@ BAD_BODIES = [
     ({"messages": [{"role": "user", "content": [IMAGE]}]}, '"type": "text"'),
     ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "a call in message 1"),
     ({"messages": HELLO * 16_385}, "at most 16384"),
-    ({"messages": [{"role": "user", "content": "a " * 10**6}]}, "far more tokens"),
-    ({"prompt": "a " * 10**6}, "2,000,000 characters, which make far more tokens"),
+    ({"messages": [{"role": "user", "content": "a " * 500_000}]}, "far more tokens"),
+    ({"prompt": "a " * 500_000}, "1,000,000 characters, which make far more tokens"),
+    ({"messages": [{"role": "user", "content": "a " * 10**6}]}, "the limit is 1,048,576"),
+    ({"prompt": "a " * 10**6}, "2,000,000 characters, and the limit is 1,048,576"),
     ({"n": 2}, "n is not supported"),
     ({"temperature": "hot"}, "temperature"),
     ({"temperature": float("nan")}, "temperature"),
@@ -95,11 +97,12 @@ def test_bad_bodies_get_400_with_the_cause_while_another_request_goes_on(own_ser
         (b'{"prompt": "\xff"}', 400, "not JSON"),
         (b"[]", 400, "a JSON object"),
         (b'{"a": ' + b"[" * 64 + b"]" * 64 + b"}", 400, "nested 64 deep"),
-        (b"[" * 10**6, 400, "nested 64 deep"),
+        (b"[" * 10**5, 400, "nested 64 deep"),
+        (b"[" + b"[]," * 10**6, 400, "131,072 arrays and objects"),
         (b" " * (MAX_BODY_BYTES + 1), 413, "8,388,608 bytes"),
         ([b" " * MAX_BODY_BYTES, b" "], 413, "8,388,608 bytes"),
     ],
-    ids=["empty", "not UTF-8", "a list", "deep", "very deep", "large", "large in chunks"],
+    ids=["empty", "not UTF-8", "a list", "deep", "very deep", "wide", "large", "large in chunks"],
 )
 def test_bodies_that_are_not_read(server, data, status, cause):
     assert_error(server.http.post("/v1/completions", content=data), status, cause)
@@ -124,7 +127,7 @@ def test_wrong_routes_get_errors_of_the_same_shape(server):
 
 
 def test_the_key_guards_all_but_health(own_server):
-    server = own_server(api_key="secret")
+    server = own_server(api_keys=["secret"])
     with pytest.raises(openai.AuthenticationError):
         server.chat()
     for path in ("/v1/models", "/v1/models/tiny", "/metrics"):

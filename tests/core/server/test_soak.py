@@ -6,10 +6,18 @@ from random import Random
 
 import pytest
 
+from ggplug.server.body import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_VALUES
 from support.servers import PATIENCE, serve_command, wait_until
 
 REQUESTS, ROUNDS, CLIENTS, VARIANTS = 2000, 4, 12, 150
 KINDS = ["whole", "streamed", "chat", "schema", "leaves", "bad"]
+# One request in a hundred is of each of these.
+RUDE = ["never reads", "half", "largest"]
+LARGEST = [
+    {"prompt": " " * (MAX_BODY_BYTES - 20)},
+    {"prompt": "a", "max_tokens": 0, "x": [[]] * (MAX_CONTAINERS - 9)},
+    {"prompt": "a", "max_tokens": 0, "x": [0.5] * (MAX_VALUES - 9)},
+]
 GAUGES = ["replies_running", "replies_waiting", "pages_in_use"]
 SCHEMA = {"type": "string", "maxLength": 9}
 
@@ -27,7 +35,7 @@ def server(tiny_model, monkeypatch):
     monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
     words = ("-m", tiny_model, "-dev", "cpu", "-t", 1, "-c", 384, "-np", 8, "--max-queue", 56)
-    with serve_command(*words) as (process, client):
+    with serve_command(*words, "--timeout", 2) as (process, client):
         yield client
         process.terminate()
         assert (process.wait(PATIENCE), process.stderr.read()) == (0, "")
@@ -57,6 +65,16 @@ def test_mixed_requests_are_neither_lost_nor_crossed_and_leave_nothing(server, m
                 for _ in range(variant % 3 if body["stream"] and variant % 5 else 0):
                     connection.recv(1000)
             return None
+        if kind == "never reads":
+            stalled.append(server.send_and_never_read({"prompt": prompt, "logprobs": 20}))
+            return None
+        if kind == "half":
+            stalled.append(server.send({"prompt": prompt}, missing=1))
+            return None
+        if kind == "largest":
+            status = server.http.post("/v1/completions", json=LARGEST[variant % 3]).status_code
+            assert status == (200 if variant % 3 else 400)
+            return None
         if kind == "bad":
             bad = [{"prompt": [prompt, [-1]]}, {"prompt": prompt * 400}, {"prompt": prompt, "n": 2}]
             data = json.dumps(bad[variant % 3])[: -1 if variant % 4 == 0 else None]
@@ -66,16 +84,22 @@ def test_mixed_requests_are_neither_lost_nor_crossed_and_leave_nothing(server, m
         extra = wanted if kind == "schema" else None
         return server.complete(prompt, extra, **options).choices[0].text
 
-    random, resident, answered = Random(0), [], Counter()
+    random, resident, answered, stalled = Random(0), [], Counter(), []
     with ThreadPoolExecutor(CLIENTS) as pool:
         for _ in range(ROUNDS):
-            kinds = random.choices(KINDS, k=REQUESTS // ROUNDS)
+            kinds = random.choices(
+                KINDS + RUDE, [16] * len(KINDS) + [1] * len(RUDE), k=REQUESTS // ROUNDS
+            )
             variants = random.choices(range(VARIANTS), k=len(kinds))
             texts = list(pool.map(ask, kinds, variants))
             for kind, variant, text in zip(kinds, variants, texts, strict=True):
                 assert text == (alone(kind, variant) if kind in KINDS[:4] else None)
                 answered[kind in KINDS[:4]] += 1
+                answered["400"] += kind in ("bad", "half")
             wait_until(lambda: not any(server.metric(f"ggplug_{it}") for it in GAUGES))
+            wait_until(
+                lambda: server.metric('ggplug_errors_total{status="400"}') >= answered["400"]
+            )
             resident.append(server.metric("process_resident_memory_bytes"))
 
     print(f"{answered[True]} answered; resident bytes after each round: {resident}")
@@ -84,4 +108,6 @@ def test_mixed_requests_are_neither_lost_nor_crossed_and_leave_nothing(server, m
     # Neither a place in the queue nor a page has gone missing.
     assert len(server.complete(["a"] * 64, max_tokens=1).choices) == 64
     assert server.complete([97] * 383).choices[0].finish_reason == "length"
+    for connection in stalled:
+        connection.close()
     assert 0 < resident[-1] < resident[1] * 1.03

@@ -1,17 +1,19 @@
 """Reads the text files that users name."""
 
 import io
+import sys
 from pathlib import Path
 
 from ggplug.errors import InputError
 
 
 def read_exact(path: str) -> str:
-    """The text of a file in UTF-8, or in UTF-16 with a byte-order mark."""
+    """The text of a file in UTF-8, or in UTF-16 with a byte-order mark. `-` is stdin."""
     import webencodings
 
+    data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
     try:
-        return webencodings.decode(Path(path).read_bytes(), "utf-8", errors="strict")[0]
+        return webencodings.decode(data, "utf-8", errors="strict")[0]
     except UnicodeDecodeError as error:
         raise InputError(
             f"{path} is not valid {error.encoding.upper()} ({error.reason} near byte "

@@ -19,14 +19,15 @@ from typing import Any
 from ggplug._load import load_parts, select_devices
 from ggplug.backend import Option
 from ggplug.backend.discovery import Catalog, declared_options, discover
+from ggplug.cli.parser import Once
 from ggplug.cli.terminal import note
 from ggplug.engine.checks import require_integer
 from ggplug.engine.model import Model
 from ggplug.engine.runner import Runner
 from ggplug.engine.settings import CACHE_TYPES, MICRO_BATCH, LayerCount, Settings
 from ggplug.engine.startup import start_runner
-from ggplug.formats.gguf_reader import GgufFile, read_gguf
-from ggplug.tools.locate import locate_model
+from ggplug.formats.gguf_reader import GgufFile
+from ggplug.tools import locate
 
 _PLUGIN = "plugin:"
 
@@ -58,6 +59,8 @@ def add_source_arguments(
     path, name = valued(str, sweep, "PATH"), valued(str, sweep, "REPO[:QUANT]")
     if sweep:
         path["type"] = lambda text: [text] if Path(text).exists() else text.split(",")
+    else:
+        path["action"] = name["action"] = Once
     add("-m", "--model", **path, help="a GGUF file or a safetensors folder")
     add("-hf", "--hf-repo", **name, help="a model on the Hugging Face hub")
 
@@ -213,7 +216,7 @@ def _first_of_each(rules: Sequence[tuple[str, str]]) -> dict[str, str] | None:
 
 
 def read_model(args: Namespace) -> GgufFile:
-    return read_gguf(locate_model(args.model, args.hf_repo, progress=True))
+    return locate.read_model(args.model, args.hf_repo, progress=True)
 
 
 def prepare(args: Namespace, sequences: int | None = None) -> tuple[GgufFile, Settings, Catalog]:

@@ -4,10 +4,19 @@ import argparse
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
-from ggplug.cli.terminal import printable
+from ggplug.cli.terminal import note, printable
 
 # No real argument can hold a NUL, so one in front keeps a value from being taken for a flag.
 _VALUE = "\0"
+
+
+class Once(argparse.Action):
+    """For a flag whose first value would be missed if a second took its place."""
+
+    def __call__(self, parser: argparse.ArgumentParser, args: Any, value: Any, *flag: Any) -> None:
+        if getattr(args, self.dest) not in (None, value):
+            parser.error(f"{flag[0]} was given twice, and takes one value")
+        setattr(args, self.dest, value)
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,6 +33,7 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}; see `{self.prog} --help`\n")
 
     def _marked(self, words: Iterator[str]) -> Iterator[str]:
+        values: dict[argparse.Action, str] = {}
         for word in words:
             flag, equals, value = word.partition("=")
             action = self._option_string_actions.get(flag)
@@ -36,6 +46,11 @@ class Parser(argparse.ArgumentParser):
             elif (given := value if equals else next(words, None)) is None:
                 self.error(f"{flag} needs a value")
             else:
+                if (
+                    type(action) is argparse._StoreAction
+                    and values.setdefault(action, given) != given
+                ):
+                    note(f"note: {flag} was given more than once, and its last value counts")
                 yield from (flag, _VALUE + given)
 
     def _get_value(self, action: argparse.Action, arg_string: str) -> Any:

@@ -1,7 +1,7 @@
 """Streams the reply to a prompt, or chats."""
 
 import json
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 from ggplug.cli import options
 from ggplug.cli.chat import chat, show
 from ggplug.cli.files import read_text
+from ggplug.cli.parser import Once
+from ggplug.cli.prompt import read_prompt, unescaped
 from ggplug.engine.checks import require_integer
 from ggplug.engine.model import ReplyOptions
 from ggplug.engine.sampling import Sampling
@@ -20,19 +22,21 @@ _SAMPLERS = {
     "top_p": (("--top-p",), float, "1 turns it off"),
     "min_p": (("--min-p",), float, "0 turns it off"),
     "repeat_penalty": (("--repeat-penalty",), float, "1 turns it off"),
+    "repeat_last_n": (("--repeat-last-n",), int, "the tokens that penalties see; -1 is all"),
     "presence_penalty": (("--presence-penalty",), float, "0 turns it off"),
     "frequency_penalty": (("--frequency-penalty",), float, "0 turns it off"),
 }
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    prompt = parser.add_mutually_exclusive_group().add_argument
-    prompt("-p", "--prompt", metavar="TEXT", help="without this or -f, ggplug chats")
-    prompt("-f", "--file", help="a file that holds the prompt")
     add = parser.add_argument
-    add("-sys", "--system-prompt", metavar="TEXT", help="the system message")
+    add("-p", "--prompt", action=Once, metavar="TEXT", help="without this or -f, ggplug chats")
+    add("-f", "--file", action="append", default=[], help="text to follow -p; - is stdin")
+    add("-sys", "--system-prompt", action=Once, metavar="TEXT", help="the system message")
     add("--raw", "-no-cnv", action="store_true", help="continue the text, with no chat template")
-    add("--parse-special", action="store_true", help="with --raw, read control tokens' spellings")
+    switch: dict[str, Any] = {"action": BooleanOptionalAction}
+    add("--parse-special", **switch, help="read control tokens' spellings (on with --raw)")
+    add("-e", "--escape", **switch, help=r"read \n and the like in -p and --stop (on with --raw)")
     add_template_arguments(parser)
     add("-n", "--predict", "--n-predict", type=int, default=-1, metavar="N", help="the most tokens")
     add("--stop", action="append", default=[], metavar="TEXT", help="ends the reply; may repeat")
@@ -41,15 +45,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
     add = parser.add_argument_group("sampling").add_argument
     for name, (flags, kind, meaning) in _SAMPLERS.items():
-        default = getattr(Sampling, name)
-        add(
-            *flags,
-            dest=name,
-            type=kind,
-            default=default,
-            metavar="N",
-            help=f"{meaning} ({default})",
-        )
+        default = f"the file's, or {getattr(Sampling, name)}"
+        add(*flags, dest=name, type=kind, metavar="N", help=f"{meaning} ({default})")
     add("-s", "--seed", type=int, default=-1, metavar="N", help="-1 draws one (-1)")
     options.add_model_arguments(parser)
 
@@ -61,7 +58,10 @@ def add_template_arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> int:
-    prompt = args.prompt if args.file is None else read_text(args.file)
+    if args.raw if args.escape is None else args.escape:
+        args.prompt = args.prompt and unescaped(args.prompt)
+        args.stop = [*map(unescaped, args.stop)]
+    prompt = read_prompt(args.prompt, args.file)
     template = None if args.chat_template_file is None else read_text(args.chat_template_file)
     _check_mode(args, prompt)
     # llama.cpp's -1 and -2 both come to "until the context is full".
@@ -73,8 +73,8 @@ def main(args: Namespace) -> int:
         import_module("ggplug.text.grammar")  # A missing library should not cost a download.
 
     with options.start_model(args) as model:
-        if args.raw:
-            show(model.complete(prompt, special=args.parse_special, **wishes), limit)
+        if args.raw and prompt is not None:
+            show(model.complete(prompt, special=args.parse_special is not False, **wishes), limit)
             return 0
         answer = partial(
             model.chat,
@@ -101,8 +101,9 @@ def _check_mode(args: Namespace, prompt: str | None) -> None:
 
 
 def _sampling(args: Namespace) -> ReplyOptions:
-    values: Any = {name: getattr(args, name) for name in _SAMPLERS}
-    values["top_k"] = max(args.top_k, 0)  # Model cards give -1 for "off".
+    values: Any = {name: value for name in _SAMPLERS if (value := getattr(args, name)) is not None}
+    if "top_k" in values:
+        values["top_k"] = max(args.top_k, 0)  # Model cards give -1 for "off".
     values["seed"] = None if args.seed == -1 else args.seed
     Sampling(**values)  # A wrong value should not cost a download.
     checked: ReplyOptions = values

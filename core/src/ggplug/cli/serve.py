@@ -2,20 +2,24 @@
 
 import gc
 import signal
+import sys
 from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 from ipaddress import ip_address
 from pathlib import Path
+from typing import Any
 
 from ggplug.cli import options
 from ggplug.cli.files import read_text
 from ggplug.cli.run import add_template_arguments
 from ggplug.cli.terminal import note
-from ggplug.engine.checks import require_integer
+from ggplug.engine.checks import require_integer, require_number
 from ggplug.errors import InputError
 
-_LIBRARIES = ("fastapi", "uvicorn", "prometheus_client", "llguidance")
+_LIBRARIES = ("fastapi", "uvicorn", "httptools", "prometheus_client", "llguidance")
 _YOUNG_OBJECTS = 2000  # Python's own default
+# A step takes the interpreter back dozens of times, and waits this long for each busy thread.
+_SWITCH_SECONDS = 0.001
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,7 +28,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--port", type=int, default=8080, metavar="N", help="0 takes a free one (%(default)s)")
     add("-np", "--parallel", type=int, default=8, metavar="N", help="replies at once (%(default)s)")
     add("--max-queue", type=int, default=128, metavar="N", help="more that may wait (%(default)s)")
-    add("--api-key", metavar="KEY", help="what clients must give, for all but /health")
+    several: dict[str, Any] = {"action": "append", "default": []}
+    add("--api-key", **several, metavar="KEY", help="for all but /health; one for each client")
+    lists: dict[str, Any] = {"action": "extend", "default": [], "type": _comma_list}
+    add("--allowed-hosts", **lists, metavar="NAME,...", help="other names of the server, with *")
+    add("--cors-origins", **lists, metavar="URL,...", help="other sites whose pages may use it")
+    add("-to", "--timeout", type=float, default=30, metavar="S", help="for a stalled client (30)")
     add("-a", "--alias", metavar="NAME", help="the model's name in the API")
     add("--metrics", action="store_true", help="accepted for llama.cpp's sake; it is always on")
     add_template_arguments(parser)
@@ -34,15 +43,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> None:
     if missing := [name for name in _LIBRARIES if not find_spec(name)]:
         raise InputError(f"serving needs {missing[0]}; install the server extra, ggplug[server]")
+    from ggplug.server.access import Access
     from ggplug.server.app import make_app
     from ggplug.server.listener import listen, make_server, url
     from ggplug.server.requests import Served
-    from ggplug.text.sandbox import compile_template
 
     require_integer("-np", args.parallel, 1)
     require_integer("--max-queue", args.max_queue, 0)
-    key = args.api_key
-    if key is not None and not (key.isascii() and key.isprintable() and key == key.strip() != ""):
+    require_number("--timeout", args.timeout, 0.1, 10**6)
+    keys = args.api_key
+    if not all(key.isascii() and key.isprintable() and key == key.strip() != "" for key in keys):
         raise InputError("--api-key must be ASCII text that is not empty, with no space around it")
     template = None if args.chat_template_file is None else read_text(args.chat_template_file)
     name = args.alias or args.hf_repo or Path(args.model).absolute().name.removesuffix(".gguf")
@@ -51,18 +61,27 @@ def main(args: Namespace) -> None:
         listen(args.host, args.port) as listener,  # A port in use should not cost a download.
         options.start_model(args, sequences=args.parallel) as model,
     ):
-        # A vocabulary or a template that cannot be read fails now, and not in each request.
-        model.tokenize("")
-        if template is not None:
-            compile_template(template)
+        model.warm_up(template)
         served = Served(name, model, template, args.chat_template_kwargs or {})
-        server = make_server(make_app(served, key, args.parallel + args.max_queue))
-        if key is None and not ip_address(listener.getsockname()[0]).is_loopback:
+        # Behind a proxy or in a container, the server cannot know its own name.
+        is_exposed = not ip_address(listener.getsockname()[0]).is_loopback
+        hosts = [*args.allowed_hosts, args.host] if args.allowed_hosts or not is_exposed else ["*"]
+        app = make_app(
+            served, Access(keys, hosts, args.cors_origins), args.parallel + args.max_queue
+        )
+        server = make_server(app, args.timeout)
+        if is_exposed and not keys:
             note("note: anyone who reaches this address can use the model; see --api-key")
         # Once it has finished, uvicorn passes the signal on, and by default that would kill.
         signal.signal(signal.SIGTERM, server.handle_exit)
         # Requests leave garbage, unlike starting up. Collections skip what is here to stay.
         gc.freeze()
         gc.set_threshold(_YOUNG_OBJECTS)
+        sys.setswitchinterval(_SWITCH_SECONDS)
         note(f"listening on {url(listener)}")
         server.run([listener])
+
+
+def _comma_list(text: str) -> list[str]:
+    """An origin that was copied from a browser ends in a slash."""
+    return [item.strip().removesuffix("/") for item in text.split(",") if item.strip()]

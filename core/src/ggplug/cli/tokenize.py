@@ -5,12 +5,13 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 
 from ggplug.cli import options
 from ggplug.cli.files import read_exact
+from ggplug.cli.parser import Once
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     text = parser.add_mutually_exclusive_group(required=True).add_argument
-    text("-p", "--prompt", metavar="TEXT", help="the text")
-    text("-f", "--file", help="a file, whose exact text is used")
+    text("-p", "--prompt", action=Once, metavar="TEXT", help="the text")
+    text("-f", "--file", action=Once, help="a file, whose exact text is used")
     add = parser.add_argument
     add("--ids", action="store_true", help="print just a JSON list of ids")
     add("--no-bos", action="store_true", help="add no BOS token, even if the model wants one")

@@ -2,32 +2,36 @@
 
 import asyncio
 import logging
-import secrets
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from ggplug.engine.reply import Reply
 from ggplug.errors import Error
+from ggplug.server.access import Access
+from ggplug.server.body import Bodies
 from ggplug.server.errors import Refusal, error_response
 from ggplug.server.metrics import Metrics
 from ggplug.server.requests import Body, ChatBody, CompletionBody, Served
 from ggplug.server.responses import Answer
 
-MAX_BODY_BYTES = 8 << 20
 _QUICK_BODY_BYTES = 32 << 10  # Checking a longer one on the event loop would hold up the streams.
+# Longer ones take turns, since each busy thread makes the engine wait longer for the interpreter.
+_HEAVY_BODY_BYTES = 256 << 10
 
 log = logging.getLogger("ggplug")
 
 
-def make_app(served: Served, api_key: str | None, max_replies: int) -> FastAPI:
+def make_app(served: Served, access: Access, max_replies: int) -> ASGIApp:
     """`max_replies` counts those that run and those that wait."""
-    routes = _Routes(served, api_key, max_replies)
+    routes = _Routes(served, access, max_replies)
     app = FastAPI(openapi_url=None)
     app.post("/v1/chat/completions")(routes.chat)
     app.post("/v1/completions")(routes.completions)
@@ -37,17 +41,19 @@ def make_app(served: Served, api_key: str | None, max_replies: int) -> FastAPI:
     app.get("/metrics")(routes.metrics)
     for kind in (Error, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, routes.fail)
-    return app
+    return access.guarded(app)
 
 
 class _Routes:
     """All of it runs on the event loop, so the counts need no lock."""
 
-    def __init__(self, served: Served, api_key: str | None, max_replies: int) -> None:
+    def __init__(self, served: Served, access: Access, max_replies: int) -> None:
         self._served = served
-        self._api_key = api_key
+        self._access = access
         self._max_replies = max_replies
-        self._open_replies = 0
+        self._starting = 0
+        self._unfinished: list[Reply] = []
+        self._bodies, self._heavy_turn = Bodies(), asyncio.Lock()
         self._watchers: set[asyncio.Task[None]] = set()
         self._metrics = Metrics(served.model)
         started = int(time.time())
@@ -65,11 +71,11 @@ class _Routes:
         return await self._answer(request, CompletionBody)
 
     async def models(self, request: Request) -> Response:
-        self._authorize(request)
+        self._access.client(request)
         return JSONResponse({"object": "list", "data": [self._card]})
 
     async def model(self, request: Request, name: str) -> Response:
-        self._authorize(request)
+        self._access.client(request)
         if name != self._served.name:
             raise Refusal(f"the model here is {self._served.name}", 404, "model_not_found")
         return JSONResponse(self._card)
@@ -79,7 +85,7 @@ class _Routes:
         return error_response(lost) if lost else JSONResponse({"status": "ok"})
 
     async def metrics(self, request: Request) -> Response:
-        self._authorize(request)
+        self._access.client(request)
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def fail(self, request: Request, error: Exception) -> Response:
@@ -101,21 +107,17 @@ class _Routes:
             log.error("a request failed: %s", error)
         return response
 
-    def _authorize(self, request: Request) -> None:
-        if self._api_key is None:
-            return
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        is_right = secrets.compare_digest(key.encode("latin-1"), self._api_key.encode())
-        if scheme.lower() != "bearer" or not is_right:
-            raise Refusal("give the API key, as Authorization: Bearer KEY", 401, "invalid_api_key")
-
     async def _answer(self, request: Request, kind: type[Body]) -> Response:
         arrived = time.perf_counter()
-        self._authorize(request)
-        data = await _read(request)
-        is_quick = len(data) <= _QUICK_BODY_BYTES
-        body = kind.parse(data) if is_quick else await asyncio.to_thread(kind.parse, data)
-        replies = await self._start(body)
+        client = self._access.client(request)
+        async with (
+            self._bodies.read(request) as data,
+            self._heavy_turn if len(data) > _HEAVY_BODY_BYTES else nullcontext(),
+        ):
+            is_quick = len(data) <= _QUICK_BODY_BYTES
+            body = kind.parse(data) if is_quick else await asyncio.to_thread(kind.parse, data)
+            data.clear()
+            replies = await self._start(body, client)
         watcher = asyncio.create_task(self._close_afterwards(request, replies))
         self._watchers.add(watcher)  # The loop itself keeps no task alive.
         watcher.add_done_callback(self._watchers.discard)
@@ -129,23 +131,27 @@ class _Routes:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(answer.events(), 200, headers, "text/event-stream")
 
-    async def _start(self, body: Body) -> list[Reply]:
+    async def _start(self, body: Body, client: str) -> list[Reply]:
         most = self._max_replies
         if body.size > most:
             raise Refusal(
                 f"a request may have {most} prompts at most (--max-queue)", param="prompt"
             )
-        if self._open_replies + body.size > most:
+        self._unfinished = [reply for reply in self._unfinished if not reply.is_generated]
+        if self._starting + len(self._unfinished) + body.size > most:
             raise Refusal(
                 f"the server is full, at {most} replies; try again soon", 429, "queue_full"
             )
-        self._open_replies += body.size
+        self._starting += body.size
         try:
             # Templates, tokenizers and grammars can take a while, and other streams must flow.
-            return await asyncio.to_thread(body.start, self._served)
-        except BaseException:
-            self._open_replies -= body.size
-            raise
+            replies = await asyncio.to_thread(body.start, self._served, client)
+        finally:
+            self._starting -= body.size
+        self._unfinished += replies
+        for reply in replies:
+            reply.run_ahead()  # A client that does not read must not keep its places.
+        return replies
 
     async def _close_afterwards(self, request: Request, replies: Sequence[Reply]) -> None:
         """ASGI tells of a client that left and of a response that is complete in the same way."""
@@ -155,17 +161,4 @@ class _Routes:
         finally:
             for reply in replies:
                 reply.close()
-            self._open_replies -= len(replies)
             self._metrics.count(replies)
-
-
-async def _read(request: Request) -> bytes:
-    too_large = Refusal(f"the body may have {MAX_BODY_BYTES:,} bytes at most", 413)
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        if len(data) > MAX_BODY_BYTES:
-            raise too_large
-    return bytes(data)

@@ -7,7 +7,7 @@ from fastapi import Response
 
 from ggplug.errors import DeviceLost, Error, InputError, PromptTooLong, TemplateError
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class Refusal(InputError):

@@ -7,9 +7,10 @@ import socket
 from types import FrameType
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from ggplug.errors import InputError
+from ggplug.server.connection import TIMEOUT_SECONDS, Connection
 
 # Longer than clients keep an idle connection, so that none sends a request just as it is closed.
 _KEEP_ALIVE_SECONDS = 120
@@ -33,9 +34,17 @@ def url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def make_server(app: FastAPI) -> uvicorn.Server:
+def make_server(app: ASGIApp, timeout: float = TIMEOUT_SECONDS) -> uvicorn.Server:
     """On SIGTERM or SIGINT it takes no more requests, and finishes those that it has."""
-    config = uvicorn.Config(app, log_level="warning", access_log=False, lifespan="off", ws="none")
+    config = uvicorn.Config(
+        app,
+        http=type("Connection", (Connection,), {"timeout": timeout}),
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,  # With them, a client could pass for another and share its cache.
+    )
     config.timeout_keep_alive = _KEEP_ALIVE_SECONDS
     return _Server(config)
 

@@ -1,6 +1,5 @@
 """Request bodies, and the replies that they ask of a model."""
 
-import json
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -13,17 +12,18 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, Validation
 from ggplug._frozen import frozen
 from ggplug.engine.model import Model, ReplyOptions
 from ggplug.engine.reply import Reply
+from ggplug.server.body import json_object
 from ggplug.server.errors import Refusal
-from ggplug.text.template import MAX_NESTING
 
 MAX_STOPS = 64
+MAX_SALT = 1024
 MAX_MESSAGES = 16_384
 # A template may build a control token from a role, so a client cannot make up its own.
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # Options of this and similar servers that would change the answer, with the values that do not.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("n", "best_of", "typical_p", "tfs_z", "length_penalty"), (1,)),
-    **dict.fromkeys(("echo", "use_beam_search", "continue_final_message"), (False,)),
+    **dict.fromkeys(("echo", "use_beam_search"), (False,)),
     **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
     **dict.fromkeys(("min_tokens", "top_a"), (0,)),
     **dict.fromkeys(
@@ -36,14 +36,12 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none",),
     "modalities": (["text"],),
     "verbosity": ("medium",),
-    "add_generation_prompt": (True,),
-    "repeat_last_n": (64,),
     "top_n_sigma": (-1,),
 }
 _ID = re.compile(r"-?[0-9]{1,18}")
 _AS_THEY_ARE = {
     *("max_tokens", "stop", "ignore_eos", "temperature", "top_p", "min_p"),
-    *("repeat_penalty", "presence_penalty", "frequency_penalty"),
+    *("repeat_penalty", "presence_penalty", "frequency_penalty", "repeat_last_n", "cache_prompt"),
 }
 
 
@@ -93,7 +91,9 @@ class Body(_Strict):
     max_tokens: int | None = Field(
         None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict")
     )
-    stop: Annotated[list[str], Field(max_length=MAX_STOPS), BeforeValidator(_stops)] = []
+    stop: Annotated[
+        list[str], Field(max_length=MAX_STOPS, fail_fast=True), BeforeValidator(_stops)
+    ] = []
     ignore_eos: bool | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -102,14 +102,17 @@ class Body(_Strict):
     repeat_penalty: float | None = Field(
         None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
     )
+    repeat_last_n: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[str, Any] = {}
     seed: int = -1
+    cache_salt: Annotated[str, Field(max_length=MAX_SALT)] = ""
+    cache_prompt: bool = True
 
     @classmethod
-    def parse(cls, data: bytes) -> Self:
-        given = {name: it for name, it in _json_object(data).items() if it is not None}
+    def parse(cls, data: bytes | bytearray) -> Self:
+        given = {name: it for name, it in json_object(data).items() if it is not None}
         for name in given.keys() & UNSUPPORTED.keys():
             if given[name] not in UNSUPPORTED[name]:
                 message = f"{name} is not supported, and would change the answer; leave it out"
@@ -133,12 +136,12 @@ class Body(_Strict):
         """How many replies it asks for."""
         return 1
 
-    def start(self, served: Served) -> list[Reply]:
+    def start(self, served: Served, client: str) -> list[Reply]:
         raise NotImplementedError
 
-    def _options(self, logprobs: int | None) -> ReplyOptions:
+    def _options(self, logprobs: int | None, client: str) -> ReplyOptions:
         options = self.model_dump(include=_AS_THEY_ARE, exclude_none=True)
-        options["logprobs"] = logprobs
+        options["logprobs"], options["cache_salt"] = logprobs, repr((client, self.cache_salt))
         options["json_schema"] = self.response_format.schema_of_reply()
         options["logit_bias"] = {
             int(token) if _ID.fullmatch(token) else token: bias
@@ -154,16 +157,18 @@ class Body(_Strict):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[dict[str, Any]], Field(max_length=MAX_MESSAGES)]
+    messages: Annotated[list[dict[str, Any]], Field(max_length=MAX_MESSAGES, fail_fast=True)]
     tools: list[Any] | None = None
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
     logprobs: bool = False
     top_logprobs: int = 0
 
-    def start(self, served: Served) -> list[Reply]:
+    def start(self, served: Served, client: str) -> list[Reply]:
         if self.top_logprobs and not self.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true", param="top_logprobs")
         for number, message in enumerate(self.messages, 1):
@@ -179,16 +184,18 @@ class ChatBody(Body):
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             reasoning_effort=self.reasoning_effort,
+            continue_final_message=self.continue_final_message,
+            add_generation_prompt=self.add_generation_prompt,
             chat_template=served.chat_template,
             chat_template_kwargs={**served.chat_template_kwargs, **self.chat_template_kwargs},
-            **self._options(self.top_logprobs if self.logprobs else None),
+            **self._options(self.top_logprobs if self.logprobs else None, client),
         )
         return [reply]
 
 
 class CompletionBody(Body):
     prompt: str | list[Any]
-    parse_special: bool = False
+    parse_special: bool = True
     logprobs: int | Literal[False] | None = None
 
     @property
@@ -202,29 +209,10 @@ class CompletionBody(Body):
     def size(self) -> int:
         return len(self.prompts)
 
-    def start(self, served: Served) -> list[Reply]:
-        options = self._options(None if self.logprobs is False else self.logprobs)
+    def start(self, served: Served, client: str) -> list[Reply]:
+        options = self._options(None if self.logprobs is False else self.logprobs, client)
         complete = partial(served.model.complete, special=self.parse_special, **options)
         with ExitStack() as opened:
             replies = [opened.enter_context(complete(it)) for it in self.prompts]
             opened.pop_all()
         return replies
-
-
-def _json_object(data: bytes) -> dict[str, Any]:
-    too_deep = Refusal(f"the body may be nested {MAX_NESTING} deep at most")
-    try:
-        value = json.loads(data)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise Refusal(f"the body is not JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise Refusal("the body must be a JSON object")
-    level: list[Any] = [value]
-    for _ in range(MAX_NESTING):
-        items = (item for it in level for item in (it.values() if isinstance(it, dict) else it))
-        level = [it for it in items if isinstance(it, dict | list)]
-    if level:
-        raise too_deep
-    return value

@@ -1,0 +1,91 @@
+"""Who may use the server: by the name that they reach it under, their page, and their key."""
+
+import secrets
+import socket
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+from fastapi import Request
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ggplug._frozen import frozen
+from ggplug.server.errors import Refusal, error_response
+
+_LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")
+
+
+@frozen
+class Access:
+    """This machine's own names and pages are always admitted. The others are patterns with `*`."""
+
+    api_keys: Sequence[str] = ()
+    hosts: Sequence[str] = ()
+    origins: Sequence[str] = ()
+
+    def client(self, request: Request) -> str:
+        """Tells one client from another: by its key, or else by its address."""
+        if not self.api_keys:
+            # A proxy's header can only part clients further, so forging it gains nothing.
+            address = request.client.host if request.client else None
+            return repr((address, request.headers.getlist("x-forwarded-for")))
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        for number, key in enumerate(self.api_keys):
+            if (
+                secrets.compare_digest(given.encode("latin-1"), key.encode())
+                and scheme.lower() == "bearer"
+            ):
+                return f"key {number}"
+        raise Refusal("give the API key, as Authorization: Bearer KEY", 401, "invalid_api_key")
+
+    def guarded(self, app: ASGIApp) -> ASGIApp:
+        """Any web page can send a request to this machine, and can make its own name lead here.
+
+        Starlette's CORS middleware only keeps the answer from such a page, and its check of hosts
+        knows no IPv6. So refusing is done here, and it answers the pages that are left.
+        """
+        everything = ["*"]
+        app = CORSMiddleware(
+            app, allow_origin_regex=".*", allow_methods=everything, allow_headers=everything
+        )
+
+        async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+            refusal = self._refusal(Headers(scope=scope))
+            await (error_response(refusal) if refusal else app)(scope, receive, send)
+
+        return guard
+
+    def _refusal(self, headers: Headers) -> Refusal | None:
+        for host in headers.getlist("host"):
+            name = _name_in(f"//{host}")
+            if not (_is_local(name) or _matches(name, self.hosts)):
+                message = f"the host {host!r:.100} is not this machine's; see --allowed-hosts"
+                return Refusal(message, 403, "host_not_allowed")
+        for origin in headers.getlist("origin"):
+            if not (_is_local(_name_in(origin)) or _matches(origin, self.origins)):
+                message = f"pages from {origin!r:.100} may not use the server; see --cors-origins"
+                return Refusal(message, 403, "origin_not_allowed")
+        return None
+
+
+def _name_in(url: str) -> str:
+    try:
+        return (urlsplit(url).hostname or "").removesuffix(".")
+    except ValueError:
+        return ""
+
+
+def _is_local(name: str) -> bool:
+    try:
+        address = ip_address(name)
+    except ValueError:
+        return _matches(name, (*_LOCAL_NAMES, socket.gethostname()))
+    return address.is_loopback or address.is_unspecified
+
+
+def _matches(text: str, patterns: Sequence[str]) -> bool:
+    # The brackets of an IPv6 address are no set of characters.
+    return any(fnmatchcase(text.lower(), each.lower().replace("[", "[[]")) for each in patterns)

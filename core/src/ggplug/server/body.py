@@ -1,0 +1,79 @@
+"""Reads a request's JSON, within limits that keep it from holding up the other requests."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import Request
+
+from ggplug.server.errors import Refusal
+from ggplug.text.template import MAX_NESTING
+
+MAX_BODY_BYTES = 8 << 20
+MAX_HELD_BYTES = 32 * MAX_BODY_BYTES
+# No other thread runs while JSON is parsed. These keep that to about a tenth of a second.
+MAX_VALUES, MAX_CONTAINERS = 1 << 20, 1 << 17
+
+
+class Bodies:
+    """Counts the bytes of all the bodies that are in hand."""
+
+    def __init__(self) -> None:
+        self._held = 0
+
+    @asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytearray]:
+        too_large = Refusal(f"the body may have {MAX_BODY_BYTES:,} bytes at most", 413)
+        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large
+        data, size = bytearray(), 0
+        try:
+            async for chunk in request.stream():
+                data += chunk
+                size, self._held = len(data), self._held + len(chunk)
+                if size > MAX_BODY_BYTES:
+                    raise too_large
+                # Small requests get through, however many large ones there are.
+                if self._held > MAX_HELD_BYTES and size > MAX_BODY_BYTES // 32:
+                    raise Refusal("the server is full of large requests; try again soon", 429)
+            yield data
+        finally:
+            self._held -= size
+
+
+def json_object(data: bytes | bytearray) -> dict[str, Any]:
+    too_deep = Refusal(f"the body may be nested {MAX_NESTING} deep at most")
+    try:
+        text = data.decode(json.detect_encoding(data), "surrogatepass")
+        _require_few_values(text)
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except Refusal:
+        raise
+    except ValueError as error:
+        raise Refusal(f"the body is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise Refusal("the body must be a JSON object")
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        items = (item for it in level for item in (it.values() if isinstance(it, dict) else it))
+        level = [it for it in items if isinstance(it, dict | list)]
+    if level:
+        raise too_deep
+    return value
+
+
+def _require_few_values(text: str) -> None:
+    def has_too_many(syntax: str) -> bool:
+        containers = syntax.count("[") + syntax.count("{")
+        return containers > MAX_CONTAINERS or syntax.count(",") + syntax.count(":") > MAX_VALUES
+
+    if has_too_many(text):  # Then it is worth leaving out what is inside strings.
+        pieces = text.replace("\\\\", "").replace('\\"', "").split('"', 2 * MAX_VALUES)
+        if has_too_many("".join(pieces[::2])):
+            raise Refusal(
+                f"the body may have {MAX_VALUES:,} keys and values at most, and of those "
+                f"{MAX_CONTAINERS:,} arrays and objects"
+            )

@@ -1,0 +1,58 @@
+"""uvicorn's HTTP, with a time limit on a client that stops sending or reading."""
+
+import asyncio
+from time import monotonic
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+TIMEOUT_SECONDS = 30
+# Once the server is closing, a stalled client gets no more than this.
+CLOSING_SECONDS = 5
+_LOOKS = 10
+
+
+class Connection(HttpToolsProtocol):
+    """A request must arrive whole in `timeout` seconds, and what is sent must move within them."""
+
+    timeout: float = TIMEOUT_SECONDS
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._awaited_since: float | None = monotonic()
+        self._unsent, self._moved_at = 0, monotonic()
+        self._look()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        # Any bytes stop uvicorn's timer for an idle connection, even those that start no request.
+        if self.cycle is None or self.cycle.response_complete:
+            self._awaited_since = self._awaited_since or monotonic()
+        super().data_received(data)
+
+    def on_message_begin(self) -> None:
+        self._awaited_since = self._awaited_since or monotonic()
+        super().on_message_begin()
+
+    def on_message_complete(self) -> None:
+        self._awaited_since = None
+        super().on_message_complete()
+
+    def resume_writing(self) -> None:
+        self._moved_at = monotonic()
+        super().resume_writing()
+
+    def shutdown(self) -> None:
+        self.timeout = min(self.timeout, CLOSING_SECONDS)
+        super().shutdown()
+
+    def _look(self) -> None:
+        now, unsent = monotonic(), self.transport.get_write_buffer_size()
+        if not unsent or unsent < self._unsent:
+            self._moved_at = now
+        self._unsent = unsent
+        self._timer = self.loop.call_later(min(self.timeout / _LOOKS, 1), self._look)
+        if now - min(self._moved_at, self._awaited_since or now) > self.timeout:
+            self.transport.abort()
