@@ -2,8 +2,6 @@
 
 import gc
 import os
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from random import Random
 
 import psutil
@@ -14,6 +12,7 @@ from ggplug.backend.discovery import Catalog, Plugin, discover
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from plugins.cuda.cuda_shim import ShimBackend
+from support.apart import run_apart
 
 pytestmark = pytest.mark.slow
 
@@ -57,11 +56,10 @@ def use(device, path, cache):
 
 @pytest.mark.parametrize("device", ["cpu", "vulkan:0", "shim"])
 def test_loads_and_steps_leave_nothing(device, tiny_model, tmp_path):
-    with ProcessPoolExecutor(1, get_context("spawn")) as apart:
-        try:
-            grown = apart.submit(use, device, tiny_model, str(tmp_path)).result()
-        except Unavailable as problem:
-            pytest.skip(problem.reason)
+    try:
+        grown = run_apart(use, device, tiny_model, str(tmp_path))
+    except Unavailable as problem:
+        pytest.skip(problem.reason)
     print(grown)
     for nbytes, threads, files in grown.values():
         assert nbytes < SLACK_BYTES

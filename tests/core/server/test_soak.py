@@ -34,6 +34,8 @@ def server(tiny_model, monkeypatch):
     # Otherwise glibc keeps some freed megabytes for each thread, from when it first needs them.
     monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
+    # Python's own arenas creep up for minutes towards the 25 MB that the largest body takes.
+    monkeypatch.setenv("PYTHONMALLOC", "malloc")
     words = ("-m", tiny_model, "-dev", "cpu", "-t", 1, "-c", 384, "-np", 8, "--max-queue", 56)
     with serve_command(*words, "--timeout", 2) as (process, client):
         yield client

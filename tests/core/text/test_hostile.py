@@ -1,19 +1,21 @@
 """No schema, pattern, template or text ends the process, or takes it for long."""
 
 import sys
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from multiprocessing import get_context
+from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import pytest
 
 import ggplug
 from ggplug.text.schema_limits import MAX_DEPTH
+from support.apart import run_apart
 from support.tiny_model import write_tiny_model
 
 HELLO = [{"role": "user", "content": "Hello"}]
+# It leaves out the schemas, so that the time goes to them and not to a long prompt.
 TAGGED = (
-    "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for it in m.tool_calls or [] %}"
+    "{% for it in tools or [] %}{{ it.function.description }}{% endfor %}"
+    "{% for m in messages %}{{ m.content }}{% for it in m.tool_calls or [] %}"
     "<tool_call>\n<function={{ it.function.name }}>\n"
     "{% for key, value in it.function.arguments | items %}"
     "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
@@ -98,7 +100,7 @@ def try_all(path, seed):
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    metadata = {"tokenizer.chat_template": TAGGED, "llama.context_length": 2**18}
+    metadata = {"tokenizer.chat_template": TAGGED, "llama.context_length": 2**17}
     return write_tiny_model(tmp_path_factory.mktemp("hostile") / "m.gguf", metadata)
 
 
@@ -112,8 +114,7 @@ def model(path):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
 @pytest.mark.parametrize("seed", range(3))
 def test_deep_wide_and_cyclic_requests_are_answered_or_refused(path, seed):
-    with ProcessPoolExecutor(1, get_context("spawn")) as apart:
-        assert apart.submit(try_all, path, seed).result() > 0
+    assert run_apart(try_all, path, seed) > 0
 
 
 @pytest.mark.parametrize("link", LINKS)
@@ -144,7 +145,7 @@ def test_the_size_of_schemas_is_bounded(model):
 
 
 def test_a_prompts_characters_are_bounded_however_few_tokens_they_make(model):
-    with pytest.raises(ggplug.InputError, match="the limit is 3,145,728"):
+    with pytest.raises(ggplug.InputError, match="the limit is 1,572,864"):
         model.complete(" " * 8_000_000)
-    with pytest.raises(ggplug.InputError, match="the limit is 3,145,728"):
+    with pytest.raises(ggplug.InputError, match="the limit is 1,572,864"):
         model.chat([{"role": "user", "content": " " * 8_000_000}])
