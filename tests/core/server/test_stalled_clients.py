@@ -81,7 +81,7 @@ def test_a_body_of_too_many_values_is_refused_before_it_is_parsed(server, monkey
     data = '{"prompt": "a", "x": [' + ",".join([item] * 2_000_000) + "]}"
     response = server.http.post("/v1/completions", content=data)
     assert response.status_code == 400
-    assert "1,048,576 keys and values at most" in response.text
+    assert "600,000 keys and values at most" in response.text
 
 
 def test_brackets_inside_strings_are_not_values(server):

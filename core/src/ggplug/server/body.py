@@ -12,8 +12,8 @@ from ggplug.text.template import MAX_NESTING
 
 MAX_BODY_BYTES = 8 << 20
 MAX_HELD_BYTES = 32 * MAX_BODY_BYTES
-# No other thread runs while JSON is parsed. These keep that to about a tenth of a second.
-MAX_VALUES, MAX_CONTAINERS = 1 << 20, 1 << 17
+# No other thread runs while JSON is parsed. These keep that to about a fifth of a second.
+MAX_VALUES, MAX_CONTAINERS = 600_000, 1 << 17
 
 
 class Bodies:
