@@ -28,7 +28,7 @@ DEPTH, GROWTH_DEPTHS, DECODED = 4096, (3000, 30_000), 128
 WITHOUT = """
 import sys
 from ggplug.cli import main
-from ggplug.models import cache
+from ggplug.models.kit import cache
 if "rotation" in sys.argv[1]:
     cache.MAX_HADAMARD = 1
 if "recent page" in sys.argv[1]:

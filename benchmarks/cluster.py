@@ -23,7 +23,7 @@ from ggplug.backend.discovery import Catalog, discover
 from ggplug.engine.runner import Runner
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
-from ggplug.tools.bench import Case, measure, prepared
+from ggplug.measure.bench import Case, measure, prepared
 from harness import Table, apart, in_turns, new_parser, run_stages, small_model, synthetic
 
 ISOLATED = Path(__file__).parents[1] / "tests/plugins/ray/isolated"

@@ -16,10 +16,10 @@ from ggplug.engine.machine import Machine
 from ggplug.engine.runner import Runner
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
-from ggplug.formats.shape import Experts, Shape
+from ggplug.measure.bench import Case, measure
+from ggplug.measure.tune import fileless_model
+from ggplug.models.kit.shape import Experts, Shape
 from ggplug.scheduler.plan import crossings
-from ggplug.tools.bench import Case, measure
-from ggplug.tools.tune import fileless_model
 from ggplug_cpu import CpuBackend
 from harness import GGPLUG, Table, in_turns, new_parser, run, run_stages, small_model
 

@@ -21,7 +21,7 @@ from statistics import median, quantiles
 from typing import Any
 
 from ggplug.server.body import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_VALUES
-from ggplug.text.tokenizer import MAX_CHARACTERS_PER_POSITION
+from ggplug.tokenizer.tokenizer import MAX_CHARACTERS_PER_POSITION
 from harness import GGPLUG, Table, in_turns, new_parser, peer, run_stages, small_model
 
 PREFIX_TOKENS, SUFFIX_TOKENS = 2000, 16

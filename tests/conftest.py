@@ -8,7 +8,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import pytest
 
 import ggplug
-from ggplug.tools.locate import fetch_safetensors
+from ggplug.hub.locate import fetch_safetensors
 from support.tiny_model import write_tiny_model
 
 

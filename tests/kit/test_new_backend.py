@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from ggplug import InputError
+from ggplug.api.model import Model
 from ggplug.backend.discovery import Catalog, Plugin
-from ggplug.engine.model import Model
+from ggplug.chat.lazy import LazyText
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
-from ggplug.text.lazy import LazyText
 from ggplug.tools.new_backend import new_backend
 from ggplug.tools.synth import Shape, synth
 from support.tutorial import add_method, blocks

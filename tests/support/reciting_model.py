@@ -6,7 +6,8 @@ After any other token the first script starts, unless a small bias chooses anoth
 
 import numpy as np
 
-from ggplug.formats.layout import Shape, model_metadata, tensor_shapes
+from ggplug.models.kit import Shape
+from ggplug.models.layout import model_metadata, tensor_shapes
 from support.tiny_model import TURN_END, tiny_metadata, tiny_tensors, write_tiny_model
 
 PYTHON_TAG = "<|python_tag|>"

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from ggplug.backend._reference import ReferenceDevice
 from ggplug.engine.runner import Runner
 from ggplug.graph import DType, Extent, ops
-from ggplug.models import step as inputs
-from ggplug.models.cache import LayerCache, Rotary
+from ggplug.models.kit import step as inputs
+from ggplug.models.kit.cache import LayerCache, Rotary
 from ggplug.scheduler import Program, make_plan
 from support.operands import weight
 

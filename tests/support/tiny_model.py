@@ -6,8 +6,9 @@ import numpy as np
 
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.gguf_writer import PendingWeight, write_gguf
-from ggplug.formats.layout import Shape, model_metadata, tensor_shapes
 from ggplug.graph import DType
+from ggplug.models.kit import Shape
+from ggplug.models.layout import model_metadata, tensor_shapes
 
 CONTROLS = ["<s>", "<|im_start|>", "<|im_end|>"]
 BOS, TURN_START, TURN_END = 256, 257, 258

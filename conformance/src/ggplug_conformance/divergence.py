@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from ggplug.backend import Device
 from ggplug.graph import Graph, Node, Tensor, Weight, ops
 from ggplug.models import StepGraph
-from ggplug.models.step import (
+from ggplug.models.kit.step import (
     LONG_POSITIONS,
     OUTPUT_POSITIONS,
     OUTPUT_ROWS,

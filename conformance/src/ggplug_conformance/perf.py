@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import median
 from time import perf_counter
 
-from ggplug.tools.work import Work, graph_work
+from ggplug.measure.work import Work, graph_work
 from ggplug_conformance.rig import Rig
 from ggplug_conformance.scenario import Run, Scenario
 

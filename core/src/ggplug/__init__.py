@@ -18,22 +18,22 @@ from ggplug.errors import (
 
 # These bring NumPy with them, so the command line gets to run before it is imported.
 _LATE = {
-    "load": "_load",
+    "load": "api.load",
     "hookimpl": "backend",
-    "Model": "engine.model",
-    "Reply": "engine.reply",
-    "Delta": "text.deltas",
-    "Logprob": "text.deltas",
+    "Model": "api.model",
+    "Reply": "api.reply",
+    "Delta": "chat.deltas",
+    "Logprob": "chat.deltas",
     "Status": "engine.batcher",
 }
 
 if TYPE_CHECKING:
-    from ggplug._load import load
+    from ggplug.api.load import load
+    from ggplug.api.model import Model
+    from ggplug.api.reply import Reply
     from ggplug.backend import hookimpl
+    from ggplug.chat.deltas import Delta, Logprob
     from ggplug.engine.batcher import Status
-    from ggplug.engine.model import Model
-    from ggplug.engine.reply import Reply
-    from ggplug.text.deltas import Delta, Logprob
 else:
 
     def __getattr__(name: str) -> object:

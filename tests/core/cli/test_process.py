@@ -95,4 +95,4 @@ def test_run_imports_nothing_heavy_that_it_does_not_need(tiny_model):
     assert (it.returncode, "tokenizers" in imported) == (0, True)
     assert not imported & {"gguf", "rich", "huggingface_hub", "safetensors", "filelock"}
     assert not imported & {"asyncio", "fastapi", "pydantic", "uvicorn", "llguidance"}
-    assert not imported & {"ggplug.tools.convert", "ggplug.formats.hub"}
+    assert not imported & {"ggplug.convert.convert", "ggplug.hub.repository"}

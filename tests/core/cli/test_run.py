@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import ggplug
-from ggplug.tools import locate
+from ggplug.hub import locate
 from support.reciting_model import write_reciting_model
 from support.tiny_model import TURN_END, write_tiny_model
 

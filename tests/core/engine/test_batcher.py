@@ -8,7 +8,7 @@ import ggplug
 from ggplug.backend import Ticket
 from ggplug.engine.generation import Generation
 from ggplug.engine.runner import Runner
-from ggplug.text.stream import TextStream
+from ggplug.tokenizer.stream import TextStream
 from support.servers import PATIENCE, Gate, wait_until
 
 PROMPTS = [Random(seed).choices(range(256), k=10 + 7 * seed) for seed in range(6)]

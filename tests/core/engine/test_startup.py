@@ -12,11 +12,11 @@ import pytest
 import ggplug
 from ggplug.backend import DeviceInfo, DeviceKind, Memory, host_memory
 from ggplug.backend.discovery import Catalog, Plugin, discover
+from ggplug.chat.lazy import LazyText
 from ggplug.engine.startup import Settings, fit_model, start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.gguf_writer import PendingWeight, write_gguf
 from ggplug.graph import DType
-from ggplug.text.lazy import LazyText
 from support.capped_backends import Capped
 from support.tiny_model import tiny_metadata, tiny_tensors, write_tiny_model
 
@@ -176,7 +176,7 @@ def test_the_vocabulary_is_read_while_a_driver_starts(tiny_model, monkeypatch):
             return super().devices(options)
 
     monkeypatch.setattr(LazyText, "prepare", lambda text: prepared.set())
-    monkeypatch.setattr("ggplug._load.discover", lambda: [Plugin("card", "", Slow(2**30))])
+    monkeypatch.setattr("ggplug.api.load.discover", lambda: [Plugin("card", "", Slow(2**30))])
     with ggplug.load(tiny_model, device="card"):
         assert seen == [True]
 

@@ -9,11 +9,11 @@ import pytest
 
 import ggplug
 from ggplug.backend.discovery import Catalog, discover
+from ggplug.convert.convert import convert
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import DType, Extent
 from ggplug.models import CacheSettings, build_step, open_checkpoint
-from ggplug.tools.convert import convert
 from support.llama_logits import IDS, VOCABULARY, llama_logits
 from support.seeded_models import MODELS, seed, seeded_model, their_logits
 from support.tiny_model import rewrite, tiny_metadata

@@ -9,13 +9,13 @@ import pytest
 
 import ggplug
 from ggplug.formats.gguf_reader import read_gguf
-from ggplug.models import ARCHITECTURES
+from ggplug.models import architectures
 from ggplug.tools.synth import TINY_SHAPES, synth
 from support.llama_logits import IDS, TEXT, VOCABULARY, llama_logits
 from support.llama_programs import run_llama
 from support.tiny_model import rewrite
 
-NEWER = [it for it in ARCHITECTURES if it not in ("llama", "qwen2", "qwen3")]
+NEWER = [it for it in architectures() if it not in ("llama", "qwen2", "qwen3")]
 RARER = ("Q2_K", "Q3_K", "MXFP4", "TQ1_0", "TQ2_0", "NVFP4", "IQ3_XXS", "IQ3_S")
 # In shares of the logits' deviation. Both engines round activations to 8 bits, each in its own way.
 ROUNDING = 0.04

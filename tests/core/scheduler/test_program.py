@@ -15,7 +15,7 @@ from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import DType, Extent, KVCache
 from ggplug.models import CacheSettings, build_step, open_checkpoint
-from ggplug.models.step import OUTPUT_ROWS, POSITIONS, SEQUENCES, TOKENS
+from ggplug.models.kit.step import OUTPUT_ROWS, POSITIONS, SEQUENCES, TOKENS
 from ggplug.scheduler import Program, make_plan
 from ggplug.tools.synth import Shape, synth
 from support.reference_devices import FUSED, ArenaDevice

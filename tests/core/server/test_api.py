@@ -7,9 +7,9 @@ import openai
 import pytest
 
 import ggplug
-from ggplug.engine.model import Model
+from ggplug.api.model import Model
+from ggplug.chat.lazy import LazyText
 from ggplug.formats.metadata import Metadata
-from ggplug.text.lazy import LazyText
 from support.servers import HELLO, Gate, wait_until
 from support.stateful_model import stateful_runner
 from support.tiny_model import tiny_metadata

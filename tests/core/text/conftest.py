@@ -10,12 +10,12 @@ import pytest
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
+from ggplug.chat.template import CHATML
+from ggplug.convert.vocabulary import vocabulary_metadata
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.gguf_writer import write_gguf
 from ggplug.formats.metadata import Metadata
-from ggplug.text.export import vocabulary_metadata
-from ggplug.text.template import CHATML
-from ggplug.text.tokenizer import Tokenizer
+from ggplug.tokenizer.tokenizer import Tokenizer
 
 SHARED = Path(__file__).parents[4] / "shared/data/vocab"
 CONTROLS = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|eot_id|>", "[INST]"]

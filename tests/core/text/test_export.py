@@ -4,12 +4,12 @@ import shutil
 import pytest
 import tokenizers
 
+from ggplug.chat.template import CHATML
+from ggplug.convert.vocabulary import vocabulary_metadata
 from ggplug.errors import ModelError
 from ggplug.formats.metadata import Metadata
-from ggplug.text.export import vocabulary_metadata
-from ggplug.text.template import CHATML
-from ggplug.text.tokenizer import Tokenizer
-from ggplug.text.vocabulary import TokenType
+from ggplug.tokenizer.tokenizer import Tokenizer
+from ggplug.tokenizer.vocabulary import TokenType
 
 BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
 QWEN2 = (

@@ -8,10 +8,10 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 
+from ggplug.chat.template import ChatTemplate
+from ggplug.convert.vocabulary import vocabulary_metadata
 from ggplug.formats.metadata import Metadata
-from ggplug.text.export import vocabulary_metadata
-from ggplug.text.template import ChatTemplate
-from ggplug.text.tokenizer import Tokenizer
+from ggplug.tokenizer.tokenizer import Tokenizer
 
 GEMMA = {
     "gemma3_text": ("llama", ["<start_of_turn>", "<end_of_turn>"]),

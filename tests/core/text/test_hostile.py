@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 import ggplug
-from ggplug.text.schema_limits import MAX_DEPTH
+from ggplug.chat.schema_limits import MAX_DEPTH
 from support.apart import run_apart
 from support.tiny_model import write_tiny_model
 

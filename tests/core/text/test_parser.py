@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ggplug.chat.markup import LLAMA3, QWEN_JSON, QWEN_TAGS, Markup, reply_markup
+from ggplug.chat.messages import Calls, Tool
+from ggplug.chat.parser import ReplyParser
+from ggplug.chat.template import ChatTemplate
 from ggplug.formats.metadata import Metadata
-from ggplug.text.markup import LLAMA3, QWEN_JSON, QWEN_TAGS, Markup, reply_markup
-from ggplug.text.messages import Calls, Tool
-from ggplug.text.parser import ReplyParser
-from ggplug.text.template import ChatTemplate
-from ggplug.text.tokenizer import Tokenizer
+from ggplug.tokenizer.tokenizer import Tokenizer
 from support.tiny_model import tiny_metadata
 
 PROPERTIES = {"a": {"type": ["string", "null"]}, "b": {"type": "array"}}

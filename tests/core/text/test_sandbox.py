@@ -1,8 +1,8 @@
 import pytest
 
+from ggplug.chat.budget import Budget
+from ggplug.chat.sandbox import compile_template, render_template
 from ggplug.errors import TemplateError
-from ggplug.text.budget import Budget
-from ggplug.text.sandbox import compile_template, render_template
 
 BIG = "{% set big = 'a' * 10**6 %}"
 MANY = "{% for i in range(99999) %}{% for j in range(99999) %}BODY{% endfor %}{% endfor %}"

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from ggplug.errors import InputError
-from ggplug.text.stream import TextStream
+from ggplug.tokenizer.stream import TextStream
 
 
 def spelled_in_bytes(tokenizer, text):

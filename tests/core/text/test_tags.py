@@ -4,13 +4,13 @@ import json
 
 import pytest
 
+from ggplug.chat.grammar import Grammar, grammar_tokens
+from ggplug.chat.lark import reply_grammar
+from ggplug.chat.markup import QWEN_TAGS, Markup
+from ggplug.chat.messages import Calls, Tool
+from ggplug.chat.parser import ReplyParser
 from ggplug.formats.metadata import Metadata
-from ggplug.text.grammar import Grammar, grammar_tokens
-from ggplug.text.lark import reply_grammar
-from ggplug.text.markup import QWEN_TAGS, Markup
-from ggplug.text.messages import Calls, Tool
-from ggplug.text.parser import ReplyParser
-from ggplug.text.tokenizer import Tokenizer
+from ggplug.tokenizer.tokenizer import Tokenizer
 from support.tiny_model import tiny_metadata
 
 REFUSED = object()

@@ -3,11 +3,11 @@ import shutil
 
 import pytest
 
+from ggplug.chat.template import CHATML, ChatTemplate, template_source
+from ggplug.convert.vocabulary import vocabulary_metadata
 from ggplug.errors import InputError, TemplateError
 from ggplug.formats.metadata import Metadata
-from ggplug.text.export import vocabulary_metadata
-from ggplug.text.template import CHATML, ChatTemplate, template_source
-from ggplug.text.tokenizer import Tokenizer
+from ggplug.tokenizer.tokenizer import Tokenizer
 
 FEATURES = """\
 {{- bos_token }}<|im_start|>{{ strftime_now('%Y') }}

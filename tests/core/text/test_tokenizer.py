@@ -6,8 +6,8 @@ import pytest
 
 from ggplug.errors import InputError, ModelError
 from ggplug.formats.metadata import Metadata
-from ggplug.text.pretokenizers import PRE_TOKENIZERS
-from ggplug.text.tokenizer import Tokenizer, has_vocabulary
+from ggplug.tokenizer.pretokenizers import PRE_TOKENIZERS
+from ggplug.tokenizer.tokenizer import Tokenizer, has_vocabulary
 
 
 def changed(keys, **changes):

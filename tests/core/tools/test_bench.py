@@ -6,8 +6,8 @@ import pytest
 
 import ggplug
 from ggplug.engine.runner import Runner
-from ggplug.tools import bench
-from ggplug.tools.bench import Case, measure
+from ggplug.measure import bench
+from ggplug.measure.bench import Case, measure
 from ggplug.tools.synth import Experts, Shape, synth
 from support.stateful_model import KINDS, stateful_runner
 
@@ -83,7 +83,7 @@ def test_a_mixture_counts_the_experts_that_a_token_uses(tmp_path, steps):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset the peak")
 def test_peak_memory_is_the_processs_own_high_mark():
     script = """
-from ggplug.tools.bench import peak_memory, reset_peak_memory
+from ggplug.measure.bench import peak_memory, reset_peak_memory
 before = peak_memory()
 b"x" * 100_000_000
 print(peak_memory() - before)

@@ -4,13 +4,13 @@ import gguf
 import numpy as np
 import pytest
 
+from ggplug.convert.convert import TYPES, convert
+from ggplug.convert.recipe import read_recipe
 from ggplug.engine.sampling import file_defaults
 from ggplug.errors import InputError, ModelError
 from ggplug.formats.gguf_reader import read_gguf
-from ggplug.formats.shape import Shape
 from ggplug.graph import DType
-from ggplug.tools.convert import TYPES, convert
-from ggplug.tools.convert_config import read_recipe
+from ggplug.models.kit.shape import Shape
 from support.llama_programs import llama_bench
 from support.safetensors_folder import CONFIG, save_folder, tiny_tensors
 

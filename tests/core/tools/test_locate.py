@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from huggingface_hub import constants
 
+from ggplug.convert import convert
 from ggplug.errors import HubError, InputError, ModelError
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import DType
-from ggplug.tools import convert
-from ggplug.tools.locate import cache_folder, fetch_safetensors, locate_model, read_model
+from ggplug.hub.locate import cache_folder, fetch_safetensors, locate_model, read_model
 from support.llama_programs import run_llama
 from support.mock_hub import MockHub
 from support.safetensors_folder import save_folder, tiny_tensors
@@ -211,7 +211,7 @@ def test_a_cached_model_needs_no_network_and_no_heavy_import(hub, tmp_path):
     hub.stop()
     script = """
 import sys
-from ggplug.tools.locate import locate_model as find
+from ggplug.hub.locate import locate_model as find
 print(find(hf="a/gguf"), find(hf="a/plain"), find(sys.argv[1]), sep="\\n")
 print({"filelock", "gguf", "huggingface_hub", "rich", "safetensors"} & sys.modules.keys())
 """

@@ -9,9 +9,9 @@ import pytest
 
 import ggplug
 from ggplug.cli import main
-from ggplug.tools.convert import convert
-from ggplug.tools.perplexity import cut_chunks, divergence, perplexity
-from ggplug.tools.perplexity_base import read_base
+from ggplug.convert.convert import convert
+from ggplug.measure.perplexity import cut_chunks, divergence, perplexity
+from ggplug.measure.perplexity_base import read_base
 from support.llama_programs import run_llama
 from support.tiny_model import BOS, tiny_tensors, write_tiny_model
 

@@ -8,10 +8,12 @@ import pytest
 import ggplug
 from ggplug.errors import InputError
 from ggplug.formats.gguf_reader import read_gguf
-from ggplug.formats.layout import tensor_shapes
 from ggplug.graph import ops
-from ggplug.models import ARCHITECTURES
-from ggplug.tools.synth import SHAPES, TINY_SHAPES, TYPES, DeltaNet, Experts, Gemma4, Shape, synth
+from ggplug.models import architectures
+from ggplug.models.families.gemma4 import Gemma4
+from ggplug.models.families.qwen35 import DeltaNet
+from ggplug.models.layout import tensor_shapes
+from ggplug.tools.synth import SHAPES, TINY_SHAPES, TYPES, Experts, Shape, synth
 from support.llama_programs import llama_bench, run_llama
 
 TINY = Shape("llama", 1, 256, 256, 4, 2, 64, 600)
@@ -39,7 +41,7 @@ def test_named_shapes_have_the_real_models_parameter_counts(name, published):
 
 def test_llama_cpp_runs_every_type_and_architecture(tmp_path):
     cases = [(TINY, type_name) for type_name in TYPES]
-    cases += [(TINY_SHAPES[name], "Q4_K_M") for name in ARCHITECTURES]
+    cases += [(TINY_SHAPES[name], "Q4_K_M") for name in architectures()]
     paths = [tmp_path / f"{index}.gguf" for index in range(len(cases))]
     for path, (shape, type_name) in zip(paths, cases, strict=True):
         synth(shape, path, type_name)
@@ -145,10 +147,14 @@ def test_bad_arguments_are_refused(tmp_path, shape, type_name, seed, message):
         ({"experts": Experts(4, 2, 32)}, "llama has no use for experts"),
         ({"architecture": "qwen3moe", "experts": Experts(4, 5, 32)}, "cannot use 5 of 4"),
         ({"architecture": "phi3", "rotated": 66}, "cannot turn 66 values of 64"),
-        ({"architecture": "qwen35", "period": 4, "delta_net": DeltaNet(2, 3, 8)}, "3 value heads"),
-        ({"architecture": "gemma4", "period": 2, "window": 8, "gemma4": Gemma4(3, 8)}, "share 3"),
+        ({"architecture": "gemma4", "period": 2, "window": 8, "extra": Gemma4(3, 8)}, "share 3"),
     ],
 )
 def test_an_impossible_shape_is_refused(change, message):
     with pytest.raises(InputError, match=message):
-        replace(TINY, **change)
+        tensor_shapes(replace(TINY, **change))
+
+
+def test_value_heads_must_share_key_heads_evenly():
+    with pytest.raises(InputError, match="3 value heads"):
+        DeltaNet(2, 3, 8)

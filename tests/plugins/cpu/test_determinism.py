@@ -9,9 +9,10 @@ from ggplug.backend.discovery import Catalog, discover
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.gguf_writer import PendingWeight, write_gguf
-from ggplug.formats.layout import Shape, model_metadata, tensor_shapes
 from ggplug.formats.random_blocks import RANDOM_TYPES, random_rows
 from ggplug.graph import DType
+from ggplug.models.kit import Shape
+from ggplug.models.layout import model_metadata, tensor_shapes
 from ggplug_cpu._native import instruction_sets
 
 # Past two chunks of attention.

@@ -7,7 +7,7 @@ import numpy as np
 
 from ggplug.graph import DType, Extent, Graph, Weight, ops
 from ggplug.graph._rounding import CACHE_TYPES
-from ggplug.models.step import PAGE_SIZE
+from ggplug.models.kit.step import PAGE_SIZE
 from ggplug_conformance.cases.grid import case
 from ggplug_conformance.cases.pages import Pages, Types
 from ggplug_conformance.cases.rows import HEAD_SIZES, frequencies

@@ -13,8 +13,8 @@ from ggplug.engine.settings import MICRO_BATCH
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.metadata import Metadata
 from ggplug.graph import DType, Graph
-from ggplug.models import ARCHITECTURES, CacheSettings, StepGraph, build_step, open_checkpoint
-from ggplug.models.step import (
+from ggplug.models import CacheSettings, StepGraph, architectures, build_step, open_checkpoint
+from ggplug.models.kit.step import (
     OUTPUT_POSITIONS,
     OUTPUT_ROWS,
     OUTPUT_SEQUENCES,
@@ -130,7 +130,7 @@ def _case(
 
 def cases() -> Iterator[Case]:
     coarse = (DType.Q4_0, DType.Q4_0)
-    for architecture in ARCHITECTURES:
+    for architecture in architectures():
         for weights in TYPES if architecture in IN_EVERY_TYPE else USUAL_WEIGHTS:
             quick = weights == "F32" or (weights == "Q4_K_M" and architecture in QUICK_QUANTIZED)
             yield _case(quick, architecture, weights)

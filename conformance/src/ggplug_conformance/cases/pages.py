@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ggplug.graph import Array, DType, Extent, Graph, KVCache, Op, Tensor, ops
-from ggplug.models.step import PAGE_SIZE, POSITIONS, SEQUENCES
+from ggplug.models.kit.step import PAGE_SIZE, POSITIONS, SEQUENCES
 from ggplug_conformance.draw import Draw, floats, poisoned
 from ggplug_conformance.scenario import Run, graph_of
 from ggplug_conformance.ties import settled

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ggplug.graph import Array, DType, Graph, RecurrentState, Tensor, Weight, ops
-from ggplug.models.step import POSITIONS, SEQUENCES, SLOT_TABLE
+from ggplug.models.kit.step import POSITIONS, SEQUENCES, SLOT_TABLE
 from ggplug_conformance.cases.grid import case
 from ggplug_conformance.draw import Draw, Pattern, floats, poisoned
 from ggplug_conformance.scenario import Run, Scenario, graph_of

@@ -33,7 +33,7 @@ def main(args: Namespace) -> int:
     if args.prompt is None:
         tokens = rng.integers(model.vocabulary, size=RANDOM_TOKENS).tolist()
     else:
-        from ggplug.text.tokenizer import Tokenizer
+        from ggplug.tokenizer.tokenizer import Tokenizer
 
         tokens = Tokenizer(file.metadata).encode(args.prompt, add_bos=True, special=False)
     if not tokens or max(tokens) >= model.vocabulary:

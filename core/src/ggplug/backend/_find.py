@@ -1,14 +1,14 @@
 """How a plugin reaches the devices of other plugins, to wrap them."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from ggplug._frozen import frozen
 from ggplug.backend._interface import Device, DeviceInfo
 from ggplug.backend.discovery import Catalog, discover
 
 
-@frozen
+@dataclass(frozen=True)
 class FoundDevice:
     """A device of this machine. `name` is as users write it, and `open()` gives a new `Device`."""
 

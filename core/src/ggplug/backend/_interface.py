@@ -6,13 +6,13 @@ the exception: any thread may call it, even while the device is inside another c
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ggplug._frozen import frozen
 from ggplug.backend._memory import Memory
 from ggplug.backend._work import Bindings, Part, Scratch, WeightSet
 from ggplug.graph import Array, Counts, Node, State, Tensor
@@ -39,7 +39,7 @@ class Precision(StrEnum):
     INT8 = "int8"
 
 
-@frozen
+@dataclass(frozen=True)
 class DeviceInfo:
     """A device, before it is opened."""
 
@@ -48,7 +48,7 @@ class DeviceInfo:
     memory: Memory
 
 
-@frozen
+@dataclass(frozen=True)
 class Option:
     """A backend's setting: the keyword `name` of `ggplug.load`, and `flags` on the command line.
 
@@ -61,7 +61,7 @@ class Option:
     help: str
 
 
-@frozen
+@dataclass(frozen=True)
 class Support:
     """Whether a device runs a node. Make one with `yes` or `no`."""
 
@@ -93,7 +93,7 @@ class Ticket(ABC):
         """
 
 
-@frozen
+@dataclass(frozen=True)
 class Finished(Ticket):
     """The ticket of a device that does its work inside `run`."""
 
@@ -103,7 +103,7 @@ class Finished(Ticket):
         return self.outputs
 
 
-@frozen
+@dataclass(frozen=True)
 class Pending:
     """An output of an earlier ticket, perhaps another device's, given as an input.
 

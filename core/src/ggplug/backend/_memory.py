@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from ggplug._frozen import frozen
 
 # Linux's control groups: those of this process, and where each version keeps their limits.
 OWN_GROUPS = "/proc/self/cgroup"
@@ -14,7 +13,7 @@ LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_
 THREAD_ADDRESS_BYTES = 1 << 30
 
 
-@frozen
+@dataclass(frozen=True)
 class Memory:
     """A device's bytes. `free` is what ggplug may take, with any driver reserve left out.
 

@@ -1,13 +1,13 @@
 """What the scheduler hands to a device. All but `Bindings` is plain data that can be pickled."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from ggplug._frozen import frozen
 from ggplug.graph import Counts, Node, State, Tensor, Weight
 
 
-@frozen
+@dataclass(frozen=True)
 class WeightSet:
     """All the weights of one device, each with the nodes that will read it there.
 
@@ -18,14 +18,14 @@ class WeightSet:
     uses: Mapping[Weight, tuple[Node, ...]]
 
 
-@frozen
+@dataclass(frozen=True)
 class Scratch:
     """The sizes of the arenas for a device's tensors. Its parts run in turn and share them."""
 
     arenas: tuple[int, ...]
 
 
-@frozen
+@dataclass(frozen=True)
 class Slot:
     """A run of bytes in an arena."""
 
@@ -34,7 +34,7 @@ class Slot:
     nbytes: int
 
 
-@frozen
+@dataclass(frozen=True)
 class Part:
     """Nodes that run in order on one device, at one capacity, with their memory planned.
 
@@ -51,7 +51,7 @@ class Part:
     workspaces: tuple[Slot, ...]
 
 
-@frozen
+@dataclass(frozen=True)
 class Bindings:
     """What the device's own `load` and `allocate` returned, for one part to use."""
 

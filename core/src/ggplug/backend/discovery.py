@@ -8,7 +8,6 @@ from typing import Any
 
 import pluggy
 
-from ggplug._frozen import frozen
 from ggplug.backend import _hooks
 from ggplug.backend._interface import (
     INTERFACE_VERSION,
@@ -35,7 +34,7 @@ class Plugin:
     problem: Unavailable | None = None
 
 
-@frozen
+@dataclass(frozen=True)
 class Choice:
     """A device that can be opened."""
 

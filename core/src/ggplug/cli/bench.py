@@ -21,8 +21,8 @@ from ggplug.engine.settings import Settings
 from ggplug.errors import InputError
 from ggplug.formats.gguf_reader import GgufFile
 from ggplug.graph import ops
+from ggplug.measure import bench
 from ggplug.models import StepGraph
-from ggplug.tools import bench
 
 PROMPT, GENERATED = 512, 128
 Row = dict[str, Any]

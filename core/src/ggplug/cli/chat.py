@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib import import_module
 
+from ggplug.api.reply import Reply
 from ggplug.cli.terminal import note, printable, stream
-from ggplug.engine.reply import Reply
 from ggplug.errors import InputError, PromptTooLong
 
 Messages = list[dict[str, str]]

@@ -3,9 +3,9 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from ggplug.convert.convert import DEFAULT_TYPE, TYPES, convert, parse_type
 from ggplug.errors import ModelError
-from ggplug.tools.convert import DEFAULT_TYPE, TYPES, convert, parse_type
-from ggplug.tools.locate import fetch_safetensors
+from ggplug.hub.locate import fetch_safetensors
 
 
 def add_arguments(parser: ArgumentParser) -> None:

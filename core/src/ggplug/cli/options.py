@@ -16,18 +16,18 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from ggplug._load import load_parts, select_devices
+from ggplug.api.load import load_parts, select_devices
+from ggplug.api.model import Model
 from ggplug.backend import Option
 from ggplug.backend.discovery import Catalog, declared_options, discover
 from ggplug.cli.parser import Once
 from ggplug.cli.terminal import note
 from ggplug.engine.checks import require_integer
-from ggplug.engine.model import Model
 from ggplug.engine.runner import Runner
 from ggplug.engine.settings import CACHE_TYPES, MICRO_BATCH, LayerCount, Settings
 from ggplug.engine.startup import start_runner
 from ggplug.formats.gguf_reader import GgufFile
-from ggplug.tools import locate
+from ggplug.hub import locate
 
 _PLUGIN = "plugin:"
 

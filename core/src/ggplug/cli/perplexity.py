@@ -11,8 +11,15 @@ from ggplug.cli.files import read_text
 from ggplug.cli.terminal import note
 from ggplug.engine.checks import require_integer
 from ggplug.errors import InputError
-from ggplug.tools.perplexity import Divergence, Estimate, Report, cut_chunks, divergence, perplexity
-from ggplug.tools.perplexity_base import read_base
+from ggplug.measure.perplexity import (
+    Divergence,
+    Estimate,
+    Report,
+    cut_chunks,
+    divergence,
+    perplexity,
+)
+from ggplug.measure.perplexity_base import read_base
 
 DEFAULT_CONTEXT = 512
 
@@ -42,7 +49,7 @@ def main(args: Namespace) -> None:
 
 
 def _score(args: Namespace, most: int | None) -> None:
-    from ggplug.text.tokenizer import Tokenizer
+    from ggplug.tokenizer.tokenizer import Tokenizer
 
     if args.file is None:
         raise InputError("perplexity needs a text; give -f FILE")

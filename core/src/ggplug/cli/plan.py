@@ -7,7 +7,7 @@ from itertools import groupby
 
 from ggplug.cli import options
 from ggplug.cli.terminal import print_columns
-from ggplug.tools.plan import Record, describe
+from ggplug.measure.plan import Record, describe
 
 _UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
 

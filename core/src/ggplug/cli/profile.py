@@ -8,8 +8,8 @@ from typing import Any
 from ggplug.cli import bench, options
 from ggplug.cli.terminal import note, print_columns
 from ggplug.errors import InputError
-from ggplug.tools.profile import record, summarize
-from ggplug.tools.trace import trace
+from ggplug.measure.profile import record, summarize
+from ggplug.measure.trace import trace
 
 GENERATED = 16
 

@@ -6,13 +6,13 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+from ggplug.api.model import ReplyOptions
 from ggplug.cli import options
 from ggplug.cli.chat import chat, show
 from ggplug.cli.files import read_text
 from ggplug.cli.parser import Once
 from ggplug.cli.prompt import read_prompt, unescaped
 from ggplug.engine.checks import require_integer
-from ggplug.engine.model import ReplyOptions
 from ggplug.engine.sampling import Sampling
 from ggplug.errors import InputError
 
@@ -70,7 +70,7 @@ def main(args: Namespace) -> int:
     wishes = _sampling(args)
     wishes |= {"max_tokens": limit, "stop": args.stop, "json_schema": args.json_schema}
     if args.json_schema is not None:
-        import_module("ggplug.text.grammar")  # A missing library should not cost a download.
+        import_module("ggplug.chat.grammar")  # A missing library should not cost a download.
 
     with options.start_model(args) as model:
         if args.raw and prompt is not None:

@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> None:
-    from ggplug.text.tokenizer import Tokenizer
+    from ggplug.tokenizer.tokenizer import Tokenizer
 
     text = args.prompt if args.file is None else read_exact(args.file)
     tokenizer = Tokenizer(options.read_model(args).metadata)

@@ -7,9 +7,9 @@ from argparse import ArgumentParser, Namespace
 
 from ggplug.cli import options
 from ggplug.cli.terminal import note, printable
+from ggplug.measure.tune import fileless_model, tune
 from ggplug.models import open_checkpoint
 from ggplug.tools.synth import SHAPES
-from ggplug.tools.tune import fileless_model, tune
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -8,9 +8,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import ParamSpec
 
-from ggplug._frozen import frozen
 from ggplug.backend import Finished, Ticket
 from ggplug.engine.generation import Generation
 from ggplug.engine.pages import Sequence
@@ -25,7 +25,7 @@ PROMPT_SHARE = 4
 P = ParamSpec("P")
 
 
-@frozen
+@dataclass(frozen=True)
 class Status:
     """How busy a model is. `lost` is the error of a device that stopped working."""
 
@@ -36,7 +36,7 @@ class Status:
     lost: DeviceLost | None
 
 
-@frozen
+@dataclass(frozen=True)
 class _Flight:
     """A queued step, with all whom it serves and those who get a row of its outputs."""
 

@@ -1,11 +1,10 @@
 """Chooses what the user left open, the layers and then the context, from the free memory."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
-from ggplug._frozen import frozen
 from ggplug.backend._reference import ReferenceBackend
 from ggplug.engine.machine import Load, Machine
 from ggplug.engine.pages import pages_for
@@ -13,8 +12,8 @@ from ggplug.engine.settings import Settings
 from ggplug.errors import OutOfMemory
 from ggplug.graph import DType, Extent, Weight
 from ggplug.models import CacheSettings, StepGraph, build_step
-from ggplug.models.checkpoint import Checkpoint
-from ggplug.models.step import PAGE_SIZE
+from ggplug.models.kit.checkpoint import Checkpoint
+from ggplug.models.kit.step import PAGE_SIZE
 from ggplug.scheduler import Plan
 from ggplug.scheduler.layers import Layers, Layout, Spill
 from ggplug.scheduler.plan import completed, draft_plan
@@ -30,7 +29,7 @@ INTERPOLATIONS = 4
 SMALL_MICRO_BATCH = 32
 
 
-@frozen
+@dataclass(frozen=True)
 class Fit:
     context: int
     step: StepGraph

@@ -7,18 +7,18 @@ from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
+from ggplug.chat.deltas import Delta, Logprob
 from ggplug.engine.checks import require_finite
 from ggplug.engine.pages import Sequence, page_start
 from ggplug.engine.sampling import Sampler
 from ggplug.engine.waking import wake
 from ggplug.graph import Array, Tensor
-from ggplug.text.deltas import Delta, Logprob
 
 if TYPE_CHECKING:
     from asyncio import Future
 
-    from ggplug.text.parser import ReplyParser
-    from ggplug.text.stream import TextStream
+    from ggplug.chat.parser import ReplyParser
+    from ggplug.tokenizer.stream import TextStream
 
 # A chat's next turn may spell the end of this prompt differently, as by dropping its "<think>".
 REWRITTEN_TOKENS = 24

@@ -3,16 +3,16 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import takewhile
 
-from ggplug._frozen import frozen
 from ggplug.backend import Device, DeviceKind
 from ggplug.backend._reference import ReferenceBackend
 from ggplug.backend.discovery import Catalog, Choice
 from ggplug.engine.settings import Settings
 from ggplug.errors import DeviceError, InputError
 from ggplug.graph import Node
-from ggplug.models.checkpoint import MAX_SIZE
+from ggplug.models.kit.checkpoint import MAX_SIZE
 from ggplug.scheduler import Plan, streaming
 from ggplug.scheduler.layers import Request
 from ggplug.scheduler.pipeline import Pipeline, pipeline_of
@@ -20,7 +20,7 @@ from ggplug.scheduler.place import matrices
 from ggplug.scheduler.plan import with_streaming
 
 
-@frozen
+@dataclass(frozen=True)
 class Load:
     """The bytes that a plan takes from one device's memory, or from the RAM that several share."""
 

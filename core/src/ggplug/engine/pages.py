@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 
-from ggplug.models.step import PAGE_SIZE, StepGraph
+from ggplug.models.kit.step import PAGE_SIZE, StepGraph
 
 # Looking for a prefix compares a prompt with each released sequence, and they hold touched memory.
 RELEASED_PER_SEQUENCE = 4

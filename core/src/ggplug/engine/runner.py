@@ -5,19 +5,19 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from math import inf
 from typing import Self
 
 import numpy as np
 
-from ggplug._frozen import frozen
 from ggplug.backend import Device, Ticket
 from ggplug.engine.checks import require_finite, require_integer
 from ggplug.engine.pages import Cache, Sequence, pages_for
 from ggplug.errors import InputError
 from ggplug.graph import Array, Extent, Tensor
 from ggplug.models import StepGraph
-from ggplug.models.step import (
+from ggplug.models.kit.step import (
     LONG_POSITIONS,
     OUTPUT_POSITIONS,
     OUTPUT_ROWS,
@@ -32,7 +32,7 @@ from ggplug.scheduler import Program
 from ggplug.scheduler.pipeline import Pipeline
 
 
-@frozen
+@dataclass(frozen=True)
 class Chunk:
     """Positions `start` to `stop` of a sequence. The last `outputs` of them give logits."""
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 import random
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from math import inf, log
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ggplug._frozen import frozen
 from ggplug.engine.checks import require_integer, require_number
 from ggplug.errors import InputError
 from ggplug.formats.metadata import Metadata
@@ -18,7 +18,7 @@ from ggplug.graph import Array, Tensor
 from ggplug.models import StepGraph
 
 if TYPE_CHECKING:
-    from ggplug.text.grammar import Grammar
+    from ggplug.chat.grammar import Grammar
 
 MAX_LOGPROBS = 20
 _FILE_PREFIX = "general.sampling."
@@ -33,7 +33,7 @@ _FILE_KEYS = {
 _COLDEST = 1e-200  # No float32 overflows a float64 when divided by this.
 
 
-@frozen
+@dataclass(frozen=True)
 class Sampling:
     """Applied as: bias, penalties, grammar, top-k, top-p, min-p, temperature."""
 

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
-from ggplug._frozen import frozen
 from ggplug.engine.checks import require_integer, require_number
 from ggplug.errors import InputError
 from ggplug.graph import _rounding
-from ggplug.models.checkpoint import MAX_SIZE
+from ggplug.models.kit.checkpoint import MAX_SIZE
 
 CACHE_TYPES = tuple(it.name.lower() for it in _rounding.CACHE_TYPES)
 MICRO_BATCH = 512
@@ -18,7 +18,7 @@ MAX_PROPORTION = 10**15
 LayerCount = int | Literal["auto", "all"]
 
 
-@frozen
+@dataclass(frozen=True)
 class Settings:
     """See `ggplug.load`."""
 

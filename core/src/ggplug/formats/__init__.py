@@ -1,0 +1,1 @@
+"""Reads and writes GGUF and safetensors files, and their block formats."""

@@ -8,12 +8,12 @@ import mmap
 import os
 import struct
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ggplug._frozen import frozen
 from ggplug.errors import ModelError
 from ggplug.formats.metadata import Metadata
 from ggplug.formats.shards import shard_names
@@ -41,7 +41,7 @@ class CutShort(ModelError):
     """A file that lacks its end."""
 
 
-@frozen
+@dataclass(frozen=True)
 class GgufFile:
     """A model's header. The metadata is the first shard's, and the weights are all the shards'."""
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggplug._frozen import frozen
 from ggplug._progress import Report, progress_bar
 from ggplug.errors import InputError, ModelError
 from ggplug.formats.atomic import replacing
@@ -19,7 +19,7 @@ from ggplug.graph import DType
 _ALIGNMENT = 32
 
 
-@frozen
+@dataclass(frozen=True)
 class PendingWeight:
     """A weight that is made while it is written: `chunks` gives its stored bytes, in order."""
 

@@ -3,17 +3,17 @@
 Every bit of a block is random, apart from its scale and minimum, which set the values' size.
 """
 
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggplug._frozen import frozen
 from ggplug.errors import InputError
 from ggplug.graph import DType, Weight
 
 
-@frozen
+@dataclass(frozen=True)
 class _Scales:
     """The byte offsets of a block's scale and minimum, and the minimum that centres scale one."""
 

@@ -4,13 +4,12 @@
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggplug._frozen import frozen
 from ggplug.errors import ModelError
 from ggplug.formats.k_quants import odd_multiples, q2_k, q4_k, q6_k, shifted_ternary, symmetric
 from ggplug.graph import DType, Weight
@@ -40,7 +39,7 @@ _FALLBACKS = (DType.Q8_0, DType.F16, DType.F32)
 _PIECE_VALUES = 1 << 17
 
 
-@frozen
+@dataclass(frozen=True)
 class _Reencoded:
     """The rows of `stored` in `dtype`. `scales` multiplies them: one value, or one an expert."""
 

@@ -3,18 +3,17 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
 
-from ggplug._frozen import frozen
 from ggplug.errors import InputError
 from ggplug.graph._operands import Operand, State, Tensor
 
 T = TypeVar("T")
 
 
-@frozen
+@dataclass(frozen=True)
 class Op(ABC):
     """One computation. Its fields are its arguments: operands and attributes alike.
 
@@ -77,7 +76,7 @@ class Op(ABC):
         return replace(self, **changes)
 
 
-@frozen
+@dataclass(frozen=True)
 class Primitive(Op):
     """An op whose meaning is its NumPy reference."""
 
@@ -87,7 +86,7 @@ class Primitive(Op):
     precision of what it is given, and returns one array, a tuple of them, or None."""
 
 
-@frozen
+@dataclass(frozen=True)
 class Fused(Op):
     """An op whose meaning is its decomposition. A device that lacks it gets the pieces."""
 
@@ -99,7 +98,7 @@ class Fused(Op):
         return self.decompose(Builder())
 
 
-@frozen
+@dataclass(frozen=True)
 class Node:
     """An op in a graph. `layer` is the model layer that it belongs to, if any."""
 
@@ -131,7 +130,7 @@ class Node:
             yield from piece.primitives()
 
 
-@frozen
+@dataclass(frozen=True)
 class Graph:
     """Nodes in an order that they can run in. Nodes that share state must keep that order."""
 

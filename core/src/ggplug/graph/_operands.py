@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from enum import StrEnum
 from math import prod
 from pathlib import Path
@@ -11,7 +11,6 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ggplug._frozen import frozen
 from ggplug.errors import ModelError
 from ggplug.graph._dtypes import DType
 from ggplug.graph._rounding import stored_values
@@ -31,7 +30,7 @@ class Extent(StrEnum):
 Counts = Mapping[Extent, int]
 
 
-@frozen
+@dataclass(frozen=True)
 class Tensor:
     """An F32 or I32 value that lives for one step: `rows` rows, each of shape `row_shape`."""
 
@@ -62,7 +61,7 @@ class Tensor:
         return self.dtype.nbytes(counts[self.rows] * self.width)
 
 
-@frozen
+@dataclass(frozen=True)
 class FileRange:
     """Where a weight's bytes start. With a `stamp`, no other file will do under that path."""
 
@@ -84,7 +83,7 @@ class ComputedRows(Protocol):
     def cut(self, name: str, rows: range) -> "ComputedRows": ...
 
 
-@frozen
+@dataclass(frozen=True)
 class Weight:
     """A constant, described by its source so that each device reads only what it needs.
 
@@ -186,7 +185,7 @@ class Weight:
         return values.reshape(self.shape)
 
 
-@frozen
+@dataclass(frozen=True)
 class KVCache:
     """Keys and values that outlive a step, in `pages` pages of `page_size` positions each.
 
@@ -209,7 +208,7 @@ class KVCache:
         return sum(dtype.nbytes(stored_values(dtype, self.heads, size)) for dtype, size in halves)
 
 
-@frozen
+@dataclass(frozen=True)
 class KVArrays:
     """A cache as the NumPy references see it: each array is (pages, page_size, heads, size).
 
@@ -234,7 +233,7 @@ class KVArrays:
         return cls(keys, values, cache.key_type, cache.value_type)
 
 
-@frozen
+@dataclass(frozen=True)
 class RecurrentState:
     """`slots` slots of `size` float32 values that outlive a step. One holds a sequence's past.
 

@@ -1,41 +1,28 @@
-"""Architectures. Each builds the graph of one step from a GGUF file."""
+"""Builds the graph of one step from a GGUF file, as its architecture says."""
 
-from collections.abc import Callable
+from collections import ChainMap
+from typing import Any, cast
 
-from ggplug.errors import ModelError
 from ggplug.formats.gguf_reader import GgufFile
-from ggplug.formats.ollama import respelled
-from ggplug.graph import Tensor
-from ggplug.models import gemma3, gemma4, gpt_oss, llama, phi3, qwen, qwen35
-from ggplug.models.checkpoint import Checkpoint
-from ggplug.models.step import CacheSettings, Step, StepGraph
+from ggplug.formats.metadata import Metadata
+from ggplug.models.kit.checkpoint import Checkpoint
+from ggplug.models.kit.step import CacheSettings, Step, StepGraph
+from ggplug.models.registry import architectures, find_architecture
 
-ARCHITECTURES: dict[str, Callable[[Checkpoint, Step], Tensor]] = {
-    "llama": llama.llama,
-    "qwen2": qwen.qwen2,
-    "qwen3": qwen.qwen3,
-    "qwen3moe": qwen.qwen3moe,
-    "qwen35": qwen35.qwen35,
-    "qwen35moe": qwen35.qwen35moe,
-    "gemma3": gemma3.gemma3,
-    "gemma4": gemma4.gemma4,
-    "gpt-oss": gpt_oss.gpt_oss,
-    "phi3": phi3.phi3,
-}
-
-__all__ = ["ARCHITECTURES", "CacheSettings", "StepGraph", "build_step", "open_checkpoint"]
+__all__ = ["CacheSettings", "StepGraph", "architectures", "build_step", "open_checkpoint"]
 
 
 def open_checkpoint(file: GgufFile) -> Checkpoint:
-    architecture = file.metadata.text("general.architecture")
-    if architecture not in ARCHITECTURES:
-        known = ", ".join(ARCHITECTURES)
-        raise ModelError(f"unknown architecture {architecture!r}; ggplug runs {known}")
-    return Checkpoint(architecture, respelled(file.metadata), file.weights)
+    metadata, name = file.metadata, file.metadata.text("general.architecture")
+    if defaults := find_architecture(name).defaults(metadata):
+        prefixed = {f"{name}.{key}": value for key, value in defaults.items()}
+        # A ChainMap, because a copy would decode the whole vocabulary.
+        metadata = Metadata(ChainMap(cast(dict[str, Any], metadata), prefixed))
+    return Checkpoint(name, metadata, file.weights)
 
 
 def build_step(checkpoint: Checkpoint, cache: CacheSettings) -> StepGraph:
     step = Step(cache)
-    logits = ARCHITECTURES[checkpoint.architecture](checkpoint, step)
+    logits = find_architecture(checkpoint.architecture).graph(checkpoint, step)
     checkpoint.require_layers_used()
     return step.with_reductions(logits)

@@ -8,17 +8,17 @@ no plan. The caller plans the one that is chosen, and asks again if that turns o
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, pairwise
 
-from ggplug._frozen import frozen
 from ggplug.backend import Device, WeightSet
 from ggplug.graph import Graph, Node, State, Weight, ops
 from ggplug.scheduler.place import Wishes, is_experts, layer_indices, place
 from ggplug.scheduler.plan import weight_set
 
 
-@frozen
+@dataclass(frozen=True)
 class Request:
     """What the user fixed. `sharers` hold the layers that `host` does not.
 
@@ -35,7 +35,7 @@ class Request:
     weights: Mapping[str, str]
 
 
-@frozen
+@dataclass(frozen=True)
 class Spill:
     """What the host holds: so many first layers, the experts of so many, and the embeddings."""
 
@@ -44,7 +44,7 @@ class Spill:
     lookups: bool
 
 
-@frozen
+@dataclass(frozen=True)
 class Layout:
     spill: Spill
     layers: tuple[str, ...]

@@ -7,9 +7,9 @@ of s, the time is in proportion to (n / s + idle) Ã— (s + fixed), and least at â
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from math import log2, prod
 
-from ggplug._frozen import frozen
 from ggplug.backend import DeviceKind
 from ggplug.graph import Extent
 from ggplug.scheduler.place import matrices
@@ -23,7 +23,7 @@ FIXED_TOKENS = {DeviceKind.CPU: 8, DeviceKind.GPU: 96, DeviceKind.REMOTE: 32}
 SMALLEST_STEP = 32
 
 
-@frozen
+@dataclass(frozen=True)
 class Pipeline:
     """`idle` is the other devices' work over the busiest's, and `fixed` a step's cost in tokens."""
 

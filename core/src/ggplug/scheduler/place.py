@@ -1,17 +1,16 @@
 """Gives each node to the device that is wished for it, or else to the next that runs it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
-from ggplug._frozen import frozen
 from ggplug.backend import Device, Support
 from ggplug.errors import DeviceError
 from ggplug.formats.reencode import reencodings
 from ggplug.graph import Fused, Graph, Node, Operand, State, Weight, ops
 
 
-@frozen
+@dataclass(frozen=True)
 class Wishes:
     """Where things go, unless a device refuses them.
 
@@ -40,7 +39,7 @@ class Wishes:
         return list(dict.fromkeys(pins))
 
 
-@frozen
+@dataclass(frozen=True)
 class Placed:
     """A node and its device. If another was `wished`, `refusal` is why that did not get it."""
 

@@ -2,9 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from ggplug._frozen import frozen
 from ggplug.backend import Device, Part, Scratch, WeightSet
 from ggplug.graph import Counts, Graph, Node, State, Tensor, Weight
 from ggplug.scheduler.memory import plan_part, scratch_for
@@ -16,7 +15,7 @@ from ggplug.scheduler.traffic import reduce_traffic
 STREAM_BUFFERS = 2
 
 
-@frozen
+@dataclass(frozen=True)
 class Stage:
     """A run of nodes on one device, planned for each of its capacities, the smallest first.
 
@@ -28,7 +27,7 @@ class Stage:
     streamed: WeightSet | None = None
 
 
-@frozen
+@dataclass(frozen=True)
 class Share:
     """What one device holds, and the bytes that it says each will take.
 
@@ -48,7 +47,7 @@ class Share:
         return self.weight_bytes + self.cache_bytes + self.scratch_bytes + self.stream_bytes
 
 
-@frozen
+@dataclass(frozen=True)
 class Crossing:
     """The tensors that the stage at index `target` takes from the one at `source`."""
 
@@ -57,7 +56,7 @@ class Crossing:
     tensors: tuple[Tensor, ...]
 
 
-@frozen
+@dataclass(frozen=True)
 class Plan:
     """Steps of `stream_from` tokens or more take `streaming` in place of `stages`."""
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ggplug._frozen import frozen
 from ggplug._progress import progress_bar
 from ggplug.backend import Bindings, Device, Executable, Finished, Part, Pending, Ticket, WeightSet
 from ggplug.errors import Error, InputError
@@ -19,7 +18,7 @@ from ggplug.scheduler.dispatch import Dispatcher, Job
 from ggplug.scheduler.plan import STREAM_BUFFERS, Plan, Stage
 
 
-@frozen
+@dataclass(frozen=True)
 class Compiled:
     """A part that is ready to run. `loading` is when its weights were streamed, if they were."""
 
@@ -30,7 +29,7 @@ class Compiled:
     loading: tuple[float, float] | None = None
 
 
-@frozen
+@dataclass(frozen=True)
 class Observation:
     """One stage of one step, from the moment when its inputs were there until its outputs were."""
 
@@ -280,7 +279,7 @@ def _settle(ticket: Ticket) -> None:
         ticket.result()
 
 
-@frozen
+@dataclass(frozen=True)
 class _Step(Ticket):
     tickets: Callable[[], Sequence[Ticket]]
     wanted: Collection[Tensor]

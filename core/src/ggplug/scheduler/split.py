@@ -1,14 +1,14 @@
 """Cuts the placed nodes into runs on one device, and finds the tensors that cross between them."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from itertools import groupby, pairwise
 
-from ggplug._frozen import frozen
 from ggplug.graph import Graph, Node, Tensor
 from ggplug.scheduler.place import Placed, matrices
 
 
-@frozen
+@dataclass(frozen=True)
 class Segment:
     """A device's run of nodes. The graph's outputs are all that is needed after it."""
 

@@ -5,13 +5,12 @@ tokens from which streaming wins.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import ceil, prod
 from time import perf_counter
 
 import numpy as np
 
-from ggplug._frozen import frozen
 from ggplug.backend import Device
 from ggplug.formats.reencode import original
 from ggplug.graph import Builder, DType, Extent, Node, Tensor, Weight, ops
@@ -23,7 +22,7 @@ from ggplug.scheduler.program import Program
 PROBE_VALUES, PROBE_TOKENS, PROBE_ROUNDS = 1 << 24, 64, 3
 
 
-@frozen
+@dataclass(frozen=True)
 class Speed:
     """Stored bytes that a device loads per second, and products that it makes per second."""
 

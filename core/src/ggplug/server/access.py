@@ -3,6 +3,7 @@
 import secrets
 import socket
 from collections.abc import Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -12,13 +13,12 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ggplug._frozen import frozen
 from ggplug.server.errors import Refusal, error_response
 
 _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")
 
 
-@frozen
+@dataclass(frozen=True)
 class Access:
     """This machine's own names and pages are always admitted. The others are patterns with `*`."""
 

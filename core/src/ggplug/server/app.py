@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from ggplug.engine.reply import Reply
+from ggplug.api.reply import Reply
 from ggplug.errors import Error
 from ggplug.server.access import Access
 from ggplug.server.body import Bodies

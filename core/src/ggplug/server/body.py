@@ -7,8 +7,8 @@ from typing import Any
 
 from fastapi import Request
 
+from ggplug.chat.template import MAX_NESTING
 from ggplug.server.errors import Refusal
-from ggplug.text.template import MAX_NESTING
 
 MAX_BODY_BYTES = 8 << 20
 MAX_HELD_BYTES = 32 * MAX_BODY_BYTES

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from ggplug.api.model import Model
+from ggplug.api.reply import Reply
 from ggplug.engine.batcher import Status
-from ggplug.engine.model import Model
-from ggplug.engine.reply import Reply
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
 

@@ -3,15 +3,14 @@
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import field
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
 
-from ggplug._frozen import frozen
-from ggplug.engine.model import Model, ReplyOptions
-from ggplug.engine.reply import Reply
+from ggplug.api.model import Model, ReplyOptions
+from ggplug.api.reply import Reply
 from ggplug.server.body import json_object
 from ggplug.server.errors import Refusal
 
@@ -45,7 +44,7 @@ _AS_THEY_ARE = {
 }
 
 
-@frozen
+@dataclass(frozen=True)
 class Served:
     """A model, and what its chats take unless a request says otherwise."""
 

@@ -5,23 +5,22 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from ggplug._frozen import frozen
-from ggplug.engine.reply import Reply
+from ggplug.api.reply import Reply
+from ggplug.chat.deltas import Delta, Logprob
 from ggplug.errors import Error
 from ggplug.server.errors import describe
 from ggplug.server.requests import Body, ChatBody
-from ggplug.text.deltas import Delta, Logprob
 
 Json = dict[str, Any]
 
 log = logging.getLogger("ggplug")
 
 
-@frozen
+@dataclass(frozen=True)
 class Answer:
     """The answer to one request. `on_start` is called as each reply says its first thing."""
 

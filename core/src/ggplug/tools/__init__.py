@@ -1,0 +1,1 @@
+"""Writes what people start from: seeded models, and a backend's project."""

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -12,12 +11,14 @@ from numpy.typing import NDArray
 
 from ggplug.errors import InputError
 from ggplug.formats.gguf_writer import PendingWeight, write_gguf
-from ggplug.formats.layout import model_metadata, stored_type, tensor_shapes
 from ggplug.formats.random_blocks import RANDOM_TYPES, random_rows
-from ggplug.formats.shape import DeltaNet, Experts, Gemma4, Shape
 from ggplug.graph import DType
+from ggplug.models import architectures
+from ggplug.models.families.qwen35 import DeltaNet
+from ggplug.models.kit.shape import Experts, Shape
+from ggplug.models.layout import architecture_of, model_metadata, stored_type, tensor_shapes
 
-__all__ = ["SHAPES", "TINY_SHAPES", "TYPES", "DeltaNet", "Experts", "Gemma4", "Shape", "synth"]
+__all__ = ["SHAPES", "TINY_SHAPES", "TYPES", "Experts", "Shape", "synth"]
 
 SHAPES = {
     "smollm2-135m": Shape("llama", 30, 576, 1536, 9, 3, 64, 49_152, True, 8192, 1e5),
@@ -33,34 +34,11 @@ SHAPES = {
         *(24, 1024, 3584, 8, 2, 256, 248_320, True, 262_144, 1e7, 1e-6),
         rotated=64,
         period=4,
-        delta_net=DeltaNet(16, 16, 128),
+        extra=DeltaNet(16, 16, 128),
     ),
 }
 
-_TINY = Shape("llama", 2, 256, 256, 4, 2, 64, 260, context=256)
-_FEW = Experts(6, 2, 256)
-_HYBRID = replace(_TINY, architecture="qwen35", rotated=16, period=2, delta_net=DeltaNet(2, 4, 64))
-_LOCAL = replace(_TINY, architecture="gemma3", tied_output=True, window=40, period=2)
-# For tests: each architecture with all its features, in rows that every block size divides.
-TINY_SHAPES = {
-    shape.architecture: shape
-    for shape in (
-        *(replace(_TINY, architecture=name) for name in ("llama", "qwen2", "qwen3")),
-        replace(_TINY, architecture="qwen3moe", experts=_FEW),
-        _HYBRID,
-        replace(_HYBRID, architecture="qwen35moe", experts=_FEW),
-        _LOCAL,
-        replace(
-            _LOCAL,
-            architecture="gemma4",
-            layers=4,
-            experts=_FEW,
-            gemma4=Gemma4(1, 128, True, shared_layers=2, double_wide=True, embedding=256),
-        ),
-        replace(_LOCAL, architecture="gpt-oss", tied_output=False, experts=_FEW),
-        replace(_TINY, architecture="phi3", rotated=48),
-    )
-}
+TINY_SHAPES = {name: architecture.tiny for name, architecture in architectures().items()}
 
 # A mix -> the type of most of its matrices. The rest are Q6_K.
 _MIXES = {"Q4_K_M": DType.Q4_K, "Q5_K_M": DType.Q5_K}
@@ -113,29 +91,27 @@ def wanted_type(type_name: str, tensor: str, shape: Shape) -> DType:
 def _draw(
     tensor: str, dtype: DType, size: tuple[int, ...], shape: Shape, rng: np.random.Generator
 ) -> Iterator[NDArray[Any]]:
+    scale = architecture_of(shape).seeded_scale(shape, tensor)
     if len(size) == 1 or tensor.endswith(".bias"):
-        yield _draw_vector(tensor, size, shape, rng).astype(np.float32)
+        yield (_draw_vector(tensor, size, rng) * (scale or 1.0)).astype(np.float32)
         return
     rows, inputs = prod(size[:-1]), size[-1]
     embedding = tensor == "token_embd.weight"
     std = inputs**-0.5  # unit inputs give unit outputs
     if re.search("attn_output|ssm_out|ffn_down", tensor):
         std *= shape.layers**-0.5  # every layer adds to the residual stream
-    elif embedding and not (shape.tied_output or shape.architecture.startswith("gemma")):
+    elif embedding and not shape.tied_output:
         std = 1.0
     for start in range(0, rows, _CHUNK_ROWS):
         chunk = min(_CHUNK_ROWS, rows - start), inputs
-        yield random_rows(dtype, chunk, rng, std, centred=embedding)
+        yield random_rows(dtype, chunk, rng, scale or std, centred=embedding)
 
 
 def _draw_vector(
-    tensor: str, size: tuple[int, ...], shape: Shape, rng: np.random.Generator
+    tensor: str, size: tuple[int, ...], rng: np.random.Generator
 ) -> NDArray[np.float64]:
     if tensor.endswith("ssm_a"):  # heads that remember from about one token to a hundred
         return -(10 ** rng.uniform(-2, 0, size))
     if tensor.endswith("ffn_gate_inp_shexp.weight"):  # a matrix of one row
         return rng.normal(0, size[0] ** -0.5, size)
-    values = rng.normal(0.0 if tensor.endswith(".bias") else 1.0, _VECTOR_STD, size)
-    if shape.gemma4 and tensor.endswith("attn_q_norm.weight"):  # nothing else scales its scores
-        values *= size[0] ** -0.5
-    return values
+    return rng.normal(0.0 if tensor.endswith(".bias") else 1.0, _VECTOR_STD, size)

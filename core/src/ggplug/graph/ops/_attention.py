@@ -5,11 +5,10 @@ Three inputs address the cache. Token t belongs to sequence `sequences[t]` and s
 `page_table[s, p // page_size]`. Table entries that no token needs may hold anything.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ggplug._frozen import frozen
 from ggplug.graph._dtypes import DType
 from ggplug.graph._graph import Op, Primitive
 from ggplug.graph._operands import Array, Extent, KVArrays, KVCache, Tensor, Weight
@@ -17,7 +16,7 @@ from ggplug.graph._rounding import rounded
 from ggplug.graph.ops._rules import floats, has_rank, is_floats, is_indices, is_table, is_vector
 
 
-@frozen
+@dataclass(frozen=True)
 class Rope(Primitive):
     """Turns pair i of each head by θ = float32(position × frequencies[i]):
     (a, b) → magnitude × (a cos θ − b sin θ, a sin θ + b cos θ)
@@ -63,7 +62,7 @@ class Rope(Primitive):
         return heads.reshape(x.shape)
 
 
-@frozen
+@dataclass(frozen=True)
 class KVWrite(Primitive):
     """Stores k[t] and v[t] at token t's place in the cache, rounded to the cache's types
 
@@ -100,7 +99,7 @@ class KVWrite(Primitive):
             )
 
 
-@frozen
+@dataclass(frozen=True)
 class Attention(Primitive):
     """y[t] = softmax(scale × q[t] · Kᵀ) · V for each head, over positions 0 to positions[t] of
     token t's sequence
@@ -175,7 +174,7 @@ class Attention(Primitive):
         return y
 
 
-@frozen
+@dataclass(frozen=True)
 class CopyPages(Primitive):
     """Copies page sources[i] of the cache to page targets[i]
 

@@ -1,10 +1,10 @@
 """Ops that treat each value on its own."""
 
+from dataclasses import dataclass
 from enum import StrEnum
 
 import numpy as np
 
-from ggplug._frozen import frozen
 from ggplug.graph._graph import Primitive
 from ggplug.graph._operands import Array, Tensor, Weight
 from ggplug.graph.ops._rules import has_rank, is_floats
@@ -24,7 +24,7 @@ def sigmoid(x: Array) -> Array:
     return y
 
 
-@frozen
+@dataclass(frozen=True)
 class Add(Primitive):
     """y = x + addend, where the addend is a tensor like x, or a vector that is added to each row"""
 
@@ -46,7 +46,7 @@ class Add(Primitive):
         return y
 
 
-@frozen
+@dataclass(frozen=True)
 class Scale(Primitive):
     """y = factor × x, or with a `cap`, cap × tanh(factor × x / cap)"""
 
@@ -65,7 +65,7 @@ class Scale(Primitive):
         return y
 
 
-@frozen
+@dataclass(frozen=True)
 class Glu(Primitive):
     """y = gate × σ(gate) × up, where σ(x) = 1 / (1 + exp(−x))
 

@@ -1,10 +1,9 @@
 """A mixture of experts. Each token's k choices lie side by side in its row, as heads do."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ggplug._frozen import frozen
 from ggplug.graph._dtypes import DType
 from ggplug.graph._graph import Primitive
 from ggplug.graph._operands import Array, Tensor, Weight
@@ -12,7 +11,7 @@ from ggplug.graph.ops._reductions import TopK
 from ggplug.graph.ops._rules import floats, has_rank, is_floats, is_table, is_vector
 
 
-@frozen
+@dataclass(frozen=True)
 class Route(Primitive):
     """shares, ids = the softmax of the k largest of each row, and their ids, in `top_k`'s order
 
@@ -38,7 +37,7 @@ class Route(Primitive):
         return shares if scales is None else shares * scales[ids], ids
 
 
-@frozen
+@dataclass(frozen=True)
 class ExpertMatmul(Primitive):
     """y[t, i] = x[t, i] · weight[ids[t, i]]ᵀ + bias[ids[t, i]], for each of a token's k choices
 
@@ -72,7 +71,7 @@ class ExpertMatmul(Primitive):
         return y.reshape(tokens, k * outputs)
 
 
-@frozen
+@dataclass(frozen=True)
 class WeightedSum(Primitive):
     """y[t] = Σ shares[t, i] × x[t, i], over a token's k choices"""
 

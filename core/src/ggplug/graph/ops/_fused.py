@@ -1,6 +1,7 @@
 """Runs of ops that are worth one kernel. Models are written in these, so nothing is matched."""
 
-from ggplug._frozen import frozen
+from dataclasses import dataclass
+
 from ggplug.graph._graph import Builder, Fused
 from ggplug.graph._operands import KVCache, Tensor, Weight
 from ggplug.graph.ops._attention import KVWrite, Rope, require_recent
@@ -9,7 +10,7 @@ from ggplug.graph.ops._experts import ExpertMatmul
 from ggplug.graph.ops._linear import Hadamard, Matmul, RmsNorm
 
 
-@frozen
+@dataclass(frozen=True)
 class MatmulAdd(Fused):
     """y = x · weightᵀ + addend, where the addend is a residual or a bias"""
 
@@ -21,7 +22,7 @@ class MatmulAdd(Fused):
         return g.add(Add(g(Matmul(self.x, self.weight)), self.addend))
 
 
-@frozen
+@dataclass(frozen=True)
 class NormProject(Fused):
     """y[i] = rms_norm(x) · weights[i]ᵀ + biases[i], for sibling weights whose types may differ
 
@@ -44,7 +45,7 @@ class NormProject(Fused):
         )
 
 
-@frozen
+@dataclass(frozen=True)
 class NormGlu(Fused):
     """y = glu(rms_norm(x) · gateᵀ, rms_norm(x) · upᵀ)"""
 
@@ -61,7 +62,7 @@ class NormGlu(Fused):
         return g.add(Glu(gate, up, self.activation))
 
 
-@frozen
+@dataclass(frozen=True)
 class ExpertGlu(Fused):
     """y = glu(expert_matmul(x, gate), expert_matmul(x, up))"""
 
@@ -80,7 +81,7 @@ class ExpertGlu(Fused):
         return g.add(Glu(gate, up, self.activation))
 
 
-@frozen
+@dataclass(frozen=True)
 class RopeKVWrite(Fused):
     """y = rope(q), and writes rope(k) and v to the cache
 

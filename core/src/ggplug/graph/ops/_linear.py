@@ -1,14 +1,15 @@
 """Ops that treat each row on its own."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from ggplug._frozen import frozen
 from ggplug.graph._graph import Primitive
 from ggplug.graph._operands import Array, Tensor, Weight
 from ggplug.graph.ops._rules import floats, has_rank, is_floats, is_indices
 
 
-@frozen
+@dataclass(frozen=True)
 class Lookup(Primitive):
     """y[t] = table[ids[t]]"""
 
@@ -25,7 +26,7 @@ class Lookup(Primitive):
         return table[ids]
 
 
-@frozen
+@dataclass(frozen=True)
 class Gather(Primitive):
     """y[i] = x[rows[i]]"""
 
@@ -42,7 +43,7 @@ class Gather(Primitive):
         return x[rows]
 
 
-@frozen
+@dataclass(frozen=True)
 class Matmul(Primitive):
     """y = x · weightᵀ"""
 
@@ -61,7 +62,7 @@ class Matmul(Primitive):
         return y
 
 
-@frozen
+@dataclass(frozen=True)
 class RmsNorm(Primitive):
     """y = x / sqrt(mean(x²) + eps) × weight, over each run of len(weight) values in a row"""
 
@@ -81,7 +82,7 @@ class RmsNorm(Primitive):
         return y.reshape(x.shape)
 
 
-@frozen
+@dataclass(frozen=True)
 class Slice(Primitive):
     """y = values `start` to `start + size` of each run of `run` values in a row of x"""
 
@@ -101,7 +102,7 @@ class Slice(Primitive):
         return x.reshape(-1, run)[:, start : start + size].reshape(len(x), x.shape[1] // run * size)
 
 
-@frozen
+@dataclass(frozen=True)
 class Hadamard(Primitive):
     """y[i] = Σ (−1)^popcount(i & j) × x[j] / sqrt(size), over each run of `size` values in a row
 

@@ -8,17 +8,17 @@ other uses.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from ggplug._frozen import frozen
 from ggplug.graph._graph import Op, Primitive
 from ggplug.graph._operands import Array, Extent, RecurrentState, Tensor, Weight
 from ggplug.graph.ops._elementwise import sigmoid
 from ggplug.graph.ops._rules import floats, has_rank, is_floats, is_indices, is_table, is_vector
 
 
-@frozen
+@dataclass(frozen=True)
 class CausalConv(Primitive):
     """y[t, c] = silu(Σ weight[c, j] × x[t − (taps − 1) + j, c]), over j from 0 to taps − 1
 
@@ -55,7 +55,7 @@ class CausalConv(Primitive):
         return y
 
 
-@frozen
+@dataclass(frozen=True)
 class GatedDelta(Primitive):
     """For each value head, with its matrix S of key size × value size, and token by token:
     S ← S × exp(rate × softplus(alpha + bias)); S ← S + k ⊗ (v − k · S) × σ(beta);

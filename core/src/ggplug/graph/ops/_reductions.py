@@ -1,17 +1,16 @@
 """Reductions that let a token be chosen without moving whole rows of logits off a device."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ggplug._frozen import frozen
 from ggplug.graph._dtypes import DType
 from ggplug.graph._graph import Primitive
 from ggplug.graph._operands import Array, Tensor
 from ggplug.graph.ops._rules import floats, is_floats
 
 
-@frozen
+@dataclass(frozen=True)
 class TopK(Primitive):
     """values, ids = the k largest of each row, largest first, and the lower id first among equals
 
@@ -32,7 +31,7 @@ class TopK(Primitive):
         return np.take_along_axis(x, ids, axis=1), ids.astype(np.int32)
 
 
-@frozen
+@dataclass(frozen=True)
 class LogSumExp(Primitive):
     """y = log(Σ exp(x)) over each row
 

@@ -1,0 +1,1 @@
+"""What `import ggplug` gives: `load`, `Model` and `Reply`."""

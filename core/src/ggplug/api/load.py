@@ -1,0 +1,103 @@
+"""The Python entry."""
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ggplug.api.model import Model
+from ggplug.backend.discovery import Catalog, discover
+from ggplug.chat.lazy import LazyText
+from ggplug.engine.runner import Runner
+from ggplug.engine.settings import LayerCount, Settings
+from ggplug.engine.startup import start_runner
+from ggplug.formats.gguf_reader import GgufFile
+from ggplug.hub.locate import read_model
+
+
+def load(
+    path: str | os.PathLike[str] | None = None,
+    *,
+    hf: str | None = None,
+    device: str = "auto",
+    context: int | None = None,
+    micro_batch: int | None = None,
+    cache_type_k: str = Settings.cache_type_k,
+    cache_type_v: str = Settings.cache_type_v,
+    sequences: int = Settings.sequences,
+    gpu_layers: LayerCount = "auto",
+    tensor_split: Sequence[float] | None = None,
+    override_tensor: Mapping[str, str] | None = None,
+    cpu_moe: bool = False,
+    n_cpu_moe: int | None = None,
+    stream_from: int | None = None,
+    progress: bool = False,
+    **options: Any,
+) -> Model:
+    """Loads a model. Use it in a `with` block, or call its `close`.
+
+    Args:
+        path: A GGUF file, any shard of one, or a safetensors folder.
+        hf: In place of `path`, a hub repository as `REPO[:QUANT]`.
+        device: `auto`, or a comma list such as `cpu`, the most preferred first.
+        context: The positions that the cache holds. By default the most that fit, up to the
+            model's own.
+        micro_batch: The most tokens in one step. By default 512, or fewer where that gets a prompt
+            through several devices sooner.
+        cache_type_k: The type of cached keys.
+        cache_type_v: The type of cached values.
+        sequences: The most replies in one batch. Sliding-window pages, recent pages and
+            recurrent slots are held for so many.
+        gpu_layers: How many of the last layers stay off the CPU, with the output counted as one;
+            `all`; or `auto` for as many as fit.
+        tensor_split: The proportions in which the devices share those layers.
+        override_tensor: Regular expressions for weights' names, each with a device for them.
+        cpu_moe: Whether all experts stay on the CPU.
+        n_cpu_moe: The number of first layers whose experts stay on the CPU.
+        stream_from: The fewest tokens in a step for which the CPU's weights are sent to the GPU,
+            or 0 for never. By default it is measured.
+        progress: Whether to show downloads, conversions and the compiling of kernels on stderr.
+        options: The plugins' own options, such as `threads`.
+    """
+    settings = Settings(
+        *(device, context, micro_batch, cache_type_k, cache_type_v, sequences),
+        *(gpu_layers, tensor_split, override_tensor, cpu_moe, n_cpu_moe, stream_from),
+    )
+    return Model(*load_parts(path, hf, settings, Catalog(discover(), options), progress=progress))
+
+
+def load_parts(
+    path: str | os.PathLike[str] | None,
+    hf: str | None,
+    settings: Settings,
+    catalog: Catalog,
+    *,
+    progress: bool,
+) -> tuple[LazyText, Runner]:
+    """A GPU's driver is slow to start and needs no Python, so the file is read meanwhile."""
+    has_devices = threading.Event()
+
+    def read() -> tuple[GgufFile, LazyText]:
+        file = read_model(path, hf, progress=progress)
+        text = LazyText(file.metadata)
+        if not has_devices.is_set():
+            text.prepare()
+        return file, text
+
+    with ThreadPoolExecutor(1) as beside:
+        # A wrong device should not cost a download or a conversion.
+        is_ready = path and not hf and os.path.isfile(path)  # noqa: PTH113, since it never raises
+        early = beside.submit(read) if is_ready else None
+        try:
+            select_devices(settings, catalog)
+        finally:
+            has_devices.set()
+    file, text = early.result() if early else read()
+    return text, start_runner(file, settings, catalog, text.prepare, progress=progress)
+
+
+def select_devices(settings: Settings, catalog: Catalog) -> None:
+    """Raises if one that the settings name is missing."""
+    for names in (settings.device, *(settings.override_tensor or {}).values()):
+        catalog.select(names)

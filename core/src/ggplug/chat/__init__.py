@@ -1,0 +1,1 @@
+"""Turns messages into prompts, and a reply into its reasoning, text and tool calls."""

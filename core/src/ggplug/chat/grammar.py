@@ -1,0 +1,84 @@
+"""Which tokens a grammar allows next, by llguidance."""
+
+import threading
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass
+from hashlib import sha256
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggplug.chat import grammar_trial
+from ggplug.errors import InputError, ModelError
+from ggplug.tokenizer.tokenizer import Tokenizer
+
+try:
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+except ImportError:
+    raise InputError(
+        "JSON schemas and tools need llguidance; install the server extra, ggplug[server]"
+    ) from None
+
+# The digests of the latest grammars that passed their trial.
+_affordable = deque[bytes](maxlen=4096)
+_trials = threading.Semaphore(2)
+
+
+@dataclass(frozen=True)
+class _Table:
+    """A vocabulary as llguidance reads one."""
+
+    tokens: list[bytes]
+    special_token_ids: list[int]
+    eos_token_id: int
+    bos_token_id: None = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []  # Our grammars force no tokens.
+
+
+def grammar_tokens(tokenizer: Tokenizer, shown: Collection[int]) -> LLTokenizer:
+    """Grammars see the very text that a reply gets, and can only name the tokens without any."""
+    stops = sorted(tokenizer.stop_tokens)
+    if not stops:
+        raise ModelError("a grammar needs a token that ends a reply, and this model has none")
+    pieces = [tokenizer.piece(it, special=it in shown) for it in range(tokenizer.size)]
+    special = sorted({*stops, *(token for token, piece in enumerate(pieces) if not piece)})
+    for token in special:
+        pieces[token] = b"<|%d|>" % token
+    return LLTokenizer(TokenizerWrapper(_Table(pieces, special, stops[0])), eos_token=stops)
+
+
+def _require_affordable(source: str) -> None:
+    if (digest := sha256(source.encode()).digest()) in tuple(_affordable):
+        return
+    with _trials:
+        if not grammar_trial.survives(source):
+            raise InputError(
+                f"the schema cannot be enforced: compiling it may take {grammar_trial.SECONDS} s, "
+                f"{grammar_trial.MEMORY_BYTES >> 20:,} MiB and a stack of "
+                f"{grammar_trial.STACK_BYTES >> 20} MiB at most; simplify its patterns"
+            )
+    _affordable.append(digest)
+
+
+class Grammar:
+    """One reply's place in its grammar."""
+
+    def __init__(self, tokens: LLTokenizer, source: str) -> None:
+        _require_affordable(source)
+        limits = LLParserLimits(verbose_errors=False)
+        self._matcher = LLMatcher(tokens, source, log_level=0, limits=limits)
+        self._size = tokens.vocab_size
+        self.allowed()
+
+    def allowed(self) -> NDArray[np.intp]:
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().partition("\n")[0]
+            raise InputError(f"the schema cannot be enforced: {cause:.300}")
+        return np.flatnonzero(np.unpackbits(mask, count=self._size, bitorder="little"))
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)

@@ -1,0 +1,133 @@
+"""Messages and tools as OpenAI's API has them, checked and put as templates expect them."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ggplug.errors import InputError
+
+MAX_TOOLS = 512
+
+Json = Mapping[str, Any]
+
+_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Tool:
+    """`strict` refuses a schema that cannot be enforced in full."""
+
+    name: str
+    parameters: Json
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class Calls:
+    """The tools that a reply may call, whether it must, and whether it may call several."""
+
+    tools: tuple[Tool, ...]
+    required: bool = False
+    parallel: bool = True
+
+
+def for_template(messages: Sequence[Json]) -> Sequence[Json]:
+    """What is malformed in other ways is left for the template's own checks."""
+    if not isinstance(messages, list | tuple):
+        return messages
+    return [
+        _message(it, number) if isinstance(it, Mapping) else it
+        for number, it in enumerate(messages, 1)
+    ]
+
+
+def ending(
+    messages: Sequence[Json],
+    continue_final_message: bool | None,
+    add_generation_prompt: bool | None,
+) -> tuple[Sequence[Json], str | None]:
+    """The messages to render, and the key of the last one's text, if the reply continues that.
+
+    As in llama-server, an assistant's last message is continued unless an option says otherwise.
+    """
+    if continue_final_message and add_generation_prompt:
+        raise InputError("continue_final_message and add_generation_prompt cannot both be true")
+    last = messages[-1] if isinstance(messages, list) and messages else None
+    is_open = isinstance(last, Mapping) and not last.get("tool_calls")
+    if continue_final_message is None:
+        is_assistants = is_open and messages[-1].get("role") == "assistant"
+        continue_final_message = is_assistants and add_generation_prompt is None
+    if not continue_final_message:
+        return messages, None
+    if not (is_open and "content" in messages[-1]):
+        raise InputError("continue_final_message needs a last message with text and no tool calls")
+    key = next((key for key in ("content", "reasoning_content") if messages[-1].get(key)), None)
+    # An empty message is a placeholder for the reply.
+    return (messages, key) if key else (messages[:-1], None)
+
+
+def allowed_calls(tools: Sequence[Json] | None, choice: str | Json, parallel: bool) -> Calls | None:
+    if not (tools is None or (isinstance(tools, list | tuple) and len(tools) <= MAX_TOOLS)):
+        raise InputError(f"tools must be a list of at most {MAX_TOOLS}")
+    offered = {it.name: it for it in map(_tool, tools or ())}
+    if len(offered) < len(tools or ()):
+        raise InputError("two tools have the same name")
+    if not isinstance(choice, str):
+        name = _function(choice, "tool_choice")["name"]
+        if name not in offered:
+            raise InputError(f"tool_choice names {name}, which is not among the tools")
+        return Calls((offered[name],), required=True, parallel=False)
+    if choice not in ("auto", "none", "required"):
+        raise InputError(f"tool_choice must be auto, none, required or a tool, not {choice!r:.60}")
+    if not offered and choice == "required":
+        raise InputError("tool_choice is required, but there are no tools")
+    allowed = () if choice == "none" else tuple(offered.values())
+    return Calls(allowed, choice == "required", parallel) if offered else None
+
+
+def _message(given: Json, number: int) -> Json:
+    # Clients send null for what is absent, and templates test for a key's presence.
+    message = {key: it for key, it in given.items() if it is not None}
+    if (role := message.get("role")) == "developer":
+        message["role"] = "system"
+    if role == "assistant":
+        message.setdefault("content", "")
+        if reasoning := message.get("reasoning") or message.get("thinking"):
+            message["reasoning_content"] = message.get("reasoning_content") or reasoning
+    if calls := message.pop("tool_calls", None):
+        if role != "assistant" or not isinstance(calls, list | tuple):
+            raise InputError(f"message {number}: only an assistant has tool_calls, as a list")
+        message["tool_calls"] = [_call(it, f"a call in message {number}") for it in calls]
+    return message
+
+
+def _call(call: Json, what: str) -> Json:
+    function = _function(call, what)
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"the arguments of {what} are not JSON: {error}") from None
+    if not isinstance(arguments, Mapping):
+        raise InputError(f"the arguments of {what} must be a JSON object")
+    return {**call, "function": {**function, "arguments": arguments}}
+
+
+def _tool(tool: Json) -> Tool:
+    function = _function(tool, "a tool")
+    schema = function.get("parameters") or {"properties": {}, "additionalProperties": False}
+    if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
+        raise InputError(f"the parameters of {function['name']} must be the schema of an object")
+    return Tool(function["name"], {**schema, "type": "object"}, bool(function.get("strict")))
+
+
+def _function(holder: object, what: str) -> Json:
+    is_function = isinstance(holder, Mapping) and holder.get("type", "function") == "function"
+    function = holder.get("function") if isinstance(holder, Mapping) and is_function else None
+    if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
+        raise InputError(f'{what} must be {{"type": "function", "function": {{"name": ...}}}}')
+    if not _NAME.fullmatch(name):
+        raise InputError(f"the name of {what} must be letters, digits and _.:-, not {name!r:.60}")
+    return function

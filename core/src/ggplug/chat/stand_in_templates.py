@@ -1,0 +1,34 @@
+"""Chat templates for a file that has none, by the marks that its vocabulary has."""
+
+from ggplug.tokenizer.tokenizer import Tokenizer
+
+
+def _turns(before: str, between: str, after: str, assistant: str = "assistant") -> str:
+    role = f"('{assistant}' if message.role == 'assistant' else message.role)"
+    return (
+        "{% for message in messages %}"
+        f"{{{{ '{before}' + {role} + '{between}' + message.content + '{after}' }}}}"
+        "{% endfor %}"
+        f"{{% if add_generation_prompt %}}{{{{ '{before}{assistant}{between}' }}}}{{% endif %}}"
+    )
+
+
+CHATML = _turns("<|im_start|>", "\n", "<|im_end|>\n")
+_BY_MARK = {
+    "<|im_start|>": ("ChatML", CHATML),
+    "<|start_header_id|>": (
+        "Llama 3's turns",
+        _turns("<|start_header_id|>", "<|end_header_id|>\n\n", "<|eot_id|>"),
+    ),
+    "<|turn>": ("Gemma 4's turns", _turns("<|turn>", "\n", "<turn|>\n", "model")),
+    "<start_of_turn>": (
+        "Gemma's turns",
+        _turns("<start_of_turn>", "\n", "<end_of_turn>\n", "model"),
+    ),
+}
+_TRANSCRIPT = ("a plain transcript", _turns("", ":\n", "\n\n"))
+
+
+def stand_in(tokenizer: Tokenizer) -> tuple[str, str]:
+    """A description, and the source."""
+    return next((found for mark, found in _BY_MARK.items() if tokenizer.knows(mark)), _TRANSCRIPT)

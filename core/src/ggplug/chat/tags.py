@@ -1,0 +1,114 @@
+"""A tool's parameters, for a format that puts each between tags."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ggplug.chat.messages import Json, Tool
+from ggplug.chat.schema_limits import check_schemas
+from ggplug.errors import InputError
+
+PARAMETER_START, PARAMETER_END = "<parameter={}>\n", "\n</parameter>\n"
+
+_MOST_REFERENCES = 8  # A value that takes more to explain is left to JSON.
+_NULLS = ("null", "None")  # Templates write Python's.
+_LIMITS = ("pattern", "format", "minLength", "maxLength", "allOf", "oneOf", "not", "if")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """Models write a string as bare text. Any other value is JSON, whose limits can be enforced.
+
+    Bare text is one of `choices` if there are any, and stands for null if it is one of `nulls`.
+    """
+
+    schema: Json
+    is_required: bool
+    is_bare: bool
+    choices: tuple[str, ...] = ()
+    nulls: tuple[str, ...] = ()
+
+    def as_json(self, text: str) -> str:
+        if not self.is_bare:
+            return text
+        return json.dumps(None if text in self.nulls else text, ensure_ascii=False)
+
+    def start_of_json(self, text: str) -> str:
+        """What is certain of the JSON of a value that starts with this text."""
+        if not self.is_bare:
+            return text
+        return "" if any(null.startswith(text) for null in self.nulls) else self.as_json(text)[:-1]
+
+
+def parameters(tool: Tool) -> dict[str, Parameter]:
+    # Each parameter's schema is compiled alone, so it takes along the whole that it may refer to.
+    whole = _moved(tool.parameters)
+    root = {"$defs": {"tool": whole}}
+    forms = list(_alternatives(whole, root, set()))
+    form = forms[0] if len(forms) == 1 else whole
+    properties, required = form.get("properties") or {}, form.get("required") or []
+    if not (isinstance(properties, Mapping) and isinstance(required, list)):
+        raise InputError(f'{tool.name} needs an object as "properties" and a list as "required"')
+    own = {name: it if isinstance(it, Mapping) else {} for name, it in properties.items()}
+    schemas = {name: {**it, **root} if _refers(it) else it for name, it in own.items()}
+    check_schemas(schemas.values())
+    return {name: _parameter(it, name in required, tool) for name, it in schemas.items()}
+
+
+def _refers(schema: Json) -> bool:
+    return '"$ref"' in json.dumps(schema, default=dict)
+
+
+def _parameter(schema: Json, is_required: bool, tool: Tool) -> Parameter:
+    values: list[Any] = []
+    open_types: list[Any] = []
+    for it in _alternatives(schema, schema, set()):
+        types = it["type"] if isinstance(it.get("type"), list) else [it.get("type")]
+        if tool.strict and any(key in it for key in _LIMITS):
+            return Parameter(schema, is_required, is_bare=False)
+        if "const" in it or isinstance(it.get("enum"), list):
+            values += [it["const"]] if "const" in it else it["enum"]
+        else:
+            open_types += types
+    choices = tuple(it for it in values if isinstance(it, str))
+    is_nullable = None in values or "null" in open_types
+    nulls = tuple(it for it in _NULLS if is_nullable and it not in choices)
+    if "string" in open_types:
+        return Parameter(schema, is_required, True, nulls=nulls)
+    is_only_text = all(it == "null" for it in open_types) and all(
+        isinstance(it, str | None) for it in values
+    )
+    return Parameter(schema, is_required, bool(choices) and is_only_text, choices + nulls, nulls)
+
+
+def _alternatives(schema: Json, root: Json, seen: set[str]) -> Iterator[Json]:
+    """The schemas of which a value must meet one, through `$ref` and `anyOf`."""
+    rest = dict(schema)
+    pointer = schema.get("$ref")
+    if isinstance(pointer, str) and pointer not in seen and len(seen) < _MOST_REFERENCES:
+        seen.add(pointer)
+        target: Any = root
+        for key in pointer.split("/")[1:]:
+            target = target.get(key) if isinstance(target, Mapping) else None
+        del rest["$ref"]
+        others = [target]
+    elif isinstance(schema.get("anyOf"), list):
+        others = rest.pop("anyOf")
+    else:
+        yield schema
+        return
+    for it in others:
+        yield from _alternatives({**rest, **it}, root, seen) if isinstance(it, Mapping) else [{}]
+
+
+def _moved(schema: Any) -> Any:
+    """The schema, with its references as they are once it stands at $defs/tool."""
+    if isinstance(schema, list | tuple):
+        return list(map(_moved, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    moved = {key: _moved(it) for key, it in schema.items()}
+    if isinstance(pointer := schema.get("$ref"), str) and pointer.startswith("#"):
+        moved["$ref"] = f"#/$defs/tool{pointer[1:]}"
+    return moved

@@ -1,0 +1,1 @@
+"""Converts a checkpoint that `transformers` saved to a GGUF file."""

@@ -1,0 +1,68 @@
+"""Downloads a model from the hub, and converts it where the repository has no such GGUF file."""
+
+from pathlib import Path
+
+from ggplug.convert.convert import DEFAULT_TYPE, TYPES, VOCABULARY_FILES, convert, parse_type
+from ggplug.convert.recipe import read_recipe
+from ggplug.errors import HubError
+from ggplug.formats.safetensors_reader import INDEX_FILE, SINGLE_FILE, indexed_files
+from ggplug.formats.shards import shard_names
+from ggplug.hub.repository import Repository, download
+from ggplug.hub.repository_files import DEFAULT_QUANT, gguf_models, nearest_to_default
+
+# What a conversion reads besides config.json and the weights.
+_TEXT_FILES = (
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    *VOCABULARY_FILES,
+)
+
+
+def fetch_model(
+    repository: Repository, quant: str, entry: Path, progress: bool, afresh: bool
+) -> Path:
+    models = gguf_models(repository.files)
+    matches = gguf_models(repository.files, quant or DEFAULT_QUANT)
+    if not (quant or matches):
+        matches = nearest_to_default(models)
+    if len(matches) == 1:
+        shards = shard_names(matches[0])
+        paths = [download(repository, shard, progress=progress, afresh=afresh) for shard in shards]
+        return paths[0]
+
+    if not models and not _has_safetensors(repository):
+        raise HubError(f"{repository.name} holds neither a GGUF model nor a safetensors one")
+    type_name = quant.upper() or DEFAULT_TYPE
+    if not models or (not matches and type_name in TYPES and _has_safetensors(repository)):
+        converted = entry / f"{parse_type(type_name).name}.gguf"
+        if not converted.exists():
+            folder = fetch_folder(repository, progress)
+            convert(folder, converted, type_name, name=repository.name, progress=progress)
+        return converted
+    wanted = quant or f"{DEFAULT_QUANT} best"
+    raise HubError(
+        f"{repository.name} has {len(matches) or 'no'} models that match {wanted}; "
+        "after the colon, give the type or the whole name of one of these:"
+        + "".join(f"\n  {model}" for model in matches or models)
+    )
+
+
+def _has_safetensors(repository: Repository) -> bool:
+    return SINGLE_FILE in repository.files or INDEX_FILE in repository.files
+
+
+def fetch_folder(repository: Repository, progress: bool) -> Path:
+    if not _has_safetensors(repository):
+        raise HubError(f"{repository.name} has no {SINGLE_FILE} or {INDEX_FILE} to convert")
+    config = download(repository, "config.json")
+    read_recipe(config)  # refuses a model that cannot be converted before its weights are fetched
+    if SINGLE_FILE in repository.files:
+        weights = [SINGLE_FILE]
+    else:
+        weights = indexed_files(download(repository, INDEX_FILE))
+    for file in [*(file for file in _TEXT_FILES if file in repository.files), *weights]:
+        download(repository, file, progress=progress)
+    return config.parent

@@ -1,0 +1,152 @@
+"""Finds the GGUF file for `-m` or `-hf`, and downloads or converts it the first time.
+
+What is cached is found with a few file checks: no network, and none of the heavy imports.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import quote
+
+from ggplug.errors import InputError, ModelError
+from ggplug.formats.gguf_reader import CutShort, GgufFile, read_gguf
+from ggplug.formats.shards import shard_names
+from ggplug.hub.repository_files import is_companion
+
+# Raise this whenever the cache's layout changes, and migrate the entries.
+_CACHE_VERSION = "v1"
+_REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+
+
+def locate_model(
+    path: str | os.PathLike[str] | None = None, hf: str | None = None, *, progress: bool = False
+) -> Path:
+    """The GGUF file for a `path` (a file or a safetensors folder) or for `hf`, REPO[:QUANT]."""
+    if hf is not None and path is None:
+        return _from_hub(hf, progress)
+    if path is None or hf is not None:
+        raise InputError("give one model: a path (-m) or a hub repository (-hf)")
+    with _naming_file_errors():
+        local = Path(path).absolute()
+        if not local.exists():
+            raise ModelError(f"{path}: no such file or folder; for a model on the hub, use -hf")
+        return _from_folder(local, progress) if local.is_dir() else local
+
+
+def read_model(
+    path: str | os.PathLike[str] | None = None, hf: str | None = None, *, progress: bool = False
+) -> GgufFile:
+    """The header of that file. A damaged conversion is made again, and a short download too."""
+    located = locate_model(path, hf, progress=progress)
+    try:
+        return read_gguf(located)
+    except ModelError as error:
+        is_named = path is not None and not Path(path).is_dir()
+        if located.is_relative_to(cache_folder()) and not is_named:
+            with _naming_file_errors():
+                located.unlink(missing_ok=True)
+            again = locate_model(path, hf, progress=progress)
+        elif hf is not None and isinstance(error, CutShort):
+            again = _from_hub(hf, progress, afresh=True)
+        else:
+            raise
+    return read_gguf(again)
+
+
+def fetch_safetensors(repo: str, *, progress: bool = False) -> Path:
+    """Downloads what `convert` needs of a repository, and gives the folder."""
+    from ggplug.hub.fetch import fetch_folder
+    from ggplug.hub.repository import list_repository
+
+    return fetch_folder(list_repository(_checked_name(repo)), progress)
+
+
+def cache_folder() -> Path:
+    """Where conversions, and the paths of downloads, are kept."""
+    import platformdirs
+
+    return platformdirs.user_cache_path("ggplug", appauthor=False) / _CACHE_VERSION
+
+
+def _from_folder(folder: Path, progress: bool) -> Path:
+    files = sorted(file for file in folder.iterdir() if file.is_file())
+    if not (folder / "config.json").exists():
+        found = "".join(f"\n  {file}" for file in files if file.suffix == ".gguf")
+        remedy = f"; give one of its GGUF files:{found}" if found else ""
+        raise ModelError(f"{folder} has no config.json, so it is not a safetensors folder{remedy}")
+    stats = [(f.name, f.stat()) for f in files if f.suffix in (".jinja", ".json", ".safetensors")]
+    # A copy can keep a file's size and modification time, but not its change time.
+    version = _digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
+    converted = cache_folder() / "folders" / _digest(folder.resolve()) / f"{version}.gguf"
+    if not converted.exists():
+        from ggplug.convert.convert import convert
+
+        with _locked(converted.parent):
+            if not converted.exists():
+                convert(folder, converted, progress=progress)
+                for outdated in set(converted.parent.glob("*.gguf")) - {converted}:
+                    outdated.unlink()
+    return converted
+
+
+def _from_hub(source: str, progress: bool, afresh: bool = False) -> Path:
+    name, _, quant = source.partition(":")
+    entry = cache_folder() / "hub" / _checked_name(name).replace("/", "--")
+    record = entry / f"{quote(quant.upper(), safe='') or 'default'}.path"
+    with _naming_file_errors():
+        cached = None if afresh else _recorded_model(record)
+        if cached and (quant.endswith(".gguf") or not is_companion(cached.name)):
+            return cached
+        from ggplug.hub.fetch import fetch_model
+        from ggplug.hub.repository import list_repository
+
+        repository = list_repository(name)
+        with _locked(entry):
+            model = fetch_model(repository, quant, entry, progress, afresh)
+            partial = record.with_suffix(".partial")
+            partial.write_bytes(os.fsencode(model))
+            partial.replace(record)
+    return model
+
+
+def _recorded_model(record: Path) -> Path | None:
+    """The model whose path is in `record`, unless someone has since removed a part of it."""
+    if not record.exists():
+        return None
+    model = Path(os.fsdecode(record.read_bytes()))
+    whole = all((model.parent / name).is_file() for name in shard_names(model.name))
+    return model if whole else None
+
+
+def _checked_name(name: str) -> str:
+    if not _REPOSITORY.fullmatch(name) or "--" in name or ".." in name:
+        raise InputError(f"{name!r} is not a repository's name, which looks like OWNER/MODEL")
+    return name
+
+
+def _digest(value: object) -> str:
+    import hashlib
+
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+@contextmanager
+def _locked(entry: Path) -> Iterator[None]:
+    """Makes one process at a time fill a cache entry, and clears what a killed one left there."""
+    from filelock import FileLock
+
+    entry.mkdir(parents=True, exist_ok=True)
+    with FileLock(entry / "lock"):
+        for partial in entry.glob("*.partial"):
+            partial.unlink()
+        yield
+
+
+@contextmanager
+def _naming_file_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ModelError(f"cannot use {error.filename or 'the cache'}: {error.strerror}") from error

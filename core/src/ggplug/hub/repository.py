@@ -1,0 +1,83 @@
+"""Lists and downloads a Hugging Face repository's files, and says why when it cannot."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ggplug.errors import HubError
+
+_TIMEOUT_SECONDS = 30
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
+
+
+@dataclass(frozen=True)
+class Repository:
+    """The files at one commit, so that a push during a download cannot mix two versions."""
+
+    name: str
+    commit: str | None
+    files: tuple[str, ...]
+
+
+def list_repository(name: str) -> Repository:
+    """Asks the hub what the main branch holds now."""
+    from huggingface_hub import HfApi
+
+    with _explained(name):
+        info = HfApi().model_info(name, timeout=_TIMEOUT_SECONDS)
+    return Repository(name, info.sha, tuple(sorted(file.rfilename for file in info.siblings or ())))
+
+
+def download(
+    repository: Repository, file: str, *, progress: bool = False, afresh: bool = False
+) -> Path:
+    """The file's path in the Hugging Face cache. It is fetched if it is not there, or `afresh`."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"disable": not progress})  # type: ignore[no-untyped-call]
+
+    if file not in repository.files:
+        raise HubError(f"{repository.name} lacks the file {file}")
+    with _explained(f"{file} from {repository.name}"):
+        path = hf_hub_download(
+            repository.name, file, revision=repository.commit, tqdm_class=Bar, force_download=afresh
+        )
+    return Path(path).absolute()
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    # The library lets its HTTP client's errors through, and changes that client between versions.
+    try:
+        yield
+    except Exception as error:
+        raise HubError(f"cannot fetch {what}: {_cause(error)}") from error
+
+
+def _cause(error: BaseException) -> str:
+    from huggingface_hub import constants, errors
+
+    # This one says "check your connection" whatever went wrong.
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        error = error.__cause__ or error
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "it is not in ggplug's cache, and HF_HUB_OFFLINE is set"
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror} (downloads go to {constants.HF_HUB_CACHE})"
+    if not isinstance(error, errors.HfHubHTTPError):
+        return f"the request to {constants.ENDPOINT} failed ({type(error).__name__}: {error})"
+
+    status = error.response.status_code
+    answer = f"the hub answered {status} ({error.server_message or error.response.reason_phrase})"
+    if isinstance(error, errors.GatedRepoError):
+        return f"{answer}. The model is gated: accept its terms on its page, and {_LOG_IN}"
+    if status == 404 or isinstance(error, errors.RepositoryNotFoundError):
+        return f"{answer}. Check the name; if the repository is private, {_LOG_IN}"
+    if status in (401, 403):
+        return f"{answer}. Access is refused; if it takes another token, {_LOG_IN}"
+    return answer

@@ -1,0 +1,132 @@
+"""Finds where a test's time goes, by op and shape, and holds it against each device's peaks.
+
+A test runs twice. The first run is timed as a whole and by stage. In the second, each stage is
+repeated with its nodes timed one by one, which disturbs whatever runs beside it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from ggplug.backend import Device, Precision
+from ggplug.engine.runner import Runner
+from ggplug.graph import Graph, KVCache, Node, Tensor
+from ggplug.measure.bench import Case, prepared
+from ggplug.measure.work import Work, graph_work
+from ggplug.scheduler.place import matrices
+from ggplug.scheduler.program import Observation
+
+VERSION = 1
+WHOLE_PART = "(all ops)"
+
+
+@dataclass(frozen=True)
+class Timed:
+    """One run of a node, or of a whole part where the device cannot time nodes."""
+
+    op: str
+    shape: str
+    precision: Precision
+    seconds: float
+    work: Work
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A test's stages as they ran, each with its nodes."""
+
+    case: Case
+    seconds: float
+    stages: Sequence[tuple[Observation, Sequence[Timed]]]
+
+
+def record(runner: Runner, case: Case) -> Recording:
+    program, seen, nodes = runner.program, list[Observation](), {}
+
+    def time_nodes(it: Observation) -> None:
+        nodes[it.step, it.stage] = it.compiled.executable.time_nodes(it.inputs, it.live)
+
+    def observed(observer: Callable[[Observation], None]) -> float:
+        run = ready()
+        program.observer = observer
+        try:
+            return run()[-1]
+        finally:
+            program.observer = None
+
+    with prepared(runner, case) as ready:
+        seconds = observed(seen.append)
+        observed(time_nodes)
+    seen.sort(key=lambda it: (it.step, it.stage))
+    stages = [
+        (it, _timed(it, nodes[key], runner.devices[it.compiled.device]))
+        for it, key in zip(seen, sorted(nodes), strict=True)
+    ]
+    return Recording(case, seconds, stages)
+
+
+def _timed(stage: Observation, seconds: Sequence[float] | None, device: Device) -> list[Timed]:
+    part = stage.compiled.part
+    if seconds is None:
+        work = graph_work(Graph(part.nodes, part.outputs), stage.inputs, stage.live)
+        precision = device.offer(max(part.nodes, key=lambda it: len(matrices(it)))).precision
+        shape = f"{len(part.nodes)} nodes"
+        return [Timed(WHOLE_PART, shape, precision, stage.end - stage.start, work)]
+    return [
+        Timed(
+            node.op.name,
+            _shape(node),
+            device.offer(node).precision,
+            taken,
+            graph_work(Graph((node,), node.outputs), stage.inputs, stage.live),
+        )
+        for node, taken in zip(part.nodes, seconds, strict=True)
+    ]
+
+
+def _shape(node: Node) -> str:
+    if weights := matrices(node):
+        return " + ".join(f"{it.dtype.name} {'×'.join(map(str, it.shape))}" for it in weights)
+    for it in node.op.operands(KVCache):
+        return f"{it.key_type.name}/{it.value_type.name} {it.heads}×{it.key_size}"
+    return str(node.op.operands(Tensor)[0].width)
+
+
+def summarize(recordings: Sequence[Recording], devices: Mapping[str, Device]) -> dict[str, Any]:
+    """What docs/cli.md lists. Measures the devices' peaks."""
+    bandwidth = cache(lambda name: devices[name].read_bandwidth())
+    peak_rate = cache(lambda name, precision: devices[name].peak_rate(precision))
+
+    def row(name: str, runs: Sequence[Timed]) -> dict[str, Any]:
+        first, seconds = runs[0], sum(it.seconds for it in runs)
+        nbytes, operations = (
+            sum(it) / seconds if seconds else 0.0
+            for it in zip(*(it.work for it in runs), strict=True)
+        )
+        rates = {
+            "memory": (nbytes, bandwidth(name)),
+            first.precision.value: (operations, peak_rate(name, first.precision)),
+        }
+        shares = {bound: rate / peak for bound, (rate, peak) in rates.items() if peak}
+        return {
+            "device": name,
+            "op": first.op,
+            "shape": first.shape,
+            "calls": len(runs),
+            "ms": 1e3 * seconds,
+            "gb_s": nbytes / 1e9,
+            "gflop_s": operations / 1e9,
+            "bound": max(shares, key=shares.__getitem__, default=None),
+            "share_of_peak": max(shares.values(), default=None),
+        }
+
+    tests = []
+    for recording in recordings:
+        alike: dict[tuple[str, str, str], list[Timed]] = {}
+        for stage, nodes in recording.stages:
+            for it in nodes:
+                alike.setdefault((stage.compiled.device, it.op, it.shape), []).append(it)
+        rows = sorted((row(key[0], it) for key, it in alike.items()), key=lambda it: -it["ms"])
+        tests.append({"test": recording.case.name, "ms": 1e3 * recording.seconds, "ops": rows})
+    return {"version": VERSION, "tests": tests}

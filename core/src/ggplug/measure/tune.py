@@ -1,0 +1,63 @@
+"""Has a device measure its choices of kernel for the nodes that it would be given."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggplug.backend.discovery import Catalog
+from ggplug.engine.fit import USEFUL_CONTEXT, step_graph
+from ggplug.engine.machine import Machine
+from ggplug.engine.settings import Settings
+from ggplug.formats.metadata import Metadata
+from ggplug.graph import DType, Weight
+from ggplug.models.kit.checkpoint import Checkpoint
+from ggplug.models.layout import model_metadata, stored_type, tensor_shapes
+from ggplug.scheduler.place import place
+from ggplug.tools.synth import Shape, wanted_type
+
+COMMON_TYPE = "Q4_K_M"
+
+
+def tune(
+    models: Sequence[Checkpoint],
+    settings: Settings,
+    catalog: Catalog,
+    report: Callable[[str], None],
+) -> Iterator[tuple[str, Path | None]]:
+    """Each device, with the file that it wrote. A model need not fit on it."""
+    graphs = [step_graph(it, settings, settings.context or USEFUL_CONTEXT).graph for it in models]
+    for name in (it.name for it in catalog.select(settings.device)):
+        with ExitStack() as owned:
+            devices = Machine(catalog, Settings(name), owned).devices([name])
+            placed = (it for graph in graphs for it in place(graph, devices))
+            yield name, devices[name].tune([it.node for it in placed if it.device == name], report)
+
+
+def fileless_model(shape: Shape) -> Checkpoint:
+    """A model of that shape in the most common type, whose weights are constants."""
+    weights = {}
+    for tensor, size in tensor_shapes(shape).items():
+        dtype = stored_type(wanted_type(COMMON_TYPE, tensor, shape), tensor, size)
+        # Some vectors are divisors, and blocks of zeros are valid in every type.
+        block = np.float32(1).tobytes() if dtype is DType.F32 else bytes(dtype.block_bytes)
+        weights[tensor] = Weight(
+            tensor, dtype, size, _Repeated(block, size[-1] // dtype.block_size)
+        )
+    metadata = Metadata(model_metadata(shape, "", COMMON_TYPE))
+    return Checkpoint(shape.architecture, metadata, weights)
+
+
+@dataclass(frozen=True)
+class _Repeated:
+    block: bytes
+    blocks_in_row: int
+
+    def read(self, rows: range) -> NDArray[np.uint8]:
+        return np.tile(np.frombuffer(self.block, np.uint8), (len(rows), self.blocks_in_row))
+
+    def cut(self, name: str, rows: range) -> "_Repeated":
+        return self

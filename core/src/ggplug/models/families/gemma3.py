@@ -1,0 +1,145 @@
+"""Gemma 3: five layers in six attend to a window, and each block is normalized on both sides."""
+
+from typing import Any
+
+from ggplug.backend import hookimpl
+from ggplug.errors import ModelError
+from ggplug.formats.metadata import Metadata
+from ggplug.graph import Activation, Tensor, ops
+from ggplug.models.kit import (
+    Architecture,
+    Checkpoint,
+    Config,
+    ConfigRules,
+    Conversion,
+    Shape,
+    Step,
+    TensorShapes,
+    attention,
+    attention_tensors,
+    embed,
+    glu,
+    glu_tensors,
+    layers,
+    norm_tensors,
+    number,
+    rotary,
+    section,
+    tiny_shape,
+    unembed,
+)
+from ggplug.models.kit.rope import local_rotary
+from ggplug.models.kit.rope_config import rope_type
+from ggplug.models.kit.tensors import read_with_norms_from_zero
+
+LAYERS_OF_27B = 62
+
+
+def gemma3(model: Checkpoint, g: Step) -> Tensor:
+    window = model.size("attention.sliding_window", 0, least=0)
+    local, full = (local_rotary(model, model.key_size), window), (rotary(model, g), None)
+    query_heads = model.size("attention.head_count")
+    scale = _score_divisor(model.layers, model.width, query_heads, model.key_size) ** -0.5
+    x = g(ops.Scale(embed(model, g), model.width**0.5))
+    for layer in layers(model, g):
+        reach = local if window and layer.slides(period=6) else full
+        x, heads = layer.wanted(x, attention(layer, x, *reach, normalized_heads=True, scale=scale))
+        x = g(ops.Add(x, layer.norm(layer.project(heads, "attn_output"), "post_attention_norm")))
+        y = layer.project(glu(layer, x, activation=Activation.GELU), "ffn_down")
+        x = g(ops.Add(x, layer.norm(y, "post_ffw_norm")))
+    return unembed(model, g, x, cap=model.number("final_logit_softcapping", 0.0))
+
+
+def _score_divisor(depth: int, width: int, heads: int, head_size: int) -> float:
+    """Scores are divided by its root. The 27B model differs, and files tell it only by depth."""
+    return width / heads if depth == LAYERS_OF_27B else head_size
+
+
+def _layer_tensors(shape: Shape, layer: int) -> TensorShapes:
+    return (
+        norm_tensors(shape, "attn_norm")
+        | attention_tensors(shape, normalized_heads=True)
+        | norm_tensors(shape, "ffn_norm", "post_attention_norm", "post_ffw_norm")
+        | glu_tensors(shape)
+    )
+
+
+_OLLAMA_SPELLINGS = {
+    "gemma3.rope.global.freq_base": "rope.freq_base",
+    "gemma3.rope.local.freq_base": "rope.freq_base_swa",
+}
+_SIGNS_OF_OLLAMA = (
+    *_OLLAMA_SPELLINGS,
+    "gemma3.mm.tokens_per_image",
+    "tokenizer.ggml.add_padding_token",
+)
+# All sizes but the 1B have this context, and scale their positions by 8.
+_SCALED_CONTEXT = 131_072
+
+
+def _ollama_defaults(metadata: Metadata) -> dict[str, Any]:
+    if not any(key in metadata for key in _SIGNS_OF_OLLAMA):
+        return {}
+    defaults = {"rope.freq_base": 1e6}
+    if metadata.integer("gemma3.context_length", 0) >= _SCALED_CONTEXT:
+        defaults["rope.scaling.factor"] = 8.0
+    spellings = _OLLAMA_SPELLINGS.items()
+    return defaults | {ours: metadata[key] for key, ours in spellings if key in metadata}
+
+
+def seeded_scale(shape: Shape, tensor: str) -> float | None:
+    """The graph multiplies the embedding by the root of the width."""
+    return shape.width**-0.5 if tensor == "token_embd.weight" else None
+
+
+def config_keys(shape: Shape, config: Config) -> dict[str, Any]:
+    local = section(section(config, "rope_parameters"), "sliding_attention")
+    if rope_type(local) != "default" or local.get("partial_rotary_factor", 1) != 1:
+        raise ModelError(f"the RoPE parameters {local!r} are not supported in a window")
+    cap = "final_logit_softcapping"
+    return {
+        cap: number(config, cap) if config.get(cap) else 0.0,
+        "rope.freq_base_swa": number(local, "rope_theta", number(config, "rope_local_base_freq")),
+    }
+
+
+def _checked_config_keys(shape: Shape, config: Config) -> dict[str, Any]:
+    divisor = _score_divisor(shape.layers, shape.width, shape.heads, shape.head_size)
+    if number(config, "query_pre_attn_scalar") != divisor:
+        raise ModelError(f"a query_pre_attn_scalar other than {divisor} is not supported")
+    return config_keys(shape, config)
+
+
+NAMES = {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
+CONFIG_DEFAULTS = {
+    "max_position_embeddings": 131_072,
+    "vocab_size": 262_208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "tie_word_embeddings": True,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+    "sliding_window_pattern": 6,
+}
+
+
+@hookimpl
+def ggplug_architectures() -> list[Architecture]:
+    rules = ConfigRules(CONFIG_DEFAULTS | {"query_pre_attn_scalar": 256}, has_window=True)
+    conversion = Conversion(
+        classes={"Gemma3": rules},
+        keys=_checked_config_keys,
+        names=NAMES,
+        read=read_with_norms_from_zero,
+    )
+    return [
+        Architecture(
+            graph=gemma3,
+            tiny=tiny_shape("gemma3", tied_output=True, window=40, period=2),
+            layer_tensors=_layer_tensors,
+            defaults=_ollama_defaults,
+            seeded_scale=seeded_scale,
+            conversion=conversion,
+        )
+    ]

@@ -1,0 +1,263 @@
+"""Qwen 3.5: three layers in four are Gated DeltaNets, and the fourth is gated attention."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ggplug.backend import hookimpl
+from ggplug.errors import InputError, ModelError
+from ggplug.graph import Activation, Array, Tensor, Weight, ops
+from ggplug.models.kit import (
+    Architecture,
+    Checkpoint,
+    Config,
+    ConfigRules,
+    Conversion,
+    Layer,
+    LayerCache,
+    Rotary,
+    Shape,
+    Source,
+    Step,
+    Tensors,
+    TensorShapes,
+    Wanted,
+    attention_inputs,
+    attention_tensors,
+    count,
+    embed,
+    expert_tensors,
+    experts,
+    glu,
+    glu_tensors,
+    head_norms,
+    layers,
+    norm_tensors,
+    read_experts,
+    read_tensor,
+    rotary,
+    tiny_shape,
+    unembed,
+)
+from ggplug.models.kit.shape import TINY_EXPERTS, Sizes
+from ggplug.models.kit.step import POSITIONS, SEQUENCES, SLOT_TABLE
+from ggplug.models.kit.tensors import read_with_norms_from_zero
+
+L2_EPS = 1e-6  # Fixed in the model's own code, whatever its other norms use.
+
+
+def qwen35(model: Checkpoint, g: Step) -> Tensor:
+    return _decoder(model, g, _dense)
+
+
+def qwen35moe(model: Checkpoint, g: Step) -> Tensor:
+    return _decoder(model, g, _sparse)
+
+
+def _decoder(model: Checkpoint, g: Step, feed_forward: Callable[[Layer, Tensor], Tensor]) -> Tensor:
+    rope = rotary(model, g)  # For text, all sections of its multimodal RoPE have one position.
+    period = model.size("full_attention_interval", 4)
+    x = embed(model, g)
+    for layer in layers(model, g):
+        if layer.size("attention.recurrent_layers", (layer.index + 1) % period, least=0):
+            heads, output = _delta_net(layer, x), "ssm_out"
+        else:
+            heads, output = _attention(layer, x, rope), "attn_output"
+        x, heads = layer.wanted(x, heads)
+        x = feed_forward(layer, layer.add_projection(x, heads, output))
+    return unembed(model, g, x)
+
+
+def _delta_net(layer: Layer, x: Tensor) -> Tensor:
+    g, eps, taps = layer.g, layer.model.eps, layer.size("ssm.conv_kernel", least=2)
+    key_heads, heads = layer.size("ssm.group_count"), layer.size("ssm.time_step_rank")
+    size, values = layer.size("ssm.state_size"), layer.size("ssm.inner_size")
+    if heads % key_heads or values != heads * size:
+        raise ModelError(
+            f"{values} values are not {heads} heads of {size} on {key_heads} key heads"
+        )
+    channels = 2 * key_heads * size + values
+    weights = layer.siblings("attn_qkv_gate", attn_qkv=channels, attn_gate=values)
+    weights += layer.siblings("ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
+    norm = layer.weight("attn_norm", x.width)
+    qkv, gate, beta, alpha = g.add(ops.NormProject(x, norm, eps, weights))
+
+    slots = POSITIONS, SEQUENCES, SLOT_TABLE
+    kernel = layer.vector("ssm_conv1d.weight", channels, taps)
+    qkv = g(ops.CausalConv(g.state("conv", (taps - 1) * channels), qkv, kernel, *slots))
+    state = g.state("delta", size * values)
+    rate, bias = layer.vector("ssm_a", heads), layer.vector("ssm_dt.bias", heads)
+    y = g(ops.GatedDelta(state, qkv, alpha, beta, rate, bias, key_heads, size, L2_EPS, *slots))
+    return g(ops.Glu(gate, layer.norm(y, "ssm_norm", size)))
+
+
+def _attention(layer: Layer, x: Tensor, rope: Rotary) -> Tensor:
+    g, size, (heads, kv_heads) = layer.g, layer.model.key_size, layer.head_counts()
+    both, k, v = attention_inputs(
+        layer, x, attn_q=2 * heads * size, attn_k=kv_heads * size, attn_v=kv_heads * size
+    )
+    q, gate = (g(ops.Slice(both, 2 * size, start, size)) for start in (0, size))
+    cache = LayerCache(g, kv_heads, size, size)
+    y = cache.attend(cache.write(q, k, v, rope, head_norms(layer, size)), size**-0.5)
+    return g(ops.Glu(gate, y, Activation.SIGMOID))
+
+
+def _dense(layer: Layer, x: Tensor) -> Tensor:
+    return layer.add_projection(x, glu(layer, x, "post_attention_norm"), "ffn_down")
+
+
+def _sparse(layer: Layer, x: Tensor) -> Tensor:
+    """Routed experts, and a shared one that each token weighs with a gate of its own."""
+    g, size = layer.g, layer.size("expert_shared_feed_forward_length", 0, least=0)
+    size = size or layer.size("feed_forward_length")
+    norm = layer.weight("post_attention_norm", x.width)
+    gate, up = (layer.weight(f"ffn_{it}_shexp", size, x.width) for it in ("gate", "up"))
+    hidden = g(ops.NormGlu(x, norm, layer.model.eps, gate, up))
+    normalized = layer.norm(x, "post_attention_norm")
+    share = layer.project(normalized, "ffn_gate_inp_shexp", 1)
+    hidden = g(ops.Glu(share, hidden, Activation.SIGMOID))
+    x = layer.add_projection(x, hidden, "ffn_down_shexp")
+    return g(ops.Add(x, experts(layer, normalized)))
+
+
+@dataclass(frozen=True)
+class DeltaNet(Sizes):
+    """The recurrent layers, as `Shape.extra`. With experts, `feed_forward` is the shared one's."""
+
+    key_heads: int
+    value_heads: int
+    head_size: int
+    taps: int = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.value_heads % self.key_heads:
+            raise InputError(
+                f"{self.value_heads} value heads cannot share {self.key_heads} key heads"
+            )
+
+
+def _keys(shape: Shape) -> dict[str, Any]:
+    net, pairs = shape.extra, (shape.rotated or shape.head_size) // 2
+    # The pairs that follow an image's time, height and width. Text is the same with any.
+    sections = [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0]
+    return {
+        "expert_shared_feed_forward_length": shape.experts and shape.feed_forward,
+        "full_attention_interval": shape.period,
+        "rope.dimension_sections": np.array(sections, np.int32),
+        "ssm.conv_kernel": net.taps,
+        "ssm.state_size": net.head_size,
+        "ssm.group_count": net.key_heads,
+        "ssm.time_step_rank": net.value_heads,
+        "ssm.inner_size": net.value_heads * net.head_size,
+    }
+
+
+def _layer_tensors(shape: Shape, layer: int) -> TensorShapes:
+    tensors = norm_tensors(shape, "attn_norm")
+    if shape.is_full(layer):
+        # Each head's gate follows its query.
+        queries, keys = 2 * shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+        rows = {"attn_q": queries, "attn_k": keys, "attn_v": keys}
+        tensors |= attention_tensors(shape, rows, normalized_heads=True)
+    else:
+        tensors |= _delta_net_tensors(shape.extra, shape.width)
+    tensors |= norm_tensors(shape, "post_attention_norm")
+    if not shape.experts:
+        return tensors | glu_tensors(shape)
+    tensors |= expert_tensors(shape) | {"ffn_gate_inp_shexp.weight": (shape.width,)}
+    return tensors | glu_tensors(shape, suffix="_shexp")
+
+
+def _delta_net_tensors(net: DeltaNet, width: int) -> TensorShapes:
+    values = net.value_heads * net.head_size
+    channels = 2 * net.key_heads * net.head_size + values
+    return {
+        "attn_qkv.weight": (channels, width),
+        "attn_gate.weight": (values, width),
+        "ssm_beta.weight": (net.value_heads, width),
+        "ssm_alpha.weight": (net.value_heads, width),
+        "ssm_conv1d.weight": (channels, net.taps),
+        "ssm_a": (net.value_heads,),
+        "ssm_dt.bias": (net.value_heads,),
+        "ssm_norm.weight": (net.head_size,),
+        "ssm_out.weight": (width, values),
+    }
+
+
+def _dense_sizes(config: Config) -> dict[str, Any]:
+    size = count(config, "linear_key_head_dim")
+    if count(config, "linear_value_head_dim") != size:
+        raise ModelError("linear_value_head_dim must equal linear_key_head_dim")
+    heads = count(config, "linear_num_key_heads"), count(config, "linear_num_value_heads")
+    return {"extra": DeltaNet(*heads, size, count(config, "linear_conv_kernel_dim"))}
+
+
+def _sparse_sizes(config: Config) -> dict[str, Any]:
+    shared = count(config, "shared_expert_intermediate_size")
+    return _dense_sizes(config) | {"experts": read_experts(config), "feed_forward": shared}
+
+
+def _read(tensors: Tensors, wanted: Wanted) -> Source:
+    module, shape = wanted.module, wanted.shape
+    if module == "ffn_gate_inp_shexp":
+        return read_tensor(tensors, replace(wanted, shape=(1, *shape)))
+    if module == "ssm_norm":
+        return read_tensor(tensors, wanted)
+    if ".linear_attn." not in wanted.name:
+        return read_with_norms_from_zero(tensors, wanted)
+    stored = (shape[0], 1, shape[-1]) if module == "ssm_conv1d" else shape
+    weight = tensors.take(wanted.name, stored)
+    return Source(weight.name, _interleaved_heads(weight, module, shape, wanted.model.extra))
+
+
+def _interleaved_heads(
+    weight: Weight, module: str, size: tuple[int, ...], net: DeltaNet
+) -> Iterator[Array]:
+    """In transformers, neighbouring value heads share a key head. In GGUF, they take turns."""
+    values = weight.floats().reshape(size)
+    axis = 1 if module == "ssm_out" else 0
+    first = 2 * net.key_heads * net.head_size if module in ("attn_qkv", "ssm_conv1d") else 0
+    heads = np.arange(first, size[axis]).reshape(
+        net.key_heads, net.value_heads // net.key_heads, -1
+    )
+    values = values.take(np.append(np.arange(first), heads.swapaxes(0, 1)), axis)
+    yield -np.exp(values) if module == "ssm_a" else values
+
+
+_NAMES = {
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+}
+_RULES = ConfigRules({"head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4})
+
+
+@hookimpl
+def ggplug_architectures() -> list[Architecture]:
+    conversion = Conversion(
+        classes={"Qwen3_5": _RULES}, sizes=_dense_sizes, names=_NAMES, read=_read
+    )
+    dense = Architecture(
+        graph=qwen35,
+        tiny=tiny_shape("qwen35", rotated=16, period=2, extra=DeltaNet(2, 4, 64)),
+        layer_tensors=_layer_tensors,
+        keys=_keys,
+        optional_sizes=("rotated",),
+        conversion=conversion,
+    )
+    sparse = replace(
+        dense,
+        graph=qwen35moe,
+        tiny=replace(dense.tiny, architecture="qwen35moe", experts=TINY_EXPERTS),
+        conversion=replace(conversion, classes={"Qwen3_5Moe": _RULES}, sizes=_sparse_sizes),
+    )
+    return [dense, sparse]

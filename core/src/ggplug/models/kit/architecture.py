@@ -1,0 +1,70 @@
+"""The one record that tells ggplug all that it knows of an architecture."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ggplug.formats.metadata import Metadata
+from ggplug.graph import Tensor
+from ggplug.models.kit.checkpoint import Checkpoint
+from ggplug.models.kit.config import Config, ConfigRules
+from ggplug.models.kit.layout import TensorShapes
+from ggplug.models.kit.rope_config import SCALINGS, Scaling
+from ggplug.models.kit.shape import Shape
+from ggplug.models.kit.step import Step
+from ggplug.models.kit.tensors import Source, Tensors, Wanted, read_tensor
+
+Keys = Mapping[str, Any]
+"""Metadata, by keys that lack the architecture's prefix."""
+
+
+def _nothing(*_: object) -> dict[str, Any]:
+    return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversion:
+    """How a `transformers` checkpoint becomes a GGUF file, where that differs from Qwen 2's."""
+
+    classes: Mapping[str, ConfigRules]
+    """By the class's name, less ForCausalLM or ForConditionalGeneration."""
+    sizes: Callable[[Config], Mapping[str, Any]] = _nothing
+    """Fields of `Shape` that config.json's usual keys do not give."""
+    keys: Callable[[Shape, Config], Keys] = _nothing
+    """Settings that no `Shape` holds. It raises `ModelError` for one that would be lost."""
+    rope_scalings: Mapping[str, Scaling] = field(default_factory=lambda: SCALINGS)
+    """By `rope_type`."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """A module's or a tensor's name in GGUF -> in transformers."""
+    read: Callable[[Tensors, Wanted], Source] = read_tensor
+    """Finds a tensor, and puts it in GGUF's order."""
+    is_unread: Callable[[Shape, str], bool] = lambda shape, name: False
+    """Whether transformers itself never reads the checkpoint's tensor of that name."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """Loading, `convert`, `synth` and the conformance suite all read this."""
+
+    graph: Callable[[Checkpoint, Step], Tensor]
+    """Adds one step's ops, and returns the logits."""
+    tiny: Shape
+    """A model for tests, with every feature. It also gives the architecture its name."""
+    layer_tensors: Callable[[Shape, int], TensorShapes]
+    """A layer's tensors, less `blk.N.`."""
+    model_tensors: Callable[[Shape], TensorShapes] = _nothing
+    """Those outside the layers, other than the embedding, the output and its norm."""
+    keys: Callable[[Shape], Keys] = _nothing
+    """What a file of that shape has beside the usual keys, or in their place."""
+    defaults: Callable[[Metadata], Keys] = _nothing
+    """The values of keys that a file lacks, or has under an older spelling."""
+    optional_sizes: Collection[str] = ()
+    """Fields of `Shape` that may be None or not. Any other is None if it is so in `tiny`."""
+    seeded_scale: Callable[[Shape, str], float | None] = lambda shape, tensor: None
+    """The size of a tensor's random values, where the usual one gives useless activations."""
+    conversion: Conversion | None = None
+
+    @property
+    def name(self) -> str:
+        """As in a file's `general.architecture`."""
+        return self.tiny.architecture

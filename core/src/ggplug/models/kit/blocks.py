@@ -1,0 +1,112 @@
+"""The blocks that architectures are made of.
+
+Shapes: T tokens, O tokens whose logits are wanted, D the model's width.
+"""
+
+import numpy as np
+
+from ggplug.errors import ModelError
+from ggplug.graph import Activation, Tensor, Weight, ops
+from ggplug.models.kit.cache import LayerCache, Rotary
+from ggplug.models.kit.checkpoint import Checkpoint
+from ggplug.models.kit.layer import Layer
+from ggplug.models.kit.step import TOKENS, Step
+
+
+def embed(model: Checkpoint, g: Step) -> Tensor:
+    table = model.weight("token_embd.weight", model.vocabulary, model.width)
+    return g(ops.Lookup(table, TOKENS))  # (T, D)
+
+
+def unembed(model: Checkpoint, g: Step, x: Tensor, cap: float = 0.0) -> Tensor:
+    shape = model.vocabulary, model.width
+    norm = model.weight("output_norm.weight", model.width)
+    output = model.optional("output.weight", *shape) or model.weight("token_embd.weight", *shape)
+    bias = model.optional("output.bias", model.vocabulary)
+    logits = g(ops.NormProject(x, norm, model.eps, (output,), (bias,) if bias else ()))
+    return g(ops.Scale(logits, 1.0, cap)) if cap else logits  # (O, vocabulary)
+
+
+def attention_inputs(layer: Layer, x: Tensor, **widths: int) -> tuple[Tensor, ...]:
+    """The projections of the normalized x that `widths` names, each with its bias if it has one."""
+    norm = layer.weight("attn_norm", x.width)
+    weights = layer.siblings("attn_qkv", **widths)
+    biases = tuple(layer.optional(f"{name}.bias", width) for name, width in widths.items())
+    if fused := layer.optional("attn_qkv.bias", sum(widths.values())):
+        parts = np.split(fused.floats(), np.cumsum([*widths.values()])[:-1])
+        biases = tuple(Weight.from_floats(f"{fused.name}[{i}]", it) for i, it in enumerate(parts))
+    op = ops.NormProject(x, norm, layer.model.eps, weights, biases if any(biases) else ())
+    return layer.g.add(op)
+
+
+def head_norms(layer: Layer, size: int) -> tuple[Weight, Weight, float]:
+    return layer.weight("attn_q_norm", size), layer.weight("attn_k_norm", size), layer.model.eps
+
+
+def attention(
+    layer: Layer,
+    x: Tensor,
+    rope: Rotary,
+    window: int | None = None,
+    *,
+    normalized_heads: bool = False,
+    sinks: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """Grouped-query attention, from its norm up to its output matrix."""
+    heads, kv_heads = layer.head_counts()
+    keys, values = layer.model.key_size, layer.model.value_size
+    q, k, v = attention_inputs(
+        layer, x, attn_q=heads * keys, attn_k=kv_heads * keys, attn_v=kv_heads * values
+    )
+    cache = LayerCache(layer.g, kv_heads, keys, values, window)
+    q = cache.write(q, k, v, rope, head_norms(layer, keys) if normalized_heads else ())
+    sink_scores = layer.weight("attn_sinks", heads) if sinks else None
+    return cache.attend(q, scale or keys**-0.5, sink_scores)  # (T, heads × value size)
+
+
+def glu(
+    layer: Layer, x: Tensor, norm: str = "ffn_norm", activation: Activation = Activation.SILU
+) -> Tensor:
+    """A gated feed-forward block, from its norm up to its output matrix."""
+    shape = layer.size("feed_forward_length"), x.width
+    gate, up = layer.weight("ffn_gate", *shape), layer.weight("ffn_up", *shape)
+    op = ops.NormGlu(x, layer.weight(norm, x.width), layer.model.eps, gate, up, activation)
+    return layer.g(op)  # (T, feed-forward size)
+
+
+def experts(
+    layer: Layer,
+    x: Tensor,
+    activation: Activation = Activation.SILU,
+    *,
+    scores: Tensor | None = None,
+    size: int = 0,
+) -> Tensor:
+    """The weighted sum of each token's best experts, by `scores` or else by a router on x."""
+    g, count, used = layer.g, layer.size("expert_count"), layer.size("expert_used_count")
+    if used > count:
+        raise ModelError(f"a token cannot use {used} of {count} experts")
+    size = size or layer.size("expert_feed_forward_length", 0, least=0)
+    size = size or layer.size("feed_forward_length") // used
+
+    if scores is None:
+        router = layer.weight("ffn_gate_inp", count, x.width)
+        bias = layer.optional("ffn_gate_inp.bias", count)
+        scores = g(ops.MatmulAdd(x, router, bias) if bias else ops.Matmul(x, router))
+    shares, ids = g.add(ops.Route(scores, used, layer.optional("ffn_down_exps.scale", count)))
+
+    if layer.has("ffn_gate_up_exps"):
+        both = g(
+            ops.ExpertMatmul(x, layer.weight("ffn_gate_up_exps", count, 2 * size, x.width), ids)
+        )
+        gates, ups = (g(ops.Slice(both, 2 * size, start, size)) for start in (0, size))
+        hidden = g(ops.Glu(gates, ups, activation))
+    else:
+        modules = "ffn_gate_exps", "ffn_up_exps"
+        gate, up = (layer.weight(it, count, size, x.width) for it in modules)
+        biases = (layer.optional(f"{it}.bias", count, size) for it in modules)
+        hidden = g(ops.ExpertGlu(x, gate, up, ids, activation, *biases))  # (T, used × size)
+    down = layer.weight("ffn_down_exps", count, x.width, size)
+    y = g(ops.ExpertMatmul(hidden, down, ids, layer.optional("ffn_down_exps.bias", count, x.width)))
+    return g(ops.WeightedSum(y, shares))  # (T, D)

@@ -1,0 +1,114 @@
+"""A layer's cache, and the ops that write and read it. docs/cache.md gives the reasons."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ggplug.errors import ModelError
+from ggplug.graph import DType, Extent, KVCache, Tensor, Weight, ops
+from ggplug.models.kit.step import (
+    LONG_POSITIONS,
+    OUTPUT_POSITIONS,
+    OUTPUT_SEQUENCES,
+    PAGE_SIZE,
+    POSITIONS,
+    SEQUENCES,
+    Step,
+)
+
+MAX_HADAMARD = 128
+# With these, a token reads its own page unquantized.
+COARSE_TYPES = (DType.Q5_0, DType.Q4_0, DType.Q5_K, DType.Q4_K)
+# Where each row of a tensor lies.
+_PLACES = {
+    Extent.TOKENS: (POSITIONS, SEQUENCES),
+    Extent.OUTPUTS: (OUTPUT_POSITIONS, OUTPUT_SEQUENCES),
+}
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """The arguments of `ops.Rope` that a model chooses. Under LongRoPE, `long_change` is what a
+    long sequence adds to the frequencies."""
+
+    frequencies: Weight
+    interleaved: bool = False
+    magnitude: float = 1.0
+    long_change: Weight | None = None
+
+
+class LayerCache:
+    """The current layer's cache. Later layers may read it too."""
+
+    def __init__(
+        self, g: Step, heads: int, key_size: int, value_size: int, window: int | None = None
+    ) -> None:
+        pool = g.pool(window - 1 if window else None)
+        types = (g.settings.key_type, g.settings.value_type)
+        sizes = (pool.pages, PAGE_SIZE, heads, key_size, value_size)
+        self._g, self.heads, self._window = g, heads, window
+        self._cache = KVCache(f"blk.{g.layer}.cache", *sizes, *types)
+        self._table = pool.table
+        self._key_hadamard = _hadamard_size(types[0], key_size)
+        self._value_hadamard = _hadamard_size(types[1], value_size)
+        self._recent: dict[str, Any] = {}
+        if any(it in COARSE_TYPES for it in types):
+            own = g.pool(0)
+            f16 = replace(self._cache, pages=own.pages, key_type=DType.F16, value_type=DType.F16)
+            recent = replace(f16, name=f"blk.{g.layer}.recent")
+            self._recent = {"recent": recent, "recent_table": own.table}
+
+    def write(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        rope: Rotary,
+        norms: tuple[Weight, Weight, float] | tuple[()] = (),
+    ) -> Tensor:
+        """Stores k and v, and gives the queries for `attend`. `norms` is (q's, k's, eps)."""
+        q_norm, k_norm, eps = norms or (None, None, None)
+        if change := rope.long_change:
+            if norms:
+                raise ModelError("ggplug has no LongRoPE for heads that are normalized")
+            # Turns add up, and position 0 turns nothing. So one batch can hold both kinds.
+            turn = (LONG_POSITIONS, change, self._cache.key_size, rope.interleaved)
+            q, k = (self._g(ops.Rope(x, *turn)) for x in (q, k))
+        return self._g(
+            ops.RopeKVWrite(
+                self._cache,
+                q,
+                k,
+                v,
+                *_PLACES[q.rows],
+                self._table,
+                rope.frequencies,
+                rope.interleaved,
+                q_norm,
+                k_norm,
+                eps,
+                rope.magnitude,
+                self._key_hadamard,
+                self._value_hadamard,
+                **self._recent,
+            )
+        )
+
+    def queries(self, q: Tensor, rope: Rotary) -> Tensor:
+        """The queries for `attend`, in a layer that has no keys of its own."""
+        turn = (rope.frequencies, self._cache.key_size, rope.interleaved, rope.magnitude)
+        positions, _ = _PLACES[q.rows]
+        return self._mixed(self._g(ops.Rope(q, positions, *turn)), self._key_hadamard)
+
+    def attend(self, q: Tensor, scale: float, sinks: Weight | None = None) -> Tensor:
+        addresses = (*_PLACES[q.rows], self._table)
+        op = ops.Attention(self._cache, q, *addresses, scale, self._window, sinks, **self._recent)
+        return self._mixed(self._g(op), self._value_hadamard)
+
+    def _mixed(self, x: Tensor, size: int | None) -> Tensor:
+        return self._g(ops.Hadamard(x, size)) if size else x
+
+
+def _hadamard_size(dtype: DType, head_size: int) -> int | None:
+    """The largest that tiles a head, for a quantized type."""
+    size = min(head_size & -head_size, MAX_HADAMARD)
+    return size if dtype.block_size > 1 and size > 1 else None

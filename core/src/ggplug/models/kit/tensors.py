@@ -1,0 +1,172 @@
+"""Finds each GGUF tensor in a `transformers` checkpoint."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ggplug.errors import ModelError
+from ggplug.graph import Array, DType, Weight
+from ggplug.models.kit.shape import Shape
+
+# A module's or a tensor's name in GGUF -> in transformers.
+_NAMES = {
+    "token_embd": "embed_tokens",
+    "output_norm": "norm",
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_qkv": "self_attn.qkv_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "attn_sinks.weight": "self_attn.sinks",
+    "attn_output": "self_attn.o_proj",
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate_inp": "mlp.gate",
+    "ffn_exps": "mlp.experts",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    **{f"ffn_{it}": f"mlp.{it}_proj" for it in ("gate", "up", "down")},
+    **{f"ffn_{it}_shexp": f"mlp.shared_expert.{it}_proj" for it in ("gate", "up", "down")},
+}
+_EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
+_CHUNK_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Source:
+    """A tensor's rows, in runs that are read on demand: floats, or blocks of the type `stored`."""
+
+    name: str
+    chunks: Iterator[Array]
+    stored: DType | None = None
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A tensor of the GGUF file. `name` is the checkpoint's for it, or for all of its experts."""
+
+    model: Shape
+    module: str
+    """As in GGUF, such as `attn_q`."""
+    name: str
+    shape: tuple[int, ...]
+
+
+def wanted_tensor(
+    model: Shape, tensor: str, shape: tuple[int, ...], own_names: Mapping[str, str]
+) -> Wanted:
+    layer = re.match(r"blk\.(\d+)\.", tensor)
+    prefix = f"model.layers.{layer[1]}." if layer else "model."
+    tensor, names = tensor.removeprefix(layer[0] if layer else ""), {**_NAMES, **own_names}
+    module, _, kind = tensor.partition(".")
+    if module == "output":
+        name = _OUTPUT
+    elif tensor in names:
+        name = prefix + names[tensor]
+    elif module.endswith("_exps"):
+        name = prefix + names["ffn_exps"]
+    elif module in names:
+        name = f"{prefix}{names[module]}.{kind}"
+    else:
+        raise ModelError(f"the names in {model.architecture}'s Conversion lack {module}")
+    return Wanted(model, module, name, shape)
+
+
+class Tensors:
+    """The text model in a folder. Each tensor is checked as it is taken."""
+
+    def __init__(self, folder: Path) -> None:
+        from ggplug.formats.safetensors_reader import read_safetensors
+
+        self._folder = folder
+        self._weights = _text_model(read_safetensors(folder))
+        self._taken: set[str] = set()
+
+    def has_own_output(self) -> bool:
+        """Some tied models store the output matrix too. If it differs, it is what they use."""
+        output, embedding = self._weights.get(_OUTPUT), self._weights.get(_EMBEDDING)
+        if not (output and embedding):
+            return False
+        if output.shape != embedding.shape or not output.shape:
+            return True
+        pair = (float_rows(self.take(it, output.shape)) for it in (_OUTPUT, _EMBEDDING))
+        return not all(map(np.array_equal, *pair))
+
+    def has(self, name: str) -> bool:
+        return name in self._weights
+
+    def untaken(self) -> list[str]:
+        """Old checkpoints also hold RoPE's frequencies, which their settings give."""
+        names = self._weights.keys() - self._taken
+        return sorted(name for name in names if not name.endswith("rotary_emb.inv_freq"))
+
+    def take(self, name: str, size: tuple[int, ...], *, packed: bool = False) -> Weight:
+        """A tensor of that size, which holds floats, or bytes if `packed`."""
+        from ggplug.formats.safetensors_reader import BYTES
+
+        if name not in self._weights:
+            raise ModelError(f"{self._folder} lacks the tensor {name}")
+        weight = self._weights[name]
+        if (weight.dtype is BYTES) != packed:
+            wanted = "bytes" if packed else "floats"
+            raise ModelError(f"{self._folder}: the tensor {weight.name} must hold {wanted}")
+        if weight.shape != size:
+            raise ModelError(
+                f"{self._folder}: the tensor {weight.name} has the shape {weight.shape}, "
+                f"but config.json implies {size}"
+            )
+        self._taken.add(name)
+        return weight
+
+
+def read_tensor(tensors: Tensors, wanted: Wanted) -> Source:
+    """The tensor as the checkpoint has it."""
+    expert = re.fullmatch(r"ffn_(\w+)_exps", wanted.module)
+    if expert and len(wanted.shape) == 3:
+        return _experts(tensors, f"{wanted.name}.", expert[1], wanted.shape)
+    weight = tensors.take(wanted.name, wanted.shape)
+    return Source(weight.name, float_rows(weight))
+
+
+def read_with_norms_from_zero(tensors: Tensors, wanted: Wanted) -> Source:
+    """For models to whose norms transformers adds 1 as it runs them. GGUF stores the sum."""
+    source = read_tensor(tensors, wanted)
+    if wanted.name.endswith("norm.weight"):
+        return Source(source.name, (rows + 1 for rows in source.chunks))
+    return source
+
+
+def _experts(tensors: Tensors, prefix: str, part: str, size: tuple[int, ...]) -> Source:
+    """Stored one by one, or stacked, with each expert's gate above its up."""
+    count, rows, inputs = size
+    if not tensors.has(f"{prefix}down_proj"):
+        each = [tensors.take(f"{prefix}{i}.{part}_proj.weight", size[1:]) for i in range(count)]
+        return Source(f"{prefix}*.{part}_proj.weight", (it.floats() for it in each))
+    if part == "down":
+        weight = tensors.take(f"{prefix}down_proj", size)
+        return Source(weight.name, float_rows(weight))
+    weight = tensors.take(f"{prefix}gate_up_proj", (count, 2 * rows, inputs))
+    return Source(
+        weight.name, (np.split(it, 2)[part == "up"] for it in float_rows(weight, 2 * rows))
+    )
+
+
+def _text_model(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """Under the names of a text-only model, without other senses and multi-token prediction."""
+    multimodal = any("language_model." in name for name in weights)
+    return {
+        re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", name): weight
+        for name, weight in weights.items()
+        if ("language_model." in name or name == _OUTPUT or not multimodal)
+        and not name.startswith(("mtp.", "model.mtp."))
+    }
+
+
+def float_rows(weight: Weight, step: int = _CHUNK_ROWS) -> Iterator[Array]:
+    """Runs of `step` rows, each read when it is asked for."""
+    for start in range(0, weight.row_count, step):
+        yield weight.cut(weight.name, start, start + step).floats()

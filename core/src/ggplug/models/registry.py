@@ -1,0 +1,65 @@
+"""Finds the architectures. Built-in ones and plugins arrive through the same hook."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from functools import cache
+from importlib import import_module
+from importlib.metadata import entry_points
+from pkgutil import iter_modules
+
+import pluggy
+
+from ggplug.errors import ModelError
+from ggplug.models import families
+from ggplug.models.kit import Architecture
+
+ENTRY_POINTS = "ggplug.architectures"
+
+
+class _Hooks:
+    @pluggy.HookspecMarker("ggplug")
+    def ggplug_architectures(self) -> Iterable[Architecture]:  # type: ignore[empty-body]
+        """Returns the module's architectures."""
+
+
+def find_architecture(name: str) -> Architecture:
+    """Plugins are imported only for a name that is not built in."""
+    if found := built_in_architectures().get(name) or architectures().get(name):
+        return found
+    raise ModelError(f"unknown architecture {name!r}; ggplug runs {', '.join(architectures())}")
+
+
+@cache
+def built_in_architectures() -> Mapping[str, Architecture]:
+    modules = iter_modules(families.__path__, f"{families.__name__}.")
+    return _offered_by(*(import_module(module.name) for module in modules))
+
+
+@cache
+def architectures() -> Mapping[str, Architecture]:
+    """All, by name. A plugin that is broken, or that repeats a name, costs only itself."""
+    known = dict(built_in_architectures())
+    for point in entry_points(group=ENTRY_POINTS):
+        try:
+            offered = _offered_by(point.load())
+            if not offered:
+                raise TypeError("it has no ggplug_architectures hook that returns any")
+            if taken := offered.keys() & known.keys():
+                raise ValueError(f"there is already an architecture named {min(taken)}")
+        except (Exception, SystemExit) as error:
+            message = "the architecture plugin %s is not used: %s: %s"
+            logging.getLogger("ggplug").warning(message, point.name, type(error).__name__, error)
+        else:
+            known |= offered
+    return known
+
+
+def _offered_by(*modules: object) -> dict[str, Architecture]:
+    manager = pluggy.PluginManager("ggplug")
+    manager.add_hookspecs(_Hooks)
+    for module in reversed(modules):  # pluggy calls the last one first.
+        manager.register(module)
+    offered = [each for result in manager.hook.ggplug_architectures() for each in result]
+    if not all(isinstance(each, Architecture) for each in offered):
+        raise TypeError("ggplug_architectures must return Architecture records")
+    return {architecture.name: architecture for architecture in offered}

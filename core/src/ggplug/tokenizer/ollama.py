@@ -1,0 +1,22 @@
+"""Vocabularies that Ollama's converter wrote, which would otherwise be misread."""
+
+from typing import Any
+
+from ggplug.formats.metadata import Metadata
+
+# Vocabularies that a token at a known id gives away, for files that name no pre-tokenizer.
+_PRE_TOKENIZERS = {(128_009, "<|eot_id|>"): "llama-bpe", (151_644, "<|im_start|>"): "qwen2"}
+
+
+def respelled(metadata: Metadata) -> Metadata:
+    """The metadata as llama.cpp's converter would have written it."""
+    wrong: dict[str, Any] = {}
+    kind, pre = (metadata.text(f"tokenizer.ggml.{key}", "") for key in ("model", "pre"))
+    if (kind, pre) == ("llama", "gemma4"):
+        wrong["tokenizer.ggml.model"] = "gemma4"
+    if kind == "gpt2" and pre in ("", "default"):
+        tokens = metadata.strings("tokenizer.ggml.tokens")
+        for (token, text), name in _PRE_TOKENIZERS.items():
+            if tokens[token : token + 1] == [text]:
+                wrong["tokenizer.ggml.pre"] = name
+    return Metadata({**metadata, **wrong}) if wrong else metadata

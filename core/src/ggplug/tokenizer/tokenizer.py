@@ -1,0 +1,191 @@
+"""Text to token ids and back, with the vocabulary in a GGUF file."""
+
+import re
+import string
+from collections.abc import Iterable, Mapping, Sequence
+from math import inf
+from numbers import Integral
+
+import numpy as np
+
+from ggplug.errors import InputError, ModelError, PromptTooLong
+from ggplug.formats.metadata import Metadata
+from ggplug.tokenizer.ollama import respelled
+from ggplug.tokenizer.vocabulary import TokenType, read_vocabulary
+
+Part = str | int
+"""A stretch of text, or a token that is already chosen."""
+
+_SLICE = 1 << 14
+_USUAL_CHARACTERS_PER_TOKEN = 6
+# The library takes up to 250 bytes for each, however few tokens they make.
+MAX_CHARACTERS, MAX_CHARACTERS_PER_POSITION = 1 << 20, 12
+
+
+def has_vocabulary(metadata: Metadata) -> bool:
+    return metadata.text("tokenizer.ggml.model", "none") not in ("none", "no_vocab")
+
+
+class Tokenizer:
+    """Gives llama.cpp's ids. One may be shared between threads."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        from ggplug.tokenizer.bpe import KINDS
+
+        metadata = respelled(metadata)
+        if not has_vocabulary(metadata):
+            raise ModelError("the model has no vocabulary, so it takes token ids but not text")
+        kind = metadata.text("tokenizer.ggml.model")
+        if kind not in KINDS:
+            known = ", ".join(KINDS)
+            raise ModelError(f"unknown tokenizer model {kind!r:.60}; ggplug knows {known}")
+        self._vocabulary = vocabulary = read_vocabulary(metadata)
+        self._bpe = KINDS[kind](metadata, vocabulary)
+        self._user_defined = vocabulary.of_type(TokenType.USER_DEFINED)
+        scheme = metadata.text("tokenizer.ggml.metaspace.prepend_scheme", "always")
+        self._chat_spaces_every_text = scheme != "first"
+        adds_bos = metadata.flag("tokenizer.ggml.add_bos_token", self._bpe.adds_bos)
+        # Gemma 4 needs its BOS, though its first files say otherwise.
+        adds_bos = adds_bos or kind == "gemma4"
+
+        self.size = len(vocabulary.tokens)
+        self.bos = vocabulary.roles.get("bos") if adds_bos else None
+        """The token that starts every text, or None where the model wants none."""
+        self.stop_tokens = vocabulary.stop_tokens
+        """Every token that ends a reply."""
+        suppressed = metadata.numbers("tokenizer.ggml.suppress_tokens", np.empty(0))
+        self.suppressed_tokens = frozenset(int(it) for it in suppressed.flat if 0 <= it < self.size)
+        """The tokens that a reply must not have, such as Gemma 4's marks for images."""
+        self.control_tokens = vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN)
+        """The tokens that ordinary text never makes, by their spelling."""
+        self.adds_space = self._bpe.adds_space
+        """Whether `encode` puts a space before a text, which `decode` takes off again."""
+
+    def encode(
+        self, text: str, *, add_bos: bool = True, special: bool = False, context: float = inf
+    ) -> list[int]:
+        """`add_bos` gives one BOS where the model wants one; `special` reads control tokens.
+
+        A text that is far too long for `context` is refused, at little cost.
+        """
+        check_text(text)
+        check_length(len(text), context)
+        parts = self.split_controls(text) if special else [text]
+        return self._encode(parts, add_bos, True, context)
+
+    def encode_chat(self, parts: Sequence[Part], context: float = inf) -> list[int]:
+        """The ids of a rendered chat, whose control tokens are already chosen."""
+        return self._encode(parts, True, self._chat_spaces_every_text, context)
+
+    def load_whole(self) -> None:
+        """Does now what the first long text would hold up all other threads for."""
+        self._bpe.load_whole()
+
+    def knows(self, text: str) -> bool:
+        """Whether it is the spelling of one token."""
+        return text in self._vocabulary.ids
+
+    def split_controls(self, text: str) -> list[Part]:
+        return _split(text, self.control_tokens)
+
+    def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
+        """The text of a whole sequence; `special` spells out control tokens."""
+        data = b"".join(self.piece(token, special=special) for token in ids)
+        text = data.decode(errors="replace")
+        return text.removeprefix(" ") if self.adds_space else text
+
+    def piece(self, token: int, *, special: bool = False) -> bytes:
+        """A token's bytes, which may be part of a character. Most control tokens have none."""
+        if not isinstance(token, (int, Integral)) or not 0 <= token < self.size:
+            raise InputError(f"{token!r:.40} is not a token id; they go from 0 to {self.size - 1}")
+        text = self._vocabulary.tokens[token]
+        match self._vocabulary.types.item(token):
+            case TokenType.NORMAL:
+                return self._bpe.piece(text)
+            case TokenType.BYTE:
+                return bytes.fromhex(text[3:5])
+            case TokenType.USER_DEFINED:
+                return text.encode()
+            case TokenType.CONTROL | TokenType.UNKNOWN if (
+                special or token in self._vocabulary.shown
+            ):
+                return text.encode()
+        return b""
+
+    def spelling(self, role: str) -> str:
+        """The text of the "bos", "eos", "unknown" or "padding" token; empty if there is none."""
+        token = self._vocabulary.roles.get(role)
+        return "" if token is None else self._vocabulary.tokens[token]
+
+    def _encode(
+        self, parts: Sequence[Part], add_bos: bool, spaces_every_text: bool, context: float
+    ) -> list[int]:
+        parts = [
+            inner
+            for part in parts
+            for inner in (_split(part, self._user_defined) if isinstance(part, str) else [part])
+        ]
+        parts = _strip_after(parts, self._vocabulary.stripping)
+        texts = [
+            " " + part if self.adds_space and (spaces_every_text or index == 0) else part
+            for index, part in enumerate(parts)
+            if isinstance(part, str)
+        ]
+        self._refuse_far_too_long(texts, context)
+        encoded = iter(self._bpe.encode(texts))
+        ids = []
+        if add_bos and self.bos is not None and parts[:1] != [self.bos]:
+            ids.append(self.bos)
+        for part in parts:
+            ids += next(encoded) if isinstance(part, str) else [part]
+        return ids
+
+    def _refuse_far_too_long(self, texts: Sequence[str], context: float) -> None:
+        """A megabyte takes the library a second and 250 MB."""
+        size, count = sum(map(len, texts)), 0
+        if size <= max(_USUAL_CHARACTERS_PER_TOKEN * context, _SLICE):
+            return
+        for piece in (it[at : at + _SLICE] for it in texts for at in range(0, len(it), _SLICE)):
+            count += len(self._bpe.encode([piece])[0])
+            if count > 2 * context:  # The cuts add a few tokens.
+                raise PromptTooLong(
+                    f"the prompt has {size:,} characters, which make far more tokens than fit in "
+                    f"a context of {context:,}; shorten it or raise the context (-c)"
+                )
+
+
+def check_length(characters: int, context: float) -> None:
+    if characters > (most := max(MAX_CHARACTERS, MAX_CHARACTERS_PER_POSITION * context)):
+        raise PromptTooLong(
+            f"the prompt has {characters:,} characters, and the limit is {most:,} at a context of "
+            f"{context:,}; shorten it or raise the context (-c)"
+        )
+
+
+def check_text(text: str) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"text must be a string, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"the text is not valid Unicode: it has the lone surrogate {text[error.start]!r} at "
+            f"position {error.start}; check the encoding that it was read with"
+        ) from None
+
+
+def _strip_after(parts: Sequence[Part], tokens: frozenset[int]) -> list[Part]:
+    stripped = (
+        part.lstrip(string.whitespace) if before in tokens and isinstance(part, str) else part
+        for before, part in zip([None, *parts], parts, strict=False)
+    )
+    return [part for part in stripped if part != ""]
+
+
+def _split(text: str, tokens: Mapping[str, int]) -> list[Part]:
+    """`text` with the spellings of `tokens` replaced by their ids, longest first."""
+    # A pattern of all of a thousand reserved tokens would take longer to compile than this search.
+    # It is a loop in Python, so that other threads get their turns.
+    present = sorted((token for token in tokens if token in text), key=len, reverse=True)
+    cuts = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
+    return [tokens[cut] if index % 2 else cut for index, cut in enumerate(cuts) if cut]
