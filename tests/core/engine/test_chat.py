@@ -149,3 +149,35 @@ def test_the_advice_on_logits_that_are_not_finite_suits_the_cache(tmp_path):
             with pytest.raises(ggplug.NumericError, match="ggplug diverge") as raised:
                 model.logits([1])
             assert ("-ctk f32" in str(raised.value)) == (dtype == "f16")
+
+
+THINKERS = ["Qwen3.5", "Qwen3-0.6B", "Distill-Qwen", "V3.1", "QwQ", "SmolLM3"]
+# As DeepSeek's, it opens the reasoning itself, and drops that of past turns.
+DROPS_REASONING = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content.split('</think>')[-1] }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]<think>\n{% endif %}"
+)
+
+
+@pytest.mark.parametrize("name", [None, *THINKERS])
+@pytest.mark.parametrize(
+    "text", ["<think>\n\n</think>\n\n", "<think>\nPlan.</think>Answer:", "<think>\nLet me see"]
+)
+def test_a_continued_message_keeps_the_reasoning_that_it_spells(load, name, text):
+    model, template = load(), shared_template(name) if name else DROPS_REASONING
+    messages = [HELLO, {"role": "assistant", "content": text}]
+    turn = prompt(model, messages, chat_template=template).rpartition("Hello")[2]
+    assert turn.endswith(text)
+    assert "think>" not in turn.removesuffix(text)
+    reply = model.chat(messages, chat_template=template, max_tokens=3, temperature=0)
+    assert (bool(reply.read()), bool(reply.reasoning)) == ("</" in text, "</" not in text)
+
+
+@pytest.mark.parametrize("name", [None, *THINKERS, "gemma-4", "gpt-oss", "Ministral"])
+def test_a_message_of_reasoning_alone_is_continued(load, name):
+    begun = [HELLO, {"role": "assistant", "content": "", "reasoning_content": "First,"}]
+    model, template = load(), shared_template(name) if name else DROPS_REASONING
+    assert prompt(model, begun, chat_template=template).endswith("First,")
+    reply = model.chat(begun, chat_template=template, max_tokens=3, temperature=0)
+    assert (reply.read(), bool(reply.reasoning)) == ("", True)
+    assert prompt(model, begun) == OPENING  # ChatML has no reasoning.

@@ -3,12 +3,16 @@
 import json
 import os
 import socket
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import psutil
 import pytest
 
+from ggplug.chat import grammar_trial
 from ggplug.server import body
 from support.servers import PATIENCE, serve_command, wait_until
 
@@ -96,3 +100,29 @@ def test_large_bodies_in_hand_are_bounded_and_small_ones_still_pass(own_server, 
         wait_until(lambda: server.http.post("/v1/completions", json=large).status_code == 429)
         assert server.complete("a", max_tokens=1).choices
     wait_until(lambda: server.http.post("/v1/completions", json=large).status_code == 200)
+
+
+def test_requests_that_wait_for_a_grammars_trial_hold_up_no_other(own_server, monkeypatch):
+    server, waiting, tried = own_server(max_replies=64), threading.Event(), []
+    monkeypatch.setattr(
+        grammar_trial, "survives", lambda source: tried.append(source) or not waiting.wait(PATIENCE)
+    )
+    schema = {"type": "json_object", "schema": {"const": "never passes its trial"}}
+    ask = partial(server.http.post, "/v1/completions")
+    with ThreadPoolExecutor(40) as pool:
+        slow = [
+            pool.submit(ask, json={"prompt": "a", "response_format": schema}) for _ in range(40)
+        ]
+        wait_until(lambda: len(tried) == 2)
+        assert ask(json={"prompt": "a", "max_tokens": 1}).status_code == 200
+        assert not any(request.done() for request in slow)
+        waiting.set()
+    assert ({request.result().status_code for request in slow}, len(tried)) == ({400}, 2)
+
+
+def test_an_offer_of_http_2_is_declined_and_the_body_is_read(server):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMA"}
+    for prompt in ("a", "b" * 100):
+        body = {"prompt": prompt, "max_tokens": 1}
+        answer = server.http.post("/v1/completions", json=body, headers=offer).json()
+        assert answer["usage"]["prompt_tokens"] == 1 + len(prompt)

@@ -119,8 +119,9 @@ def test_deep_wide_and_cyclic_requests_are_answered_or_refused(path, seed):
 
 @pytest.mark.parametrize("link", LINKS)
 def test_references_count_as_depth(model, link):
-    for request in ({"json_schema": chain(1500, link)}, {"tools": [tool(chain(1500, link))]}):
-        with pytest.raises(ggplug.InputError, match=f"nested {MAX_DEPTH} deep at most"):
+    schema = chain(1500 if link is LINKS[0] else 5000, link)
+    for request in ({"json_schema": schema}, {"tools": [tool(schema)]}):
+        with pytest.raises(ggplug.InputError, match=f"nested {MAX_DEPTH:,} deep at most"):
             model.chat(HELLO, **request)
 
 
@@ -149,3 +150,18 @@ def test_a_prompts_characters_are_bounded_however_few_tokens_they_make(model):
         model.complete(" " * 8_000_000)
     with pytest.raises(ggplug.InputError, match="the limit is 1,572,864"):
         model.chat([{"role": "user", "content": " " * 8_000_000}])
+
+
+def test_a_graph_of_entities_that_refer_to_each_other_works(model):
+    random = Random(0)
+
+    def relation():
+        target = {"$ref": f"#/$defs/e{random.randrange(250)}"}
+        return {"anyOf": [{"type": "array", "items": target}, {"type": "null"}]}
+
+    entities = {
+        f"e{i}": {"type": "object", "properties": {name: relation() for name in "abcd"}}
+        for i in range(250)
+    }
+    schema = {"$defs": entities, "$ref": "#/$defs/e0"}
+    assert model.complete("a", json_schema=schema, max_tokens=1).read() == "{"

@@ -12,7 +12,12 @@ from numpy.typing import NDArray
 
 from ggplug.api.reply import Reply
 from ggplug.chat.lazy import LazyText
-from ggplug.chat.markup import LLAMA3_CALL_TOKEN, Markup, effort_variables, reply_markup
+from ggplug.chat.markup import (
+    LLAMA3_CALL_TOKEN,
+    Markup,
+    effort_variables,
+    reply_markup,
+)
 from ggplug.chat.messages import Json, allowed_calls, ending, for_template
 from ggplug.chat.parser import ReplyParser
 from ggplug.engine.batcher import Batcher, Status
@@ -116,6 +121,8 @@ class Model:
         of the model's own. A last message of the assistant's is continued, unless
         `continue_final_message` or `add_generation_prompt` says otherwise.
         """
+        from ggplug.chat.prompt import encode_prompt
+
         template = self._template(chat_template)
         calls = allowed_calls(tools, tool_choice, parallel_tool_calls)
         messages, key = ending(
@@ -134,7 +141,7 @@ class Model:
             if key or add_generation_prompt is not None:
                 own["add_generation_prompt"] = bool(add_generation_prompt)
             variables = {**variables, **own, **effort_variables(template.source, reasoning_effort)}
-        prompt = template.encode(messages, variables, self.context, key)
+        prompt = encode_prompt(template, messages, variables, self.context, key)
         prompt_end = self.detokenize(prompt[-REWRITTEN_TOKENS:], special=True)
         markup = reply_markup(template, prompt_end, calls, messages[-1] if key else None)
         return self._reply(prompt, markup, not key, **options)

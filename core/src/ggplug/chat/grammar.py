@@ -20,8 +20,8 @@ except ImportError:
         "JSON schemas and tools need llguidance; install the server extra, ggplug[server]"
     ) from None
 
-# The digests of the latest grammars that passed their trial.
-_affordable = deque[bytes](maxlen=4096)
+# The digests of the latest grammars that had a trial, each with whether it passed.
+_verdicts = deque[tuple[bytes, bool]](maxlen=4096)
 _trials = threading.Semaphore(2)
 
 
@@ -51,16 +51,18 @@ def grammar_tokens(tokenizer: Tokenizer, shown: Collection[int]) -> LLTokenizer:
 
 
 def _require_affordable(source: str) -> None:
-    if (digest := sha256(source.encode()).digest()) in tuple(_affordable):
-        return
-    with _trials:
-        if not grammar_trial.survives(source):
-            raise InputError(
-                f"the schema cannot be enforced: compiling it may take {grammar_trial.SECONDS} s, "
-                f"{grammar_trial.MEMORY_BYTES >> 20:,} MiB and a stack of "
-                f"{grammar_trial.STACK_BYTES >> 20} MiB at most; simplify its patterns"
-            )
-    _affordable.append(digest)
+    digest = sha256(source.encode()).digest()
+    if (passed := dict(_verdicts.copy()).get(digest)) is None:
+        with _trials:  # Another request may have tried the same one meanwhile.
+            if (passed := dict(_verdicts.copy()).get(digest)) is None:
+                passed = grammar_trial.survives(source)
+                _verdicts.append((digest, passed))
+    if not passed:
+        raise InputError(
+            f"the schema cannot be enforced: compiling it may take {grammar_trial.SECONDS} s, "
+            f"{grammar_trial.MEMORY_BYTES >> 20:,} MiB and a stack of "
+            f"{grammar_trial.STACK_BYTES >> 20} MiB at most; simplify its patterns"
+        )
 
 
 class Grammar:

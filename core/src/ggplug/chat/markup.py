@@ -86,7 +86,7 @@ def reply_markup(
     template: ChatTemplate, prompt_end: str, calls: Calls | None, begun: Json | None = None
 ) -> Markup:
     """`begun` is the assistant's message that the reply continues, if it does."""
-    thinking, is_thinking = _thinking(template), False
+    thinking, is_thinking = thinking_marks(template), False
     if thinking and begun:
         text = str(begun["content"])
         is_thinking = not text or text.rfind(thinking.start) > text.rfind(thinking.end)
@@ -98,7 +98,7 @@ def reply_markup(
     return Markup(thinking, is_thinking, calls, _call_format(template) if calls else QWEN_JSON)
 
 
-def _thinking(template: ChatTemplate) -> Thinking | None:
+def thinking_marks(template: ChatTemplate) -> Thinking | None:
     """The marks that the template writes around reasoning, or else those that it looks for."""
     for sign, thinking in _CHANNELS.items():
         if sign in template.source:

@@ -4,14 +4,16 @@ llguidance recurses along references with no check of its own, and overflowing i
 the process.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
 from ggplug.errors import InputError
 
-MAX_DEPTH = 640
-"""Each object, array and followed reference is a level."""
+MAX_NESTING = 640
+"""Each object and array is a level."""
+MAX_DEPTH = 4096
+"""The same, with each reference followed."""
 MAX_VALUES = 200_000
 MAX_CHARACTERS = 2 << 20
 
@@ -20,7 +22,7 @@ def check_schemas(schemas: Iterable[Any]) -> None:
     values = characters = 0
     for schema in schemas:
         level = [schema]
-        for _ in range(MAX_DEPTH + 1):
+        for _ in range(MAX_NESTING + 1):
             values += len(level)
             characters += sum(len(value) for value in level if isinstance(value, str))
             characters += sum(len(str(key)) for value in level for key in _keys(value))
@@ -31,42 +33,45 @@ def check_schemas(schemas: Iterable[Any]) -> None:
                 )
             if not (level := [child for value in level for child in _children(value)]):
                 break
-        _Depths(schema).of(schema, 0)
+        else:
+            raise InputError(f"a schema may be nested {MAX_NESTING} deep at most")
+        _check_depth(schema)
 
 
-class _Depths:
+def _check_depth(root: Any) -> None:
     """A reference back to a schema that is being measured adds nothing, as in llguidance."""
 
-    def __init__(self, root: Any) -> None:
-        self._root = root
-        self._known: dict[int, int] = {}
+    def below(value: Any) -> Iterator[Any]:
+        found = (_target(root, value), *_children(value))
+        return (child for child in found if isinstance(child, Mapping | list | tuple))
 
-    def of(self, value: Any, above: int) -> int:
-        if not isinstance(value, Mapping | list | tuple):
-            return 0
-        if above + self._known.get(id(value), 1) > MAX_DEPTH:
+    depths, path = {id(root): 0}, [(root, below(root))]
+    while path:
+        value, rest = path[-1]
+        if (child := next(rest, None)) is None:
+            depths[id(value)] = 1 + max((depths[id(child)] for child in below(value)), default=0)
+            path.pop()
+        elif len(path) + depths.get(id(child), 1) > MAX_DEPTH:
             raise InputError(
-                f"a schema may be nested {MAX_DEPTH} deep at most, with each $ref followed"
+                f"a schema may be nested {MAX_DEPTH:,} deep at most, with each $ref followed"
             )
-        if id(value) not in self._known:
-            self._known[id(value)] = deepest = 0
-            for child in (self._target(value), *_children(value)):
-                deepest = max(deepest, self.of(child, above + 1))
-            self._known[id(value)] = deepest + 1
-        return self._known[id(value)]
+        elif id(child) not in depths:
+            depths[id(child)] = 0
+            path.append((child, below(child)))
 
-    def _target(self, value: Any) -> Any:
-        pointer = value.get("$ref") if isinstance(value, Mapping) else None
-        if not isinstance(pointer, str):
-            return None
-        target = self._root
-        for part in unquote(pointer).partition("#")[2].split("/")[1:]:
-            key = part.replace("~1", "/").replace("~0", "~")
-            if isinstance(target, list | tuple) and key.isdecimal() and len(key) < 9:
-                target = target[int(key)] if int(key) < len(target) else None
-            else:
-                target = target.get(key) if isinstance(target, Mapping) else None
-        return target
+
+def _target(root: Any, value: Any) -> Any:
+    pointer = value.get("$ref") if isinstance(value, Mapping) else None
+    if not isinstance(pointer, str):
+        return None
+    target = root
+    for part in unquote(pointer).partition("#")[2].split("/")[1:]:
+        key = part.replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list | tuple) and key.isdecimal() and len(key) < 9:
+            target = target[int(key)] if int(key) < len(target) else None
+        else:
+            target = target.get(key) if isinstance(target, Mapping) else None
+    return target
 
 
 def _keys(value: Any) -> Iterable[Any]:

@@ -4,6 +4,8 @@ import json
 import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import groupby
 from math import inf
 from types import MappingProxyType
 from typing import Any
@@ -57,9 +59,47 @@ class ChatTemplate:
 
         `continues` is a key of the last message, inside whose text the prompt then ends.
         """
+        return self._tokenizer.encode_chat(
+            self._parts(messages, variables, context, continues), context
+        )
+
+    def encode_with_reasoning(
+        self,
+        messages: Messages,
+        variables: Mapping[str, Any],
+        context: float,
+        marks: tuple[str, str],
+        begun: str,
+    ) -> list[int]:
+        """The ids of a new turn whose text opens with reasoning, and goes on with `begun`.
+
+        The template does not see `begun`, since its rules for past turns would drop the reasoning.
+        """
+        check_text(begun)
+        check_length(len(begun), context)
+        start, end = map(re.escape, marks)
+        own_opening = re.compile(rf"({start}\s*({end}\s*)?|{end}\s*)\Z")
+        reasoning, closing, answer = begun.partition(marks[1])
+        split = self._tokenizer.split_controls
+        parts = self._parts(messages, variables, context, trim=partial(own_opening.sub, ""))
+        parts += [*split(marks[0]), reasoning, *split(closing), answer]
+        joined: list[Part] = []
+        for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+            pieces = list(run)
+            joined += ["".join(map(str, pieces))] if is_text else pieces
+        return self._tokenizer.encode_chat([part for part in joined if part != ""], context)
+
+    def _parts(
+        self,
+        messages: Messages,
+        variables: Mapping[str, Any],
+        context: float,
+        continues: str | None = None,
+        trim: Callable[[str], str] = str,
+    ) -> list[Part]:
         end = f"End{uuid.uuid4().hex}" if continues else None
         inputs, strings = self._inputs(messages, variables, continues, end)
-        prompt = self._render(inputs, strings, end)
+        prompt = trim(self._render(inputs, strings, end))
         check_length(len(prompt), context)
         parts = self._tokenizer.split_controls(prompt)
         # A template may join, trim or edit strings, so looking for whole spellings in them is not
@@ -68,10 +108,10 @@ class ChatTemplate:
         disguise = _Disguise(self._tokenizer, self.source, "".join(strings), prompt)
         if disguise.is_needed:
             disguised = self._render(_copied(inputs, disguise.put_on), strings, end)
-            safe_parts = self._tokenizer.split_controls(disguised)
+            safe_parts = self._tokenizer.split_controls(trim(disguised))
             if _controls(safe_parts) != _controls(parts):
                 parts = [disguise.take_off(p) if isinstance(p, str) else p for p in safe_parts]
-        return self._tokenizer.encode_chat(parts, context)
+        return list(parts)
 
     def _inputs(
         self,
@@ -83,13 +123,13 @@ class ChatTemplate:
         inputs, strings = _checked(messages, variables)
         own, traits = inputs["messages"], self.traits
         if continues:
-            own[-1][continues] = f"{_joined(own[-1][continues])}{end}"
+            own[-1][continues] = f"{joined_text(own[-1][continues])}{end}"
         if own[0]["role"] == "system" and own[1:] and traits.drops_system:
-            system = _joined(own.pop(0)["content"])
-            own[0]["content"] = f"{system}\n\n{_joined(own[0]['content'] or '')}"
+            system = joined_text(own.pop(0)["content"])
+            own[0]["content"] = f"{system}\n\n{joined_text(own[0]['content'] or '')}"
         for index, message in enumerate(own):
             if isinstance(message.get("content"), list | tuple) and not traits.reads_parts:
-                message["content"] = _joined(message["content"])
+                message["content"] = joined_text(message["content"])
             reasoning = message.get("reasoning_content")
             if reasoning and isinstance(reasoning, str) and (key := traits.reasoning_key):
                 # gpt-oss's template takes a call's content for its reasoning, and refuses both.
@@ -156,7 +196,7 @@ class _Disguise:
         return text
 
 
-def _joined(content: str | Sequence[Mapping[str, str]]) -> str:
+def joined_text(content: str | Sequence[Mapping[str, str]]) -> str:
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
@@ -173,7 +213,7 @@ def _checked(messages: Messages, variables: Mapping[str, Any]) -> tuple[dict[str
     if "messages" in variables:
         raise InputError('a template variable may not be named "messages"')
     for number, message in enumerate(messages, 1):
-        _check_message(message, number)
+        check_message(message, number)
     strings: list[str] = []
 
     def collect(text: str) -> str:
@@ -184,7 +224,7 @@ def _checked(messages: Messages, variables: Mapping[str, Any]) -> tuple[dict[str
     return _copied({**variables, "messages": list(messages)}, collect), strings
 
 
-def _check_message(message: object, number: int) -> None:
+def check_message(message: object, number: int) -> None:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f'message {number} must be a mapping with a string as its "role"')
     content = message.get("content")

@@ -3,6 +3,7 @@
 What is cached is found with a few file checks: no network, and none of the heavy imports.
 """
 
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -10,10 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
-from ggplug.errors import InputError, ModelError
+from ggplug.errors import HubError, InputError, ModelError
 from ggplug.formats.gguf_reader import CutShort, GgufFile, read_gguf
 from ggplug.formats.shards import shard_names
-from ggplug.hub.repository_files import is_companion
+from ggplug.hub.repository_files import may_be_draft
 
 # Raise this whenever the cache's layout changes, and migrate the entries.
 _CACHE_VERSION = "v1"
@@ -97,12 +98,21 @@ def _from_hub(source: str, progress: bool, afresh: bool = False) -> Path:
     record = entry / f"{quote(quant.upper(), safe='') or 'default'}.path"
     with _naming_file_errors():
         cached = None if afresh else _recorded_model(record)
-        if cached and (quant.endswith(".gguf") or not is_companion(cached.name)):
+        # An earlier release could choose a draft, and only the repository's list can tell.
+        in_doubt = cached and may_be_draft(f"{cached.parent.name}/{cached.name}")
+        if cached and (quant.endswith(".gguf") or not in_doubt):
             return cached
         from ggplug.hub.fetch import fetch_model
         from ggplug.hub.repository import list_repository
 
-        repository = list_repository(name)
+        try:
+            repository = list_repository(name)
+        except HubError:
+            if not cached:
+                raise
+            notice = "the hub cannot be asked whether %s is only a draft, so it is used"
+            logging.getLogger("ggplug").warning(notice, cached.name)
+            return cached
         with _locked(entry):
             model = fetch_model(repository, quant, entry, progress, afresh)
             partial = record.with_suffix(".partial")

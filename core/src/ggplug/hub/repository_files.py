@@ -8,12 +8,13 @@ from ggplug.formats.shards import shard_names
 
 DEFAULT_QUANT = "Q4_K_M"
 
-_DRAFT = "(?:mtp|draft|dflash|dspark|eagle3?)"
-# Vision projectors, importance matrices and drafts. A model that has its own prediction head says
-# so before its type, as in m-MTP-Q4_K_M.gguf.
-_COMPANION = re.compile(
-    rf"mmproj|(^|[/._-])imatrix\.gguf\Z|(^|/){_DRAFT}s?/|(^|/){_DRAFT}[._-][^/]*\Z"
-    rf"|[._-]{_DRAFT}(-[0-9]{{5}}-of-[0-9]{{5}})?\.gguf\Z|[._-](?!mtp){_DRAFT}[._-][^/]*\Z",
+# Vision projectors and importance matrices.
+_NOT_A_MODEL = re.compile(r"mmproj|(^|[/._-])imatrix\.gguf\Z", re.IGNORECASE)
+_WORD = "(?:mtp|draft|dflash|dspark|eagle3?)"
+# A model that has its own prediction head says so before its type, as in m-MTP-Q4_K_M.gguf.
+_DRAFT = re.compile(
+    rf"(^|/){_WORD}s?/|(^|/){_WORD}[._-][^/]*\Z"
+    rf"|[._-]{_WORD}(-[0-9]{{5}}-of-[0-9]{{5}})?\.gguf\Z|[._-](?!mtp){_WORD}[._-][^/]*\Z",
     re.IGNORECASE,
 )
 _TYPE = re.compile(
@@ -31,17 +32,21 @@ _EXTRA_BITS = {
     "K": 0.8,
     "M": 0.85,
     "L": 0.95,
+    "XL": 0.98,
+    "1": 1.0,
 }
 
 
-def is_companion(file: str) -> bool:
-    return bool(_COMPANION.search(file))
+def may_be_draft(file: str) -> bool:
+    return bool(_DRAFT.search(file))
 
 
 def gguf_models(files: Iterable[str], quant: str | None = None) -> list[str]:
     """The first file of each GGUF model; given `quant`, of each that has it as a word or name."""
     firsts = sorted({shard_names(file)[0] for file in files if file.endswith(".gguf")})
-    models = [file for file in firsts if not is_companion(file)]
+    models = [file for file in firsts if not _NOT_A_MODEL.search(file)]
+    # A draft goes with a model. Where all have such a word, it is a part of the model's name.
+    models = [file for file in models if not may_be_draft(file)] or models
     if quant is None:
         return models
     if shard_names(quant)[0] in firsts:
@@ -63,4 +68,4 @@ def _bits(name: str) -> float:
         return inf
     if found["float"]:
         return int(found["float"]) + 0.25 + 0.01 * found[0].upper().startswith("B")  # F16 first.
-    return int(found["bits"]) + _EXTRA_BITS.get(found["size"].upper(), 1.0)
+    return int(found["bits"]) + _EXTRA_BITS.get(found["size"].upper(), 0.99)

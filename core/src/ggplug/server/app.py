@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 from fastapi import FastAPI, Request, Response
@@ -54,6 +55,8 @@ class _Routes:
         self._starting = 0
         self._unfinished: list[Reply] = []
         self._bodies, self._heavy_turn = Bodies(), asyncio.Lock()
+        # These may wait seconds for a grammar's trial, and must not use up the others' threads.
+        self._grammar_threads = ThreadPoolExecutor(max_replies)
         self._watchers: set[asyncio.Task[None]] = set()
         self._metrics = Metrics(served.model)
         started = int(time.time())
@@ -145,7 +148,9 @@ class _Routes:
         self._starting += body.size
         try:
             # Templates, tokenizers and grammars can take a while, and other streams must flow.
-            replies = await asyncio.to_thread(body.start, self._served, client)
+            threads = self._grammar_threads if body.has_grammar else None
+            loop = asyncio.get_running_loop()
+            replies = await loop.run_in_executor(threads, body.start, self._served, client)
         finally:
             self._starting -= body.size
         self._unfinished += replies

@@ -1,8 +1,10 @@
 """uvicorn's HTTP, with a time limit on a client that stops sending or reading."""
 
 import asyncio
+import sys
 from time import monotonic
 
+from httptools import HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 TIMEOUT_SECONDS = 30
@@ -30,7 +32,24 @@ class Connection(HttpToolsProtocol):
         # Any bytes stop uvicorn's timer for an idle connection, even those that start no request.
         if self.cycle is None or self.cycle.response_complete:
             self._awaited_since = self._awaited_since or monotonic()
+        self._received = data
         super().data_received(data)
+        self._received = b""
+
+    def _should_upgrade(self) -> bool:
+        return any(name == b"upgrade" for name, _ in self.headers)
+
+    def handle_websocket_upgrade(self) -> None:
+        """Declines any upgrade, by reading the request again without it.
+
+        Java's client offers HTTP/2 in this way, and the parser would skip the request's body.
+        """
+        stopped = sys.exception()
+        assert isinstance(stopped, HttpParserUpgrade)
+        lines = [b"%s %s HTTP/1.1" % (self.parser.get_method(), self.url)]
+        lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = HttpRequestParser(self)
+        self.data_received(b"\r\n".join([*lines, b"", self._received[stopped.args[0] :]]))
 
     def on_message_begin(self) -> None:
         self._awaited_since = self._awaited_since or monotonic()

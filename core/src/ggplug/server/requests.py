@@ -135,6 +135,10 @@ class Body(_Strict):
         """How many replies it asks for."""
         return 1
 
+    @property
+    def has_grammar(self) -> bool:
+        return self.response_format.type != "text"
+
     def start(self, served: Served, client: str) -> list[Reply]:
         raise NotImplementedError
 
@@ -166,6 +170,10 @@ class ChatBody(Body):
     add_generation_prompt: bool | None = None
     logprobs: bool = False
     top_logprobs: int = 0
+
+    @property
+    def has_grammar(self) -> bool:
+        return super().has_grammar or bool(self.tools)
 
     def start(self, served: Served, client: str) -> list[Reply]:
         if self.top_logprobs and not self.logprobs:

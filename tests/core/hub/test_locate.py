@@ -278,6 +278,8 @@ def test_llama_cpp_answers_from_the_converted_smollm2():
         (["m-Q8_0.gguf", "m-Q4_K_M-mtp.gguf", "m-draft-Q4_K_M.gguf", "m.mmproj-Q4_K_M.gguf"], 0),
         (["m-MTP-Q4_K_M.gguf", "mtp-m-Q4_K_M.gguf"], 0),
         (["m-IQ2_M.gguf", "m-Q5_K_S.gguf", "m-Q8_0.gguf", "m-F16.gguf"], 1),
+        (["m-Q4_1.gguf", "m-UD-Q4_K_XL.gguf", "m-Q8_0.gguf"], 1),
+        (["Legal-Draft-7B-Q4_K_M.gguf", "Legal-Draft-7B-Q8_0.gguf"], 0),
         (["m-BF16.gguf", "m-f16.gguf", "m-F32.gguf"], 1),
     ],
 )
@@ -302,3 +304,13 @@ def test_a_file_that_the_user_names_is_never_deleted(hub):
     with pytest.raises(ModelError, match="cut short"):
         read_model(path)
     assert path.exists()
+
+
+def test_a_cached_draft_gives_way_to_the_model_and_a_cached_namesake_works_offline(hub):
+    hub.repositories["a/m"] = {"MTP/m-Q8_0.gguf": b"draft"}
+    hub.repositories["a/legal"] = {"Legal-Draft-Q4_K_M.gguf": b"legal"}
+    assert [locate_model(hf=name).read_text() for name in ("a/m", "a/legal")] == ["draft", "legal"]
+    hub.repositories["a/m"] |= {"m-Q5_K_M.gguf": b"model"}
+    assert locate_model(hf="a/m").read_text() == "model"
+    hub.stop()
+    assert [locate_model(hf=name).read_text() for name in ("a/m", "a/legal")] == ["model", "legal"]
