@@ -36,7 +36,13 @@ def own_ops(backend, file):
     """The ops of a model that run on the backend, once its logits are found to be right."""
     catalog = Catalog([Plugin(backend.name, "", backend)], {})
     runners = [
-        start_runner(file, Settings(device, None, 16, "f32", "f32"), catalog)
+        start_runner(
+            file,
+            Settings(
+                device=device, context=None, micro_batch=16, cache_type_k="f32", cache_type_v="f32"
+            ),
+            catalog,
+        )
         for device in (backend.name, "auto")
     ]
     text = LazyText(file.metadata)
