@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from statistics import median
 from time import perf_counter
 
-from ggplug.measure.work import Work, graph_work
+from ggplug.graph._graph import Work
+from ggplug.measure.work import graph_work
 from ggplug_conformance.rig import Rig
 from ggplug_conformance.scenario import Run, Scenario
 

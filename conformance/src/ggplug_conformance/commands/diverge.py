@@ -8,7 +8,7 @@ import numpy as np
 from ggplug.cli import options
 from ggplug.cli.terminal import note, printable
 from ggplug.engine.checks import require_integer
-from ggplug.engine.pages import pages_for
+from ggplug.engine.kv_cache import pages_for
 from ggplug.engine.settings import MICRO_BATCH
 from ggplug.errors import InputError
 from ggplug.graph import DType

@@ -5,12 +5,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from ggplug.errors import InputError
-from ggplug.graph._operands import Operand, State, Tensor
+from ggplug.graph._operands import Array, Counts, Operand, State, Tensor, Weight
 
 T = TypeVar("T")
+
+
+class Work(NamedTuple):
+    """The bytes and the operations that cannot be done without."""
+
+    nbytes: int
+    operations: int
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,15 @@ class Primitive(Op):
     """Takes the set arguments by name: arrays of the live rows for tensors, float arrays for
     weights, `KVArrays` for caches and (slots, size) arrays for recurrent state. Computes in the
     precision of what it is given, and returns one array, a tuple of them, or None."""
+
+    def work(self, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
+        """Without the bytes of its tensors. `inputs` has the addresses of its state.
+
+        Outside products, a value counts as one operation.
+        """
+        first = self.operands(Tensor)[0]
+        weights = sum(weight.nbytes for weight in self.operands(Weight))
+        return Work(weights, live[first.rows] * first.width)
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from typing import Any
 from ggplug.backend import Device, Precision
 from ggplug.engine.runner import Runner
 from ggplug.graph import Graph, KVCache, Node, Tensor
+from ggplug.graph._graph import Work
 from ggplug.measure.bench import Case, prepared
-from ggplug.measure.work import Work, graph_work
+from ggplug.measure.work import graph_work
 from ggplug.scheduler.place import matrices
 from ggplug.scheduler.program import Observation
 

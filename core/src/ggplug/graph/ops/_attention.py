@@ -5,13 +5,14 @@ Three inputs address the cache. Token t belongs to sequence `sequences[t]` and s
 `page_table[s, p // page_size]`. Table entries that no token needs may hold anything.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ggplug.graph._dtypes import DType
-from ggplug.graph._graph import Op, Primitive
-from ggplug.graph._operands import Array, Extent, KVArrays, KVCache, Tensor, Weight
+from ggplug.graph._graph import Op, Primitive, Work
+from ggplug.graph._operands import Array, Counts, Extent, KVArrays, KVCache, Tensor, Weight
 from ggplug.graph._rounding import rounded
 from ggplug.graph.ops._rules import floats, has_rank, is_floats, is_indices, is_table, is_vector
 
@@ -85,6 +86,9 @@ class KVWrite(Primitive):
         )
         return ()
 
+    def work(self, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
+        return Work(live[self.operands(Tensor)[0].rows] * self.cache.position_bytes, 0)
+
     @staticmethod
     def reference(
         cache: KVArrays, k: Array, v: Array, positions: Array, sequences: Array, page_table: Array
@@ -133,6 +137,27 @@ class Attention(Primitive):
         self.require(not self.sinks or is_vector(self.sinks, heads), "needs a sink per query head")
         require_recent(self, cache, self.page_table, self.recent, self.recent_table)
         return (floats(q.rows, heads * cache.value_size),)
+
+    def work(self, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
+        """A sequence's tokens share one reading of its cache."""
+        positions, sequences = inputs[self.positions], inputs[self.sequences]
+        cache, ends = self.cache, positions.astype(np.int64) + 1
+        starts = np.maximum(ends - self.window, 0) if self.window else 0 * ends
+        own_page = np.maximum((ends - 1) // cache.page_size * cache.page_size, starts)
+        reads = [(cache, starts, ends)]
+        if self.recent:
+            reads = [(cache, starts, own_page), (self.recent, own_page, ends)]
+        order = np.argsort(sequences)
+        _, firsts = np.unique(sequences[order], return_index=True)
+        nbytes = 0
+        for source, start, stop in reads:
+            spans = np.maximum.reduceat(stop[order], firsts) - np.minimum.reduceat(
+                start[order], firsts
+            )
+            nbytes += int(spans.sum()) * source.position_bytes
+        return Work(
+            nbytes, 2 * int((ends - starts).sum()) * (self.q.width + self.results()[0].width)
+        )
 
     @staticmethod
     def reference(
@@ -190,6 +215,10 @@ class CopyPages(Primitive):
         paired = is_indices(self.sources) and is_indices(self.targets, self.sources.rows)
         self.require(paired, "needs two I32 vectors of one length")
         return ()
+
+    def work(self, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
+        pages = live[self.operands(Tensor)[0].rows]
+        return Work(2 * pages * self.cache.page_size * self.cache.position_bytes, 0)
 
     @staticmethod
     def reference(cache: KVArrays, sources: Array, targets: Array) -> None:

@@ -1,12 +1,14 @@
 """A mixture of experts. Each token's k choices lie side by side in its row, as heads do."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 
 from ggplug.graph._dtypes import DType
-from ggplug.graph._graph import Primitive
-from ggplug.graph._operands import Array, Tensor, Weight
+from ggplug.graph._graph import Primitive, Work
+from ggplug.graph._operands import Array, Counts, Tensor, Weight
 from ggplug.graph.ops._reductions import TopK
 from ggplug.graph.ops._rules import floats, has_rank, is_floats, is_table, is_vector
 
@@ -58,6 +60,14 @@ class ExpertMatmul(Primitive):
         self.require(is_floats(x) and x.width in (inputs, k * inputs), "x must fit the weight")
         self.require(not self.bias or is_vector(self.bias, experts * outputs), "the bias must fit")
         return (floats(x.rows, k * outputs),)
+
+    def work(self, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
+        rows, (experts, *matrix) = live[self.x.rows], self.weight.shape
+        # Where the device routes, the count is that of tokens which choose evenly.
+        expected = experts * (1 - (1 - self.ids.width / experts) ** rows)
+        read = len(np.unique(inputs[self.ids])) if self.ids in inputs else expected
+        each = super().work(inputs, live).nbytes // experts
+        return Work(round(each * read), 2 * rows * self.ids.width * prod(matrix))
 
     @staticmethod
     def reference(x: Array, weight: Array, ids: Array, bias: Array | None = None) -> Array:

@@ -1,11 +1,13 @@
 """Ops that treat each row on its own."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
-from ggplug.graph._graph import Primitive
-from ggplug.graph._operands import Array, Tensor, Weight
+from ggplug.graph._graph import Primitive, Work
+from ggplug.graph._operands import Array, Counts, Tensor, Weight
 from ggplug.graph.ops._rules import floats, has_rank, is_floats, is_indices
 
 
@@ -20,6 +22,9 @@ class Lookup(Primitive):
         self.require(has_rank(self.table, 2), "the table must be a matrix")
         self.require(is_indices(self.ids), "ids must be an I32 vector")
         return (floats(self.ids.rows, self.table.shape[1]),)
+
+    def work(self, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
+        return Work(live[self.operands(Tensor)[0].rows] * self.table.row_bytes, 0)
 
     @staticmethod
     def reference(table: Array, ids: Array) -> Array:
@@ -38,6 +43,10 @@ class Gather(Primitive):
         self.require(is_indices(self.rows), "rows must be an I32 vector")
         return (floats(self.rows.rows, self.x.width),)
 
+    def work(self, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
+        """It reads only the rows that it gives."""
+        return Work(self.results()[0].nbytes(live) - self.x.nbytes(live), 0)
+
     @staticmethod
     def reference(x: Array, rows: Array) -> Array:
         return x[rows]
@@ -55,6 +64,10 @@ class Matmul(Primitive):
         outputs, inputs = self.weight.shape
         self.require(is_floats(self.x, width=inputs), "x must be as wide as the weight")
         return (floats(self.x.rows, outputs),)
+
+    def work(self, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
+        rows = live[self.x.rows]
+        return Work(self.weight.nbytes * (rows > 0), 2 * rows * prod(self.weight.shape))
 
     @staticmethod
     def reference(x: Array, weight: Array) -> Array:
@@ -96,6 +109,10 @@ class Slice(Primitive):
         self.require(0 <= self.start < self.start + self.size <= run, "the slice must be in a run")
         self.require(is_floats(x) and x.width % run == 0, "the runs must tile a row")
         return (floats(x.rows, x.width // run * self.size),)
+
+    def work(self, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
+        """It reads only the values that it gives."""
+        return Work(self.results()[0].nbytes(live) - self.x.nbytes(live), 0)
 
     @staticmethod
     def reference(x: Array, run: int, start: int, size: int) -> Array:

@@ -7,13 +7,14 @@ one slot. Where they differ, the first is left as a checkpoint. A slot that one 
 other uses.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from ggplug.graph._graph import Op, Primitive
-from ggplug.graph._operands import Array, Extent, RecurrentState, Tensor, Weight
+from ggplug.graph._dtypes import DType
+from ggplug.graph._graph import Op, Primitive, Work
+from ggplug.graph._operands import Array, Counts, Extent, RecurrentState, Tensor, Weight
 from ggplug.graph.ops._elementwise import sigmoid
 from ggplug.graph.ops._rules import floats, has_rank, is_floats, is_indices, is_table, is_vector
 
@@ -40,6 +41,11 @@ class CausalConv(Primitive):
         self.require(self.state.size == (taps - 1) * x.width, "a slot must hold taps − 1 rows")
         _require_slots(self, self.state, x.rows, self.positions, self.sequences, self.slot_table)
         return (x,)
+
+    def work(self, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
+        slots = 2 * len(np.unique(inputs[self.sequences]))  # Each is read and written.
+        nbytes = super().work(inputs, live).nbytes + slots * DType.F32.nbytes(self.state.size)
+        return Work(nbytes, 2 * live[self.sequences.rows] * self.weight.shape[0])
 
     @staticmethod
     def reference(
@@ -91,6 +97,12 @@ class GatedDelta(Primitive):
         self.require(self.state.size == self.key_size * values, "a slot must hold each matrix")
         _require_slots(self, self.state, rows, self.positions, self.sequences, self.slot_table)
         return (floats(rows, values),)
+
+    def work(self, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
+        slots = 2 * len(np.unique(inputs[self.sequences]))  # Each is read and written.
+        nbytes = super().work(inputs, live).nbytes + slots * DType.F32.nbytes(self.state.size)
+        # The state is multiplied by the key, by the update and by the query.
+        return Work(nbytes, 2 * live[self.sequences.rows] * 3 * self.state.size)
 
     @staticmethod
     def reference(
