@@ -43,7 +43,7 @@ def start(model: Path, workers: int, copies: str | None = None, **settings: Any)
         settings["tensor_split"] = [edges[it + 1] - edges[it] for it in range(workers)]
     device = ",".join(f"ray:{it}" for it in range(workers)) or "cpu"
     catalog = Catalog(discover(), options(workers) | {"ray_copies": copies})
-    return start_runner(file, Settings(device, **settings), catalog)
+    return start_runner(file, Settings(device=device, **settings), catalog)
 
 
 def processes() -> list[psutil.Process]:

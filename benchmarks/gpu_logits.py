@@ -36,7 +36,14 @@ def judged(model: Path, cache: str, devices: Sequence[str]) -> tuple[Array, floa
     """The logits, and the share of the tolerance that they use."""
     rng, catalog = np.random.default_rng(0), Catalog(discover(), {"threads": 1})
     names = [catalog.select(it)[0].name for it in devices]
-    settings = Settings(",".join(names), CONTEXT, MICRO_BATCH, cache, cache, stream_from=0)
+    settings = Settings(
+        device=",".join(names),
+        context=CONTEXT,
+        micro_batch=MICRO_BATCH,
+        cache_type_k=cache,
+        cache_type_v=cache,
+        stream_from=0,
+    )
     if names[1:]:
         settings = replace(settings, tensor_split=(1,) * len(names))
     with start_runner(read_gguf(model), settings, catalog) as runner:

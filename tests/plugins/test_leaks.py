@@ -30,7 +30,9 @@ def use(device, path, cache):
     catalog, random = Catalog([*discover(), Plugin("shim", "", ShimBackend())], {}), Random(0)
 
     def load():
-        return start_runner(read_gguf(path), Settings(device, 64, 4), catalog)
+        return start_runner(
+            read_gguf(path), Settings(device=device, context=64, micro_batch=4), catalog
+        )
 
     def step(runner):
         sequence = runner.start(random.choices(range(256), k=random.randrange(1, 7)))

@@ -24,7 +24,7 @@ _LATE = {
     "Reply": "api.reply",
     "Delta": "chat.deltas",
     "Logprob": "chat.deltas",
-    "Status": "engine.batcher",
+    "Status": "engine.driver",
 }
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from ggplug.api.reply import Reply
     from ggplug.backend import hookimpl
     from ggplug.chat.deltas import Delta, Logprob
-    from ggplug.engine.batcher import Status
+    from ggplug.engine.driver import Status
 else:
 
     def __getattr__(name: str) -> object:

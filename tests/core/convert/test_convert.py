@@ -230,7 +230,8 @@ def test_gemma_4s_older_config_means_what_its_newer_does(tmp_path):
     )
     newer = {"per_layer_config": {"1": {"head_dim": 64, "num_key_value_heads": 1}}}
     assert older.shape == recipe(tmp_path, name, config | newer).shape
-    assert (older.shape.keys(0), older.shape.keys(1)) == ((2, 32), (1, 64))
+    heads = [(sizes.kv_heads, sizes.head_size) for sizes in (older.shape, older.shape.extra)]
+    assert heads == [(2, 32), (1, 64)]
 
 
 def test_weights_for_multi_token_prediction_are_dropped(converted):

@@ -172,8 +172,8 @@ def test_a_failed_step_spares_the_replies_that_wait(model, alone, monkeypatch):
 
 
 def test_a_step_does_not_visit_a_long_queue(model, monkeypatch):
-    visits, tell = [], Generation.tell
-    monkeypatch.setattr(Generation, "tell", lambda it: visits.append(it) or tell(it))
+    visits, tell = [], Generation.detokenize
+    monkeypatch.setattr(Generation, "detokenize", lambda it: visits.append(it) or tell(it))
     replies = [seeded(model, [it], 1) for it in range(120)]
     assert [len(it.read()) for it in replies] == [1] * 120
     assert len(visits) <= 2 * len(replies)
@@ -183,7 +183,7 @@ def test_replies_that_end_without_a_step_do_not_pile_up(model):
     unread = seeded(model, PROMPTS[0])
     for _ in range(50):
         seeded(model, PROMPTS[0]).close()
-    assert len(model._batcher._generations) <= 4
+    assert len(model._driver._generations) <= 4
     assert len(unread.read()) == 20
 
 
@@ -199,6 +199,6 @@ def test_leaving_an_async_loop_stops_the_steps_and_keeps_the_rest(model, alone):
 
     asyncio.run(asyncio.wait_for(first_piece(), PATIENCE))
     gate.let()
-    wait_until(lambda: not model._batcher._pump)
+    wait_until(lambda: not model._driver._background)
     assert reply.completion_tokens <= 2
     assert reply.read() == alone(PROMPTS[0], 100)

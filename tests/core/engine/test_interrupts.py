@@ -62,7 +62,15 @@ def test_closing_from_inside_a_step_waits_for_the_step(tiny_model, monkeypatch):
 
 def read_until_call(reply, number):
     """Whether Ctrl-C came. Python raises it as a function starts, or as one in C returns."""
-    places = ("pages.py", "reply.py", "runner.py", "batcher.py", "dispatch.py", "threading.py")
+    places = (
+        "kv_cache.py",
+        "reply.py",
+        "runner.py",
+        "driver.py",
+        "loop.py",
+        "dispatch.py",
+        "threading.py",
+    )
     calls = count()
 
     def interrupt(frame, event, _):
@@ -91,7 +99,7 @@ def test_ctrl_c_at_any_call_leaves_no_lock_held_and_no_wrong_text(tiny_model):
     with ggplug.load(tiny_model, device="cpu", threads=1) as model, ThreadPoolExecutor(1) as other:
         expected = [outcome(start(it)) for it in (1, 2)]
         for number in count():
-            model._runner.pool.clear()
+            model._runner.cache.clear()
             if not read_until_call(reply := start(1), number):
                 break
             later = other.submit(lambda: outcome(start(2)))

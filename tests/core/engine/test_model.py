@@ -147,15 +147,15 @@ def test_two_threads_both_get_their_reply(model, cold, length):
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(reply_in_step, prompts)) == list(map(cold, prompts))
-    assert model._runner.pool.in_use == 0
+    assert model._runner.cache.in_use == 0
 
 
 def test_a_reply_dropped_half_read_frees_its_pages(model, cold):
     reply = greedy(model, PROMPT)
     next(reply)
-    assert model._runner.pool.in_use == 3
+    assert model._runner.cache.in_use == 3
     del reply
-    assert model._runner.pool.in_use == 0
+    assert model._runner.cache.in_use == 0
     assert greedy(model, PROMPT[::-1], 58).read() == cold(PROMPT[::-1], 58)
 
 
@@ -199,6 +199,6 @@ def test_nan_in_the_logits_is_an_error_not_a_token(tmp_path, host_device, name, 
         with pytest.raises(ggplug.NumericError):
             next(reply)
         assert reply.tokens == []
-        assert model._runner.pool.in_use == 0
+        assert model._runner.cache.in_use == 0
         with pytest.raises(ggplug.NumericError):
             model.logits([1])

@@ -14,7 +14,7 @@ def last_logits(runner, *sequences):
 
 
 def assert_as_from_a_cold_cache(cold, sequence, logits):
-    cold.pool.clear()
+    cold.cache.clear()
     np.testing.assert_allclose(logits, last_logits(cold, cold.start(sequence.tokens))[0], atol=2e-6)
 
 
@@ -57,11 +57,11 @@ def test_any_history_gives_the_logits_of_a_cold_cache(kind):
                 past.append(list(sequence.tokens))
                 live.remove(sequence)
                 sequence.release()
-        assert_books_balance(runner.pool)
+        assert_books_balance(runner.cache)
     assert reused > 150
     for sequence in live:
         sequence.release()
-    assert runner.pool.in_use == 0
+    assert runner.cache.in_use == 0
     last_logits(runner, runner.start([259] * runner.context))
 
 
@@ -91,7 +91,7 @@ def test_running_sequences_share_their_full_pages():
         sequence = runner.start(TOKENS[:100])
         assert sequence.cached == reused
         last_logits(runner, sequence)
-    assert runner.pool.in_use == 3 + 3
+    assert runner.cache.in_use == 3 + 3
 
 
 def test_a_released_sequence_loses_its_last_pages_first():

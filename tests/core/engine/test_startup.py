@@ -1,8 +1,10 @@
+import inspect
 import re
 import subprocess
 import sys
 import threading
 from contextlib import ExitStack
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +12,11 @@ import psutil
 import pytest
 
 import ggplug
+from ggplug.api.model import ReplyOptions
 from ggplug.backend import DeviceInfo, DeviceKind, Memory, host_memory
 from ggplug.backend.discovery import Catalog, Plugin, discover
 from ggplug.chat.lazy import LazyText
+from ggplug.engine.sampling import Sampling
 from ggplug.engine.startup import Settings, fit_model, start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.gguf_writer import PendingWeight, write_gguf
@@ -213,6 +217,15 @@ def test_the_fit_knows_the_processs_limits(endless, limit):
 
 def test_a_context_that_nobody_asked_for_leaves_half_of_the_ram(endless):
     with ExitStack() as owned:
-        _, chosen = fit_model(read_gguf(endless), Settings("cpu"), Catalog(discover(), {}), owned)
+        _, chosen = fit_model(
+            read_gguf(endless), Settings(device="cpu"), Catalog(discover(), {}), owned
+        )
     (load,) = chosen.loads
     assert 0.45 < load.needed / load.free < 0.51
+
+
+def test_the_signatures_that_editors_read_have_every_option():
+    parameters = inspect.signature(ggplug.load).parameters
+    defaults = {field.name: field.default for field in fields(Settings)}
+    assert {name: parameters[name].default for name in defaults} == defaults
+    assert {field.name for field in fields(Sampling)} <= ReplyOptions.__optional_keys__

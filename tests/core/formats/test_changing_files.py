@@ -21,7 +21,7 @@ def test_a_model_is_one_file_from_its_header_to_its_last_weight(tmp_path, host_d
     file = read_gguf(path)
     other.replace(path) if how == "renamed over" else path.write_bytes(other.read_bytes())
     with pytest.raises(ggplug.ModelError, match="has changed since it was opened"):
-        start_runner(file, Settings(host_device), Catalog(discover(), {}))
+        start_runner(file, Settings(device=host_device), Catalog(discover(), {}))
     with pytest.raises(ggplug.ModelError, match="has changed"):
         file.weights["output.weight"].cut("part", 1, 2).read()
 

@@ -50,7 +50,7 @@ def test_sequences_decode_together_at_a_depth_that_is_filled_once_and_not_timed(
     assert steps == [[(0, 10)] * 2, decoding[0], *decoding, *decoding]
     assert (result.avg_ts, result.ttft_ms) == (2, 1000)
     assert result.gb_s == pytest.approx((4 * (2 * LAYER + OUTPUT) + 2 * 12 * 256) / 1e9)
-    assert runner.pool.in_use == 0
+    assert runner.cache.in_use == 0
 
 
 def test_the_spread_is_over_single_steps(runner, monkeypatch):

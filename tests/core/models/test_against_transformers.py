@@ -68,7 +68,9 @@ def test_two_sequences_in_a_batch_match(seeded, name, host_device):
     other = their_logits(model, ids)
     # Up to 64 tokens, Phi-3 has other RoPE factors.
     expected = np.concatenate([their_logits(model, IDS[:64]), whole[64:]])
-    settings = Settings(host_device, CONTEXT, 16, "f32", "f32")
+    settings = Settings(
+        device=host_device, context=CONTEXT, micro_batch=16, cache_type_k="f32", cache_type_v="f32"
+    )
     with start_runner(read_gguf(path), settings, Catalog(discover(), {})) as runner:
         first, second, logits = runner.start(IDS[:45]), runner.start(ids[:22]), runner.step.logits
         rows = runner.advance({first: 45, second: 22}, [logits])[logits]
@@ -82,7 +84,9 @@ def test_two_sequences_in_a_batch_match(seeded, name, host_device):
 
 def test_layers_that_share_a_cache_run_only_on_the_wanted_tokens(seeded, host_device):
     path, expected, _ = seeded("gemma4")
-    settings = Settings(host_device, CONTEXT, 32, "f32", "f32")
+    settings = Settings(
+        device=host_device, context=CONTEXT, micro_batch=32, cache_type_k="f32", cache_type_v="f32"
+    )
     with start_runner(read_gguf(path), settings, Catalog(discover(), {})) as runner:
         nodes, logits = runner.step.graph.nodes, runner.step.logits
         late = {it.rows for node in nodes if node.layer in (4, 5) for it in node.outputs}
@@ -217,7 +221,9 @@ def test_longrope_takes_its_factors_from_each_sequences_length(seeded, host_devi
     assert distance(short, long[:64]) > 10 * TOLERANCE
     for context in (64, 65, None):
         assert error(path, IDS[:64], short, host_device, context) < TOLERANCE
-    settings = Settings(host_device, CONTEXT, 512, "f32", "f32")
+    settings = Settings(
+        device=host_device, context=CONTEXT, micro_batch=512, cache_type_k="f32", cache_type_v="f32"
+    )
     with start_runner(read_gguf(path), settings, Catalog(discover(), {})) as runner:
         logits = runner.step.logits
 

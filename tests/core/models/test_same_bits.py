@@ -15,7 +15,9 @@ TOKENS = np.random.default_rng(0).integers(0, 260, 110).tolist()
 
 def logits(file, threads, micro_batch, *sequences):
     catalog = Catalog(discover(), {"threads": threads})
-    with start_runner(file, Settings("cpu", 2048, micro_batch), catalog) as runner:
+    with start_runner(
+        file, Settings(device="cpu", context=2048, micro_batch=micro_batch), catalog
+    ) as runner:
         assert list(runner.devices) == ["cpu"]
         outputs = {runner.start(tokens): len(tokens) for tokens in sequences}
         return runner.advance(outputs, [runner.step.logits])[runner.step.logits]

@@ -202,7 +202,7 @@ def test_the_user_is_told_what_fell_back(file, caplog):
             return ArenaDevice(without=["glu"])
 
     catalog = Catalog([Plugin("partial", "", Partial())], {})
-    with caplog.at_level(logging.WARNING), start_runner(file, Settings("partial"), catalog):
+    with caplog.at_level(logging.WARNING), start_runner(file, Settings(device="partial"), catalog):
         (message,) = caplog.messages
     assert message.startswith("partial")
     assert "2 × glu on reference: it has no glu op" in message

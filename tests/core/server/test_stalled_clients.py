@@ -95,9 +95,12 @@ def test_brackets_inside_strings_are_not_values(server):
 
 def test_large_bodies_in_hand_are_bounded_and_small_ones_still_pass(own_server, monkeypatch):
     monkeypatch.setattr(body, "MAX_HELD_BYTES", 600_000)
+    bodies = body.Bodies()
+    monkeypatch.setattr("ggplug.server.app.Bodies", lambda: bodies)
     server, large = own_server(), {"prompt": "a", "max_tokens": 1, "x": " " * 500_000}
     with server.send(large, missing=1):
-        wait_until(lambda: server.http.post("/v1/completions", json=large).status_code == 429)
+        wait_until(lambda: bodies._held > 500_000)
+        assert server.http.post("/v1/completions", json=large).status_code == 429
         assert server.complete("a", max_tokens=1).choices
     wait_until(lambda: server.http.post("/v1/completions", json=large).status_code == 200)
 

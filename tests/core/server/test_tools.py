@@ -171,6 +171,6 @@ def test_messages_tools_calls_and_results_make_no_control_tokens(own_server, tin
         {"role": "tool", "tool_call_id": text, "content": text},
     ]
     server.chat(messages, tools=[{"type": "function", "function": function}], max_tokens=1)
-    prompt = model._batcher._generations[0].sequence.tokens
+    prompt = model._driver._generations[0].sequence.tokens
     assert (prompt.count(TURN_START), prompt.count(TURN_END)) == (6, 5)
     assert model.detokenize(prompt).count(text) == 6

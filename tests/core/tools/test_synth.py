@@ -147,7 +147,7 @@ def test_bad_arguments_are_refused(tmp_path, shape, type_name, seed, message):
         ({"experts": Experts(4, 2, 32)}, "llama has no use for experts"),
         ({"architecture": "qwen3moe", "experts": Experts(4, 5, 32)}, "cannot use 5 of 4"),
         ({"architecture": "phi3", "rotated": 66}, "cannot turn 66 values of 64"),
-        ({"architecture": "gemma4", "period": 2, "window": 8, "extra": Gemma4(3, 8)}, "share 3"),
+        ({"architecture": "gemma4", "period": 1, "window": 8, "extra": Gemma4(3, 8)}, "share 3"),
     ],
 )
 def test_an_impossible_shape_is_refused(change, message):

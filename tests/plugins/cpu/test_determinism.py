@@ -47,7 +47,17 @@ def file(request, tmp_path_factory):
 def start(request, file):
     def start(threads=2, micro_batch=512, keys="f16", values="f16"):
         catalog = Catalog(discover(), {"threads": threads, "cpu_isa": request.param})
-        return start_runner(file, Settings("cpu", 1024, micro_batch, keys, values), catalog)
+        return start_runner(
+            file,
+            Settings(
+                device="cpu",
+                context=1024,
+                micro_batch=micro_batch,
+                cache_type_k=keys,
+                cache_type_v=values,
+            ),
+            catalog,
+        )
 
     return start
 

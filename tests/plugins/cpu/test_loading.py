@@ -18,7 +18,7 @@ def file(tmp_path):
 
 
 def start(file):
-    return start_runner(file, Settings("cpu"), Catalog(discover(), {}))
+    return start_runner(file, Settings(device="cpu"), Catalog(discover(), {}))
 
 
 def test_python_reads_only_the_vectors(file, monkeypatch):

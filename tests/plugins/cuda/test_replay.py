@@ -20,7 +20,9 @@ from support.tiny_model import SHAPE
 def start(backend, tiny_model):
     def started(placing=None, **options):
         catalog = Catalog([Plugin(backend.name, "", backend)], options)
-        settings = Settings(backend.name, 256, micro_batch=64, sequences=8, **placing or {})
+        settings = Settings(
+            device=backend.name, context=256, micro_batch=64, sequences=8, **placing or {}
+        )
         return closing(start_runner(read_gguf(tiny_model), settings, catalog))
 
     return started
@@ -125,7 +127,12 @@ def test_a_first_load_compiles_every_kernel_under_one_bar(
 ):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     catalog = Catalog([Plugin("shim", "", shim)], {})
-    load = partial(start_runner, read_gguf(tiny_model), Settings("shim", 64, 4), catalog)
+    load = partial(
+        start_runner,
+        read_gguf(tiny_model),
+        Settings(device="shim", context=64, micro_batch=4),
+        catalog,
+    )
     with load(progress=True) as runner:
         logits(runner, [runner.start([1, 2, 3, 4, 5])])
     count = len(list((cache_folder() / "kernels").iterdir()))

@@ -21,7 +21,7 @@ X = {floats(64): np.ones((3, 64), np.float32)}
 
 
 def start(model, device):
-    settings = Settings(device, context=512, micro_batch=32, sequences=8)
+    settings = Settings(device=device, context=512, micro_batch=32, sequences=8)
     return start_runner(read_gguf(model), settings, Catalog(discover(), {}))
 
 

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
 from typing import Any
 
 from ggplug.api.model import Model
@@ -60,10 +61,8 @@ def load(
         progress: Whether to show downloads, conversions and the compiling of kernels on stderr.
         options: The plugins' own options, such as `threads`.
     """
-    settings = Settings(
-        *(device, context, micro_batch, cache_type_k, cache_type_v, sequences),
-        *(gpu_layers, tensor_split, override_tensor, cpu_moe, n_cpu_moe, stream_from),
-    )
+    given = locals()
+    settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
     return Model(*load_parts(path, hf, settings, Catalog(discover(), options), progress=progress))
 
 

@@ -20,9 +20,9 @@ from ggplug.chat.markup import (
 )
 from ggplug.chat.messages import Json, allowed_calls, ending, for_template
 from ggplug.chat.parser import ReplyParser
-from ggplug.engine.batcher import Batcher, Status
 from ggplug.engine.checks import require_ids, require_integer
-from ggplug.engine.generation import REWRITTEN_TOKENS, Generation
+from ggplug.engine.driver import Driver, Status
+from ggplug.engine.generation import REWRITTEN_TOKENS, Generation, ReplyText, prompt_sequence
 from ggplug.engine.runner import Runner
 from ggplug.engine.sampling import Sampler, Sampling, file_defaults
 from ggplug.errors import InputError, ModelError, PromptTooLong, TemplateError
@@ -63,7 +63,7 @@ class Model:
     def __init__(self, text: LazyText, runner: Runner) -> None:
         self._text = text
         self._runner = runner
-        self._batcher = Batcher(runner)
+        self._driver = Driver(runner)
         self._grammar_tokens: dict[frozenset[int], LLTokenizer] = {}
         self._grammar_lock = threading.Lock()
 
@@ -157,7 +157,7 @@ class Model:
 
     def status(self) -> Status:
         """How many replies run and wait, and how full the cache is."""
-        return self._batcher.status()
+        return self._driver.status()
 
     def warm_up(self, chat_template: str | None = None) -> None:
         """Builds what the first requests would hold up all other threads for.
@@ -237,10 +237,9 @@ class Model:
         if not isinstance(cache_salt, str | None):
             raise InputError(f"cache_salt must be a string, not {cache_salt!r:.60}")
         scope = cache_salt if cache_prompt else object()
-        generation = Generation(
-            prompt, sampler, stream, ReplyParser(markup), stop_tokens, limit, scope
-        )
-        return Reply(self._batcher, generation)
+        text = ReplyText(stream, ReplyParser(markup), stop_tokens)
+        generation = Generation(prompt_sequence(prompt, scope), sampler, limit, text)
+        return Reply(self._driver, generation)
 
     def _limit(self, prompt: list[int], max_tokens: int | None) -> int:
         room = self.context - len(prompt)

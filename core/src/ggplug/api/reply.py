@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any, Literal, Self
 
 from ggplug.chat.deltas import Delta, Logprob
-from ggplug.engine.batcher import Batcher
+from ggplug.engine.driver import Driver
 from ggplug.engine.generation import Generation
 
 
@@ -24,15 +24,15 @@ class Reply:
         finish_reason: `stop`, `length` or `tool_calls` once all is read; None until then.
     """
 
-    def __init__(self, batcher: Batcher, generation: Generation) -> None:
-        self._batcher = batcher
+    def __init__(self, driver: Driver, generation: Generation) -> None:
+        self._driver = driver
         self._generation = generation
         self._end = weakref.finalize(self, generation.end)
         self.text = self.reasoning = ""
         self.tool_calls: list[dict[str, Any]] = []
         self.logprobs: list[Logprob] = []
         self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
-        batcher.submit(generation)
+        driver.submit(generation)
 
     @property
     def tokens(self) -> list[int]:
@@ -76,7 +76,7 @@ class Reply:
     def deltas(self) -> Iterator[Delta]:
         """All that is added to the reply, as it comes: reasoning and calls as well as text."""
         while True:
-            self._batcher.run_until(self._has_news)
+            self._driver.run_until(self._has_news)
             if not (delta := self._take()):
                 return
             yield delta
@@ -103,7 +103,7 @@ class Reply:
     def run_ahead(self) -> None:
         """Has a background thread generate the rest, however slowly it is read."""
         self._generation.runs_ahead = True
-        self._batcher.run_in_background()
+        self._driver.run_in_background()
 
     def close(self) -> None:
         """Ends the reply where it is. Any thread may call this."""
@@ -137,7 +137,7 @@ class Reply:
                 await asyncio.sleep(0)  # A reader that has fallen behind must not hold the loop.
             while not self._has_news():
                 self._generation.waiter = waiter = asyncio.get_running_loop().create_future()
-                self._batcher.run_in_background()
+                self._driver.run_in_background()
                 if self._has_news():  # News that came before the waiter woke no one.
                     waiter.set_result(None)
                 await waiter

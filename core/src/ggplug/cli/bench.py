@@ -65,7 +65,7 @@ def cases(args: Namespace, generated: int) -> list[bench.Case]:
 def prepare(args: Namespace, tests: Sequence[bench.Case]) -> tuple[GgufFile, Settings, Catalog]:
     """Unless -c is given, the context is what the tests need."""
     file, settings, catalog = options.prepare(args, max(it.n_parallel for it in tests))
-    if args.ctx_size is None:
+    if args.context is None:
         settings = replace(settings, context=max(it.context for it in tests))
     return file, settings, catalog
 

@@ -11,6 +11,7 @@ from argparse import (
 )
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import fields
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -23,8 +24,9 @@ from ggplug.backend.discovery import Catalog, declared_options, discover
 from ggplug.cli.parser import Once
 from ggplug.cli.terminal import note
 from ggplug.engine.checks import require_integer
+from ggplug.engine.options import declarations
 from ggplug.engine.runner import Runner
-from ggplug.engine.settings import CACHE_TYPES, MICRO_BATCH, LayerCount, Settings
+from ggplug.engine.settings import MICRO_BATCH, LayerCount, Settings
 from ggplug.engine.startup import start_runner
 from ggplug.formats.gguf_reader import GgufFile
 from ggplug.hub import locate
@@ -71,46 +73,29 @@ def add_model_arguments(
     """All that loading a model takes. Call it after adding the command's own flags."""
     add_source_arguments(parser, sweep=sweep, required=required)
     add = parser.add_argument_group("loading").add_argument
-    dtype, count = valued(str, sweep, "TYPE"), valued(int, sweep, "N")
-    add("-dev", "--device", **valued(str, sweep), help="auto, or names from `ggplug devices`")
-    add("-c", "--ctx-size", **count, help="the context, in tokens")
-    add("-b", "--batch-size", **count, help="a cap on -ub")
-    add("-ub", "--ubatch-size", **count, help=f"the most tokens in a step ({MICRO_BATCH})")
-    add("-ctk", "--cache-type-k", **dtype, help=f"of cached keys: {', '.join(CACHE_TYPES)} (f16)")
-    add("-ctv", "--cache-type-v", **dtype, help="of cached values, from the same list (f16)")
+    own_syntax: dict[str, dict[str, Any]] = {
+        "gpu_layers": valued(layer_count, sweep, "all|auto|N"),
+        "tensor_split": valued(proportions, sweep, "N/N/..." if sweep else "N,N,..."),
+        "override_tensor": {"action": _Joined, **valued(overrides, sweep, "PATTERN=DEVICE")},
+    }
+    for field, declared in declarations(Settings):
+        if not declared.flags:
+            continue
+        syntax = valued(declared.kind, sweep, "NAME" if declared.kind is str else "N")
+        syntax = {"action": "store_true"} if declared.kind is bool else syntax
+        add(
+            *declared.flags,
+            dest=field.name,
+            help=declared.help,
+            **own_syntax.get(field.name, syntax),
+        )
+    never = "append_const" if sweep else "store_const"
+    add("--no-op-offload", action=never, dest="stream_from", const=0, help="the same with 0")
+    add("-b", "--batch-size", **valued(int, sweep, "N"), help="a cap on -ub")
     ignored = "accepted for llama.cpp's sake; it is always on"
     add("-fa", "--flash-attn", nargs="?", choices=("on", "auto", "1"), help=ignored)
     add("--jinja", "--no-mmap", action="store_true", help=ignored)
-    _add_placement_arguments(parser, sweep)
     add_plugin_arguments(parser, sweep=sweep)
-
-
-def _add_placement_arguments(parser: ArgumentParser, sweep: bool) -> None:
-    add, count = parser.add_argument_group("placement").add_argument, valued(int, sweep, "N")
-    add(
-        *("-ngl", "--gpu-layers", "--n-gpu-layers"),
-        **valued(layer_count, sweep, "all|auto|N"),
-        help="the last N layers stay off the CPU, with the output as one (auto: all that fit)",
-    )
-    add(
-        *("-ts", "--tensor-split"),
-        **valued(proportions, sweep, "N/N/..." if sweep else "N,N,..."),
-        help="how the devices share those layers",
-    )
-    rules: dict[str, Any] = {"action": _Joined, **valued(overrides, sweep, "PATTERN=DEVICE")}
-    add("-ot", "--override-tensor", **rules, help="where the weights go whose names match")
-    add("-cmoe", "--cpu-moe", action="store_true", help="keep all experts on the CPU")
-    add("-ncmoe", "--n-cpu-moe", **count, help="keep the experts of the first N layers on the CPU")
-    add(
-        "--stream-from",
-        **count,
-        help="send the CPU's weights to the GPU for steps of N tokens or more; 0 never (measured)",
-    )
-    never: dict[str, Any] = {
-        "action": "append_const" if sweep else "store_const",
-        "dest": "stream_from",
-    }
-    add("--no-op-offload", **never, const=0, help="the same with 0")
 
 
 class _Joined(Action):
@@ -187,25 +172,20 @@ def catalog(args: Namespace) -> Catalog:
 
 
 def settings(args: Namespace, sequences: int | None = None) -> Settings:
-    micro_batch = args.ubatch_size
+    given = {field.name: getattr(args, field.name, None) for field in fields(Settings)}
+    given |= {
+        "context": args.context or None,
+        "sequences": sequences,
+        "override_tensor": _first_of_each(args.override_tensor or ()),
+    }
     if args.batch_size is not None:
         require_integer("the batch size", args.batch_size, 1)
-        if args.batch_size < (MICRO_BATCH if micro_batch is None else micro_batch):
-            micro_batch = args.batch_size
-    return Settings(
-        args.device or Settings.device,
-        args.ctx_size or None,
-        micro_batch,
-        args.cache_type_k or Settings.cache_type_k,
-        args.cache_type_v or Settings.cache_type_v,
-        Settings.sequences if sequences is None else sequences,
-        Settings.gpu_layers if args.gpu_layers is None else args.gpu_layers,
-        args.tensor_split,
-        _first_of_each(args.override_tensor or ()),
-        args.cpu_moe,
-        args.n_cpu_moe,
-        args.stream_from,
-    )
+        if args.batch_size < (MICRO_BATCH if args.micro_batch is None else args.micro_batch):
+            given["micro_batch"] = args.batch_size
+    chosen: dict[str, Any] = {
+        name: value for name, value in given.items() if value not in (None, "")
+    }
+    return Settings(**chosen)
 
 
 def _first_of_each(rules: Sequence[tuple[str, str]]) -> dict[str, str] | None:

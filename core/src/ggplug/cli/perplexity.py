@@ -54,7 +54,7 @@ def _score(args: Namespace, most: int | None) -> None:
     if args.file is None:
         raise InputError("perplexity needs a text; give -f FILE")
     text = read_text(args.file)
-    context = DEFAULT_CONTEXT if args.ctx_size is None else args.ctx_size
+    context = DEFAULT_CONTEXT if args.context is None else args.context
     file, settings, catalog = options.prepare(args)
     tokenizer = Tokenizer(file.metadata)
     chunks = cut_chunks(tokenizer.encode(text), context, most, tokenizer.bos)
@@ -68,7 +68,7 @@ def _compare(args: Namespace, most: int | None) -> None:
         raise InputError("--kl-divergence needs --kl-divergence-base FILE, from an earlier run")
     base = read_base(args.kl_divergence_base, most)
     count, context = base.chunks.shape
-    if args.ctx_size not in (None, context):
+    if args.context not in (None, context):
         raise InputError(f"{base.path} was made with -c {context}; leave -c out, or make it again")
     if args.file is not None:
         note(f"note: the text comes from {base.path}, and -f is not read")

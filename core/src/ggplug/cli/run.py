@@ -13,19 +13,8 @@ from ggplug.cli.files import read_text
 from ggplug.cli.parser import Once
 from ggplug.cli.prompt import read_prompt, unescaped
 from ggplug.engine.checks import require_integer
-from ggplug.engine.sampling import Sampling
+from ggplug.engine.sampling import SAMPLERS, Sampling
 from ggplug.errors import InputError
-
-_SAMPLERS = {
-    "temperature": (("--temp", "--temperature"), float, "0 takes the likeliest token"),
-    "top_k": (("--top-k",), int, "0 turns it off"),
-    "top_p": (("--top-p",), float, "1 turns it off"),
-    "min_p": (("--min-p",), float, "0 turns it off"),
-    "repeat_penalty": (("--repeat-penalty",), float, "1 turns it off"),
-    "repeat_last_n": (("--repeat-last-n",), int, "the tokens that penalties see; -1 is all"),
-    "presence_penalty": (("--presence-penalty",), float, "0 turns it off"),
-    "frequency_penalty": (("--frequency-penalty",), float, "0 turns it off"),
-}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -44,9 +33,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("-st", "--single-turn", "--no-display-prompt", action="store_true", help="implied by -p")
 
     add = parser.add_argument_group("sampling").add_argument
-    for name, (flags, kind, meaning) in _SAMPLERS.items():
+    for name, declared in SAMPLERS.items():
         default = f"the file's, or {getattr(Sampling, name)}"
-        add(*flags, dest=name, type=kind, metavar="N", help=f"{meaning} ({default})")
+        meaning = f"{declared.help} ({default})"
+        add(*declared.flags, dest=name, type=declared.kind, metavar="N", help=meaning)
     add("-s", "--seed", type=int, default=-1, metavar="N", help="-1 draws one (-1)")
     options.add_model_arguments(parser)
 
@@ -101,7 +91,7 @@ def _check_mode(args: Namespace, prompt: str | None) -> None:
 
 
 def _sampling(args: Namespace) -> ReplyOptions:
-    values: Any = {name: value for name in _SAMPLERS if (value := getattr(args, name)) is not None}
+    values: Any = {name: value for name in SAMPLERS if (value := getattr(args, name)) is not None}
     if "top_k" in values:
         values["top_k"] = max(args.top_k, 0)  # Model cards give -1 for "off".
     values["seed"] = None if args.seed == -1 else args.seed

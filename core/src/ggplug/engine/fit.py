@@ -6,8 +6,8 @@ from itertools import count
 from typing import Any
 
 from ggplug.backend._reference import ReferenceBackend
+from ggplug.engine.kv_cache import pages_for
 from ggplug.engine.machine import Load, Machine
-from ggplug.engine.pages import pages_for
 from ggplug.engine.settings import Settings
 from ggplug.errors import OutOfMemory
 from ggplug.graph import DType, Extent, Weight

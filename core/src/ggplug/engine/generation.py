@@ -1,15 +1,15 @@
-"""One reply as the batcher sees it: it chooses its tokens, and turns them into deltas."""
+"""One reply as the loop sees it: it samples its tokens, and turns them into deltas."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Collection, Hashable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from ggplug.chat.deltas import Delta, Logprob
 from ggplug.engine.checks import require_finite
-from ggplug.engine.pages import Sequence, page_start
+from ggplug.engine.kv_cache import Sequence, page_start
 from ggplug.engine.sampling import Sampler
 from ggplug.engine.waking import wake
 from ggplug.graph import Array, Tensor
@@ -24,28 +24,42 @@ if TYPE_CHECKING:
 REWRITTEN_TOKENS = 24
 
 
+@dataclass(frozen=True)
+class ReplyText:
+    """What turns a reply's tokens into deltas, and the tokens that end its turn."""
+
+    stream: TextStream
+    parser: ReplyParser
+    stop_tokens: Collection[int]
+
+
+def prompt_sequence(prompt: list[int], scope: Hashable) -> Sequence:
+    checkpoint = page_start(len(prompt) - REWRITTEN_TOKENS)
+    return Sequence(prompt, checkpoints={checkpoint}, scope=scope)
+
+
 class Generation:
     """The thread that steps writes to it. Any thread may take its deltas, or end it."""
 
     def __init__(
         self,
-        prompt: list[int],
+        sequence: Sequence,
         sampler: Sampler,
-        stream: TextStream,
-        parser: ReplyParser,
-        stop_tokens: Collection[int],
         limit: int,
-        scope: Hashable = None,
+        text: ReplyText | None = None,
+        *,
+        keeps_sequence: bool = False,
     ) -> None:
-        checkpoints = {page_start(len(prompt) - REWRITTEN_TOKENS)}
-        self.sequence = Sequence(prompt, checkpoints=checkpoints, scope=scope)
+        """Without `text`, it gives only ids. With `keeps_sequence`, the caller releases that."""
+        self.sequence = sequence
         self.sampler = sampler
-        self._stream = stream
-        self._parser = parser
-        self._stop_tokens = stop_tokens
         self._limit = limit
-        self._untold: deque[tuple[int, list[tuple[int, float]]]] = deque()
+        self._text = text
+        self._keeps_sequence = keeps_sequence
+        self._stop_tokens = text.stop_tokens if text else ()
+        self._undecoded: deque[tuple[int, list[tuple[int, float]]]] = deque()
 
+        self.needs_tokens = True
         self.deltas: deque[Delta] = deque()
         self.waiter: Future[None] | None = None
         """What a task last waited on for its deltas, if a task reads them."""
@@ -57,7 +71,7 @@ class Generation:
         self.has_ended_turn = False
         self.error: Exception | None = None
         self.tokens: list[int] = []
-        self.prompt_tokens = len(prompt)
+        self.prompt_tokens = len(sequence.tokens)
         self.cached_tokens = self.computed = 0
         self.prompt_seconds = self.generation_seconds = 0.0
         if not limit:
@@ -68,14 +82,14 @@ class Generation:
     def is_decoding(self) -> bool:
         return bool(self.tokens) and len(self.sequence.tokens) - self.sequence.cached == 1
 
-    def spend(self, seconds: float) -> None:
+    def add_time(self, seconds: float) -> None:
         if self.tokens:
             self.generation_seconds += seconds
         else:
             self.prompt_seconds += seconds
 
-    def choose(self, outputs: Mapping[Tensor, Array], row: int) -> None:
-        """Does only what the next step waits for. `tell` does the rest."""
+    def sample(self, outputs: Mapping[Tensor, Array], row: int) -> None:
+        """Does only what the next step waits for. `detokenize` does the rest."""
         if self.is_over:
             return
         step = self.sampler.step
@@ -83,37 +97,49 @@ class Generation:
         token = self.sampler.choose(outputs, self.sequence.tokens, row)
         if not self.tokens:
             self.cached_tokens = max(self.prompt_tokens - self.computed, 0)
-        self._untold.append((token, self.sampler.logprobs(outputs, token, row)))
+        self._undecoded.append((token, self.sampler.logprobs(outputs, token, row)))
         self.sequence.tokens.append(token)
         self.tokens.append(token)
         if token in self._stop_tokens or len(self.tokens) == self._limit:
-            self.sequence.release()
+            self._stop_sampling()
 
-    def tell(self) -> None:
-        while self._untold and not self.is_over:
-            token, logprobs = self._untold.popleft()
+    def detokenize(self) -> None:
+        while self._undecoded and not self.is_over:
+            token, logprobs = self._undecoded.popleft()
             ends_turn = token in self._stop_tokens
-            text = "" if ends_turn else self._stream.push(token)
-            is_full = len(self.tokens) - len(self._untold) == self._limit
-            if is_last := ends_turn or is_full or self._stream.stopped:
-                text += self._stream.finish()
-            deltas = self._parser.push(text, is_last)
-            if logprobs and not ends_turn:
-                deltas = deltas or [Delta()]
-                deltas[0] = replace(deltas[0], logprob=self._logprob(logprobs))
-            self.deltas += deltas
-            if is_last:
+            is_last = ends_turn or len(self.tokens) - len(self._undecoded) == self._limit
+            if self._text:
+                self.deltas += _deltas(self._text, None if ends_turn else token, logprobs, is_last)
+            is_stopped = ends_turn or bool(self._text and self._text.stream.stopped)
+            if is_last or is_stopped:
                 self.has_ended_turn = ends_turn
-                self.finish_reason = "stop" if ends_turn or self._stream.stopped else "length"
+                self.finish_reason = "stop" if is_stopped else "length"
                 self.end()
 
     def end(self, error: Exception | None = None) -> None:
         """Takes no lock, so the garbage collector or a signal handler may call it."""
-        self.sequence.release()
+        self._stop_sampling()
         self.error = self.error or error
         self.is_over = True
         wake([self.waiter])
 
-    def _logprob(self, logprobs: list[tuple[int, float]]) -> Logprob:
-        chosen, *likeliest = (Logprob(it, self._stream.spelling(it), p) for it, p in logprobs)
-        return replace(chosen, likeliest=tuple(likeliest))
+    def _stop_sampling(self) -> None:
+        self.needs_tokens = False
+        if not self._keeps_sequence:
+            self.sequence.release()
+
+
+def _deltas(
+    text: ReplyText, token: int | None, logprobs: list[tuple[int, float]], is_last: bool
+) -> list[Delta]:
+    """`token` is None at the end of the turn."""
+    stream = text.stream
+    piece = "" if token is None else stream.push(token)
+    if is_last := is_last or stream.stopped:
+        piece += stream.finish()
+    deltas = text.parser.push(piece, is_last)
+    if logprobs and token is not None:
+        chosen, *likeliest = (Logprob(id, stream.spelling(id), value) for id, value in logprobs)
+        deltas = deltas or [Delta()]
+        deltas[0] = replace(deltas[0], logprob=replace(chosen, likeliest=tuple(likeliest)))
+    return deltas

@@ -59,7 +59,7 @@ class Sequence:
         self.released = True
 
 
-class Stock:
+class Allocator:
     """Numbered pages or slots. The lowest goes out first, so that little memory is touched."""
 
     def __init__(self, size: int) -> None:
@@ -82,7 +82,7 @@ class Stock:
         for number in numbers:
             self.holders[number] += 1
 
-    def give_back(self, numbers: Iterable[int]) -> None:
+    def release(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             self.holders[number] -= 1
             if not self.holders[number]:
@@ -90,7 +90,7 @@ class Stock:
 
 
 class Cache:
-    """The books for all the state of a step graph. One thread keeps them at a time.
+    """Tracks which sequences hold each page and slot. One thread uses it at a time.
 
     A device runs its steps in order, so what a queued step reads may be handed out for the next.
     """
@@ -114,8 +114,8 @@ class Cache:
         for it in self._sequences:
             it.cached, it.written, it.runs, it.slot = 0, 0, [], None
         self._sequences = OrderedDict()
-        self.pools = [Stock(it.pages) for it in self._step.pools]
-        self.slots = Stock(self._step.slots)
+        self.pools = [Allocator(it.pages) for it in self._step.pools]
+        self.slots = Allocator(self._step.slots)
 
     def fit(self, sequences: Collection[Sequence]) -> bool:
         """Whether all the tokens of these sequences can have pages at once."""
@@ -180,11 +180,11 @@ class Cache:
     def commit(self, sequence: Sequence, stop: int, slot: int | None) -> None:
         """Records that the step is queued, and gives back what later tokens will not read."""
         if sequence.slot is not None and sequence.slot != slot:
-            self.slots.give_back([sequence.slot])
+            self.slots.release([sequence.slot])
         sequence.cached, sequence.written, sequence.slot = stop, stop, slot
         for index, run in enumerate(sequence.runs):
             if behind := self._needed(index, stop).start - run.first:
-                self.pools[index].give_back(run.pages[:behind])
+                self.pools[index].release(run.pages[:behind])
                 run.first, run.pages = run.first + behind, run.pages[behind:]
         if self._needs_checkpoints and stop in sequence.checkpoints:
             tokens, scope, is_long = sequence.tokens[:stop], sequence.scope, sequence.is_long
@@ -223,9 +223,9 @@ class Cache:
         if slot is not None:
             self.slots.share([slot])
         for pool, run in zip(self.pools, sequence.runs, strict=False):
-            pool.give_back(run.pages)
+            pool.release(run.pages)
         if sequence.slot is not None:
-            self.slots.give_back([sequence.slot])
+            self.slots.release([sequence.slot])
         self._sequences.setdefault(sequence)
         sequence.cached = sequence.written = position
         sequence.runs, sequence.slot = runs, slot

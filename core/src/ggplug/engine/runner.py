@@ -13,7 +13,7 @@ import numpy as np
 
 from ggplug.backend import Device, Ticket
 from ggplug.engine.checks import require_finite, require_integer
-from ggplug.engine.pages import Cache, Sequence, pages_for
+from ggplug.engine.kv_cache import Cache, Sequence, pages_for
 from ggplug.errors import InputError
 from ggplug.graph import Array, Extent, Tensor
 from ggplug.models import StepGraph
@@ -60,7 +60,7 @@ class Runner:
         self.devices = devices
         self._pipeline = pipeline
         self.vocabulary = step.logits.width
-        self.pool = Cache(step)
+        self.cache = Cache(step)
         self.depth = len(devices) + 1
         """How many micro-batches to have in flight: one on each device, and the next."""
         self._lock, self._line = threading.RLock(), threading.RLock()
@@ -76,7 +76,7 @@ class Runner:
         Append to its tokens, and release it.
         """
         sequence = Sequence(self.checked(tokens))
-        self.in_turn(lambda: self.pool.resume(sequence, max(len(sequence.tokens) - outputs, 0)))
+        self.in_turn(lambda: self.cache.resume(sequence, max(len(sequence.tokens) - outputs, 0)))
         return sequence
 
     def checked(self, tokens: Iterable[int]) -> list[int]:
@@ -125,7 +125,7 @@ class Runner:
         self.close()
 
     def in_turn(self, work: Callable[[], None]) -> None:
-        """Does work that uses `pool` and `queue`.
+        """Does work that uses `cache` and `queue`.
 
         A signal handler can call in on the thread whose turn it is. Its `close` has to wait.
         Context managers written in Python are avoided, since Ctrl-C can skip their exits.
@@ -142,7 +142,7 @@ class Runner:
             work()
         except BaseException:
             if self._user == me:
-                self.pool.clear()  # No one knows how far the step got.
+                self.cache.clear()  # No one knows how far the step got.
             raise
         finally:
             if self._user == me:
@@ -171,7 +171,7 @@ class Runner:
             if start == end:
                 continue
             first_output = max(start, end - count)
-            stop = min(self.pool.next_stop(sequence), start + tokens, first_output + rows)
+            stop = min(self.cache.next_stop(sequence), start + tokens, first_output + rows)
             if stop > start:
                 batch.append(Chunk(sequence, start, stop, max(stop - first_output, 0)))
                 tokens, rows = tokens - (stop - start), rows - batch[-1].outputs
@@ -184,7 +184,7 @@ class Runner:
     ) -> Ticket:
         """Starts a step. Its sequences are among `spared`, which fit in the cache together."""
         step = self.step
-        slots = [self.pool.extend(it.sequence, it.stop, spared) for it in batch]
+        slots = [self.cache.extend(it.sequence, it.stop, spared) for it in batch]
         tokens: list[int] = []
         positions: list[int] = []
         owners: list[int] = []
@@ -211,7 +211,7 @@ class Runner:
 
         ticket = self.program.run(inputs, {*wanted, step.log_sum_exp})
         for chunk, slot in zip(batch, slots, strict=True):
-            self.pool.commit(chunk.sequence, chunk.stop, slot)
+            self.cache.commit(chunk.sequence, chunk.stop, slot)
         return ticket
 
     def _require_room(self, outputs: Mapping[Sequence, int]) -> None:
@@ -237,10 +237,10 @@ class Runner:
         for first in range(0, len(items), size):
             group = dict(items[first : first + size])
             for sequence, count in group.items():
-                self.pool.drop_if_outgrown(sequence)
+                self.cache.drop_if_outgrown(sequence)
                 limit = min(sequence.cached, len(sequence.tokens) - count)
                 if limit < sequence.written:
-                    self.pool.resume(sequence, limit)
+                    self.cache.resume(sequence, limit)
             tokens = self.step_tokens(len(it.tokens) - it.cached for it in group)
             while batch := self.micro_batch(group, tokens):
                 yield self.queue(batch, wanted, group)

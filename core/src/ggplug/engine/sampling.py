@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ggplug.engine.checks import require_integer, require_number
+from ggplug.engine.options import check_options, declarations, option
 from ggplug.errors import InputError
 from ggplug.formats.metadata import Metadata
 from ggplug.graph import Array, Tensor
@@ -22,50 +23,67 @@ if TYPE_CHECKING:
 
 MAX_LOGPROBS = 20
 _FILE_PREFIX = "general.sampling."
-_FILE_KEYS = {
-    **{name: name for name in ("top_k", "top_p", "min_p")},
-    **{
-        "temp": "temperature",
-        "penalty_repeat": "repeat_penalty",
-        "penalty_last_n": "repeat_last_n",
-    },
-}
 _COLDEST = 1e-200  # No float32 overflows a float64 when divided by this.
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """Applied as: bias, penalties, grammar, top-k, top-p, min-p, temperature."""
+def _check_bias(biases: object) -> None:
+    if not isinstance(biases, Mapping):
+        raise InputError("logit_bias must map token ids to numbers")
+    for bias in biases.values():
+        require_number("a logit_bias", bias, -1000, 1000)
 
-    temperature: float = 0.8
-    top_k: int = 40
-    top_p: float = 0.95
-    min_p: float = 0.05
-    repeat_penalty: float = 1.0
-    repeat_last_n: int = 64
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] | None = None
-    seed: int | None = None
-    logprobs: int | None = None
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """Applied as: bias, penalties, grammar, top-k, top-p, min-p, temperature.
+
+    A field that has flags is also a flag of `run`, and a field of the server's requests.
+    """
+
+    temperature: float = option(
+        0.8,
+        "--temp",
+        "--temperature",
+        help="0 takes the likeliest token",
+        span=(0, 1000),
+        file_key="temp",
+    )
+    top_k: int = option(40, "--top-k", help="0 turns it off", span=(0, inf), file_key="top_k")
+    top_p: float = option(0.95, "--top-p", help="1 turns it off", span=(0, 1), file_key="top_p")
+    min_p: float = option(0.05, "--min-p", help="0 turns it off", span=(0, 1), file_key="min_p")
+    repeat_penalty: float = option(
+        1.0,
+        "--repeat-penalty",
+        help="1 turns it off",
+        span=(0.001, 1000),
+        aliases=("repetition_penalty",),
+        file_key="penalty_repeat",
+    )
+    repeat_last_n: int = option(
+        64,
+        "--repeat-last-n",
+        help="the tokens that penalties see; -1 is all",
+        span=(-1, inf),
+        file_key="penalty_last_n",
+    )
+    presence_penalty: float = option(
+        0.0, "--presence-penalty", help="0 turns it off", span=(-1000, 1000)
+    )
+    frequency_penalty: float = option(
+        0.0, "--frequency-penalty", help="0 turns it off", span=(-1000, 1000)
+    )
+    logit_bias: Mapping[int, float] | None = option(None, check=_check_bias)
+    seed: int | None = option(None, kind=int, span=(0, inf))
+    logprobs: int | None = option(
+        None, kind=int, span=(0, MAX_LOGPROBS), called="the number of logprobs"
+    )
 
     def __post_init__(self) -> None:
-        require_number("temperature", self.temperature, 0, 1000)
-        require_integer("top_k", self.top_k, 0)
-        require_number("top_p", self.top_p, 0, 1)
-        require_number("min_p", self.min_p, 0, 1)
-        require_number("repeat_penalty", self.repeat_penalty, 0.001, 1000)
-        require_integer("repeat_last_n", self.repeat_last_n, -1)
-        require_number("presence_penalty", self.presence_penalty, -1000, 1000)
-        require_number("frequency_penalty", self.frequency_penalty, -1000, 1000)
-        if not isinstance(self.logit_bias, Mapping | None):
-            raise InputError("logit_bias must map token ids to numbers")
-        for bias in (self.logit_bias or {}).values():
-            require_number("a logit_bias", bias, -1000, 1000)
-        if self.logprobs is not None:
-            require_integer("the number of logprobs", self.logprobs, 0, MAX_LOGPROBS)
-        if self.seed is not None:
-            require_integer("seed", self.seed, 0)
+        check_options(self)
+
+
+SAMPLERS = {field.name: declared for field, declared in declarations(Sampling) if declared.flags}
+_FILE_KEYS = {declared.file_key: name for name, declared in SAMPLERS.items()}
 
 
 def file_defaults(metadata: Metadata) -> dict[str, Any]:

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import Literal
 
 from ggplug.engine.checks import require_integer, require_number
+from ggplug.engine.options import check_options, option
 from ggplug.errors import InputError
 from ggplug.graph import _rounding
 from ggplug.models.kit.checkpoint import MAX_SIZE
@@ -18,63 +20,26 @@ MAX_PROPORTION = 10**15
 LayerCount = int | Literal["auto", "all"]
 
 
-@dataclass(frozen=True)
-class Settings:
-    """See `ggplug.load`."""
+def _check_device(names: object) -> None:
+    if not isinstance(names, str):
+        raise InputError(f"the device must be a name or a comma list, not {names!r}")
 
-    device: str = "auto"
-    context: int | None = None
-    micro_batch: int | None = None
-    cache_type_k: str = "f16"
-    cache_type_v: str = "f16"
-    sequences: int = 4
-    gpu_layers: LayerCount = "auto"
-    tensor_split: Sequence[float] | None = None
-    override_tensor: Mapping[str, str] | None = None
-    cpu_moe: bool = False
-    n_cpu_moe: int | None = None
-    stream_from: int | None = None
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.device, str):
-            raise InputError(f"the device must be a name or a comma list, not {self.device!r}")
-        if self.context is not None:
-            require_integer("the context", self.context, 1, MAX_SIZE)
-        if self.micro_batch is not None:
-            require_integer("the micro-batch size", self.micro_batch, 1, MAX_MICRO_BATCH)
-        require_integer("the number of sequences", self.sequences, 1, MAX_SEQUENCES)
-        for name in (self.cache_type_k, self.cache_type_v):
-            if str(name).lower() not in CACHE_TYPES:
-                raise InputError(
-                    f"a cache's type must be one of {', '.join(CACHE_TYPES)}, not {name!r}"
-                )
-        if self.gpu_layers not in ("auto", "all"):
-            require_integer("the GPU's layers (-ngl), unless all or auto,", self.gpu_layers, 0)
-        if self.n_cpu_moe is not None:
-            require_integer("--n-cpu-moe", self.n_cpu_moe, 0)
-        if self.stream_from is not None:
-            require_integer("--stream-from", self.stream_from, 0)
-        if self.tensor_split is not None:
-            _check_proportions(self.tensor_split)
-        if self.override_tensor is not None:
-            _check_overrides(self.override_tensor)
+def _check_cache_type(name: object) -> None:
+    if str(name).lower() not in CACHE_TYPES:
+        raise InputError(f"a cache's type must be one of {', '.join(CACHE_TYPES)}, not {name!r}")
 
-    @property
-    def most_tokens(self) -> int:
-        """In one step."""
-        return self.micro_batch or MICRO_BATCH
 
-    @property
-    def moves_experts(self) -> bool:
-        """Whether the user said which experts go to the CPU."""
-        return self.cpu_moe or self.n_cpu_moe is not None
+def _check_layer_count(count: object) -> None:
+    if count not in ("auto", "all"):
+        require_integer("the GPU's layers (-ngl), unless all or auto,", count, 0)
 
 
 def _check_proportions(proportions: object) -> None:
     if isinstance(proportions, str) or not isinstance(proportions, Sequence):
         raise InputError(f"the split (-ts) must be a list of numbers, not {proportions!r}")
-    for it in proportions:
-        require_number("a proportion (-ts)", it, 0, MAX_PROPORTION)
+    for share in proportions:
+        require_number("a proportion (-ts)", share, 0, MAX_PROPORTION)
 
 
 def _check_overrides(overrides: object) -> None:
@@ -87,3 +52,99 @@ def _check_overrides(overrides: object) -> None:
             re.compile(pattern)
         except re.error as error:
             raise InputError(f"the pattern '{pattern}' of -ot is not valid: {error}") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Each field is an argument of `ggplug.load`, which describes it, and a command's flag."""
+
+    device: str = option(
+        "auto", "-dev", "--device", help="auto, or names from `ggplug devices`", check=_check_device
+    )
+    context: int | None = option(
+        None,
+        "-c",
+        "--ctx-size",
+        help="the context, in tokens",
+        kind=int,
+        span=(1, MAX_SIZE),
+        called="the context",
+    )
+    micro_batch: int | None = option(
+        None,
+        "-ub",
+        "--ubatch-size",
+        help=f"the most tokens in a step ({MICRO_BATCH})",
+        kind=int,
+        span=(1, MAX_MICRO_BATCH),
+        called="the micro-batch size",
+    )
+    cache_type_k: str = option(
+        "f16",
+        "-ctk",
+        "--cache-type-k",
+        help=f"of cached keys: {', '.join(CACHE_TYPES)} (f16)",
+        check=_check_cache_type,
+    )
+    cache_type_v: str = option(
+        "f16",
+        "-ctv",
+        "--cache-type-v",
+        help="of cached values, from the same list (f16)",
+        check=_check_cache_type,
+    )
+    # Each command has its own meaning for -np.
+    sequences: int = option(4, span=(1, MAX_SEQUENCES), called="the number of sequences")
+    gpu_layers: LayerCount = option(
+        "auto",
+        "-ngl",
+        "--gpu-layers",
+        "--n-gpu-layers",
+        help="the last N layers stay off the CPU, with the output as one (auto: all that fit)",
+        check=_check_layer_count,
+    )
+    tensor_split: Sequence[float] | None = option(
+        None,
+        "-ts",
+        "--tensor-split",
+        help="how the devices share those layers",
+        check=_check_proportions,
+    )
+    override_tensor: Mapping[str, str] | None = option(
+        None,
+        "-ot",
+        "--override-tensor",
+        help="where the weights go whose names match",
+        check=_check_overrides,
+    )
+    cpu_moe: bool = option(False, "-cmoe", "--cpu-moe", help="keep all experts on the CPU")
+    n_cpu_moe: int | None = option(
+        None,
+        "-ncmoe",
+        "--n-cpu-moe",
+        help="keep the experts of the first N layers on the CPU",
+        kind=int,
+        span=(0, inf),
+        called="--n-cpu-moe",
+    )
+    stream_from: int | None = option(
+        None,
+        "--stream-from",
+        help="send the CPU's weights to the GPU for steps of N tokens or more; 0 never (measured)",
+        kind=int,
+        span=(0, inf),
+        called="--stream-from",
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+    @property
+    def most_tokens(self) -> int:
+        """In one step."""
+        return self.micro_batch or MICRO_BATCH
+
+    @property
+    def moves_experts(self) -> bool:
+        """Whether the user said which experts go to the CPU."""
+        return self.cpu_moe or self.n_cpu_moe is not None

@@ -1,4 +1,4 @@
-"""Measures whole tokens per second, as llama-bench does: host work and sampling count."""
+"""Measures whole tokens per second, as llama-bench does, through the loop that serves replies."""
 
 import re
 import sys
@@ -14,13 +14,16 @@ from statistics import fmean, stdev
 import numpy as np
 
 from ggplug.backend.discovery import Choice
-from ggplug.engine import pages
+from ggplug.engine import kv_cache
 from ggplug.engine.checks import require_integer
+from ggplug.engine.driver import Driver
+from ggplug.engine.generation import Generation
 from ggplug.engine.runner import Runner
 from ggplug.engine.sampling import Sampler, Sampling
 from ggplug.errors import InputError
 from ggplug.graph import Extent, ops
-from ggplug.measure.work import Work, piece_work
+from ggplug.graph._graph import Work
+from ggplug.measure.work import piece_work
 from ggplug.models.kit.step import PAGE_SIZE, POSITIONS, SEQUENCES
 
 LATENCY_PERCENTILES = {"min": 0, "p50": 50, "p99": 99, "max": 100}
@@ -56,7 +59,7 @@ class Case:
     def context(self) -> int:
         """The positions that its sequences take, in whole pages."""
         length = self.n_depth + self.n_prompt + self.n_gen
-        return self.n_parallel * pages.pages_for(length) * PAGE_SIZE
+        return self.n_parallel * kv_cache.pages_for(length) * PAGE_SIZE
 
 
 @dataclass(frozen=True)
@@ -103,12 +106,17 @@ def measure(runner: Runner, case: Case, repetitions: int) -> Result:
 @contextmanager
 def prepared(runner: Runner, case: Case) -> Iterator[Callable[[], Callable[[], list[float]]]]:
     """Warms up, and gives a function that goes back to the case's depth and gives the timed run."""
-    if case.context > pages.pages_for(runner.context) * PAGE_SIZE:
+    if case.context > kv_cache.pages_for(runner.context) * PAGE_SIZE:
         raise InputError(
             f"{case.name} needs a context of {case.context:,}, not {runner.context:,}; leave -c out"
         )
+    if case.n_parallel > runner.step.sequences:
+        raise InputError(f"{case.name} needs a model that was loaded for as many sequences")
     draw = partial(Random(0).choices, range(runner.vocabulary))
-    sequences = [runner.start(draw(k=case.n_depth)) for _ in range(case.n_parallel)]
+    # Each has a scope of its own, so that no prompt is found in the cache.
+    sequences = [
+        kv_cache.Sequence(draw(k=case.n_depth), scope=object()) for _ in range(case.n_parallel)
+    ]
 
     def ready(steps: int = case.n_gen or 1) -> Callable[[], list[float]]:
         for sequence in sequences:
@@ -122,7 +130,7 @@ def prepared(runner: Runner, case: Case) -> Iterator[Callable[[], Callable[[], l
 
     try:
         for sequence in sequences:
-            sequence.checkpoints.add(pages.page_start(case.n_depth))
+            sequence.checkpoints.add(kv_cache.page_start(case.n_depth))
         ready(1)()
         yield ready
     finally:
@@ -130,16 +138,23 @@ def prepared(runner: Runner, case: Case) -> Iterator[Callable[[], Callable[[], l
             sequence.release()
 
 
-def _generate(runner: Runner, sequences: Sequence[pages.Sequence], steps: int) -> list[float]:
-    """The seconds from the start to the end of each step."""
-    sampler = Sampler(Sampling(temperature=0), runner.step)
-    one_each = dict.fromkeys(sequences, 1)
+def _generate(runner: Runner, sequences: Sequence[kv_cache.Sequence], steps: int) -> list[float]:
+    """The seconds from the start until all the sequences have each of their tokens."""
+    driver, greedy = Driver(runner), Sampler(Sampling(temperature=0), runner.step)
+    generations = [Generation(own, greedy, steps, keeps_sequence=True) for own in sequences]
+    for generation in generations:
+        driver.submit(generation)
+
+    def all_have(count: int) -> bool:
+        return all(len(each.tokens) >= count or each.is_over for each in generations)
+
     started, ends = time.perf_counter(), []
-    for _ in range(steps):
-        outputs = runner.advance(one_each, sampler.wanted)
-        for row, sequence in enumerate(sequences):
-            sequence.tokens.append(sampler.choose(outputs, sequence.tokens, row))
+    for count in range(1, steps + 1):
+        driver.run_until(partial(all_have, count))
         ends.append(time.perf_counter() - started)
+    for generation in generations:
+        if generation.error:
+            raise generation.error
     return ends
 
 

@@ -32,7 +32,7 @@ def tune(
     graphs = [step_graph(it, settings, settings.context or USEFUL_CONTEXT).graph for it in models]
     for name in (it.name for it in catalog.select(settings.device)):
         with ExitStack() as owned:
-            devices = Machine(catalog, Settings(name), owned).devices([name])
+            devices = Machine(catalog, Settings(device=name), owned).devices([name])
             placed = (it for graph in graphs for it in place(graph, devices))
             yield name, devices[name].tune([it.node for it in placed if it.device == name], report)
 

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from ggplug.api.model import Model
 from ggplug.api.reply import Reply
-from ggplug.engine.batcher import Status
+from ggplug.engine.driver import Status
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
 

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Annotated, Any, Literal, Self, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, cast
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError, create_model
 
 from ggplug.api.model import Model, ReplyOptions
 from ggplug.api.reply import Reply
+from ggplug.engine.sampling import SAMPLERS
 from ggplug.server.body import json_object
 from ggplug.server.errors import Refusal
 
@@ -38,10 +39,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "top_n_sigma": (-1,),
 }
 _ID = re.compile(r"-?[0-9]{1,18}")
-_AS_THEY_ARE = {
-    *("max_tokens", "stop", "ignore_eos", "temperature", "top_p", "min_p"),
-    *("repeat_penalty", "presence_penalty", "frequency_penalty", "repeat_last_n", "cache_prompt"),
-}
+_AS_THEY_ARE = {"max_tokens", "stop", "ignore_eos", "cache_prompt", *SAMPLERS}
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,20 @@ def _stops(given: Any) -> Any:
     return [it for it in stops if it != ""] if isinstance(stops, list) else stops
 
 
-class Body(_Strict):
+_SAMPLER_FIELDS: dict[str, Any] = {
+    name: (
+        declared.kind | None,
+        Field(None, validation_alias=AliasChoices(name, *declared.aliases)),
+    )
+    for name, declared in SAMPLERS.items()
+}
+if TYPE_CHECKING:
+    _Samplers = _Strict
+else:
+    _Samplers = create_model("Samplers", __base__=_Strict, **_SAMPLER_FIELDS)
+
+
+class Body(_Samplers, BaseModel):
     """What both endpoints take. The engine checks the ranges, and has the defaults."""
 
     stream: bool = False
@@ -94,16 +105,6 @@ class Body(_Strict):
         list[str], Field(max_length=MAX_STOPS, fail_fast=True), BeforeValidator(_stops)
     ] = []
     ignore_eos: bool | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repeat_penalty: float | None = Field(
-        None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
-    )
-    repeat_last_n: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
     logit_bias: dict[str, Any] = {}
     seed: int = -1
     cache_salt: Annotated[str, Field(max_length=MAX_SALT)] = ""
@@ -152,8 +153,8 @@ class Body(_Strict):
         }
         # To llama.cpp's clients, -1 means "none" in each of these.
         options["seed"] = None if self.seed == -1 else self.seed % 2**64
-        if self.top_k is not None:
-            options["top_k"] = 0 if self.top_k == -1 else self.top_k
+        if options.get("top_k") == -1:
+            options["top_k"] = 0
         if self.max_tokens == -1:
             del options["max_tokens"]
         return cast(ReplyOptions, options)
