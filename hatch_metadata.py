@@ -40,4 +40,6 @@ class Siblings(MetadataHookInterface):
             return f"ggplug-{sibling} @ {folder.as_uri()}"
 
         metadata["dependencies"] = [*map(requirement, REQUIRED)]
-        metadata["optional-dependencies"] = {it: [*map(requirement, EXTRAS[it])] for it in EXTRAS}
+        metadata["optional-dependencies"] = {
+            extra: [*map(requirement, EXTRAS[extra])] for extra in EXTRAS
+        }

@@ -87,7 +87,7 @@ def measures(args: argparse.Namespace) -> Table:
 def speed(args: argparse.Namespace) -> Table:
     """Q8_0 weights, decoding at a depth of 4,096."""
     yield "type", "bytes a token", "tokens/s"
-    results = in_turns(args.rounds, *(partial(decode, args, it, DEPTH) for it in TYPES))
+    results = in_turns(args.rounds, *(partial(decode, args, dtype, DEPTH) for dtype in TYPES))
     for dtype, rows in zip(TYPES, results, strict=True):
         rate = median(row["avg_ts"] for row in rows)
         yield dtype, f"{rows[0]['kv_bytes'] / rows[0]['n_ctx']:,.0f}", f"{rate:.1f}"

@@ -39,17 +39,21 @@ def start(model: Path, workers: int, copies: str | None = None, **settings: Any)
     file = read_gguf(model)
     if workers:
         layers = file.metadata.integer("llama.block_count")
-        edges = [layers * it // workers for it in range(workers)] + [layers + 1]
-        settings["tensor_split"] = [edges[it + 1] - edges[it] for it in range(workers)]
-    device = ",".join(f"ray:{it}" for it in range(workers)) or "cpu"
+        edges = [layers * worker // workers for worker in range(workers)] + [layers + 1]
+        settings["tensor_split"] = [edges[worker + 1] - edges[worker] for worker in range(workers)]
+    device = ",".join(f"ray:{worker}" for worker in range(workers)) or "cpu"
     catalog = Catalog(discover(), options(workers) | {"ray_copies": copies})
     return start_runner(file, Settings(device=device, **settings), catalog)
 
 
 def processes() -> list[psutil.Process]:
     """The actors, in the order that they started."""
-    found = (it for it in psutil.Process().children(recursive=True) if "ray::Worker" in it.name())
-    return sorted(found, key=lambda it: it.pid)
+    found = (
+        child
+        for child in psutil.Process().children(recursive=True)
+        if "ray::Worker" in child.name()
+    )
+    return sorted(found, key=lambda process: process.pid)
 
 
 def hop(args: argparse.Namespace) -> Table:
@@ -58,10 +62,10 @@ def hop(args: argparse.Namespace) -> Table:
     counts = (0, 1, 2, 4)
     with ExitStack() as owned:
         model, case = small_model(args, "Q8_0"), Case(n_gen=GENERATED)
-        runners = [owned.enter_context(start(model, it, context=GENERATED)) for it in counts]
-        jobs = [partial(measure, it, case, 1) for it in runners]
+        runners = [owned.enter_context(start(model, count, context=GENERATED)) for count in counts]
+        jobs = [partial(measure, runner, case, 1) for runner in runners]
         results = in_turns(args.rounds * args.repetitions, *jobs)
-    times = [[it.token_ms["p50"] for it in own] for own in results]
+    times = [[result.token_ms["p50"] for result in own] for own in results]
     for count, own, measured in zip(counts, times, results, strict=True):
         added = [(a - b) / max(count, 1) for a, b in zip(own, times[0], strict=True)]
         yield (
@@ -69,7 +73,7 @@ def hop(args: argparse.Namespace) -> Table:
             f"{median(own):.2f} ms",
             f"{median(added):.2f} ms" if count else "",
             f"{min(added):.2f} to {max(added):.2f}" if count else "",
-            f"{median(it.gb_s for it in measured):.1f}",
+            f"{median(result.gb_s for result in measured):.1f}",
         )
 
 
@@ -79,16 +83,18 @@ def prefill(args: argparse.Namespace) -> Table:
     model, case = small_model(args, "Q8_0"), Case(n_prompt=PROMPT)
     for size in (512, 128):
         with ExitStack() as owned:
-            runners = (start(model, it, context=PROMPT, micro_batch=size) for it in (0, 1, 2))
-            runners = [owned.enter_context(it) for it in runners]
-            readies = [owned.enter_context(prepared(it, case)) for it in runners]
-            jobs = [lambda ready=it: PROMPT / ready()()[-1] for it in readies]
+            runners = (start(model, count, context=PROMPT, micro_batch=size) for count in (0, 1, 2))
+            runners = [owned.enter_context(runner) for runner in runners]
+            readies = [owned.enter_context(prepared(runner, case)) for runner in runners]
+            jobs = [lambda ready=prepare_run: PROMPT / ready()()[-1] for prepare_run in readies]
             rates = in_turns(args.rounds, *jobs)
         ratios = [two / one for _, one, two in zip(*rates, strict=True)]
         weights = read_gguf(model).weights
-        values = sum(it.row_count * it.shape[-1] for name, it in weights.items() if "blk" in name)
+        values = sum(
+            weight.row_count * weight.shape[-1] for name, weight in weights.items() if "blk" in name
+        )
         yield (
-            *(str(size), *(f"{median(it):,.0f}" for it in rates)),
+            *(str(size), *(f"{median(rate):,.0f}" for rate in rates)),
             f"{median(rates[2]) / median(rates[1]):.2f}",
             f"{min(ratios):.2f} to {max(ratios):.2f}",
             f"{2 * values * median(rates[1]) / 1e9:.0f}",
@@ -103,20 +109,20 @@ def peak_bytes(process: psutil.Process) -> int:
 def memory_rows(model: Path, way: str, copies: str | None) -> list[Sequence[str]]:
     for count in (1, 2):  # One after the other, so that they are known apart.
         find_devices("ray", options(count))
-    idle = [peak_bytes(it) for it in (*processes(), psutil.Process())]
+    idle = [peak_bytes(process) for process in (*processes(), psutil.Process())]
     started = time.perf_counter()
     with start(model, 2, copies, context=256, micro_batch=128) as runner:
         seconds = time.perf_counter() - started
         measure(runner, Case(n_gen=8, n_depth=248), 1)
         first, second, *reader = processes()
-        peaks = [peak_bytes(it) for it in (first, second, psutil.Process(), *reader)]
-        shares = [it.nbytes for it in runner.program.plan.shares.values()]
+        peaks = [peak_bytes(process) for process in (first, second, psutil.Process(), *reader)]
+        shares = [share.nbytes for share in runner.program.plan.shares.values()]
     cells = [
         f"{peak / 1e6:,.0f} ({start / 1e6:,.0f} + {(peak - start) / 1e6:,.0f})"
         for peak, start in zip(peaks, idle, strict=False)
     ]
     sender = f"{peaks[-1] / 1e6:,.0f}" if reader else ""
-    planned = (f"{it / 1e6:,.0f}" for it in shares)
+    planned = (f"{share / 1e6:,.0f}" for share in shares)
     return [("planned", *planned, "", "", ""), (way, *cells, sender, f"{seconds:.1f} s")]
 
 

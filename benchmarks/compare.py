@@ -72,12 +72,12 @@ def speed(args: argparse.Namespace) -> Table:
 
 def shapes(args: argparse.Namespace) -> Table:
     """Tokens per second of a large model, a mixture of experts and a hybrid."""
-    return races(args, [synthetic(args, it, "Q4_K_M") for it in args.shapes.split(",")])
+    return races(args, [synthetic(args, shape, "Q4_K_M") for shape in args.shapes.split(",")])
 
 
 def types(args: argparse.Namespace) -> Table:
     """Tokens per second with each native weight type."""
-    return races(args, [synthetic(args, "llama3.2-1b", it) for it in args.types.split(",")])
+    return races(args, [synthetic(args, "llama3.2-1b", dtype) for dtype in args.types.split(",")])
 
 
 def batch(args: argparse.Namespace) -> Table:
@@ -113,7 +113,7 @@ def memory(args: argparse.Namespace) -> Table:
     for model in models(args):
         flags = ("-p", args.n_prompt, "-n", args.n_gen, "-c", 0, "-r", 1, "-o", "json")
         rows = json.loads(ours(args, "bench", model, *flags).stdout)
-        row = max(rows, key=lambda it: it["kv_bytes"])
+        row = max(rows, key=lambda row: row["kv_bytes"])
         peaks = [("bench", row["kv_bytes"], rows[-1]["peak_memory_bytes"])]
         if has_vocabulary(model):
             done = ours(args, "run", model, "-p", QUESTION, "-n", args.n_gen, "--temp", 0)
@@ -124,7 +124,7 @@ def memory(args: argparse.Namespace) -> Table:
         size = model.stat().st_size
         for work, cache, peak in peaks:
             bound = MEMORY_FACTOR * size + cache + MEMORY_ALLOWANCE
-            sizes = (f"{it / 1e6:.0f}" for it in (size, cache, peak, bound))
+            sizes = (f"{nbytes / 1e6:.0f}" for nbytes in (size, cache, peak, bound))
             yield model.stem, work, *sizes, "yes" if peak <= bound else "NO"
 
 
@@ -146,7 +146,7 @@ def startup_of(args: argparse.Namespace, model: Path) -> Sequence[str]:
         lambda: ours(args, "run", model, "-p", QUESTION, "-n", 4, "--temp", 0),
         lambda: run(args.peer_python, "-c", PEER_CHAT, model, QUESTION, args.threads),
     )
-    own, other = (median(it.seconds_to_output for it in runs[1:]) for runs in results)
+    own, other = (median(run.seconds_to_output for run in runs[1:]) for runs in results)
     return model.stem, f"{own:.3f}", f"{other:.3f}", f"{other / own:.2f}"
 
 
@@ -154,13 +154,15 @@ def perplexity(args: argparse.Namespace) -> Table:
     """Perplexity at a context of 512. The default files are llama-quantize's."""
     yield "model", "ggplug", "llama.cpp", "difference"
     flags = ("-f", args.text, "-c", 512, "--chunks", args.chunks)
-    files = args.model or [quantized(args, it) for it in ("F16", "Q8_0", "Q4_0", "Q4_K_M")]
+    files = args.model or [quantized(args, dtype) for dtype in ("F16", "Q8_0", "Q4_0", "Q4_K_M")]
     for model in filter(has_vocabulary, files):
         runs = (
             ours(args, "perplexity", model, *flags),
             peer(args, "llama-perplexity", model, *flags),
         )
-        own, other = (float(re.findall(r"PPL = (\S+)", it.stdout + it.stderr)[-1]) for it in runs)
+        own, other = (
+            float(re.findall(r"PPL = (\S+)", run.stdout + run.stderr)[-1]) for run in runs
+        )
         yield model.stem, f"{own:.4f}", f"{other:.4f}", f"{own / other - 1:+.2%}"
 
 

@@ -82,7 +82,9 @@ def main() -> int:
     races = [stage for stage in stages if stage not in CHECKS]
     # The peer and the models need no GPU, so the checks run meanwhile.
     with ThreadPoolExecutor() as beside:
-        models = [beside.submit(gpu_speed.prepare, args, it) for it in gpu_speed.shapes_of(races)]
+        models = [
+            beside.submit(gpu_speed.prepare, args, shape) for shape in gpu_speed.shapes_of(races)
+        ]
         needs_peer = args.peer_source and set(races) & set(gpu_speed.CUDA_STAGES)
         build = beside.submit(gpu_peer.build, args) if needs_peer else None
         for are_checks, together in groupby(stages, lambda stage: stage in CHECKS):

@@ -29,10 +29,12 @@ class Board:
         self._widths = list(widths.values())
         self.say()
         self.row(*widths)
-        self.row(*("-" * it for it in self._widths))
+        self.row(*("-" * width for width in self._widths))
 
     def row(self, *cells: str) -> None:
-        padded = (f"{it:{width}}" for it, width in zip_longest(cells, self._widths, fillvalue=""))
+        padded = (
+            f"{cell:{width}}" for cell, width in zip_longest(cells, self._widths, fillvalue="")
+        )
         self.say(f"| {' | '.join(padded)} |")
 
     def log(self, name: str, output: str) -> None:

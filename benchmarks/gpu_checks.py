@@ -46,7 +46,7 @@ def output(args: Namespace, *words: object) -> str:
 
 
 def suite(device: str, patterns: Sequence[str]) -> tuple[str, ...]:
-    chosen = (f"-k={it}" for it in patterns)
+    chosen = (f"-k={pattern}" for pattern in patterns)
     return *GGPLUG, "conformance", "-dev", device, "--require-all", *chosen
 
 
@@ -101,8 +101,8 @@ def tests_on_card(args: Namespace) -> str:
         text = output(args, sys.executable, "-m", "pytest", tests, *flags)
         cases = ElementTree.parse(f"{folder}/report").iter("testcase")
     # -k also takes tests that merely have the word in their names, and those pass anywhere.
-    on_card = [it for it in cases if re.search(rf"[\[-]{backend}[]-]", it.attrib["name"])]
-    skips = [skip.attrib["message"] for it in on_card for skip in it.iter("skipped")]
+    on_card = [case for case in cases if re.search(rf"[\[-]{backend}[]-]", case.attrib["name"])]
+    skips = [skip.attrib["message"] for case in on_card for skip in case.iter("skipped")]
     if len(skips) == len(on_card):
         raise Failed(f"no test ran on the card: {'; '.join(sorted(set(skips)))}", text)
     return f"{text}\n{len(on_card) - len(skips)} passed on the card, {len(skips)} skipped"
@@ -135,10 +135,10 @@ def sanitized(args: Namespace, tool: str) -> str:
         shards = [pool.submit(shard, ids[start::size]) for start in range(size)]
         if products := [id for id in ids if id.startswith(PRODUCTS)][::SANITIZED_SHARE]:
             shards += [pool.submit(shard, products, *flags) for flags in PATHS.values()]
-    if errors := [error for it in shards if (error := it.exception())]:
-        whole = "\n".join(getattr(it, "output", "") for it in errors)
+    if errors := [error for shard in shards if (error := shard.exception())]:
+        whole = "\n".join(getattr(error, "output", "") for error in errors)
         raise Failed(f"{len(errors)} of {len(shards)} shards failed. The first: {errors[0]}", whole)
-    return "".join(it.result() for it in shards) + f"no finding in {len(ids)} cases"
+    return "".join(shard.result() for shard in shards) + f"no finding in {len(ids)} cases"
 
 
 def sample() -> list[str]:

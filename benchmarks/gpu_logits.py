@@ -35,7 +35,7 @@ TOKENS, DECODED, MICRO_BATCH, CONTEXT = 67, 5, 48, 128
 def judged(model: Path, cache: str, devices: Sequence[str]) -> tuple[Array, float]:
     """The logits, and the share of the tolerance that they use."""
     rng, catalog = np.random.default_rng(0), Catalog(discover(), {"threads": 1})
-    names = [catalog.select(it)[0].name for it in devices]
+    names = [catalog.select(device)[0].name for device in devices]
     settings = Settings(
         device=",".join(names),
         context=CONTEXT,
@@ -51,20 +51,21 @@ def judged(model: Path, cache: str, devices: Sequence[str]) -> tuple[Array, floa
         require_placed(plan, names)
         tokens = rng.integers(SHAPE.vocabulary, size=TOKENS).tolist()
         steps = [
-            {**it.inputs, **runner.program.run(copied(it.inputs), [logits]).result()}
-            for it in steps_of(runner.step, tokens, DECODED, MICRO_BATCH)
+            {**run.inputs, **runner.program.run(copied(run.inputs), [logits]).result()}
+            for run in steps_of(runner.step, tokens, DECODED, MICRO_BATCH)
         ]
         precisions = {
-            it.node: runner.devices[it.device].offer(it.node).precision for it in plan.placed
+            placed.node: runner.devices[placed.device].offer(placed.node).precision
+            for placed in plan.placed
         }
         share = judge_alone(Graph(tuple(precisions), (logits,)), steps, precisions.__getitem__, rng)
-        return np.concatenate([it[logits] for it in steps]), share
+        return np.concatenate([step[logits] for step in steps]), share
 
 
 def require_placed(plan: Plan, names: Sequence[str]) -> None:
-    homes = [it.device for it in plan.placed if isinstance(it.node.op, ops.Attention)]
+    homes = [placed.device for placed in plan.placed if isinstance(placed.node.op, ops.Attention)]
     require(sorted(set(homes)) == sorted(names), f"the layers are on {', '.join(homes)}")
-    refusals = {it.refusal for it in plan.placed} - {None, LESS_TRAFFIC}
+    refusals = {placed.refusal for placed in plan.placed} - {None, LESS_TRAFFIC}
     require(not refusals, f"some nodes were refused: {'; '.join(plan.fallbacks())}")
 
 
@@ -81,6 +82,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("devices", nargs="+")
     try:
-        print("; ".join(compared(it, parser.parse_args().devices) for it in CACHES))
+        print("; ".join(compared(cache, parser.parse_args().devices) for cache in CACHES))
     except Error as error:
         sys.exit(f"error: {error}")

@@ -50,7 +50,7 @@ def _for_the_card() -> dict[str, str]:
     """CMake looks for unversioned libraries in the toolkit, and wheels and drivers have neither."""
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
-    from ggplug_cuda._cards import DRIVER_LIBRARY
+    from ggplug_cuda._discovery import DRIVER_LIBRARY
 
     ctypes.CDLL(DRIVER_LIBRARY)
     mapped = (region.path for region in psutil.Process().memory_maps())

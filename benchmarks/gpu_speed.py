@@ -89,7 +89,7 @@ def batch(args: Namespace, board: Board) -> Iterator[Line]:
 
 
 def graph_memory(replayed: Row, eager: Row) -> str:
-    on, off = (dict(*it["counters"].values()) for it in (replayed, eager))
+    on, off = (dict(*row["counters"].values()) for row in (replayed, eager))
     if not on.get("replays") or off.get("replays"):
         raise Failed(f"only the run with graphs should replay, but it counts {on}, the other {off}")
     # Without the scratch in the total, the share errs on the high side.
@@ -109,7 +109,7 @@ def depth(args: Namespace, board: Board) -> Iterator[Line]:
         if peer_cache == cache:
             jobs["llama.cpp"] = bench(peer_bench, cache)
         own[cache], *other[cache] = (
-            it["decode"] for it in measure(board, work, args.depth_rounds, jobs)
+            figures["decode"] for figures in measure(board, work, args.depth_rounds, jobs)
         )
         note = ""
         if cache != "f16" and own[cache] and own["f16"]:
@@ -177,7 +177,7 @@ def by_test(rows: Sequence[Row]) -> dict[str, Row]:
             return f"prefill of {row['n_prompt']:,}"
         return f"{row['n_parallel']} sequences" if row.get("n_parallel", 1) > 1 else "decode"
 
-    return {name(it): it for it in rows}
+    return {name(row): row for row in rows}
 
 
 def our_bench(args: Namespace, on: Target, shape: str, *flags: object) -> dict[str, Row]:
@@ -199,9 +199,9 @@ def peer_batches(args: Namespace, sizes: Sequence[int]) -> dict[str, Row]:
     context = max(sizes) * PEER_CONTEXT_STEP * (args.n_gen // PEER_CONTEXT_STEP + 1)
     words = (*flags, "-c", context, "--output-format", "jsonl")
     done = peer(args, "llama-batched-bench", model_of(args, MAIN), *words, on=args.on_cuda)
-    rows = [json.loads(it) for it in done.stdout.splitlines() if it.startswith("{")]
-    timed = {it["pl"]: it["speed_tg"] for it in rows if it["tg"] == args.n_gen}
-    return {f"{it} sequences": {"samples_ts": [timed[it]]} for it in sizes}
+    rows = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    timed = {row["pl"]: row["speed_tg"] for row in rows if row["tg"] == args.n_gen}
+    return {f"{size} sequences": {"samples_ts": [timed[size]]} for size in sizes}
 
 
 def our_start(args: Namespace, model: Path) -> dict[str, Row]:
@@ -245,8 +245,8 @@ def measure(
 
 def rates(rows: Sequence[Row]) -> list[float]:
     """One for each round, or for each repetition of a lone round."""
-    samples = [it.get("samples_ts") or [1 / it["seconds"]] for it in rows]
-    return samples[0] if len(samples) == 1 else [median(it) for it in samples]
+    samples = [row.get("samples_ts") or [1 / row["seconds"]] for row in rows]
+    return samples[0] if len(samples) == 1 else [median(sample) for sample in samples]
 
 
 def figure(rows: Sequence[Row]) -> str:
@@ -296,8 +296,8 @@ def run_all(args: Namespace, stages: Sequence[Stage], board: Board) -> None:
         started = time.perf_counter()
         with board.attempt(stage.__name__):
             time_left(args)
-            for it in stage(args, board):
-                figures = (figure(it.own), it.against, figure(it.other))
-                judged = (*ratios(rates(it.own), rates(it.other)), share(it.own, *limits))
-                board.row(it.work, *figures, *judged, it.note)
+            for race in stage(args, board):
+                figures = (figure(race.own), race.against, figure(race.other))
+                judged = (*ratios(rates(race.own), rates(race.other)), share(race.own, *limits))
+                board.row(race.work, *figures, *judged, race.note)
         print(f"{stage.__name__} took {time.perf_counter() - started:.0f} s", file=sys.stderr)

@@ -92,7 +92,7 @@ def run(*words: object, env: Mapping[str, str] | None = None, timeout: float | N
     if child.returncode:
         late = timeout and time.perf_counter() - started >= timeout
         ending = f"took over {timeout:.0f} s" if late else f"ended with status {child.returncode}"
-        tails = "\n".join(it[-2000:].strip() for it in (stdout, stderr) if it)
+        tails = "\n".join(output[-2000:].strip() for output in (stdout, stderr) if output)
         raise Failed(f"{shlex.join(command)[:300]} {ending}:\n{tails}", stdout + stderr)
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return Run(stdout, stderr, seconds, peak)
@@ -206,9 +206,9 @@ def judged(
     ratios = [a / b for a, b in zip(our_rates, peer_rates, strict=True)]
     # Noise only lowers a ceiling, so the highest reading is the truest.
     key, ceiling, unit = (
-        ("gb_s", max(it[1] for it in limits), "GB/s")
+        ("gb_s", max(limit[1] for limit in limits), "GB/s")
         if rows[0]["n_gen"]
-        else ("gop_s", max(it[2] for it in limits), "GOP/s")
+        else ("gop_s", max(limit[2] for limit in limits), "GOP/s")
     )
     reached = median(row[key] for row in rows)
     return (
@@ -254,7 +254,8 @@ def add_vocabulary(model: Path, vocabulary: Path, out: Path) -> None:
     metadata = {**file.metadata, **{key: words[key] for key in words if "tokenizer." in key}}
     metadata.setdefault("tokenizer.chat_template", LLAMA3_TEMPLATE)
     weights = [
-        PendingWeight(it.name, it.dtype, it.shape, [it.read()]) for it in file.weights.values()
+        PendingWeight(weight.name, weight.dtype, weight.shape, [weight.read()])
+        for weight in file.weights.values()
     ]
     write_gguf(out, metadata, weights)
 

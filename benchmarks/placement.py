@@ -54,7 +54,7 @@ def pipeline(args: argparse.Namespace) -> Table:
     yield "micro-batch", "in sequence", "as a pipeline", "ratio", "by round", "at best"
     for size in MICRO_BATCHES:
         with start(args, **HALVES, context=PROMPT, micro_batch=size) as runner:
-            jobs = [partial(prefill_rate, runner, it) for it in (1, runner.depth)]
+            jobs = [partial(prefill_rate, runner, depth) for depth in (1, runner.depth)]
             jobs[1]()  # touches the cache's memory
             serial, piped = in_turns(args.rounds, *jobs)
             tokens = runner.step_tokens([PROMPT])
@@ -83,8 +83,10 @@ def crossing(args: argparse.Namespace) -> Table:
         return 1e3 * spread["p50"]
 
     with ExitStack() as owned:
-        runners = [owned.enter_context(start(args, **it, context=64)) for it in placements.values()]
-        jobs = [partial(microseconds, it) for it in runners]
+        runners = [
+            owned.enter_context(start(args, **flags, context=64)) for flags in placements.values()
+        ]
+        jobs = [partial(microseconds, runner) for runner in runners]
         times = in_turns(args.rounds * args.repetitions, *jobs)
         for name, runner, own in zip(placements, runners, times, strict=True):
             count = len(crossings(runner.program.plan.stages))
@@ -110,17 +112,17 @@ class Sized(CpuBackend):
 
     def __init__(self, name: str, kind: DeviceKind, *sizes: int) -> None:
         self.name, self.kinds = name, (kind,)
-        self._devices = [DeviceInfo(name, kind, Memory(it, it)) for it in sizes]
+        self._devices = [DeviceInfo(name, kind, Memory(size, size)) for size in sizes]
 
     def devices(self, options: Mapping[str, Any]) -> Sequence[DeviceInfo]:
         return self._devices
 
 
 def planning_seconds(shape: Shape, cards: Sequence[float], settings: Settings) -> float:
-    sizes = (int(it * CARD_BYTES_PER_LAYER * shape.layers) for it in cards)
+    sizes = (int(card * CARD_BYTES_PER_LAYER * shape.layers) for card in cards)
     backends = Sized("card", DeviceKind.GPU, *sizes), Sized("host", DeviceKind.CPU, 2**40)
     catalog, model = (
-        Catalog([Plugin(it.name, "", it) for it in backends], {}),
+        Catalog([Plugin(backend.name, "", backend) for backend in backends], {}),
         fileless_model(shape),
     )
     with ExitStack() as owned:
@@ -141,9 +143,9 @@ def planning(args: argparse.Namespace) -> Table:
         "fit a mixture's experts and the context": (MIXTURE, [1], streaming),
     }
     for name, (shape, cards, settings) in tasks.items():
-        shapes = (replace(shape, layers=it) for it in LAYER_COUNTS)
-        jobs = (partial(planning_seconds, it, cards, settings) for it in shapes)
-        yield name, *(f"{median(it):.2f}" for it in in_turns(args.rounds, *jobs))
+        shapes = (replace(shape, layers=count) for count in LAYER_COUNTS)
+        jobs = (partial(planning_seconds, shape, cards, settings) for shape in shapes)
+        yield name, *(f"{median(figures):.2f}" for figures in in_turns(args.rounds, *jobs))
 
 
 if __name__ == "__main__":

@@ -85,14 +85,14 @@ async def stream(port: int, prompt: list[int], tokens: int) -> Stream:
     lines = b"".join(data for _, data in received).splitlines()
     if b"data: [DONE]" not in lines:
         sys.exit(f"a request failed: {lines[-5:]}")
-    usage = json.loads([it for it in lines if it.startswith(b"data: {")][-1][6:])["usage"]
+    usage = json.loads([line for line in lines if line.startswith(b"data: {")][-1][6:])["usage"]
     arrivals = [at for at, data in received for _ in range(data.count(b'"finish_reason": null'))]
     return Stream(sent, arrivals or [received[-1][0]], usage)
 
 
 def together(port: int, prompts: Sequence[list[int]], tokens: int) -> list[Stream]:
     async def all_at_once() -> list[Stream]:
-        return await asyncio.gather(*(stream(port, it, tokens) for it in prompts))
+        return await asyncio.gather(*(stream(port, prompt, tokens) for prompt in prompts))
 
     return asyncio.run(all_at_once())
 
@@ -100,13 +100,19 @@ def together(port: int, prompts: Sequence[list[int]], tokens: int) -> list[Strea
 def our_figures(args: argparse.Namespace, port: int, count: int) -> list[float]:
     """Tokens per second overall and in decode, then both latencies' medians and tails in ms."""
     done = together(port, [prompt_of(args.n_prompt) for _ in range(count)], args.n_gen)
-    seconds = max(it.arrivals[-1] for it in done) - min(it.sent for it in done)
+    seconds = max(stream.arrivals[-1] for stream in done) - min(stream.sent for stream in done)
     # From the last first token to the first last token, all streams decode and none has a prompt.
-    start, end = max(it.arrivals[0] for it in done), min(it.arrivals[-1] for it in done)
-    decoded = sum(start < at <= end for it in done for at in it.arrivals)
-    figures = [sum(it.usage["completion_tokens"] for it in done) / seconds, decoded / (end - start)]
-    gaps = [later - earlier for it in done for earlier, later in pairwise(it.arrivals)]
-    for times in ([it.first_token for it in done], gaps):
+    start, end = (
+        max(stream.arrivals[0] for stream in done),
+        min(stream.arrivals[-1] for stream in done),
+    )
+    decoded = sum(start < at <= end for stream in done for at in stream.arrivals)
+    figures = [
+        sum(stream.usage["completion_tokens"] for stream in done) / seconds,
+        decoded / (end - start),
+    ]
+    gaps = [later - earlier for stream in done for earlier, later in pairwise(stream.arrivals)]
+    for times in ([stream.first_token for stream in done], gaps):
         tail = quantiles(times, n=100, method="inclusive")[-1] if times[1:] else times[0]
         figures += [1000 * median(times), 1000 * tail]
     return figures
@@ -119,12 +125,12 @@ def peer_figures(args: argparse.Namespace, context: int, repack: str) -> list[li
     done = peer(args, "llama-batched-bench", model_of(args), *flags, "--output-format", "jsonl")
     return [
         [
-            it["pl"] * it["tg"] / it["t"],
-            it["speed_tg"],
-            1e3 * it["t_pp"],
-            1e3 * it["t_tg"] / it["tg"],
+            row["pl"] * row["tg"] / row["t"],
+            row["speed_tg"],
+            1e3 * row["t_pp"],
+            1e3 * row["t_tg"] / row["tg"],
         ]
-        for it in map(json.loads, done.stdout.strip().splitlines())
+        for row in map(json.loads, done.stdout.strip().splitlines())
     ]
 
 
@@ -135,7 +141,7 @@ def streams(args: argparse.Namespace) -> Table:
         results = in_turns(
             args.rounds,
             lambda: [our_figures(args, port, count) for count in args.streams],
-            *(partial(peer_figures, args, context, f"--{it}") for it in args.repack),
+            *(partial(peer_figures, args, context, f"--{setting}") for setting in args.repack),
         )
     yield (
         *("streams", "engine", "overall", "in decode"),
@@ -143,14 +149,15 @@ def streams(args: argparse.Namespace) -> Table:
     )
     for index, count in enumerate(args.streams):
         own, *peers = (
-            [median(column) for column in zip(*(it[index] for it in rounds), strict=True)]
+            [median(column) for column in zip(*(figures[index] for figures in rounds), strict=True)]
             for rounds in results
         )
         overall, decode, first, between = max(peers)
         ratios = (
-            f"{it:.0f} ({it / other:.2f}×)" for it, other in ((own[0], overall), (own[1], decode))
+            f"{rate:.0f} ({rate / other:.2f}×)"
+            for rate, other in ((own[0], overall), (own[1], decode))
         )
-        yield str(count), "ggplug", *ratios, *(f"{it:.1f}" for it in own[2:])
+        yield str(count), "ggplug", *ratios, *(f"{figure:.1f}" for figure in own[2:])
         yield (
             "",
             "llama.cpp",
@@ -172,7 +179,7 @@ def prefix(args: argparse.Namespace) -> Table:
             shared = prompt_of(PREFIX_TOKENS)
             pairs.append([together(port, [shared + prompt_of(SUFFIX_TOKENS)], 4)[0] for _ in "12"])
     new, repeated = (1000 * median(pair[i].first_token for pair in pairs) for i in (0, 1))
-    cached = min(it.usage["prompt_tokens_details"]["cached_tokens"] for _, it in pairs)
+    cached = min(stream.usage["prompt_tokens_details"]["cached_tokens"] for _, stream in pairs)
     yield f"{new:.0f}", f"{repeated:.1f}", str(cached), f"{new / repeated:.1f}"
 
 

@@ -32,7 +32,7 @@ def page() -> str:
         for op in classes
     ]
     modules = map(inspect.getmodule, (ops.Attention, ops.GatedDelta))
-    addressing = [str(inspect.getdoc(it)).partition("\n\n")[2] for it in modules]
+    addressing = [str(inspect.getdoc(module)).partition("\n\n")[2] for module in modules]
     blocks = [INTRODUCTION.strip(), *addressing, "\n".join(table), *map(section, classes)]
     return "\n\n".join(blocks) + "\n"
 

@@ -45,7 +45,7 @@ def steps_of(step: StepGraph, tokens: Sequence[int], decode: int, micro_batch: i
     # Near ties may swap the top ids, so those are judged only on the device's own logits.
     graph = replace(step.graph, outputs=(step.logits,))
     # A pool that is smaller than the context serves as a ring.
-    tables = {it.table: [np.arange(it.table.width) % it.pages] for it in step.pools}
+    tables = {pool.table: [np.arange(pool.table.width) % pool.pages] for pool in step.pools}
     runs = []
     edges = [*range(0, prefill, micro_batch), *range(prefill, len(tokens) + 1)]
     for start, stop in pairwise(edges):
@@ -61,7 +61,9 @@ def steps_of(step: StepGraph, tokens: Sequence[int], decode: int, micro_batch: i
             SLOT_TABLE: [(0, 0)],
             **tables,
         }
-        runs.append(Run(graph, {it: np.array(inputs[it], np.int32) for it in graph.inputs}))
+        runs.append(
+            Run(graph, {tensor: np.array(inputs[tensor], np.int32) for tensor in graph.inputs})
+        )
     return runs
 
 
@@ -69,7 +71,7 @@ def first_divergence(
     runs: Sequence[Run], devices: Mapping[str, Device], rng: np.random.Generator
 ) -> Verdict:
     """`devices` is in order of preference."""
-    homes = {it.node: it.device for it in place(runs[0].graph, devices)}
+    homes = {placed.node: placed.device for placed in place(runs[0].graph, devices)}
     precisions = {node: devices[name].offer(node).precision for node, name in homes.items()}
     nodes = tuple(homes)
 
@@ -77,20 +79,26 @@ def first_divergence(
         with Program(make_plan(graph, devices, limits_of(runs)), devices) as program:
             return [{**run.inputs, **program.run(copied(run.inputs)).result()} for run in runs]
 
-    exposed = play(Graph(nodes, tuple(it for node in nodes for it in node.outputs)))
+    exposed = play(Graph(nodes, tuple(tensor for node in nodes for tensor in node.outputs)))
     errors = {}
     for index, node in enumerate(nodes):
-        users = (it for it in nodes[:index] if set(node.op.states).intersection(it.op.states))
-        writers = [it for it in users if not isinstance(it.op, ops.Attention)]
+        users = (
+            earlier
+            for earlier in nodes[:index]
+            if set(node.op.states).intersection(earlier.op.states)
+        )
+        writers = [user for user in users if not isinstance(user.op, ops.Attention)]
         try:
             # The writers' outputs are left out, so that the node reads the device's, not theirs.
-            silent = [_silenced(it) for it in writers]
+            silent = [_silenced(writer) for writer in writers]
             precisions.update(zip(silent, map(precisions.__getitem__, writers), strict=True))
             alone = Graph((*silent, node), node.outputs)
             errors[node] = judge_alone(alone, exposed, precisions.__getitem__, rng)
         except Wrong as wrong:
             lines = [f"{_described(node)} diverges on {homes[node]}, at {precisions[node]}", wrong]
-            lines += [f"the fault may be in {it.name}, which wrote its cache" for it in writers]
+            lines += [
+                f"the fault may be in {writer.name}, which wrote its cache" for writer in writers
+            ]
             return Verdict(True, "\n    ".join(map(str, lines)))
 
     whole = with_choices(Graph(nodes, runs[0].graph.outputs))
@@ -112,11 +120,14 @@ def first_divergence(
 
 def _silenced(node: Node) -> Node:
     return replace(
-        node, outputs=tuple(replace(it, name=f"{it.name} unread") for it in node.outputs)
+        node,
+        outputs=tuple(replace(tensor, name=f"{tensor.name} unread") for tensor in node.outputs),
     )
 
 
 def _described(node: Node) -> str:
     layer = [] if node.layer is None else [f"layer {node.layer}"]
-    weights = [f"{it.name} {it.dtype.name} {it.shape}" for it in node.op.operands(Weight)]
+    weights = [
+        f"{weight.name} {weight.dtype.name} {weight.shape}" for weight in node.op.operands(Weight)
+    ]
     return f"{node.name} ({', '.join(layer + weights) or 'after the layers'})"

@@ -135,8 +135,8 @@ class Draw:
         def inputs(rows: int) -> Arrays:
             own = given(rows)
             return {
-                it: own[it] if it in own else self.rows(rows, it.width, pattern)
-                for it in graph.inputs
+                tensor: own[tensor] if tensor in own else self.rows(rows, tensor.width, pattern)
+                for tensor in graph.inputs
             }
 
         runs = [Run(graph, inputs(rows)) for rows in tokens]
@@ -145,5 +145,9 @@ class Draw:
 
 def poisoned(graph: Graph, inputs: Arrays) -> Run:
     """A run at the same indices, with NaN for all activations."""
-    nans = {it: np.full_like(inputs[it], np.nan) for it in inputs if it.dtype is DType.F32}
+    nans = {
+        tensor: np.full_like(inputs[tensor], np.nan)
+        for tensor in inputs
+        if tensor.dtype is DType.F32
+    }
     return Run(graph, {**inputs, **nans}, poison=True)

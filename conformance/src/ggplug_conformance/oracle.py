@@ -89,7 +89,7 @@ def _errors(
     precision_of: PrecisionOf,
 ) -> Iterator[tuple[float, str]]:
     for index, run in enumerate(runs):
-        makers = {it: node for node in run.graph.nodes for it in node.outputs}
+        makers = {tensor: node for node in run.graph.nodes for tensor in node.outputs}
         for tensor in run.graph.outputs:
             place = f"{tensor.name} in run {index + 1} of {len(runs)}"
             got, expected = _checked(observed[index], tensor, run, place), exact[index][tensor]
@@ -112,7 +112,7 @@ def _tolerance(expected: Array, samples: Sequence[Array], precision: Precision) 
     if expected.dtype.kind == "i":
         return np.zeros(expected.shape)
     with np.errstate(invalid="ignore"):
-        variance = np.mean([(it - expected) ** 2 for it in samples], axis=0)
+        variance = np.mean([(sample - expected) ** 2 for sample in samples], axis=0)
         variance = np.nan_to_num(variance + _nudge_size(expected, precision) ** 2, posinf=0)
     # A value that is small by cancellation carries the rounding of its row's typical value.
     return SIGMAS * np.sqrt(np.maximum(variance, variance.mean(axis=1, keepdims=True)))  # type: ignore[no-any-return]
@@ -153,7 +153,9 @@ def _block_peaks(x: Array, block: int) -> Array:
 
 
 def _input_nudge_size(op: Primitive, x: Array, precision: Precision) -> Array:
-    multiplies = op.operands(KVCache) or any(len(it.shape) > 1 for it in op.operands(Weight))
+    multiplies = op.operands(KVCache) or any(
+        len(weight.shape) > 1 for weight in op.operands(Weight)
+    )
     if precision is not Precision.INT8 or not multiplies:
         return _nudge_size(x, precision)
     rows = x.reshape(-1, op.weight.shape[2]) if isinstance(op, ExpertMatmul) else x
@@ -197,7 +199,7 @@ class _World:
             heads = x.reshape(len(x), cache.heads, tensor.width // cache.heads)
             return self._stored(heads, dtype, writer, reader)
 
-        addresses = (self.tensors[it] for it in (op.positions, op.sequences, op.page_table))
+        addresses = (self.tensors[tensor] for tensor in (op.positions, op.sequences, op.page_table))
         k, v = stored(op.k, cache.key_type), stored(op.v, cache.value_type)
         KVWrite.reference(arrays, k, v, *addresses)
 
@@ -232,7 +234,9 @@ class _World:
         if isinstance(state, RecurrentState):
             return self.states.setdefault(state, np.full((state.slots, state.size), np.nan))
         slots = (state.pages, state.page_size, state.heads)
-        keys, values = (np.full((*slots, it), np.nan) for it in (state.key_size, state.value_size))
+        keys, values = (
+            np.full((*slots, size), np.nan) for size in (state.key_size, state.value_size)
+        )
         return self.states.setdefault(state, KVArrays(keys, values))
 
 
@@ -247,12 +251,12 @@ def _evaluate(
     worlds = [_World(rng, {}, {}) for rng in rngs]
     outputs: list[list[Arrays]] = [[] for _ in worlds]
     nodes = dict.fromkeys(node for run in runs for node in run.graph.nodes)
-    values = sum(prod(it.shape) for node in nodes for it in node.op.operands(Weight))
+    values = sum(prod(weight.shape) for node in nodes for weight in node.op.operands(Weight))
     remembered = lru_cache(maxsize=None if values <= MAX_UNPACKED_VALUES else 2)
     unpacked = remembered(lambda weight: weight.floats().astype(np.float64))
     precisions = {node: precision_of(node) for node in nodes}
     readers = {
-        state: _coarsest(precisions[it] for it in nodes if state in it.op.states)
+        state: _coarsest(precisions[node] for node in nodes if state in node.op.states)
         for node in nodes
         for state in node.op.states
     }
@@ -263,7 +267,7 @@ def _evaluate(
         for node in run.graph.nodes:
             for piece in pieces[node]:
                 op, precision = piece.op, precisions[node]
-                weights = {it: unpacked(it) for it in op.operands(Weight)}
+                weights = {weight: unpacked(weight) for weight in op.operands(Weight)}
                 with np.errstate(all="ignore"):
                     for world in worlds:
                         if isinstance(op, KVWrite):
@@ -271,5 +275,5 @@ def _evaluate(
                         else:
                             world.apply(piece, weights, precision)
         for world, found in zip(worlds, outputs, strict=True):
-            found.append({it: world.tensors[it] for it in run.graph.outputs})
+            found.append({tensor: world.tensors[tensor] for tensor in run.graph.outputs})
     return outputs

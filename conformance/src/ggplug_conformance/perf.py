@@ -22,7 +22,7 @@ class Speed:
 
 def measure(rig: Rig, scenario: Scenario) -> Speed:
     """The median time of the subject's last run, from host arrays in to host arrays out."""
-    run = [it for it in scenario.checked if it.graph == scenario.subject][-1]
+    run = [run for run in scenario.checked if run.graph == scenario.subject][-1]
     times: list[float] = []
     while len(times) < MIN_REPEATS or sum(times) < MIN_SECONDS:
         start = perf_counter()

@@ -55,7 +55,11 @@ class Rig:
             if all(live[extent] <= part.capacity[extent] for extent in live)
         )
         # Copies keep a device that writes to its inputs from changing what the oracle reads.
-        inputs = {it: run.inputs[it].copy() for it in run.inputs} if inputs is None else inputs
+        inputs = (
+            {tensor: run.inputs[tensor].copy() for tensor in run.inputs}
+            if inputs is None
+            else inputs
+        )
         return executable.run(inputs, live, run.graph.outputs if wanted is None else wanted)
 
     def play(self) -> list[Arrays]:
@@ -84,7 +88,9 @@ class Rig:
             {cache: self._caches[cache] for cache in share.caches},
             self._take(scratch_for(parts), device.allocate),
         )
-        return [(it, self._take(it, lambda part: device.compile(part, bindings))) for it in parts]
+        return [
+            (each, self._take(each, lambda part: device.compile(part, bindings))) for each in parts
+        ]
 
     def _take(self, thing: WeightSet | State | Scratch | Part, make: Callable[[Any], Any]) -> Any:
         device = self._device

@@ -18,10 +18,10 @@ from ggplug_conformance.scenario import Arrays, Run
 def with_choices(graph: Graph) -> Graph:
     """The graph, with each route's scores and results among its outputs."""
     found = (
-        it
+        tensor
         for node in graph.nodes
         if isinstance(node.op, ops.Route)
-        for it in (node.op.x, *node.outputs)
+        for tensor in (node.op.x, *node.outputs)
     )
     return replace(graph, outputs=(*graph.outputs, *found))
 
@@ -30,11 +30,11 @@ def judge_routed(
     graph: Graph, steps: Sequence[Arrays], precision_of: PrecisionOf, rng: np.random.Generator
 ) -> float:
     """`graph` comes from `with_choices`, and each step has its inputs and its observed outputs."""
-    routes = tuple(it for it in graph.nodes if isinstance(it.op, ops.Route))
-    chosen = tuple(it for node in routes for it in node.outputs)
+    routes = tuple(node for node in graph.nodes if isinstance(node.op, ops.Route))
+    chosen = tuple(tensor for node in routes for tensor in node.outputs)
     rest = Graph(
-        tuple(it for it in graph.nodes if it not in routes),
-        tuple(it for it in graph.outputs if it not in chosen),
+        tuple(node for node in graph.nodes if node not in routes),
+        tuple(tensor for tensor in graph.outputs if tensor not in chosen),
     )
     parts = (Graph(routes, chosen), rest)
     return max(judge_alone(part, steps, precision_of, rng) for part in parts)
@@ -44,5 +44,5 @@ def judge_alone(
     graph: Graph, steps: Sequence[Arrays], precision_of: PrecisionOf, rng: np.random.Generator
 ) -> float:
     """Judges a part of a larger graph, on the inputs that the device itself gave it."""
-    runs = [Run(graph, {it: step[it] for it in graph.inputs}) for step in steps]
+    runs = [Run(graph, {tensor: step[tensor] for tensor in graph.inputs}) for step in steps]
     return judge(runs, steps, precision_of, rng)

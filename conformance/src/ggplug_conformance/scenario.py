@@ -36,7 +36,9 @@ class Run:
 
     @property
     def live(self) -> Counts:
-        return dict.fromkeys(Extent, 0) | {it.rows: len(self.inputs[it]) for it in self.inputs}
+        return dict.fromkeys(Extent, 0) | {
+            tensor.rows: len(self.inputs[tensor]) for tensor in self.inputs
+        }
 
 
 @dataclass(frozen=True)

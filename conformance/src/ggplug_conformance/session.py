@@ -36,8 +36,12 @@ class Session:
         self._request = request
         self._choice = choice = Catalog(plugins, request.options).select(request.device)[0]
         self._device: Device | None = choice.open()
-        plugin = next((it.distribution for it in plugins if it.backend is choice.backend), "")
-        flags = (it for option in choice.backend.options for it in _flags(option, choice.options))
+        plugin = next(
+            (plugin.distribution for plugin in plugins if plugin.backend is choice.backend), ""
+        )
+        flags = (
+            flag for option in choice.backend.options for flag in _flags(option, choice.options)
+        )
         self.subject = Subject(choice.name, choice.info.description, plugin, shlex.join(flags))
 
     def run(self, id: str) -> Result:
@@ -76,7 +80,7 @@ def _flags(option: Option, given: Mapping[str, Any]) -> list[str]:
 def _passed(id: str, finding: Finding) -> Result:
     speed = asdict(finding.speed) if finding.speed else {}
     error = None if finding.error is None else round(finding.error, 2)
-    figures: dict[str, Any] = {name: float(f"{it:.4g}") for name, it in speed.items()}
+    figures: dict[str, Any] = {name: float(f"{figure:.4g}") for name, figure in speed.items()}
     return Result(id, Outcome.PASSED, precision=finding.precision or "", error=error, **figures)
 
 

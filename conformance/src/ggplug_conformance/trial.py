@@ -48,7 +48,7 @@ class Trial:
 
     def judge(self, scenario: Scenario, observed: list[Arrays]) -> float:
         return judge(
-            scenario.checked, observed, lambda it: self.device.offer(it).precision, self.rng
+            scenario.checked, observed, lambda node: self.device.offer(node).precision, self.rng
         )
 
     def check(self, scenario: Scenario) -> Finding:
@@ -80,7 +80,8 @@ class Trial:
             with Program(plan, devices) as program:
                 results = {run: program.run(copied(run.inputs)).result() for run in scenario.runs}
             precisions = {
-                it.node: devices[it.device].offer(it.node).precision for it in plan.placed
+                placed.node: devices[placed.device].offer(placed.node).precision
+                for placed in plan.placed
             }
         placed = Graph(tuple(precisions), scenario.subject.outputs)
         steps = [{**run.inputs, **results[run]} for run in scenario.checked]

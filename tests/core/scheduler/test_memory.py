@@ -7,7 +7,7 @@ import pytest
 from ggplug import OutOfMemory
 from ggplug.backend._reference import ReferenceDevice
 from ggplug.graph import Builder, Extent, Tensor, Weight, ops
-from ggplug.scheduler import Program, Wishes, make_plan
+from ggplug.scheduler import Preferences, Program, make_plan
 from ggplug.scheduler.memory import plan_part, scratch_for
 from support.operands import floats, weight
 from support.reference_devices import FUSED, ArenaDevice
@@ -75,7 +75,7 @@ def test_random_plans_are_sound_and_give_the_references_results(seed):
     graph, limits = random_graph(rng), {Extent.TOKENS: 8}
     devices = {"a": random_device(rng, 0.3), "b": random_device(rng, 0)}
     pins = {it.name: rng.choice("ab") for it in graph.operands(Weight) if rng.random() < 0.2}
-    plan = make_plan(graph, devices, limits, Wishes(("a",), pins) if seed % 2 else None)
+    plan = make_plan(graph, devices, limits, Preferences(("a",), pins) if seed % 2 else None)
 
     for stage in plan.stages:
         device, arenas = devices[stage.device], plan.shares[stage.device].scratch.arenas

@@ -12,7 +12,7 @@ import pytest
 from ggplug import DeviceError, InputError
 from ggplug.backend import Finished, Pending, Ticket
 from ggplug.graph import Builder, Extent, Graph, ops
-from ggplug.scheduler import Program, Wishes, make_plan
+from ggplug.scheduler import Preferences, Program, make_plan
 from support.operands import floats, weight
 from support.reference_devices import ArenaDevice
 
@@ -47,8 +47,8 @@ def meeting(barrier, on_run):
 
 def program_of(graph, **devices):
     """A weight's name is that of its device."""
-    wishes = Wishes(("a",), {name: name for name in devices})
-    return Program(make_plan(graph, devices, dict.fromkeys(Extent, 4), wishes), devices)
+    preferences = Preferences(("a",), {name: name for name in devices})
+    return Program(make_plan(graph, devices, dict.fromkeys(Extent, 4), preferences), devices)
 
 
 def chain(*names):

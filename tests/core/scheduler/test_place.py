@@ -2,7 +2,7 @@ import pytest
 
 from ggplug import DeviceError
 from ggplug.graph import Builder, DType, Extent, ops
-from ggplug.scheduler import Wishes, make_plan
+from ggplug.scheduler import Preferences, make_plan
 from ggplug.scheduler.place import Placed, place
 from ggplug.scheduler.plan import crossings
 from ggplug.scheduler.split import split
@@ -117,7 +117,7 @@ def test_light_nodes_follow_a_refused_one_where_less_data_crosses():
     wide = g(ops.Matmul(narrow, weight(4096, 16, name="refused")))
     graph = g.finish(g(ops.Matmul(g(ops.LogSumExp(g(ops.Glu(wide, wide)))), weight(16, 1))))
     devices = {"a": ArenaDevice(refuses=lambda node: "refused" in str(node)), "b": ArenaDevice()}
-    plan = make_plan(graph, devices, dict.fromkeys(Extent, 2), Wishes(("a",)))
+    plan = make_plan(graph, devices, dict.fromkeys(Extent, 2), Preferences(("a",)))
     assert "".join(it.device for it in plan.placed) == "abbba"
     assert [tensor.width for it in crossings(plan.stages) for tensor in it.tensors] == [16, 1]
     assert "1 × glu on b: less data crosses that way" in plan.fallbacks()
@@ -129,7 +129,7 @@ def test_a_residual_is_added_on_the_other_device_and_not_sent_back_to_its_own():
     branch = g(ops.Matmul(g(ops.Matmul(residual, weight(16, 16))), weight(16, 16, name="far")))
     graph = g.finish(g(ops.Matmul(g(ops.Add(residual, branch)), weight(16, 16))))
     devices = {"a": ArenaDevice(), "b": ArenaDevice()}
-    plan = make_plan(graph, devices, dict.fromkeys(Extent, 2), Wishes(("a",), {"far": "b"}))
+    plan = make_plan(graph, devices, dict.fromkeys(Extent, 2), Preferences(("a",), {"far": "b"}))
     assert "".join(it.device for it in plan.placed) == "aabba"
     assert [(it.source, it.target) for it in crossings(plan.stages)] == [(0, 1), (1, 2)]
 

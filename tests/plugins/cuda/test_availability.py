@@ -9,7 +9,7 @@ import pytest
 import ggplug_cuda
 from ggplug.backend import InputError, Memory, Unavailable
 from ggplug.backend.discovery import Catalog, Plugin
-from ggplug_cuda import _cards, ggplug_backend
+from ggplug_cuda import _cards, _discovery, ggplug_backend
 from plugins.cuda.cuda_shim import card
 
 
@@ -23,7 +23,7 @@ def driver(monkeypatch):
     pytest.importorskip("cupy_backends")
     from ggplug_cuda import _driver
 
-    monkeypatch.setattr(_cards, "_driver_major", lambda: 12)
+    monkeypatch.setattr(_discovery, "_driver_major", lambda: 12)
     return _driver
 
 
@@ -33,7 +33,7 @@ def test_no_plugin():
 
 
 def test_no_driver(monkeypatch):
-    monkeypatch.setattr(_cards, "DRIVER_LIBRARY", "libabsent.so.1")
+    monkeypatch.setattr(_discovery, "DRIVER_LIBRARY", "libabsent.so.1")
     with pytest.raises(Unavailable, match=r"no NVIDIA driver.*Install NVIDIA's driver"):
         select()
     assert [it.name for it in select("auto")] == ["reference"]
@@ -43,8 +43,8 @@ def test_no_driver_costs_no_import_and_prints_nothing():
     script = """
 import sys
 from ggplug.backend.discovery import Catalog, Plugin
-from ggplug_cuda import _cards, ggplug_backend
-_cards.DRIVER_LIBRARY = "libabsent.so.1"
+from ggplug_cuda import _discovery, ggplug_backend
+_discovery.DRIVER_LIBRARY = "libabsent.so.1"
 Catalog([Plugin("cuda", "", ggplug_backend())], {}).select("auto")
 print([it for it in sys.modules if it.startswith(("cupy", "cuda.", "ggplug_cuda._device"))])
 """
@@ -53,7 +53,7 @@ print([it for it in sys.modules if it.startswith(("cupy", "cuda.", "ggplug_cuda.
 
 
 def test_no_cupy(monkeypatch):
-    monkeypatch.setattr(_cards, "_driver_major", lambda: 13)
+    monkeypatch.setattr(_discovery, "_driver_major", lambda: 13)
     monkeypatch.delattr(ggplug_cuda, "_driver", raising=False)
     monkeypatch.delitem(sys.modules, "ggplug_cuda._driver", raising=False)
     monkeypatch.setitem(sys.modules, "cupy_backends.cuda.api", None)

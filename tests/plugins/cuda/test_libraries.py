@@ -57,7 +57,7 @@ def test_what_the_driver_is_given(shim, tmp_path):
     subprocess.run(build, check=True)
     script = """
 from ggplug.backend import DeviceLost
-from ggplug_cuda import _cards, _driver
+from ggplug_cuda import _cards, _discovery, _driver
 _driver.runtime.setDevice = lambda ordinal: _driver.driver.ctxSetCurrent(100 + ordinal)
 gpu = _driver.Gpu(_cards.Card(3, "card", 90, 4, 65536, 1, 1, 1, 13000))
 function = gpu.function(gpu.load_module(b"image"), "matvec")
@@ -67,7 +67,7 @@ for blocks, overlap in ((2**30, False), (5, True), (700, True)):
         gpu.launcher(function, (blocks, 64, 48), parameters, 2**40, overlap=overlap)()
     except DeviceLost as error:
         print(error)
-print("left", _driver.driver.ctxGetCurrent(), "on CUDA", _cards._driver_major())
+print("left", _driver.driver.ctxGetCurrent(), "on CUDA", _discovery._driver_major())
 """
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONUNBUFFERED": "1"}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)

@@ -122,7 +122,7 @@ def rope_kv_write(
     """`hadamards` has the sizes for keys and for values, or 0 for none."""
     lengths = np.add(past, new).tolist()
     pages = Pages(draw, types, lengths, heads, size, value_size or size, recent=recent)
-    q_norm, k_norm = (draw.vector(size) if it in norms else None for it in "qk")
+    q_norm, k_norm = (draw.vector(size) if name in norms else None for name in "qk")
     op = ops.RopeKVWrite(
         pages.cache,
         floats("q", 3 * heads * size),
@@ -175,7 +175,7 @@ def cases() -> Iterator[OpCase]:
 
 def _rotations(types: Types, size: int) -> dict[str, object]:
     """The hadamards that a model would ask for."""
-    sizes = tuple(min(size & -size, 128) * (it.block_size > 1) for it in types)
+    sizes = tuple(min(size & -size, 128) * (dtype.block_size > 1) for dtype in types)
     return {"hadamards": sizes} if any(sizes) else {}
 
 

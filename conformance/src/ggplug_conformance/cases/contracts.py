@@ -56,15 +56,19 @@ def _claimed(trial: Trial, samples: Samples, *, each_type: bool = False) -> list
 
 
 def claims(trial: Trial, samples: Samples) -> None:
-    scenarios = (it.build(Draw(trial.rng)) for it in samples if it.op in trial.device.ops)
-    require(any(trial.refusal(it) is None for it in scenarios), "the device claims nothing")
+    scenarios = (
+        sample.build(Draw(trial.rng)) for sample in samples if sample.op in trial.device.ops
+    )
+    require(
+        any(trial.refusal(scenario) is None for scenario in scenarios), "the device claims nothing"
+    )
 
 
 def supports(trial: Trial, samples: Samples) -> None:
     """It answers for any type, with a reason for a refusal, and neither reads nor allocates."""
     device, before = trial.device, trial.device.allocated()
     # A K-quant's case has widths that every type's blocks divide.
-    for sample in {(it.op, "/q4_k" in it.id): it for it in samples}.values():
+    for sample in {(sample.op, "/q4_k" in sample.id): sample for sample in samples}.values():
         (node,) = sample.build(Draw(trial.rng)).subject.nodes
         for dtype in DType:
             op = replace(node.op, **node.op.arguments(partial(_retyped, dtype)))
@@ -107,7 +111,7 @@ def replay(trial: Trial, samples: Samples) -> None:
         runs, observed = [], []
         with Rig(trial.device, scenario.checked) as rig:
             for run in scenario.checked:
-                arrays = {it: run.inputs[it].copy() for it in run.inputs}
+                arrays = {tensor: run.inputs[tensor].copy() for tensor in run.inputs}
                 for version in (run, _varied(run)):
                     for tensor, array in arrays.items():
                         array[:] = version.inputs[tensor]
@@ -131,11 +135,11 @@ def _varied(run: Run) -> Run:
 def tickets(trial: Trial, samples: Samples) -> None:
     """Queued runs take effect in order, have consumed their inputs, and keep their results."""
     for scenario in _claimed(trial, samples):
-        runs = tuple(it for run in scenario.checked for it in (run, _varied(run)))
+        runs = tuple(each for run in scenario.checked for each in (run, _varied(run)))
         with Rig(trial.device, runs) as rig:
             queued = []
             for run in runs:
-                arrays = {it: run.inputs[it].copy() for it in run.inputs}
+                arrays = {tensor: run.inputs[tensor].copy() for tensor in run.inputs}
                 queued.append(rig.queue(run, arrays))
                 for array in arrays.values():
                     array[:] = 0
@@ -152,7 +156,7 @@ def pending(trial: Trial, samples: Samples) -> None:
         with Rig(trial.device, scenario.checked) as rig:
             for run in scenario.checked:
                 foreign = Finished(copied(run.inputs))
-                ticket = rig.queue(run, {it: Pending(foreign, it) for it in run.inputs})
+                ticket = rig.queue(run, {tensor: Pending(foreign, tensor) for tensor in run.inputs})
                 own = {
                     x: Pending(ticket, y)
                     for x in run.graph.inputs
@@ -173,7 +177,10 @@ def wanted(trial: Trial, samples: Samples) -> None:
             for run in earlier:
                 given = list(rig.queue(run, wanted=()).result())
                 require(not given, f"no output was wanted, and the ticket gave {given}")
-            outputs = {it: rig.queue(last, wanted=[it]).result()[it] for it in last.graph.outputs}
+            outputs = {
+                tensor: rig.queue(last, wanted=[tensor]).result()[tensor]
+                for tensor in last.graph.outputs
+            }
         unread = (replace(run, graph=replace(run.graph, outputs=())) for run in earlier)
         trial.judge(replace(scenario, runs=(*unread, last)), [*[{}] * len(earlier), outputs])
 
@@ -192,9 +199,15 @@ def out_of_memory(trial: Trial, samples: Samples) -> None:
     if device.max_arena_bytes is None:
         requests.append((device.allocate, Scratch((4096, 2**50))))
     for node in _enormous(trial):
-        requests += [(device.allocate, it) for it in node.op.states]
-        requests += [(device.load, WeightSet({it: (node,)})) for it in node.op.operands(Weight)]
-    requests = [it for it in requests if device.footprint(it[1]) > trial.choice.info.memory.total]
+        requests += [(device.allocate, state) for state in node.op.states]
+        requests += [
+            (device.load, WeightSet({weight: (node,)})) for weight in node.op.operands(Weight)
+        ]
+    requests = [
+        request
+        for request in requests
+        if device.footprint(request[1]) > trial.choice.info.memory.total
+    ]
     if not requests:
         raise Unsupported("it claims nothing that is too large for it")
     for make, thing in requests:
@@ -219,17 +232,23 @@ def _enormous(trial: Trial) -> list[Node]:
         ops.KVWrite(replace(pages.cache, pages=2**24), pages.k, pages.v, *pages.addresses),
         ops.CausalConv(state, floats("x", 2**17), taps, *recurrent.ADDRESSES),
     ]
-    weights = (Weight("huge", it, (2**26, 2**24), FileRange(os.devnull, 0)) for it in WEIGHT_TYPES)
-    graph = graph_of(*candidates, *(ops.Matmul(floats("x", 2**24), it) for it in weights))
-    return list({it.op.name: it for it in reversed(graph.nodes) if trial.device.offer(it)}.values())
+    weights = (
+        Weight("huge", dtype, (2**26, 2**24), FileRange(os.devnull, 0)) for dtype in WEIGHT_TYPES
+    )
+    graph = graph_of(*candidates, *(ops.Matmul(floats("x", 2**24), weight) for weight in weights))
+    return list(
+        {node.op.name: node for node in reversed(graph.nodes) if trial.device.offer(node)}.values()
+    )
 
 
 def close(trial: Trial, samples: Samples) -> None:
     """It finishes queued runs, frees everything, may be repeated, and spares other devices."""
     scenarios, device = _claimed(trial, samples), trial.choice.open()
     try:
-        rigs = [(it, Rig(device, it.checked)) for it in scenarios]
-        queued = [(it, [rig.queue(run) for run in it.checked]) for it, rig in rigs]
+        rigs = [(scenario, Rig(device, scenario.checked)) for scenario in scenarios]
+        queued = [
+            (scenario, [rig.queue(run) for run in scenario.checked]) for scenario, rig in rigs
+        ]
     finally:
         device.close()
     require(not device.allocated(), f"{device.allocated():,} bytes are still held after close")
@@ -265,10 +284,10 @@ def slots(trial: Trial) -> Finding:
     """The same for recurrent state."""
     draw = Draw(trial.rng)
     first, second = (
-        recurrent.causal_conv(draw, DType.F32, 64, t=(5, 1, 2), name=it)
-        for it in ("first", "second")
+        recurrent.causal_conv(draw, DType.F32, 64, t=(5, 1, 2), name=name)
+        for name in ("first", "second")
     )
-    runs = tuple(it for pair in zip(first.checked, second.checked, strict=True) for it in pair)
+    runs = tuple(run for pair in zip(first.checked, second.checked, strict=True) for run in pair)
     return _among_strangers(trial, runs, first.runs[0])
 
 
@@ -326,7 +345,7 @@ def cases(op_cases: Samples) -> Iterator[Case]:
     route = partial(ranks_nan, ranking=partial(ops.Route, k=8), width=256)
     yield Case("top_k/f32/width=521,k=64,values=nan", True, top_k)
     yield Case("route/f32/experts=256,top=8,values=nan", True, route)
-    samples = [it for it in op_cases if it.quick]
+    samples = [case for case in op_cases if case.quick]
     general = (claims, supports, footprint, replay, tickets, pending, wanted, threads)
     for contract in (*general, out_of_memory, close, leaks):
         yield Case(f"contract/{contract.__name__}", True, partial(contract, samples=samples))

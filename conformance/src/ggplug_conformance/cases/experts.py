@@ -95,7 +95,7 @@ def expert_glu(
     """`biases` says whether the gate and the up weight have one."""
     ids, given = _choices(draw, experts, top, routing)
     x = floats("x", k if inputs == "one" else top * k)
-    gate_weight, up_weight = (draw.stack(it, experts, n, k) for it in (dtype, up or dtype))
+    gate_weight, up_weight = (draw.stack(stored, experts, n, k) for stored in (dtype, up or dtype))
     vectors = (draw.vector(experts * n) if present else None for present in biases)
     op = ops.ExpertGlu(x, gate_weight, up_weight, ids, activation, *vectors)
     return draw.replays(graph_of(op), t, values, given=given)

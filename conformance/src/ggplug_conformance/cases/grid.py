@@ -27,7 +27,7 @@ def case(quick: bool, build: Callable[..., Scenario], types: Any, **arguments: A
     details = ",".join(f"{name}={_spelled(value)}" for name, value in arguments.items())
     bound = partial(build, **arguments)
     return OpCase(
-        f"{build.__name__}/{_spelled(types)}/{details}", quick, lambda it: bound(it, types)
+        f"{build.__name__}/{_spelled(types)}/{details}", quick, lambda trial: bound(trial, types)
     )
 
 

@@ -77,7 +77,9 @@ def norm_project(
 ) -> Scenario:
     """`siblings` are the types of the last weights, and `biases` says which weights have one."""
     types = [*[dtype] * (len(n) - len(siblings)), *siblings]
-    weights = tuple(draw.matrix(it, rows, k, values) for it, rows in zip(types, n, strict=True))
+    weights = tuple(
+        draw.matrix(dtype, rows, k, values) for dtype, rows in zip(types, n, strict=True)
+    )
     vectors = tuple(draw.vector(n[i]) if present else None for i, present in enumerate(biases))
     op = ops.NormProject(floats("x", k), draw.norm(k, values), 1e-5, weights, vectors)
     return draw.replays(graph_of(op), t, values)
@@ -93,7 +95,7 @@ def norm_glu(
     activation: Activation = Activation.SILU,
     values: Pattern = "normal",
 ) -> Scenario:
-    gate_weight, up_weight = (draw.matrix(it, n, k, values) for it in (dtype, up or dtype))
+    gate_weight, up_weight = (draw.matrix(stored, n, k, values) for stored in (dtype, up or dtype))
     op = ops.NormGlu(floats("x", k), draw.norm(k, values), 1e-6, gate_weight, up_weight, activation)
     return draw.replays(graph_of(op), t, values)
 

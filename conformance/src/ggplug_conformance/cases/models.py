@@ -106,7 +106,7 @@ def _runs(draw: Draw, step: StepGraph, graph: Graph, steps: Steps) -> Iterator[R
         inputs[TOKENS] = draw.rng.integers(VOCABULARY, size=len(tokens), dtype=np.int32)
         inputs[OUTPUT_ROWS] = np.arange(len(tokens) - outputs, len(tokens), dtype=np.int32)
         inputs[OUTPUT_SEQUENCES], inputs[OUTPUT_POSITIONS] = tokens[inputs[OUTPUT_ROWS]].T.copy()
-        yield Run(graph, {it: inputs[it] for it in graph.inputs})
+        yield Run(graph, {tensor: inputs[tensor] for tensor in graph.inputs})
         cached += counts
 
 

@@ -42,7 +42,7 @@ class PageTable:
 
 
 def pages_held(lengths: Sequence[int]) -> Array:
-    return np.array([-(-it // PAGE_SIZE) for it in lengths])
+    return np.array([-(-length // PAGE_SIZE) for length in lengths])
 
 
 def interleaved(draw: Draw, starts: Sequence[int], counts: Sequence[int]) -> Array:
@@ -92,7 +92,7 @@ class Pages:
         """Gives the twin values of its own, so that a read from the wrong cache shows."""
 
         def write(cache: KVCache, table: Tensor, prefix: str) -> Op:
-            k, v = (replace(it, name=prefix + it.name) for it in (self.k, self.v))
+            k, v = (replace(tensor, name=prefix + tensor.name) for tensor in (self.k, self.v))
             return ops.KVWrite(cache, k, v, POSITIONS, SEQUENCES, table)
 
         writes = [write(self.cache, self.table.tensor, prefix)]
@@ -117,7 +117,9 @@ class Pages:
     def poison(self, graph: Graph, tokens: Array | None = None) -> Run:
         """A run on NaN, by default for every position of every page."""
         tokens = self.first(list(self._held * PAGE_SIZE)) if tokens is None else tokens
-        blank = {it: np.empty((len(tokens), it.width), np.float32) for it in graph.inputs}
+        blank = {
+            tensor: np.empty((len(tokens), tensor.width), np.float32) for tensor in graph.inputs
+        }
         return poisoned(graph, blank | self._addressed(graph, tokens))
 
     def _addressed(self, graph: Graph, tokens: Array) -> dict[Tensor, Array]:

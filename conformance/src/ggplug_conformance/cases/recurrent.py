@@ -69,7 +69,7 @@ def addressed(draw: Draw, spans: Sequence[Span]) -> dict[Tensor, Array]:
         for i in range(spans[row].tokens)
     ]
     positions, sequences = np.array(tokens, np.int32).reshape(-1, 2).T.copy()
-    table = np.array([(it.source, it.target) for it in spans], np.int32)
+    table = np.array([(span.source, span.target) for span in spans], np.int32)
     return {POSITIONS: positions, SEQUENCES: sequences, SLOT_TABLE: table}
 
 
@@ -85,11 +85,15 @@ def _played(
         inputs = addressed(draw, spans)
         rows = len(inputs[POSITIONS])
         return Run(
-            graph, inputs | {it: activations(it, rows) for it in graph.inputs if it not in inputs}
+            graph,
+            inputs
+            | {
+                tensor: activations(tensor, rows) for tensor in graph.inputs if tensor not in inputs
+            },
         )
 
     steps = _many(sequences, *t) if sequences else _crowd(crowd) if crowd else _alone(t)
-    longest = max(sum(it.tokens for it in spans) for spans in steps)
+    longest = max(sum(span.tokens for span in spans) for spans in steps)
     everywhere = [Span(0, longest // SLOTS + 1, slot, slot) for slot in range(SLOTS)]
     return Scenario(graph, (poisoned(graph, run(everywhere).inputs), *map(run, steps)))
 

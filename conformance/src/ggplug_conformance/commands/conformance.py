@@ -17,12 +17,12 @@ from ggplug.cli.terminal import note, one_line
 from ggplug.engine.checks import require_integer, require_number
 from ggplug.errors import InputError
 from ggplug_conformance.cases import TIERS, select
-from ggplug_conformance.crew import Crew
 from ggplug_conformance.reports import files
 from ggplug_conformance.reports.results import Outcome, Report, Result, tally
 from ggplug_conformance.reports.terminal import failure_text, print_summary
 from ggplug_conformance.session import Request, Session, repeat_command
 from ggplug_conformance.worker import DEFAULT_TIMEOUT, Worker
+from ggplug_conformance.worker_pool import WorkerPool
 
 # Between the lines of progress in a log.
 PROGRESS_SECONDS = 15
@@ -88,22 +88,22 @@ def main(args: Namespace) -> int:
         if partial:
             print(f"PARTIAL: {len(results):,} of {len(ids):,} cases ran; {tally(results)}")
 
-    failed = any(it.command for it in results)
-    passed = not failed and any(it.outcome is Outcome.PASSED for it in results)
+    failed = any(result.command for result in results)
+    passed = not failed and any(result.outcome is Outcome.PASSED for result in results)
     print(f"{'PASSED' if passed else 'FAILED'}: {tally(results)}")
     return 0 if passed else 1
 
 
-def _runner(args: Namespace, request: Request, jobs: int) -> Session | Worker | Crew:
+def _runner(args: Namespace, request: Request, jobs: int) -> Session | Worker | WorkerPool:
     if args.in_process:
         return Session(request, args.plugins)
-    return Crew(request, args.timeout, jobs) if jobs > 1 else Worker(request, args.timeout)
+    return WorkerPool(request, args.timeout, jobs) if jobs > 1 else Worker(request, args.timeout)
 
 
 def _run(
-    runner: Session | Worker | Crew, request: Request, ids: Sequence[str], require_all: bool
+    runner: Session | Worker | WorkerPool, request: Request, ids: Sequence[str], require_all: bool
 ) -> Iterator[Result]:
-    results = runner.run_all(ids) if isinstance(runner, Crew) else map(runner.run, ids)
+    results = runner.run_all(ids) if isinstance(runner, WorkerPool) else map(runner.run, ids)
     next_line = monotonic() + PROGRESS_SECONDS
     for index, id in enumerate(ids):
         progress = f"{index:,} of {len(ids):,}: {id.partition('/')[0]}"

@@ -45,7 +45,9 @@ def main(args: Namespace) -> int:
     choices = catalog.candidates(settings.device)
     note(f"{len(tokens):,} tokens in {len(runs)} steps on {next(iter(choices))}")
     with ExitStack() as owned:
-        devices = {name: owned.enter_context(closing(it.open())) for name, it in choices.items()}
+        devices = {
+            name: owned.enter_context(closing(choice.open())) for name, choice in choices.items()
+        }
         verdict = first_divergence(runs, devices, rng)
     print(printable(verdict.text))
     return int(verdict.diverged)

@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(args: Namespace) -> None:
     paths = files.outputs(args, args.reports)
-    reports = [read_report(it) for it in args.reports]
+    reports = [read_report(path) for path in args.reports]
     files.write(paths, reports)
     if not paths:
         print(markdown_page(reports), end="")

@@ -22,7 +22,7 @@ _WRITERS = {
 def outputs(args: Namespace, inputs: Iterable[str] = ()) -> dict[str, Path]:
     """The files that were asked for, by kind. A bad name is found before any work is done."""
     paths = {kind: Path(name) for kind in _WRITERS if (name := vars(args).get(kind)) is not None}
-    taken = [Path(it).resolve() for it in inputs]
+    taken = [Path(path).resolve() for path in inputs]
     for kind, path in paths.items():
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise InputError(f"--{kind} needs a writable file in an existing folder, not {path}")

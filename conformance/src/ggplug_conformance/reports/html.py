@@ -15,9 +15,11 @@ class _Markup(str):
 
 
 def _tag(name: str, *content: str | Iterable[str], **attributes: str) -> _Markup:
-    parts = (it for part in content for it in ([part] if isinstance(part, str) else part))
-    inner = "".join(it if isinstance(it, _Markup) else escape(printable(it)) for it in parts)
-    spelled = "".join(f' {key.rstrip("_")}="{escape(it)}"' for key, it in attributes.items())
+    parts = (piece for part in content for piece in ([part] if isinstance(part, str) else part))
+    inner = "".join(
+        part if isinstance(part, _Markup) else escape(printable(part)) for part in parts
+    )
+    spelled = "".join(f' {key.rstrip("_")}="{escape(value)}"' for key, value in attributes.items())
     return _Markup(f"<{name}{spelled}>{inner}</{name}>")
 
 
@@ -26,7 +28,7 @@ def html_page(reports: Sequence[Report]) -> str:
     bodies = []
     for op, own in groupby(rows, key=lambda row: row[0]):
         lines = [
-            [_tag("th", row[1]), *(_cell(it.cells.get(row, Cell())) for it in columns)]
+            [_tag("th", row[1]), *(_cell(column.cells.get(row, Cell())) for column in columns)]
             for row in own
         ]
         lines[0].insert(0, _tag("th", op, rowspan=str(len(lines))))
@@ -37,7 +39,9 @@ def html_page(reports: Sequence[Report]) -> str:
         _tag("h1", "ggplug conformance"),
         _tag("table", devices, _tag("tbody", map(_device, columns))),
         _tag("p", LEGEND, " Open a cell for its cases."),
-        _tag("table", _heading("Op", "Type", *(it.subject.title for it in columns)), bodies),
+        _tag(
+            "table", _heading("Op", "Type", *(column.subject.title for column in columns)), bodies
+        ),
     )
     style = (files(__package__) / "page.css").read_text(encoding="utf-8")
     return (
@@ -48,17 +52,17 @@ def html_page(reports: Sequence[Report]) -> str:
 
 
 def _heading(*titles: str) -> _Markup:
-    return _tag("thead", _tag("tr", (_tag("th", it) for it in titles)))
+    return _tag("thead", _tag("tr", (_tag("th", title) for title in titles)))
 
 
 def _device(column: Column) -> _Markup:
-    it = column.subject
+    subject = column.subject
     return _tag(
         "tr",
-        _tag("th", it.title),
+        _tag("th", subject.title),
         _tag("td", column.verdict, class_=column.status),
-        _tag("td", "; ".join(filter(None, (it.hardware, it.machine, it.note)))),
-        _tag("td", it.plugin),
+        _tag("td", "; ".join(filter(None, (subject.hardware, subject.machine, subject.note)))),
+        _tag("td", subject.plugin),
         _tag("td", column.runs),
     )
 
@@ -66,7 +70,7 @@ def _device(column: Column) -> _Markup:
 def _cell(cell: Cell) -> _Markup:
     if not cell.results:
         return _tag("td", cell.label, class_=cell.status)
-    worst_first = sorted(cell.results, key=lambda it: -list(Outcome).index(it.outcome))
+    worst_first = sorted(cell.results, key=lambda result: -list(Outcome).index(result.outcome))
     summary = _tag("summary", cell.label, " ", _tag("small", cell.precisions))
     details = _tag("details", summary, _tag("ul", map(_case, worst_first)))
     return _tag("td", details, class_=cell.status)

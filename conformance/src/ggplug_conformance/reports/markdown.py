@@ -11,12 +11,20 @@ from ggplug_conformance.reports.results import Report
 def markdown_page(reports: Sequence[Report]) -> str:
     rows, columns = merge(reports)
     devices = [
-        (it.title, it.hardware, it.machine, it.note, it.plugin, column.runs, column.verdict)
+        (
+            subject.title,
+            subject.hardware,
+            subject.machine,
+            subject.note,
+            subject.plugin,
+            column.runs,
+            column.verdict,
+        )
         for column in columns
-        for it in [column.subject]
+        for subject in [column.subject]
     ]
     cells = [
-        (*row, *(f"{it.label} {it.precisions}" for it in found))
+        (*row, *(f"{cell.label} {cell.precisions}" for cell in found))
         for row in rows
         for found in [[column.cells.get(row, Cell()) for column in columns]]
     ]
@@ -28,7 +36,7 @@ def markdown_page(reports: Sequence[Report]) -> str:
         _table(("Device", "Hardware", "Machine", "Note", "Plugin", "Run", "Result"), devices),
         "## Cases",
         LEGEND,
-        _table(("Op", "Type", *(it.subject.title for it in columns)), cells),
+        _table(("Op", "Type", *(column.subject.title for column in columns)), cells),
     )
     return "\n\n".join(paragraphs) + "\n"
 

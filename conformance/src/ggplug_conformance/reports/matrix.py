@@ -14,20 +14,20 @@ class Cell:
 
     @property
     def status(self) -> str:
-        outcomes = {it.outcome for it in self.results}
-        if any(it.failed for it in outcomes):
+        outcomes = {result.outcome for result in self.results}
+        if any(outcome.failed for outcome in outcomes):
             return "failed"
         return "partial" if len(outcomes) > 1 else str(next(iter(outcomes), "absent"))
 
     @property
     def label(self) -> str:
-        passed = sum(it.outcome is Outcome.PASSED for it in self.results)
+        passed = sum(result.outcome is Outcome.PASSED for result in self.results)
         marks = {"passed": "✓", "partial": "◐", "unsupported": "○", "failed": "✗"}
         return f"{marks[self.status]} {passed}/{len(self.results)}" if self.results else "not run"
 
     @property
     def precisions(self) -> str:
-        return ", ".join(sorted({it.precision for it in self.results} - {""}))
+        return ", ".join(sorted({result.precision for result in self.results} - {""}))
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ LEGEND = (
 def merge(reports: Sequence[Report]) -> tuple[list[Row], list[Column]]:
     """Where reports on one subject share a case, its worst outcome stands."""
     columns = [
-        _column(subject, [it for it in reports if it.subject == subject])
-        for subject in dict.fromkeys(it.subject for it in reports)
+        _column(subject, [report for report in reports if report.subject == subject])
+        for subject in dict.fromkeys(report.subject for report in reports)
     ]
     rows = dict.fromkeys(row for column in columns for row in column.cells)
     return sorted(rows, key=lambda row: (row[0] in ("contract", "model"), row[0])), columns
@@ -76,10 +76,13 @@ def cells_of(results: Iterable[Result], depth: int = 2) -> dict[Row, Cell]:
 
 def _column(subject: Subject, reports: Sequence[Report]) -> Column:
     worst: dict[str, Result] = {}
-    for result in (it for report in reports for it in report.results):
+    for result in (result for report in reports for result in report.results):
         rivals = (result, worst.get(result.id, result))
-        worst[result.id] = max(rivals, key=lambda it: list(Outcome).index(it.outcome))
-    runs = (f"{it.tier} tier of suite {it.suite}, seed {it.seed}, {it.date}" for it in reports)
+        worst[result.id] = max(rivals, key=lambda result: list(Outcome).index(result.outcome))
+    runs = (
+        f"{report.tier} tier of suite {report.suite}, seed {report.seed}, {report.date}"
+        for report in reports
+    )
     results = list(worst.values())
     partial = any(report.partial for report in reports)
     return Column(subject, "; ".join(dict.fromkeys(runs)), results, cells_of(results), partial)

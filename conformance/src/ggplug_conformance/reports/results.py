@@ -47,10 +47,14 @@ class Result:
     def figures(self) -> str:
         error = [] if self.error is None else [f"{self.error:.0%} of the tolerance"]
         speeds = {"µs": self.microseconds, "GB/s": self.gb_per_s, "GFLOP/s": self.gflop_per_s}
-        return ", ".join(error + [f"{it:,.1f} {unit}" for unit, it in speeds.items() if it])
+        return ", ".join(
+            error + [f"{speed:,.1f} {unit}" for unit, speed in speeds.items() if speed]
+        )
 
     def to_json(self) -> str:
-        return json.dumps({name: it for name, it in vars(self).items() if it not in ("", None)})
+        return json.dumps(
+            {name: value for name, value in vars(self).items() if value not in ("", None)}
+        )
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
@@ -117,14 +121,14 @@ def read_report(path: str | Path) -> Report:
 
 def _known(kind: type, data: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that are fields of `kind`, since a version may gain keys."""
-    present = [it for it in fields(kind) if it.name in data]
+    present = [field for field in fields(kind) if field.name in data]
     in_json: dict[Any, Any] = {str: str, int: int, bool: bool, float | None: float | int | None}
-    for it in present:
-        if not isinstance(data[it.name], in_json.get(it.type, object)):
-            raise TypeError(f"its {it.name} is {data[it.name]!r:.40}")
-    return {it.name: data[it.name] for it in present}
+    for key in present:
+        if not isinstance(data[key.name], in_json.get(key.type, object)):
+            raise TypeError(f"its {key.name} is {data[key.name]!r:.40}")
+    return {field.name: data[field.name] for field in present}
 
 
 def tally(results: Iterable[Result]) -> str:
-    counts = Counter(it.outcome for it in results)
-    return ", ".join(f"{counts[it]:,} {it}" for it in Outcome if counts[it])
+    counts = Counter(result.outcome for result in results)
+    return ", ".join(f"{counts[outcome]:,} {outcome}" for outcome in Outcome if counts[outcome])

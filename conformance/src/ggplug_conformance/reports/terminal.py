@@ -20,8 +20,10 @@ def print_summary(results: Sequence[Result]) -> None:
     """A line for each op, with the device's commonest reasons for what it does not support."""
     rows = []
     for (op, _), cell in cells_of(results, depth=1).items():
-        reasons = Counter(it.detail for it in cell.results if it.outcome is Outcome.UNSUPPORTED)
-        shown = [one_line(it)[:70] for it, _ in reasons.most_common(MAX_REASONS)]
+        reasons = Counter(
+            result.detail for result in cell.results if result.outcome is Outcome.UNSUPPORTED
+        )
+        shown = [one_line(reason)[:70] for reason, _ in reasons.most_common(MAX_REASONS)]
         more = [f"{len(reasons) - MAX_REASONS} more"] if len(reasons) > MAX_REASONS else []
         rows.append((op, tally(cell.results), cell.precisions, "; ".join(shown + more)))
     print_columns(rows)

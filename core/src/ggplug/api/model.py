@@ -222,8 +222,8 @@ class Model:
 
         tokenizer, limit = self._tokenizer, self._limit(prompt, max_tokens)
         # Some vocabularies make control tokens of the markers, and those would leave no text.
-        parts = (part for it in markup.markers for part in tokenizer.split_controls(it))
-        shown = frozenset(it for it in parts if isinstance(it, int))
+        parts = (part for marker in markup.markers for part in tokenizer.split_controls(marker))
+        shown = frozenset(part for part in parts if isinstance(part, int))
         stops = [stop] if isinstance(stop, str) else () if stop is None else stop
         stream = TextStream(tokenizer, stops, starts_text=starts_text, shown=shown)
         grammar = None

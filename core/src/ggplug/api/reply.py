@@ -113,7 +113,7 @@ class Reply:
         return self
 
     def __next__(self) -> str:
-        return next(it.text for it in self.deltas() if it.text)
+        return next(delta.text for delta in self.deltas() if delta.text)
 
     async def __aiter__(self) -> AsyncIterator[str]:
         async for delta in self.adeltas():

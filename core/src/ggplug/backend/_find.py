@@ -26,4 +26,4 @@ def find_devices(
     own, by the names that `ggplug.load` takes.
     """
     choices = Catalog(discover(), options or {}).offered(names)
-    return [FoundDevice(it.name, it.info, it.open) for it in choices]
+    return [FoundDevice(choice.name, choice.info, choice.open) for choice in choices]

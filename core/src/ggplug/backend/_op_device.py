@@ -154,8 +154,12 @@ class _Interpreter(Executable):
         values = self._uploaded(inputs)
         for node in self.part.nodes:
             self._apply(node, values)
-        arrays = {it: self.device.download(values[self.part.slots[it]]) for it in wanted}
-        return Finished({it: np.array(array, it.numpy_dtype) for it, array in arrays.items()})
+        arrays = {
+            tensor: self.device.download(values[self.part.slots[tensor]]) for tensor in wanted
+        }
+        return Finished(
+            {tensor: np.array(array, tensor.numpy_dtype) for tensor, array in arrays.items()}
+        )
 
     def time_nodes(self, inputs: Mapping[Tensor, Array], live: Counts) -> Sequence[float]:
         values, seconds = self._uploaded(inputs), []
@@ -171,7 +175,10 @@ class _Interpreter(Executable):
     def _uploaded(self, inputs: Mapping[Tensor, Array | Pending]) -> dict[Slot, Any]:
         """Keyed by slot, so that a result is dropped when the plan reuses its place."""
         part = self.part
-        return {part.slots[it]: self.device.upload(np.array(inputs[it])) for it in part.inputs}
+        return {
+            part.slots[tensor]: self.device.upload(np.array(inputs[tensor]))
+            for tensor in part.inputs
+        }
 
     def _apply(self, node: Node, values: dict[Slot, Any]) -> None:
         slots = self.part.slots
@@ -187,4 +194,4 @@ class _Interpreter(Executable):
         with np.errstate(all="ignore"):
             result = getattr(self.device, OP_PREFIX + node.op.name)(**node.op.arguments(value))
         results = result if isinstance(result, tuple) else (result,) * len(node.outputs)
-        values.update(zip((slots[it] for it in node.outputs), results, strict=True))
+        values.update(zip((slots[tensor] for tensor in node.outputs), results, strict=True))

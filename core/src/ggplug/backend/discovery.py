@@ -58,7 +58,9 @@ def discover(points: Iterable[EntryPoint] | None = None) -> list[Plugin]:
     plugins: list[Plugin] = []
     for point in entry_points(group=_hooks.PROJECT) if points is None else points:
         plugin = _load(point)
-        twin = next((it for it in plugins if it.backend and it.name == plugin.name), None)
+        twin = next(
+            (other for other in plugins if other.backend and other.name == plugin.name), None
+        )
         if twin and plugin.backend:
             problem = Unavailable(
                 f"{twin.distribution} and {plugin.distribution} both provide {plugin.name!r}",
@@ -144,7 +146,9 @@ class Catalog:
             assert plugin.problem
             raise plugin.problem
         own = {
-            it.name: self._options[it.name] for it in backend.options if it.name in self._options
+            option.name: self._options[option.name]
+            for option in backend.options
+            if option.name in self._options
         }
         try:
             infos = list(backend.devices(own))
@@ -177,7 +181,7 @@ class Catalog:
         if names != "auto":
             return named
         return [
-            it for it in self.of_kind(DeviceKind.GPU) if it.backend is named[0].backend
+            choice for choice in self.of_kind(DeviceKind.GPU) if choice.backend is named[0].backend
         ] or named
 
     def choice(self, name: str) -> Choice:
@@ -195,32 +199,38 @@ class Catalog:
 
     def of_kind(self, kind: DeviceKind) -> list[Choice]:
         """The usable devices of one kind. A plugin that cannot have any is not asked."""
-        able = (it for it in self.plugins if it.backend and kind in it.backend.kinds)
-        lists = (it for it in map(self._ask_once, able) if isinstance(it, list))
+        able = (
+            plugin for plugin in self.plugins if plugin.backend and kind in plugin.backend.kinds
+        )
+        lists = (listed for listed in map(self._ask_once, able) if isinstance(listed, list))
         return [choice for choices in lists for choice in choices if choice.info.kind is kind]
 
     def candidates(self, names: str) -> dict[str, Choice]:
         """The selected devices and then the fallbacks, by name."""
-        return {it.name: it for it in (*self.select(names), *self.fallbacks())}
+        return {choice.name: choice for choice in (*self.select(names), *self.fallbacks())}
 
     def problems(self) -> list[Unavailable]:
         """Why the plugins that have no device have none."""
-        return [it for it in map(self._ask_once, self.plugins) if isinstance(it, Unavailable)]
+        return [
+            listed
+            for listed in map(self._ask_once, self.plugins)
+            if isinstance(listed, Unavailable)
+        ]
 
     def _named(self, name: str) -> Choice:
         backend, _, index = name.partition(":")
-        known = [it.name.lower() for it in self.plugins]
+        known = [plugin.name.lower() for plugin in self.plugins]
         # llama.cpp writes `cuda:0` as CUDA0.
         if (joined := re.fullmatch(r"(.*\D)(\d+)", name)) and backend.lower() not in known:
             backend, index = joined.groups()
-        plugins = [it for it in self.plugins if it.name.lower() == backend.lower()]
+        plugins = [plugin for plugin in self.plugins if plugin.name.lower() == backend.lower()]
         if not plugins:
-            installed = ", ".join(it.name for it in self.plugins)
+            installed = ", ".join(plugin.name for plugin in self.plugins)
             raise Unavailable(
                 f"no installed plugin provides the device {name!r} (installed: {installed})",
                 "Install the plugin for it; `ggplug devices` lists what this machine has.",
             )
-        choices = self.devices(next((it for it in plugins if it.backend), plugins[0]))
+        choices = self.devices(next((plugin for plugin in plugins if plugin.backend), plugins[0]))
         for choice in choices:
             if str(choice.index) == (index or "0"):
                 return choice
@@ -230,5 +240,5 @@ class Catalog:
 
 def declared_options(plugins: Iterable[Plugin]) -> list[Option]:
     """Every plugin's options. Plugins that declare the same name share its value."""
-    options = (option for it in plugins if it.backend for option in it.backend.options)
+    options = (option for plugin in plugins if plugin.backend for option in plugin.backend.options)
     return list({option.name: option for option in options}.values())

@@ -43,7 +43,7 @@ def grammar_tokens(tokenizer: Tokenizer, shown: Collection[int]) -> LLTokenizer:
     stops = sorted(tokenizer.stop_tokens)
     if not stops:
         raise ModelError("a grammar needs a token that ends a reply, and this model has none")
-    pieces = [tokenizer.piece(it, special=it in shown) for it in range(tokenizer.size)]
+    pieces = [tokenizer.piece(token, special=token in shown) for token in range(tokenizer.size)]
     special = sorted({*stops, *(token for token, piece in enumerate(pieces) if not piece)})
     for token in special:
         pieces[token] = b"<|%d|>" % token

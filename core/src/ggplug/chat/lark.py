@@ -93,7 +93,7 @@ def _tagged(tool: Tool) -> str:
         if not parameter.is_bare:
             value = f"{_json(parameter.schema, tool.strict)} {_text(PARAMETER_END)}"
         elif parameter.choices:
-            value = f"({' | '.join(_text(it + PARAMETER_END) for it in parameter.choices)})"
+            value = f"({' | '.join(_text(choice + PARAMETER_END) for choice in parameter.choices)})"
         else:
             value = "bare"
         repeat = "" if parameter.is_required else "?"
@@ -119,15 +119,15 @@ def _enforceable(schema: Any) -> Any:
     if not isinstance(schema, Mapping):
         return schema
     return {
-        key: it if key in ("const", "enum") else _enforceable(it)
-        for key, it in schema.items()
-        if it is not None or key == "const"
-        if not (key == "pattern" and isinstance(it, str) and _LOOKS_AROUND.search(it))
+        key: value if key in ("const", "enum") else _enforceable(value)
+        for key, value in schema.items()
+        if value is not None or key == "const"
+        if not (key == "pattern" and isinstance(value, str) and _LOOKS_AROUND.search(value))
     }
 
 
 def _without(pattern: str, banned: list[str]) -> str:
-    return " & ".join([f"({pattern})", *(f"~({it})" for it in banned)])
+    return " & ".join([f"({pattern})", *(f"~({text})" for text in banned)])
 
 
 def _text(literal: str) -> str:

@@ -146,12 +146,12 @@ def _call_format(template: ChatTemplate) -> CallFormat:
         prompt = template.render(messages, {"tools": [{"type": "function", "function": tool}]})
     except TemplateError:
         prompt = ""
-    for it in (QWEN_JSON, QWEN_TAGS, LLAMA3):
+    for format_ in (QWEN_JSON, QWEN_TAGS, LLAMA3):
         tagged = f"{PARAMETER_START.format('key')}value{PARAMETER_END}"
-        arguments = tagged if it.tagged else json.dumps(call["arguments"])
-        spelled = it.start + it.heads_of("probe")[0] + arguments + it.end
+        arguments = tagged if format_.tagged else json.dumps(call["arguments"])
+        spelled = format_.start + format_.heads_of("probe")[0] + arguments + format_.end
         if spelled in prompt and "Shows the tools" in prompt:
-            return it
+            return format_
     raise InputError(
         "this chat template does not write tool calls as Qwen's or Llama 3's do, so they could "
         "not be read; leave the tools out, or use another template (--chat-template-file)"

@@ -38,8 +38,8 @@ def for_template(messages: Sequence[Json]) -> Sequence[Json]:
     if not isinstance(messages, list | tuple):
         return messages
     return [
-        _message(it, number) if isinstance(it, Mapping) else it
-        for number, it in enumerate(messages, 1)
+        _message(message, number) if isinstance(message, Mapping) else message
+        for number, message in enumerate(messages, 1)
     ]
 
 
@@ -71,7 +71,7 @@ def ending(
 def allowed_calls(tools: Sequence[Json] | None, choice: str | Json, parallel: bool) -> Calls | None:
     if not (tools is None or (isinstance(tools, list | tuple) and len(tools) <= MAX_TOOLS)):
         raise InputError(f"tools must be a list of at most {MAX_TOOLS}")
-    offered = {it.name: it for it in map(_tool, tools or ())}
+    offered = {tool.name: tool for tool in map(_tool, tools or ())}
     if len(offered) < len(tools or ()):
         raise InputError("two tools have the same name")
     if not isinstance(choice, str):
@@ -89,7 +89,7 @@ def allowed_calls(tools: Sequence[Json] | None, choice: str | Json, parallel: bo
 
 def _message(given: Json, number: int) -> Json:
     # Clients send null for what is absent, and templates test for a key's presence.
-    message = {key: it for key, it in given.items() if it is not None}
+    message = {key: value for key, value in given.items() if value is not None}
     if (role := message.get("role")) == "developer":
         message["role"] = "system"
     if role == "assistant":
@@ -99,7 +99,7 @@ def _message(given: Json, number: int) -> Json:
     if calls := message.pop("tool_calls", None):
         if role != "assistant" or not isinstance(calls, list | tuple):
             raise InputError(f"message {number}: only an assistant has tool_calls, as a list")
-        message["tool_calls"] = [_call(it, f"a call in message {number}") for it in calls]
+        message["tool_calls"] = [_call(call, f"a call in message {number}") for call in calls]
     return message
 
 

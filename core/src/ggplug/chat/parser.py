@@ -39,7 +39,7 @@ class ReplyParser:
         if markup.thinking:
             yield from self._reasoning(markup.thinking)
         tools = markup.calls.tools if markup.calls else ()
-        heads = {head: it for it in tools for head in format_.heads_of(it.name)}
+        heads = {head: tool for tool in tools for head in format_.heads_of(tool.name)}
         if heads and format_.start:
             while (yield from self._until(format_.start, self._adder("text"), trim=True)):
                 if head := (yield from self._take(heads)):
@@ -56,7 +56,7 @@ class ReplyParser:
     def _reasoning(self, thinking: Thinking) -> Reading[None]:
         opening: str | None = thinking.start
         if not self._markup.is_thinking:
-            openings = [it for it in (thinking.start, thinking.skip) if it]
+            openings = [mark for mark in (thinking.start, thinking.skip) if mark]
             opening = yield from self._take(openings, after_space=True)
         if opening == thinking.start:
             yield from self._skip_space()
@@ -100,7 +100,7 @@ class ReplyParser:
             if found := next(filter(text.startswith, options), None):
                 self._text = text[len(found) :]
                 return found
-            if self._is_last or not any(it.startswith(text) for it in options):
+            if self._is_last or not any(option.startswith(text) for option in options):
                 return None
             yield
 
@@ -118,7 +118,7 @@ class ReplyParser:
                 return False
             text = self._text.rstrip(_HALF_CHARACTER) if self._is_last else self._text
             starts = range(max(len(text) - len(marker), 0), len(text) + 1)
-            safe = text[: next(it for it in starts if marker.startswith(text[it:]))]
+            safe = text[: next(start for start in starts if marker.startswith(text[start:]))]
             add(self._cut(len(safe.rstrip() if trim else safe)))
             if self._is_last:
                 self._text = ""

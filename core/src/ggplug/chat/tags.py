@@ -50,10 +50,10 @@ def parameters(tool: Tool) -> dict[str, Parameter]:
     properties, required = form.get("properties") or {}, form.get("required") or []
     if not (isinstance(properties, Mapping) and isinstance(required, list)):
         raise InputError(f'{tool.name} needs an object as "properties" and a list as "required"')
-    own = {name: it if isinstance(it, Mapping) else {} for name, it in properties.items()}
-    schemas = {name: {**it, **root} if _refers(it) else it for name, it in own.items()}
+    own = {name: value if isinstance(value, Mapping) else {} for name, value in properties.items()}
+    schemas = {name: {**value, **root} if _refers(value) else value for name, value in own.items()}
     check_schemas(schemas.values())
-    return {name: _parameter(it, name in required, tool) for name, it in schemas.items()}
+    return {name: _parameter(value, name in required, tool) for name, value in schemas.items()}
 
 
 def _refers(schema: Json) -> bool:
@@ -63,21 +63,25 @@ def _refers(schema: Json) -> bool:
 def _parameter(schema: Json, is_required: bool, tool: Tool) -> Parameter:
     values: list[Any] = []
     open_types: list[Any] = []
-    for it in _alternatives(schema, schema, set()):
-        types = it["type"] if isinstance(it.get("type"), list) else [it.get("type")]
-        if tool.strict and any(key in it for key in _LIMITS):
+    for alternative in _alternatives(schema, schema, set()):
+        types = (
+            alternative["type"]
+            if isinstance(alternative.get("type"), list)
+            else [alternative.get("type")]
+        )
+        if tool.strict and any(key in alternative for key in _LIMITS):
             return Parameter(schema, is_required, is_bare=False)
-        if "const" in it or isinstance(it.get("enum"), list):
-            values += [it["const"]] if "const" in it else it["enum"]
+        if "const" in alternative or isinstance(alternative.get("enum"), list):
+            values += [alternative["const"]] if "const" in alternative else alternative["enum"]
         else:
             open_types += types
-    choices = tuple(it for it in values if isinstance(it, str))
+    choices = tuple(value for value in values if isinstance(value, str))
     is_nullable = None in values or "null" in open_types
-    nulls = tuple(it for it in _NULLS if is_nullable and it not in choices)
+    nulls = tuple(null for null in _NULLS if is_nullable and null not in choices)
     if "string" in open_types:
         return Parameter(schema, is_required, True, nulls=nulls)
-    is_only_text = all(it == "null" for it in open_types) and all(
-        isinstance(it, str | None) for it in values
+    is_only_text = all(kind == "null" for kind in open_types) and all(
+        isinstance(value, str | None) for value in values
     )
     return Parameter(schema, is_required, bool(choices) and is_only_text, choices + nulls, nulls)
 
@@ -98,8 +102,10 @@ def _alternatives(schema: Json, root: Json, seen: set[str]) -> Iterator[Json]:
     else:
         yield schema
         return
-    for it in others:
-        yield from _alternatives({**rest, **it}, root, seen) if isinstance(it, Mapping) else [{}]
+    for other in others:
+        yield from (
+            _alternatives({**rest, **other}, root, seen) if isinstance(other, Mapping) else [{}]
+        )
 
 
 def _moved(schema: Any) -> Any:
@@ -108,7 +114,7 @@ def _moved(schema: Any) -> Any:
         return list(map(_moved, schema))
     if not isinstance(schema, Mapping):
         return schema
-    moved = {key: _moved(it) for key, it in schema.items()}
+    moved = {key: _moved(value) for key, value in schema.items()}
     if isinstance(pointer := schema.get("$ref"), str) and pointer.startswith("#"):
         moved["$ref"] = f"#/$defs/tool{pointer[1:]}"
     return moved

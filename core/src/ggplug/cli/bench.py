@@ -64,9 +64,9 @@ def cases(args: Namespace, generated: int) -> list[bench.Case]:
 
 def prepare(args: Namespace, tests: Sequence[bench.Case]) -> tuple[GgufFile, Settings, Catalog]:
     """Unless -c is given, the context is what the tests need."""
-    file, settings, catalog = options.prepare(args, max(it.n_parallel for it in tests))
+    file, settings, catalog = options.prepare(args, max(test.n_parallel for test in tests))
     if args.context is None:
-        settings = replace(settings, context=max(it.context for it in tests))
+        settings = replace(settings, context=max(test.context for test in tests))
     return file, settings, catalog
 
 
@@ -96,14 +96,14 @@ def _rows(args: Namespace, tests: Sequence[bench.Case]) -> list[Row]:
             results.append(bench.measure(runner, case, args.repetitions))
             note(f"{case.name}: {results[-1].avg_ts:,.2f} tokens/s")
         position_bytes = _position_bytes(runner.step)
-        choices, context = [catalog.choice(it) for it in runner.devices], runner.context
+        choices, context = [catalog.choice(name) for name in runner.devices], runner.context
     overrides = (settings.override_tensor or {}).items()
     shared = {
         "model_filename": args.hf_repo or args.model,
-        "model_size": sum(it.nbytes for it in file.weights.values()),
-        "model_n_params": sum(prod(it.shape) for it in file.weights.values()),
-        "devices": "/".join(it.name for it in choices),
-        "device_info": " / ".join(it.info.description for it in choices),
+        "model_size": sum(weight.nbytes for weight in file.weights.values()),
+        "model_n_params": sum(prod(weight.shape) for weight in file.weights.values()),
+        "devices": "/".join(choice.name for choice in choices),
+        "device_info": " / ".join(choice.info.description for choice in choices),
         # No one bandwidth bounds a model that is split.
         "device_gb_s": None if choices[1:] else bench.read_bandwidth(choices[0]),
         "options": {k: v for k, v in options.plugin_options(args).items() if v is not None},
@@ -112,7 +112,7 @@ def _rows(args: Namespace, tests: Sequence[bench.Case]) -> list[Row]:
         "type_k": settings.cache_type_k.lower(),
         "type_v": settings.cache_type_v.lower(),
         "n_gpu_layers": settings.gpu_layers,
-        "tensor_split": "/".join(f"{it:g}" for it in settings.tensor_split or ()),
+        "tensor_split": "/".join(f"{share:g}" for share in settings.tensor_split or ()),
         "override_tensor": ";".join(f"{pattern}={name}" for pattern, name in overrides),
         "n_cpu_moe": "all" if settings.cpu_moe else settings.n_cpu_moe,
         "stream_from": settings.stream_from,
@@ -126,14 +126,14 @@ def _rows(args: Namespace, tests: Sequence[bench.Case]) -> list[Row]:
 
 def _position_bytes(step: StepGraph) -> int:
     """Of the caches that grow with the context."""
-    readers = (it.op for it in step.graph.nodes if isinstance(it.op, ops.Attention))
-    growing = {it.cache for it in readers if it.page_table == step.page_table}
-    return sum(it.position_bytes for it in growing)
+    readers = (node.op for node in step.graph.nodes if isinstance(node.op, ops.Attention))
+    growing = {reader.cache for reader in readers if reader.page_table == step.page_table}
+    return sum(cache.position_bytes for cache in growing)
 
 
 def _counters(row: Row) -> dict[str, int]:
     devices = row["counters"].items()
-    return {f"{name} {key}": it for name, counters in devices for key, it in counters.items()}
+    return {f"{name} {key}": count for name, counters in devices for key, count in counters.items()}
 
 
 def _print_markdown(rows: Sequence[Row]) -> None:
@@ -154,7 +154,7 @@ def _print_markdown(rows: Sequence[Row]) -> None:
             "GB/s": _traffic(row["gb_s"], row["device_gb_s"]),
             **{key: str(_counters(row).get(key, "")) for key in counters},
         }
-        for row, ms in ((it, it["token_ms"]) for it in rows)
+        for row, ms in ((row, row["token_ms"]) for row in rows)
     ]
     cells = [[cell.replace("|", "\\|") for cell in row.values()] for row in table]
     head, *body = aligned([list(table[0]), *cells])
@@ -176,7 +176,7 @@ def _print_csv(rows: Sequence[Row]) -> None:
     nested = ("options", "samples_ts", "token_ms", "counters")
     flat = [
         row["options"]
-        | {key: it for key, it in row.items() if key not in nested}
+        | {key: value for key, value in row.items() if key not in nested}
         | {f"token_ms_{key}": (row["token_ms"] or {}).get(key) for key in bench.LATENCY_PERCENTILES}
         | _counters(row)
         for row in rows

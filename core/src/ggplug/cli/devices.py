@@ -25,10 +25,10 @@ def main(args: Namespace) -> None:
     rows = [["device", "kind", "free", "plugin", "description"]]
     for plugin in plugins:
         source = plugin["distribution"]
-        for it in plugin["devices"]:
-            name = it["name"] + (" (auto)" if it["default"] else "")
-            free = f"{it['free_bytes'] / 2**30:.1f} of {it['total_bytes'] / 2**30:.1f} GiB"
-            rows.append([name, it["kind"], free, source, it["description"]])
+        for device in plugin["devices"]:
+            name = device["name"] + (" (auto)" if device["default"] else "")
+            free = f"{device['free_bytes'] / 2**30:.1f} of {device['total_bytes'] / 2**30:.1f} GiB"
+            rows.append([name, device["kind"], free, source, device["description"]])
         if plugin["reason"] is not None:
             problem = f"{plugin['reason']}. {plugin['remedy']}"
             rows.append([plugin["name"], "unusable", "", source, problem])
@@ -43,14 +43,14 @@ def _describe(catalog: Catalog, plugin: Plugin, default: str) -> dict[str, Any]:
         reason, remedy = problem.reason, problem.remedy
     devices = [
         {
-            "name": it.name,
-            "kind": it.info.kind,
-            "description": it.info.description,
-            "total_bytes": it.info.memory.total,
-            "free_bytes": it.info.memory.free,
-            "default": it.name == default,
+            "name": choice.name,
+            "kind": choice.info.kind,
+            "description": choice.info.description,
+            "total_bytes": choice.info.memory.total,
+            "free_bytes": choice.info.memory.free,
+            "default": choice.name == default,
         }
-        for it in choices
+        for choice in choices
     ]
     return {
         "name": plugin.name,

@@ -27,20 +27,25 @@ def main(args: Namespace) -> None:
         print(json.dumps(_as_json(file)))
         return
     weights = file.weights.values()
-    types = Counter(it.dtype.name for it in weights).most_common()
+    types = Counter(weight.dtype.name for weight in weights).most_common()
     print_columns(
         [
             *(["file", str(path)] for path in file.paths),
             ["GGUF version", str(file.version)],
-            ["parameters", f"{sum(prod(it.shape) for it in weights):,}"],
-            ["weight bytes", f"{sum(it.nbytes for it in weights):,}"],
+            ["parameters", f"{sum(prod(weight.shape) for weight in weights):,}"],
+            ["weight bytes", f"{sum(weight.nbytes for weight in weights):,}"],
             ["tensors", ", ".join(f"{count} {name}" for name, count in types) or "none"],
         ]
     )
     print()
     print_columns([[key, _abridged(value)] for key, value in file.metadata.items()])
     print()
-    print_columns([[it.name, it.dtype.name, str(it.shape), f"{it.nbytes:,}"] for it in weights])
+    print_columns(
+        [
+            [weight.name, weight.dtype.name, str(weight.shape), f"{weight.nbytes:,}"]
+            for weight in weights
+        ]
+    )
 
 
 def _as_json(file: GgufFile) -> dict[str, Any]:
@@ -49,8 +54,13 @@ def _as_json(file: GgufFile) -> dict[str, Any]:
         "version": file.version,
         "metadata": {key: _plain(value) for key, value in file.metadata.items()},
         "tensors": [
-            {"name": it.name, "type": it.dtype.name, "shape": it.shape, "bytes": it.nbytes}
-            for it in file.weights.values()
+            {
+                "name": weight.name,
+                "type": weight.dtype.name,
+                "shape": weight.shape,
+                "bytes": weight.nbytes,
+            }
+            for weight in file.weights.values()
         ],
     }
 

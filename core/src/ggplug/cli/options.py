@@ -48,7 +48,7 @@ def valued(kind: Callable[[str], Any], sweep: bool, metavar: str | None = None) 
 
 def combinations(args: Namespace) -> Iterator[Namespace]:
     """`args` once for each way to pick one value from every list."""
-    lists = {name: it for name, it in vars(args).items() if isinstance(it, list)}
+    lists = {name: value for name, value in vars(args).items() if isinstance(value, list)}
     for values in product(*lists.values()):
         yield Namespace(**vars(args) | dict(zip(lists, values, strict=True)))
 
@@ -134,7 +134,7 @@ def switches(text: str) -> list[bool]:
     words = {"0": False, "off": False, "1": True, "on": True}
     if not words.keys() >= set(text.split(",")):
         raise ArgumentTypeError("it takes 0, 1, or both as 0,1")
-    return [words[it] for it in text.split(",")]
+    return [words[word] for word in text.split(",")]
 
 
 def add_plugin_arguments(parser: ArgumentParser, *, sweep: bool = False) -> None:
@@ -151,20 +151,22 @@ def add_plugin_arguments(parser: ArgumentParser, *, sweep: bool = False) -> None
         with suppress(ArgumentError, ValueError):
             add(*flags, **how, help=option.help.replace("%", "%%"))
             if option.type is bool and sweep:
-                negated = [f"--no-{it[2:]}" for it in flags if it.startswith("--")]
+                negated = [f"--no-{flag[2:]}" for flag in flags if flag.startswith("--")]
                 add(*negated or flags, action="append_const", const=False, help="the same with 0")
 
 
 def _free_flags(parser: ArgumentParser, option: Option) -> list[str]:
     taken = parser._option_string_actions
-    flags = [it for it in option.flags if re.fullmatch(r"--?\w[\w-]*", it) and it not in taken]
+    flags = [
+        flag for flag in option.flags if re.fullmatch(r"--?\w[\w-]*", flag) and flag not in taken
+    ]
     return flags or [f"--plugin-{option.name.replace('_', '-')}"]
 
 
 def plugin_options(args: Namespace) -> dict[str, Any]:
     """Every plugin's options by name; None where the user gave none."""
     given = vars(args).items()
-    return {name.removeprefix(_PLUGIN): it for name, it in given if name.startswith(_PLUGIN)}
+    return {name.removeprefix(_PLUGIN): value for name, value in given if name.startswith(_PLUGIN)}
 
 
 def catalog(args: Namespace) -> Catalog:
@@ -219,6 +221,6 @@ def start_model(args: Namespace, sequences: int | None = None) -> Model:
 
 
 def _announced(runner: Runner, plugins: Catalog) -> Runner:
-    described = (f"{it} ({plugins.choice(it).info.description})" for it in runner.devices)
+    described = (f"{name} ({plugins.choice(name).info.description})" for name in runner.devices)
     note(f"device: {', '.join(described)}; context {runner.context:,}")
     return runner

@@ -81,19 +81,21 @@ def _progress(name: str, total: int) -> Report:
     return lambda done, estimate: note(f"[{done}/{total}] {name} {estimate.value:.4f}")
 
 
-def _print_divergence(it: Divergence) -> None:
-    ours = Estimate.of_mean(it.surprise).exp()
-    change = np.exp(-it.surprise) - np.exp(-it.base_surprise)
+def _print_divergence(divergence: Divergence) -> None:
+    ours = Estimate.of_mean(divergence.surprise).exp()
+    change = np.exp(-divergence.surprise) - np.exp(-divergence.base_surprise)
     means = {
         "Mean PPL(Q)": ours,
-        "Mean PPL(base)": Estimate.of_mean(it.base_surprise).exp(),
-        "Mean PPL(Q)/PPL(base)": Estimate.of_mean(it.surprise - it.base_surprise).exp(),
-        "Mean KLD": Estimate.of_mean(it.kl),
-        "Same top p, %": Estimate.of_mean(100.0 * it.same_top),
+        "Mean PPL(base)": Estimate.of_mean(divergence.base_surprise).exp(),
+        "Mean PPL(Q)/PPL(base)": Estimate.of_mean(
+            divergence.surprise - divergence.base_surprise
+        ).exp(),
+        "Mean KLD": Estimate.of_mean(divergence.kl),
+        "Same top p, %": Estimate.of_mean(100.0 * divergence.same_top),
     }
     for name, mean in means.items():
         print(f"{name + ':':<23}{mean.value:11.6f} +/- {mean.error:.6f}")
     for name, rank in {"Median": 50, "99.0%": 99, "99.9%": 99.9, "Maximum": 100}.items():
-        print(f"{name + ' KLD:':<23}{np.percentile(it.kl, rank):11.6f}")
+        print(f"{name + ' KLD:':<23}{np.percentile(divergence.kl, rank):11.6f}")
     print(f"{'RMS change in p, %:':<23}{100 * np.sqrt(np.mean(change**2)):11.6f}")
     print(f"Final estimate: PPL = {ours.value:.4f} +/- {ours.error:.5f}")

@@ -33,13 +33,14 @@ def main(args: Namespace) -> None:
         "cache": _cache(plan["cache"]),
         "fusions": _fusions(plan["fusions"]),
         "fallbacks": (
-            f"{it['count']} × {it['op']} on {it['device']}, not {it['from']}: {it['reason']}"
-            for it in plan["fallbacks"]
+            f"{fallback['count']} × {fallback['op']} on {fallback['device']}, "
+            f"not {fallback['from']}: {fallback['reason']}"
+            for fallback in plan["fallbacks"]
         ),
         "re-encoded": (
-            f"{it['weights']} × {it['from']} as {it['to']} on {it['device']}: "
-            f"{_size(it['bytes'])} in place of {_size(it['stored_bytes'])}"
-            for it in plan["reencoded"]
+            f"{group['weights']} × {group['from']} as {group['to']} on {group['device']}: "
+            f"{_size(group['bytes'])} in place of {_size(group['stored_bytes'])}"
+            for group in plan["reencoded"]
         ),
     }
     print()
@@ -54,64 +55,77 @@ def main(args: Namespace) -> None:
 
 def _devices(devices: Sequence[Record]) -> Iterator[list[str]]:
     kinds = ("weight", "state", "scratch", "stream", "total", "free")
-    shown = [it for it in kinds if it != "stream" or any(own["stream_bytes"] for own in devices)]
+    shown = [
+        kind for kind in kinds if kind != "stream" or any(own["stream_bytes"] for own in devices)
+    ]
     yield ["device", "holds", "weights", *shown[1:]]
-    for it in devices:
+    for device in devices:
         holds = (
-            it["embedding"] and "embedding",
-            it["layers"] and _layers(it["layers"]),
-            it["experts"] and f"experts of {_layers(it['experts'])}",
-            it["output"] and "output",
+            device["embedding"] and "embedding",
+            device["layers"] and _layers(device["layers"]),
+            device["experts"] and f"experts of {_layers(device['experts'])}",
+            device["output"] and "output",
         )
-        sizes = (_size(it[f"{kind}_bytes"]) for kind in shown)
-        yield [it["name"], ", ".join(filter(None, holds)) or "single nodes", *sizes]
+        sizes = (_size(device[f"{kind}_bytes"]) for kind in shown)
+        yield [device["name"], ", ".join(filter(None, holds)) or "single nodes", *sizes]
 
 
 def _crossings(crossings: Sequence[Record]) -> Iterator[str]:
     alike: dict[tuple[str, str, int], list[int | None]] = {}
-    for it in crossings:
-        alike.setdefault((it["from"], it["to"], it["bytes_per_token"]), []).append(it["layer"])
+    for crossing in crossings:
+        alike.setdefault(
+            (crossing["from"], crossing["to"], crossing["bytes_per_token"]), []
+        ).append(crossing["layer"])
     for (source, target, nbytes), layers in alike.items():
-        numbered = [it for it in layers if it is not None]
+        numbered = [layer for layer in layers if layer is not None]
         places = (numbered and f"at {_layers(numbered)}", None in layers and "outside the layers")
-        where = " and ".join(it for it in places if isinstance(it, str))
+        where = " and ".join(place for place in places if isinstance(place, str))
         yield f"{len(layers)} × {source} -> {target}, {_size(nbytes)} a token, {where}"
 
 
-def _pipeline(it: Record | None) -> Iterator[str]:
-    if it:
-        yield "a prompt of {prompt_tokens:,} tokens goes in steps of {step_tokens:,}".format(**it)
+def _pipeline(pipeline: Record | None) -> Iterator[str]:
+    if pipeline:
+        yield "a prompt of {prompt_tokens:,} tokens goes in steps of {step_tokens:,}".format(
+            **pipeline
+        )
     else:
         yield "prompts go in whole micro-batches"
 
 
-def _streaming(it: Record | None) -> Iterator[str]:
-    if it:
-        link = f", at a measured {it['link_gb_s']:.1f} GB/s" if it["link_gb_s"] else ""
-        sent = f"{_size(it['bytes'])} of weights from {it['from']} to {it['to']}"
-        yield f"a step of {it['tokens']:,} tokens or more sends {sent}{link}"
+def _streaming(streaming: Record | None) -> Iterator[str]:
+    if streaming:
+        link = (
+            f", at a measured {streaming['link_gb_s']:.1f} GB/s" if streaming["link_gb_s"] else ""
+        )
+        sent = (
+            f"{_size(streaming['bytes'])} of weights from {streaming['from']} to {streaming['to']}"
+        )
+        yield f"a step of {streaming['tokens']:,} tokens or more sends {sent}{link}"
 
 
-def _cache(it: Record) -> Iterator[str]:
-    if per_token := it["bytes_per_token"]:
-        padding = it["padding_bytes_per_token"]
+def _cache(cache: Record) -> Iterator[str]:
+    if per_token := cache["bytes_per_token"]:
+        padding = cache["padding_bytes_per_token"]
         yield f"{per_token:,} B a token, with {padding:,} B of padding ({padding / per_token:.1%})"
     fixed = {"window": "sliding windows", "recent": "recent pages", "recurrent": "recurrent state"}
     for kind, name in fixed.items():
-        if nbytes := it[f"{kind}_bytes"]:
+        if nbytes := cache[f"{kind}_bytes"]:
             yield f"{_size(nbytes)} for {name}, at any context"
 
 
 def _fusions(fusions: Sequence[Record]) -> Iterator[str]:
-    for name in dict.fromkeys(it["device"] for it in fusions):
-        own = (f"{it['count']} × {it['op']}" for it in fusions if it["device"] == name)
+    for name in dict.fromkeys(fusion["device"] for fusion in fusions):
+        own = (
+            f"{fusion['count']} × {fusion['op']}" for fusion in fusions if fusion["device"] == name
+        )
         yield f"{name}: {', '.join(own)}"
 
 
 def _layers(indices: Sequence[int]) -> str:
     ordered = sorted(set(indices))
     runs = (
-        [it for _, it in run] for _, run in groupby(enumerate(ordered), lambda it: it[1] - it[0])
+        [number for _, number in run]
+        for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
     )
     spans = (f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"layer{'s' * (len(ordered) > 1)} {','.join(spans)}"

@@ -28,7 +28,7 @@ def main(args: Namespace) -> None:
     if args.trace and args.trace.exists() and any(map(args.trace.samefile, file.paths)):
         raise InputError(f"the trace would overwrite the model {args.trace}")
     with options.start(file, settings, catalog) as runner:
-        recordings = [record(runner, it) for it in cases]
+        recordings = [record(runner, case) for case in cases]
         summary = summarize(recordings, runner.devices)
     if args.json:
         print(json.dumps(summary, indent=2))
@@ -42,16 +42,16 @@ def main(args: Namespace) -> None:
 
 
 def _print_test(test: dict[str, Any]) -> None:
-    total = sum(it["ms"] for it in test["ops"])
+    total = sum(op["ms"] for op in test["ops"])
     print(f"{test['test']}: {test['ms']:,.1f} ms; its ops take {total:,.1f} ms one by one")
     rows = [
         [
-            *(it["device"], it["op"], it["shape"], f"{it['calls']:,}", f"{it['ms']:,.2f}"),
-            f"{it['ms'] / total:.1%}" if total else "",
-            *(f"{it['gb_s']:,.1f}", f"{it['gflop_s']:,.1f}"),
-            f"{it['share_of_peak']:.0%} of {it['bound']}" if it["bound"] else "",
+            *(op["device"], op["op"], op["shape"], f"{op['calls']:,}", f"{op['ms']:,.2f}"),
+            f"{op['ms'] / total:.1%}" if total else "",
+            *(f"{op['gb_s']:,.1f}", f"{op['gflop_s']:,.1f}"),
+            f"{op['share_of_peak']:.0%} of {op['bound']}" if op["bound"] else "",
         ]
-        for it in test["ops"]
+        for op in test["ops"]
     ]
     head = ["device", "op", "shape", "calls", "ms", "share", "GB/s", "GFLOP/s", "peak"]
     print_columns([head, *rows])

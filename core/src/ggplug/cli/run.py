@@ -57,20 +57,23 @@ def main(args: Namespace) -> int:
     # llama.cpp's -1 and -2 both come to "until the context is full".
     require_integer("-n", args.predict, -2)
     limit = None if args.predict < 0 else args.predict
-    wishes = _sampling(args)
-    wishes |= {"max_tokens": limit, "stop": args.stop, "json_schema": args.json_schema}
+    reply_options = _sampling(args)
+    reply_options |= {"max_tokens": limit, "stop": args.stop, "json_schema": args.json_schema}
     if args.json_schema is not None:
         import_module("ggplug.chat.grammar")  # A missing library should not cost a download.
 
     with options.start_model(args) as model:
         if args.raw and prompt is not None:
-            show(model.complete(prompt, special=args.parse_special is not False, **wishes), limit)
+            show(
+                model.complete(prompt, special=args.parse_special is not False, **reply_options),
+                limit,
+            )
             return 0
         answer = partial(
             model.chat,
             chat_template=template,
             chat_template_kwargs=args.chat_template_kwargs,
-            **wishes,
+            **reply_options,
         )
         system = args.system_prompt
         opening = [] if system is None else [{"role": "system", "content": system}]
@@ -84,7 +87,7 @@ def _check_mode(args: Namespace, prompt: str | None) -> None:
     templated = (args.system_prompt, args.chat_template_file, args.chat_template_kwargs)
     if args.raw and prompt is None:
         raise InputError("--raw needs a text to continue; give -p or -f")
-    if args.raw and any(it is not None for it in templated):
+    if args.raw and any(value is not None for value in templated):
         raise InputError("--raw uses no chat template; leave out -sys and --chat-template-*")
     if args.parse_special and not args.raw:
         raise InputError("--parse-special needs --raw: in a chat, only the template makes controls")

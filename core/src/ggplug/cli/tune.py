@@ -22,6 +22,6 @@ def main(args: Namespace) -> None:
         models = [open_checkpoint(file)]
     else:
         settings, catalog = options.settings(args), options.catalog(args)
-        models = [fileless_model(it) for it in SHAPES.values()]
+        models = [fileless_model(shape) for shape in SHAPES.values()]
     for name, path in tune(models, settings, catalog, note):
         print(printable(f"{name}: saved in {path}" if path else f"{name} has nothing to tune"))

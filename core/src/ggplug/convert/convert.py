@@ -41,9 +41,9 @@ def convert(
 
     weights = {
         f"{module}.weight": PendingWeight(
-            f"{module}.weight", DType.F32, it.shape, [it.astype(np.float32)]
+            f"{module}.weight", DType.F32, factors.shape, [factors.astype(np.float32)]
         )
-        for module, it in recipe.factors.items()
+        for module, factors in recipe.factors.items()
     }
     for tensor, size in tensor_shapes(shape).items():
         if tensor not in weights:

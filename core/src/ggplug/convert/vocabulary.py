@@ -78,7 +78,7 @@ def _convert(folder: Path, size: int | None) -> dict[str, Any]:
     keys["add_bos_token"] = "bos_token_id" in keys and _adds_bos(tokenizer, settings)
     if suppressed := generation.get("suppress_tokens"):
         keys["suppress_tokens"] = np.array(
-            [it for it in suppressed if 0 <= it < len(tokens)], np.int32
+            [token for token in suppressed if 0 <= token < len(tokens)], np.int32
         )
     named = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     return named | _chat_template(folder, settings)

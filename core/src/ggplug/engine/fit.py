@@ -39,7 +39,7 @@ class Fit:
 
     @property
     def shortages(self) -> list[Load]:
-        return [it for it in self.loads if it.excess > 0]
+        return [load for load in self.loads if load.excess > 0]
 
     def flags(self) -> str:
         """The flags that would ask for this layout."""
@@ -59,8 +59,9 @@ def fit(model: Checkpoint, settings: Settings, machine: Machine) -> Fit:
     if not best.shortages:
         return best
     needs = ", and ".join(
-        f"{it.needed:,} bytes on {' and '.join(it.devices)}, where {it.free:,} are free"
-        for it in best.shortages
+        f"{shortage.needed:,} bytes on {' and '.join(shortage.devices)}, "
+        f"where {shortage.free:,} are free"
+        for shortage in best.shortages
     )
     remedies = ", or with ".join(_remedies(model, settings, machine))
     advice = f"it would fit with {remedies}" if remedies else "try a smaller model"
@@ -77,10 +78,10 @@ def step_graph(model: Checkpoint, settings: Settings, context: int) -> StepGraph
 
 def _search(model: Checkpoint, settings: Settings, machine: Machine) -> Fit:
     """The best that fits, or else the smallest."""
-    draft = _search_as_given(model, settings, machine, lambda it: it)
+    draft = _search_as_given(model, settings, machine, lambda plan: plan)
     best = _completed(draft, machine)
     if best.shortages and not draft.shortages:
-        best = _search_as_given(model, settings, machine, lambda it: _completed(it, machine))
+        best = _search_as_given(model, settings, machine, lambda plan: _completed(plan, machine))
     # Streaming that nobody asked for is never the reason that a model is refused.
     if best.shortages and best.plan.streaming and settings.stream_from is None:
         return _search(model, replace(settings, stream_from=0), machine)
@@ -124,7 +125,11 @@ def _search_as_given(
     first, whole = sparing(first), sparing(whole)
     if first.layout != whole.layout or len(set(first.layout.layers) - {machine.host}) > 1:
         whole = attempt(model.context, first)
-    return _longest(lambda it: attempt(it, first), first, whole) if whole.shortages else whole
+    return (
+        _longest(lambda context: attempt(context, first), first, whole)
+        if whole.shortages
+        else whole
+    )
 
 
 def _attempt(
@@ -143,9 +148,9 @@ def _attempt(
     step = step_graph(model, settings, context)
 
     weights = step.graph.operands(Weight) if settings.override_tensor else ()
-    request = machine.request(settings, (it.name for it in weights))
+    request = machine.request(settings, (weight.name for weight in weights))
     if like and not request.proportions:
-        used = tuple(it for it in request.sharers if it in like.layout.layers)
+        used = tuple(sharer for sharer in request.sharers if sharer in like.layout.layers)
         request = replace(request, sharers=used or request.sharers)
     layers = Layers(step.graph, request, lambda name: machine.devices([name]))
     spills: Sequence[Spill] = [like.layout.spill] if like else layers.spills()
@@ -155,8 +160,10 @@ def _attempt(
 
     def planned(layout: Layout) -> Fit:
         devices = machine.devices(layout.layers)
-        plan = draft_plan(step.graph, devices, limits, layers.wishes(layout))
-        target = next((it for it in layout.layers if it != machine.host), request.sharers[0])
+        plan = draft_plan(step.graph, devices, limits, layers.preferences(layout))
+        target = next(
+            (layer for layer in layout.layers if layer != machine.host), request.sharers[0]
+        )
         plan = machine.streamed(plan, target, settings.stream_from)
         return finish(Fit(context, step, layout, plan, machine.loads(plan)))
 
@@ -166,14 +173,20 @@ def _attempt(
     # With `like`, memory is known to be short, so the layout that ignores it is not tried.
     tried = planned(layers.best(spills, room) if like else layers.first(spills[0]))
     for round in count(1 if like else 0):
-        over = {it.devices[0]: it.excess for it in tried.shortages if len(it.devices) == 1}
+        over = {
+            shortage.devices[0]: shortage.excess
+            for shortage in tried.shortages
+            if len(shortage.devices) == 1
+        }
         if not over.keys() & room.keys():
             break
         # The sums leave out scratch, which a plan shows. The first plan is no guide to it, though:
         # it may hold the output's scratch on a device that will not have the output.
         if round:
             sizes = layers.sizes(tried.layout)
-            room |= {it: min(room[it], sizes[it] - over[it]) for it in over if it in room}
+            room |= {
+                name: min(room[name], sizes[name] - over[name]) for name in over if name in room
+            }
         if (layout := layers.best(spills, room)) != tried.layout:
             tried = planned(layout)
         elif round:
@@ -189,9 +202,13 @@ def _longest(attempt: Callable[[int], Fit], fitting: Fit, too_long: Fit) -> Fit:
             break
         pages = (low + high) // 2
         if round < INTERPOLATIONS:
-            slack = {it.devices: -it.excess for it in fitting.loads}
-            room = ((slack.get(it.devices, 0), it.excess) for it in too_long.shortages)
-            pages = low + max(min((high - low) * it // (it + excess) for it, excess in room), step)
+            slack = {load.devices: -load.excess for load in fitting.loads}
+            room = (
+                (slack.get(shortage.devices, 0), shortage.excess) for shortage in too_long.shortages
+            )
+            pages = low + max(
+                min((high - low) * left // (left + excess) for left, excess in room), step
+            )
             # A try that is just too long would gain nothing. One that fits here ends the search.
             pages = min(pages, high - max(int(high * FIT_TOLERANCE / (1 + FIT_TOLERANCE)), 1))
         if (tried := attempt(pages * PAGE_SIZE)).shortages:

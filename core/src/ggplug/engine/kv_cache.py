@@ -97,7 +97,7 @@ class Cache:
 
     def __init__(self, step: StepGraph) -> None:
         self._step = step
-        self._needs_checkpoints = bool(step.slots) or any(it.reach for it in step.pools)
+        self._needs_checkpoints = bool(step.slots) or any(pool.reach for pool in step.pools)
         # The least recently used comes first. All that hold anything are here at every moment, so
         # that `clear` finds them after Ctrl-C.
         self._sequences = OrderedDict[Sequence, None]()
@@ -106,24 +106,24 @@ class Cache:
     @property
     def in_use(self) -> int:
         """The pages of the first pool that sequences hold and have not released."""
-        runs = [it.runs[:1] for it in list(self._sequences) if not it.released]
+        runs = [sequence.runs[:1] for sequence in list(self._sequences) if not sequence.released]
         return len({page for first in runs for run in first for page in run.pages})
 
     def clear(self) -> None:
         """Forgets everything. Each sequence is computed afresh at its next step."""
-        for it in self._sequences:
-            it.cached, it.written, it.runs, it.slot = 0, 0, [], None
+        for sequence in self._sequences:
+            sequence.cached, sequence.written, sequence.runs, sequence.slot = 0, 0, [], None
         self._sequences = OrderedDict()
-        self.pools = [Allocator(it.pages) for it in self._step.pools]
+        self.pools = [Allocator(pool.pages) for pool in self._step.pools]
         self.slots = Allocator(self._step.slots)
 
     def fit(self, sequences: Collection[Sequence]) -> bool:
         """Whether all the tokens of these sequences can have pages at once."""
         size = self.pools[0].size
-        needed = sum(pages_for(len(it.tokens)) for it in sequences)
+        needed = sum(pages_for(len(sequence.tokens)) for sequence in sequences)
         if needed <= size:
             return True
-        held = [page for it in sequences for run in it.runs[:1] for page in run.pages]
+        held = [page for sequence in sequences for run in sequence.runs[:1] for page in run.pages]
         return needed - len(held) + len(set(held)) <= size
 
     def drop_if_outgrown(self, sequence: Sequence) -> None:
@@ -153,14 +153,14 @@ class Cache:
         self._copy(donor, best, sequence)
         if donor is not sequence and best % PAGE_SIZE:
             self._copy(donor, 0, donor)
-        released = [it for it in self._sequences if it.released]
-        for it in released[: -RELEASED_PER_SEQUENCE * self._step.sequences]:
-            self._copy(it, 0, it)
+        released = [sequence for sequence in self._sequences if sequence.released]
+        for stale in released[: -RELEASED_PER_SEQUENCE * self._step.sequences]:
+            self._copy(stale, 0, stale)
 
     def next_stop(self, sequence: Sequence) -> int:
         """How far the sequence can go in one step."""
         marks = sequence.checkpoints if self._needs_checkpoints else ()
-        return min([len(sequence.tokens), *(it for it in marks if it > sequence.cached)])
+        return min([len(sequence.tokens), *(mark for mark in marks if mark > sequence.cached)])
 
     def extend(self, sequence: Sequence, stop: int, spared: Collection[Sequence]) -> int | None:
         """Gives the sequence pages up to `stop`, and returns the slot that its step must write.
@@ -236,9 +236,9 @@ class Cache:
         """A page of that pool, or else a slot. A victim goes back a page, or further if it must."""
         stock = self.slots if pool is None else self.pools[pool]
         while not stock.free:
-            others = (it for it in self._sequences if it not in spared)
-            holders = (it for it in others if pool is None or it.runs[pool].pages)
-            victim = max(holders, key=lambda it: it.released)
+            others = (sequence for sequence in self._sequences if sequence not in spared)
+            holders = (other for other in others if pool is None or other.runs[pool].pages)
+            victim = max(holders, key=lambda holder: holder.released)
             back = page_start(min(victim.cached, victim.written - 1))
             self._copy(victim, back if self._can_resume(victim, back, True) else 0, victim)
         return stock.take()

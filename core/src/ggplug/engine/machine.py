@@ -42,7 +42,9 @@ class Machine:
     def __init__(self, catalog: Catalog, settings: Settings, owned: ExitStack) -> None:
         self._catalog, self._owned = catalog, owned
         self._always = catalog.candidates(settings.device)
-        self.choices = {it.name: it for it in catalog.offered(settings.device)} | self._always
+        self.choices = {
+            choice.name: choice for choice in catalog.offered(settings.device)
+        } | self._always
         for name in (settings.override_tensor or {}).values():
             choice = catalog.choice(name)
             self._always[choice.name] = self.choices.setdefault(choice.name, choice)
@@ -52,7 +54,7 @@ class Machine:
 
     def devices(self, names: Collection[str]) -> dict[str, Device]:
         """These, and those that take what they refuse, in order of preference."""
-        wanted = [it for it in self.choices if it in names or it in self._always]
+        wanted = [name for name in self.choices if name in names or name in self._always]
         for name in wanted:
             if name not in self._opened:
                 self._opened[name] = self.choices[name].open()
@@ -67,34 +69,41 @@ class Machine:
             if any(proportions[len(offered) :]):
                 raise InputError(
                     f"-ts has {len(proportions)} proportions, but the only devices are "
-                    f"{', '.join(it.name for it in offered)}; name more with -dev"
+                    f"{', '.join(choice.name for choice in offered)}; name more with -dev"
                 )
             offered, proportions = offered[: len(proportions)], proportions[: len(offered)]
         else:
-            offered = list(takewhile(lambda it: _role(it) == _role(offered[0]), offered))
+            offered = list(takewhile(lambda choice: _role(choice) == _role(offered[0]), offered))
             is_named = settings.device != "auto" and len(offered) > 1
-            proportions = tuple(it.info.memory.free or 1 for it in offered) if is_named else ()
+            proportions = (
+                tuple(choice.info.memory.free or 1 for choice in offered) if is_named else ()
+            )
         overrides = [
             (re.compile(pattern), self._catalog.choice(name).name)
             for pattern, name in (settings.override_tensor or {}).items()
         ]
         layers = settings.gpu_layers
         return Request(
-            sharers=tuple(it.name for it in offered),
+            sharers=tuple(choice.name for choice in offered),
             host=self.host,
             proportions=proportions,
             strict=strict,
             gpu_layers=None if layers == "auto" else MAX_SIZE if layers == "all" else int(layers),
             host_experts=MAX_SIZE if settings.cpu_moe else settings.n_cpu_moe,
             # The first pattern that matches wins.
-            weights={it: to for it in weights for rule, to in overrides[::-1] if rule.search(it)},
+            weights={
+                weight: to
+                for weight in weights
+                for rule, to in overrides[::-1]
+                if rule.search(weight)
+            },
         )
 
     def loads(self, plan: Plan) -> list[Load]:
         memory = {name: self.choices[name].info.memory for name in plan.shares}
         loads = [
-            Load((name,), it.nbytes, memory[name].free, memory[name].is_host)
-            for name, it in plan.shares.items()
+            Load((name,), share.nbytes, memory[name].free, memory[name].is_host)
+            for name, share in plan.shares.items()
         ]
         if len(hosted := tuple(name for name in memory if memory[name].is_host)) > 1:
             needed = sum(plan.shares[name].nbytes for name in hosted)
@@ -115,7 +124,9 @@ class Machine:
         devices = self.devices([target, *plan.shares])
         moved = streaming.streamable(plan.placed, self.host, devices[target])
         if moved and tokens is None:
-            tokens = self._break_even([it for own in moved.values() for it in own], devices, target)
+            tokens = self._break_even(
+                [node for own in moved.values() for node in own], devices, target
+            )
         if not (moved and tokens and tokens <= max(plan.limits.values())):
             return plan
         return with_streaming(plan, devices, moved, target, tokens)
@@ -123,7 +134,10 @@ class Machine:
     def _break_even(
         self, nodes: Sequence[Node], devices: Mapping[str, Device], target: str
     ) -> int | None:
-        weight = max((it for node in nodes for it in matrices(node)), key=lambda it: it.nbytes)
+        weight = max(
+            (matrix for node in nodes for matrix in matrices(node)),
+            key=lambda matrix: matrix.nbytes,
+        )
         try:
             for name in (self.host, target):
                 if name not in self.speeds:

@@ -97,7 +97,7 @@ class Runner:
         """
         self._require_room(outputs)
         total = {Extent.OUTPUTS: sum(outputs.values())}
-        results = {it: np.empty(it.shape(total), it.numpy_dtype) for it in wanted}
+        results = {tensor: np.empty(tensor.shape(total), tensor.numpy_dtype) for tensor in wanted}
 
         def fill() -> None:
             row = 0
@@ -158,7 +158,7 @@ class Runner:
         """The size of the micro-batches in which to read prompts of these lengths together."""
         most = self.program.plan.limits[Extent.TOKENS]
         # A lone token is a step of decoding, and those are never parted.
-        total = sum(it for it in prompts if it > 1)
+        total = sum(length for length in prompts if length > 1)
         return min(self._pipeline.step_tokens(total), most) if self._pipeline and total else most
 
     def micro_batch(self, outputs: Mapping[Sequence, int], most_tokens: int) -> list[Chunk]:
@@ -184,12 +184,14 @@ class Runner:
     ) -> Ticket:
         """Starts a step. Its sequences are among `spared`, which fit in the cache together."""
         step = self.step
-        slots = [self.cache.extend(it.sequence, it.stop, spared) for it in batch]
+        slots = [self.cache.extend(chunk.sequence, chunk.stop, spared) for chunk in batch]
         tokens: list[int] = []
         positions: list[int] = []
         owners: list[int] = []
         rows: list[int] = []
-        inputs = {it.table: np.zeros((len(batch), it.table.width), np.int32) for it in step.pools}
+        inputs = {
+            pool.table: np.zeros((len(batch), pool.table.width), np.int32) for pool in step.pools
+        }
         for index, chunk in enumerate(batch):
             tokens += chunk.sequence.tokens[chunk.start : chunk.stop]
             positions += range(chunk.start, chunk.stop)
@@ -198,15 +200,18 @@ class Runner:
             for table, run in zip(inputs.values(), chunk.sequence.runs, strict=True):
                 table[index, run.first : run.end] = run.pages
         columns = {TOKENS: tokens, POSITIONS: positions, SEQUENCES: owners, OUTPUT_ROWS: rows}
-        columns[OUTPUT_POSITIONS] = [positions[it] for it in rows]
-        columns[OUTPUT_SEQUENCES] = [owners[it] for it in rows]
+        columns[OUTPUT_POSITIONS] = [positions[row] for row in rows]
+        columns[OUTPUT_SEQUENCES] = [owners[row] for row in rows]
         inputs |= {tensor: np.array(column, np.int32) for tensor, column in columns.items()}
         if step.short_length < inf:
             are_long = np.array([chunk.sequence.is_long for chunk in batch])
             inputs[LONG_POSITIONS] = inputs[POSITIONS] * are_long[owners]
         if step.slots:
-            sources = (it.sequence.slot for it in batch)
-            pairs = [(to if it is None else it, to) for it, to in zip(sources, slots, strict=True)]
+            sources = (chunk.sequence.slot for chunk in batch)
+            pairs = [
+                (to if source is None else source, to)
+                for source, to in zip(sources, slots, strict=True)
+            ]
             inputs[SLOT_TABLE] = np.array(pairs, np.int32)
 
         ticket = self.program.run(inputs, {*wanted, step.log_sum_exp})
@@ -241,7 +246,7 @@ class Runner:
                 limit = min(sequence.cached, len(sequence.tokens) - count)
                 if limit < sequence.written:
                     self.cache.resume(sequence, limit)
-            tokens = self.step_tokens(len(it.tokens) - it.cached for it in group)
+            tokens = self.step_tokens(len(sequence.tokens) - sequence.cached for sequence in group)
             while batch := self.micro_batch(group, tokens):
                 yield self.queue(batch, wanted, group)
 

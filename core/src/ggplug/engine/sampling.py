@@ -163,11 +163,13 @@ class Sampler:
             return []
         best = []
         if step.top_ids in self.wanted:
-            ids, logits = (outputs[it][row].tolist() for it in (step.top_ids, step.top_logits))
+            ids, logits = (
+                outputs[tensor][row].tolist() for tensor in (step.top_ids, step.top_logits)
+            )
             best = list(zip(ids, logits, strict=True))
         chosen = float(outputs[step.logits][row, token]) if self._reads_row else dict(best)[token]
         total = outputs[step.log_sum_exp][row].item()
-        return [(it, min(logit - total, 0.0)) for it, logit in [(token, chosen), *best[:count]]]
+        return [(id, min(logit - total, 0.0)) for id, logit in [(token, chosen), *best[:count]]]
 
     def _adjusted(self, logits: Array, history: list[int]) -> Array:
         if not self._is_adjusted:

@@ -12,7 +12,7 @@ from ggplug.errors import InputError
 from ggplug.graph import _rounding
 from ggplug.models.kit.checkpoint import MAX_SIZE
 
-CACHE_TYPES = tuple(it.name.lower() for it in _rounding.CACHE_TYPES)
+CACHE_TYPES = tuple(dtype.name.lower() for dtype in _rounding.CACHE_TYPES)
 MICRO_BATCH = 512
 MAX_MICRO_BATCH = MAX_SEQUENCES = 2**16
 MAX_PROPORTION = 10**15

@@ -83,7 +83,7 @@ def _idle_settings(settings: Settings, chosen: Fit, host: str) -> Iterator[str]:
     if wants_gpu and set(chosen.layout.layers) == {host}:
         yield "-ngl has no effect, since no GPU was found; see `ggplug devices`"
     for pattern in settings.override_tensor or ():
-        if not any(re.search(pattern, it.name) for it in weights):
+        if not any(re.search(pattern, weight.name) for weight in weights):
             yield f"no weight's name matches the pattern '{pattern}' of -ot"
     if (settings.cpu_moe or settings.n_cpu_moe) and not any(map(is_experts, weights)):
         yield "the model has no experts to keep on the CPU; -ngl moves its layers"
@@ -106,19 +106,19 @@ def reencoded(plan: Plan) -> list[dict[str, str | int]]:
 
 
 def _plan_notes(plan: Plan) -> Iterator[str]:
-    refused = [it for it in plan.placed if it.refusal not in (None, LESS_TRAFFIC)]
-    for name in dict.fromkeys(it.wished for it in refused):
-        for line in fallback_lines(it for it in refused if it.wished == name):
+    refused = [placed for placed in plan.placed if placed.refusal not in (None, LESS_TRAFFIC)]
+    for name in dict.fromkeys(placed.preferred for placed in refused):
+        for line in fallback_lines(placed for placed in refused if placed.preferred == name):
             yield f"{name} does not run all of this model: {line}"
     share = plan.shares.get(ReferenceBackend.name)
-    if refused and share and any(it.dtype.block_size > 1 for it in share.weights.uses):
+    if refused and share and any(weight.dtype.block_size > 1 for weight in share.weights.uses):
         yield (
             f"the reference is slow, and expands its weights to {share.weight_bytes:,} bytes of "
             "float32; a Q4_K_M or Q8_0 file of the model avoids that"
         )
-    for it in reencoded(plan):
+    for group in reencoded(plan):
         yield (
-            f"{it['weights']} × {it['from']} weights are re-encoded as {it['to']} for "
-            f"{it['device']}, which slows loading and takes {it['bytes']:,} bytes in place of "
-            f"{it['stored_bytes']:,}"
+            f"{group['weights']} × {group['from']} weights are re-encoded as {group['to']} for "
+            f"{group['device']}, which slows loading and takes {group['bytes']:,} bytes in "
+            f"place of {group['stored_bytes']:,}"
         )

@@ -13,15 +13,15 @@ if TYPE_CHECKING:
 def wake(waiters: Iterable[Future[None] | None]) -> None:
     """Calls each event loop once, since every call may hand it the interpreter."""
     by_loop: dict[AbstractEventLoop, list[Future[None]]] = {}
-    for it in waiters:
-        if it and not it.done():
-            by_loop.setdefault(it.get_loop(), []).append(it)
+    for waiter in waiters:
+        if waiter and not waiter.done():
+            by_loop.setdefault(waiter.get_loop(), []).append(waiter)
     for loop, own in by_loop.items():
         with suppress(RuntimeError):  # The loop is closed.
             loop.call_soon_threadsafe(_resolve, own)
 
 
 def _resolve(waiters: list[Future[None]]) -> None:
-    for it in waiters:
-        if not it.done():
-            it.set_result(None)
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(None)

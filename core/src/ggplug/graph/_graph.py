@@ -37,7 +37,9 @@ class Op(ABC):
     def results(self) -> tuple[Tensor, ...]:
         """The shape rule: checks the operands and describes the results, not yet named."""
 
-    def arguments(self, convert: Callable[[Operand], Any] = lambda it: it) -> dict[str, Any]:
+    def arguments(
+        self, convert: Callable[[Operand], Any] = lambda operand: operand
+    ) -> dict[str, Any]:
         """The arguments that are set, by name, with each operand passed through `convert`."""
 
         def converted(value: Any) -> Any:
@@ -50,7 +52,9 @@ class Op(ABC):
     def operands(self, kind: type[T]) -> tuple[T, ...]:
         """The operands of one kind: `Tensor`, `Weight`, `KVCache` or `RecurrentState`."""
         if (found := self._by_kind.get(kind)) is None:
-            found = self._by_kind[kind] = tuple(it for it in self._operands if isinstance(it, kind))
+            found = self._by_kind[kind] = tuple(
+                operand for operand in self._operands if isinstance(operand, kind)
+            )
         return found
 
     @cached_property
@@ -79,7 +83,11 @@ class Op(ABC):
             raise InputError(f"{self.name}: {rule}, in {self}")
 
     def _substituted(self, tensors: Mapping[Tensor, Tensor]) -> Self:
-        changes = self.arguments(lambda it: tensors.get(it, it) if isinstance(it, Tensor) else it)
+        changes = self.arguments(
+            lambda operand: (
+                tensors.get(operand, operand) if isinstance(operand, Tensor) else operand
+            )
+        )
         return replace(self, **changes)
 
 
@@ -162,11 +170,13 @@ class Graph:
     @property
     def states(self) -> tuple[State, ...]:
         """Every distinct cache and recurrent state, in order of first use."""
-        return tuple(dict.fromkeys(it for node in self.nodes for it in node.op.states))
+        return tuple(dict.fromkeys(state for node in self.nodes for state in node.op.states))
 
     def operands(self, kind: type[T]) -> tuple[T, ...]:
         """Every distinct operand of one kind, in order of first use."""
-        return tuple(dict.fromkeys(it for node in self.nodes for it in node.op.operands(kind)))
+        return tuple(
+            dict.fromkeys(operand for node in self.nodes for operand in node.op.operands(kind))
+        )
 
 
 class Builder:
@@ -185,7 +195,9 @@ class Builder:
     def add(self, op: Op) -> tuple[Tensor, ...]:
         """Adds an op that has any number of results."""
         name = f"{self._prefix}{op.name}.{len(self.nodes)}"
-        outputs = tuple(replace(it, name=f"{name}:{i}") for i, it in enumerate(op.results()))
+        outputs = tuple(
+            replace(result, name=f"{name}:{i}") for i, result in enumerate(op.results())
+        )
         self.nodes.append(Node(name, op, outputs, self.layer))
         return outputs
 

@@ -89,7 +89,9 @@ def measure(runner: Runner, case: Case, repetitions: int) -> Result:
     rates = [tokens / run[-1] for run in runs]
     runs_per_second, work = fmean(rates) / tokens, _work(runner, case)
     steps = 1e3 * np.diff(runs, prepend=0)
-    spread = {name: float(np.percentile(steps, it)) for name, it in LATENCY_PERCENTILES.items()}
+    spread = {
+        name: float(np.percentile(steps, percent)) for name, percent in LATENCY_PERCENTILES.items()
+    }
     return Result(
         avg_ts=fmean(rates),
         stddev_ts=stdev(rates) if repetitions > 1 else 0.0,
@@ -99,7 +101,9 @@ def measure(runner: Runner, case: Case, repetitions: int) -> Result:
         gop_s=work.operations * runs_per_second / 1e9,
         gb_s=work.nbytes * runs_per_second / 1e9 if case.n_gen else None,
         token_ms=spread if case.n_gen else None,
-        counters={name: own for name, it in runner.devices.items() if (own := dict(it.counters()))},
+        counters={
+            name: own for name, device in runner.devices.items() if (own := dict(device.counters()))
+        },
     )
 
 
@@ -165,7 +169,7 @@ def _work(runner: Runner, case: Case) -> Work:
     # Each step reads the cache anew, as the tokens of different sequences do.
     cached = {POSITIONS: case.n_depth + np.arange(steps), SEQUENCES: np.arange(steps)}
     nbytes = operations = 0
-    for piece in (it for node in runner.step.graph.nodes for it in node.primitives()):
+    for piece in (piece for node in runner.step.graph.nodes for piece in node.primitives()):
         if isinstance(piece.op, ops.Attention):
             nbytes += case.n_parallel * piece_work(piece, cached, live).nbytes
         elif isinstance(piece.op, ops.CausalConv | ops.GatedDelta):

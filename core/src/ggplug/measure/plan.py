@@ -29,10 +29,14 @@ def describe(file: GgufFile, settings: Settings, catalog: Catalog) -> Record:
         machine, fit = fit_model(file, settings, catalog, owned)
         plan = fit.plan
         fused = Counter(
-            (it.device, it.node.op.name) for it in plan.placed if isinstance(it.node.op, Fused)
+            (placed.device, placed.node.op.name)
+            for placed in plan.placed
+            if isinstance(placed.node.op, Fused)
         )
         fallbacks = Counter(
-            (it.node.op.name, it.wished, it.device, it.refusal) for it in plan.placed if it.refusal
+            (placed.node.op.name, placed.preferred, placed.device, placed.refusal)
+            for placed in plan.placed
+            if placed.refusal
         )
         return {
             "version": VERSION,
@@ -46,8 +50,8 @@ def describe(file: GgufFile, settings: Settings, catalog: Catalog) -> Record:
             "cache": _cache(fit, machine),
             "fusions": [{"device": name, "op": op, "count": n} for (name, op), n in fused.items()],
             "fallbacks": [
-                {"op": op, "count": n, "from": wished, "device": name, "reason": why}
-                for (op, wished, name, why), n in fallbacks.items()
+                {"op": op, "count": n, "from": preferred, "device": name, "reason": why}
+                for (op, preferred, name, why), n in fallbacks.items()
             ],
             "reencoded": reencoded(plan),
         }
@@ -55,15 +59,15 @@ def describe(file: GgufFile, settings: Settings, catalog: Catalog) -> Record:
 
 def _device(name: str, fit: Fit, machine: Machine) -> Record:
     share, info = fit.plan.shares[name], machine.choices[name].info
-    nodes = [it.node for it in fit.plan.placed if it.device == name]
+    nodes = [placed.node for placed in fit.plan.placed if placed.device == name]
     *layers, output = fit.layout.layers
-    experts = {it.layer for it in nodes if any(map(is_experts, matrices(it)))}
+    experts = {node.layer for node in nodes if any(map(is_experts, matrices(node)))}
     return {
         "name": name,
         "description": info.description,
-        "embedding": any(isinstance(it.op, ops.Lookup) for it in nodes),
-        "layers": [index for index, it in enumerate(layers) if it == name],
-        "experts": sorted(it for it in experts if it is not None),
+        "embedding": any(isinstance(node.op, ops.Lookup) for node in nodes),
+        "layers": [index for index, device in enumerate(layers) if device == name],
+        "experts": sorted(expert for expert in experts if expert is not None),
         "output": output == name,
         "weight_bytes": share.weight_bytes,
         "state_bytes": share.cache_bytes,
@@ -77,13 +81,15 @@ def _device(name: str, fit: Fit, machine: Machine) -> Record:
 def _crossings(stages: Sequence[Stage]) -> list[Record]:
     return [
         {
-            "from": stages[it.source].device,
-            "to": stages[it.target].device,
-            "layer": stages[it.target].parts[0].nodes[0].layer,
-            "tensors": [tensor.name for tensor in it.tensors],
-            "bytes_per_token": sum(tensor.dtype.nbytes(tensor.width) for tensor in it.tensors),
+            "from": stages[crossing.source].device,
+            "to": stages[crossing.target].device,
+            "layer": stages[crossing.target].parts[0].nodes[0].layer,
+            "tensors": [tensor.name for tensor in crossing.tensors],
+            "bytes_per_token": sum(
+                tensor.dtype.nbytes(tensor.width) for tensor in crossing.tensors
+            ),
         }
-        for it in crossings(stages)
+        for crossing in crossings(stages)
     ]
 
 
@@ -95,7 +101,7 @@ def _pipeline(fit: Fit, pipeline: Pipeline | None) -> Record | None:
 
 
 def _streaming(plan: Plan, machine: Machine) -> Record | None:
-    streamed = [(it.device, it.streamed) for it in plan.streaming if it.streamed]
+    streamed = [(stage.device, stage.streamed) for stage in plan.streaming if stage.streamed]
     if not streamed:
         return None
     speed = machine.speeds.get(streamed[0][0])
@@ -113,7 +119,7 @@ def _cache(fit: Fit, machine: Machine) -> Record:
     """Sizes are the devices' own, so padding is all that they take beyond the values' bits."""
     plan = fit.plan
     devices = machine.devices(plan.shares)
-    recent = {it.op.recent for it in plan.graph.nodes if isinstance(it.op, ops.Attention)}
+    recent = {node.op.recent for node in plan.graph.nodes if isinstance(node.op, ops.Attention)}
     totals: Counter[str] = Counter()
     for name, share in plan.shares.items():
         for state in share.caches:
@@ -136,4 +142,4 @@ def _cache(fit: Fit, machine: Machine) -> Record:
 
 def _value_bytes(cache: KVCache) -> int:
     halves = ((cache.key_type, cache.key_size), (cache.value_type, cache.value_size))
-    return sum(cache.heads * size * it.block_bytes // it.block_size for it, size in halves)
+    return sum(cache.heads * size * dtype.block_bytes // dtype.block_size for dtype, size in halves)

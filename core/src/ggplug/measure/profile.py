@@ -45,8 +45,10 @@ class Recording:
 def record(runner: Runner, case: Case) -> Recording:
     program, seen, nodes = runner.program, list[Observation](), {}
 
-    def time_nodes(it: Observation) -> None:
-        nodes[it.step, it.stage] = it.compiled.executable.time_nodes(it.inputs, it.live)
+    def time_nodes(stage: Observation) -> None:
+        nodes[stage.step, stage.stage] = stage.compiled.executable.time_nodes(
+            stage.inputs, stage.live
+        )
 
     def observed(observer: Callable[[Observation], None]) -> float:
         run = ready()
@@ -59,10 +61,10 @@ def record(runner: Runner, case: Case) -> Recording:
     with prepared(runner, case) as ready:
         seconds = observed(seen.append)
         observed(time_nodes)
-    seen.sort(key=lambda it: (it.step, it.stage))
+    seen.sort(key=lambda stage: (stage.step, stage.stage))
     stages = [
-        (it, _timed(it, nodes[key], runner.devices[it.compiled.device]))
-        for it, key in zip(seen, sorted(nodes), strict=True)
+        (stage, _timed(stage, nodes[key], runner.devices[stage.compiled.device]))
+        for stage, key in zip(seen, sorted(nodes), strict=True)
     ]
     return Recording(case, seconds, stages)
 
@@ -71,7 +73,7 @@ def _timed(stage: Observation, seconds: Sequence[float] | None, device: Device) 
     part = stage.compiled.part
     if seconds is None:
         work = graph_work(Graph(part.nodes, part.outputs), stage.inputs, stage.live)
-        precision = device.offer(max(part.nodes, key=lambda it: len(matrices(it)))).precision
+        precision = device.offer(max(part.nodes, key=lambda node: len(matrices(node)))).precision
         shape = f"{len(part.nodes)} nodes"
         return [Timed(WHOLE_PART, shape, precision, stage.end - stage.start, work)]
     return [
@@ -88,9 +90,11 @@ def _timed(stage: Observation, seconds: Sequence[float] | None, device: Device) 
 
 def _shape(node: Node) -> str:
     if weights := matrices(node):
-        return " + ".join(f"{it.dtype.name} {'×'.join(map(str, it.shape))}" for it in weights)
-    for it in node.op.operands(KVCache):
-        return f"{it.key_type.name}/{it.value_type.name} {it.heads}×{it.key_size}"
+        return " + ".join(
+            f"{weight.dtype.name} {'×'.join(map(str, weight.shape))}" for weight in weights
+        )
+    for kv in node.op.operands(KVCache):
+        return f"{kv.key_type.name}/{kv.value_type.name} {kv.heads}×{kv.key_size}"
     return str(node.op.operands(Tensor)[0].width)
 
 
@@ -100,10 +104,10 @@ def summarize(recordings: Sequence[Recording], devices: Mapping[str, Device]) ->
     peak_rate = cache(lambda name, precision: devices[name].peak_rate(precision))
 
     def row(name: str, runs: Sequence[Timed]) -> dict[str, Any]:
-        first, seconds = runs[0], sum(it.seconds for it in runs)
+        first, seconds = runs[0], sum(run.seconds for run in runs)
         nbytes, operations = (
-            sum(it) / seconds if seconds else 0.0
-            for it in zip(*(it.work for it in runs), strict=True)
+            sum(amounts) / seconds if seconds else 0.0
+            for amounts in zip(*(run.work for run in runs), strict=True)
         )
         rates = {
             "memory": (nbytes, bandwidth(name)),
@@ -126,8 +130,10 @@ def summarize(recordings: Sequence[Recording], devices: Mapping[str, Device]) ->
     for recording in recordings:
         alike: dict[tuple[str, str, str], list[Timed]] = {}
         for stage, nodes in recording.stages:
-            for it in nodes:
-                alike.setdefault((stage.compiled.device, it.op, it.shape), []).append(it)
-        rows = sorted((row(key[0], it) for key, it in alike.items()), key=lambda it: -it["ms"])
+            for node in nodes:
+                alike.setdefault((stage.compiled.device, node.op, node.shape), []).append(node)
+        rows = sorted(
+            (row(key[0], runs) for key, runs in alike.items()), key=lambda row: -row["ms"]
+        )
         tests.append({"test": recording.case.name, "ms": 1e3 * recording.seconds, "ops": rows})
     return {"version": VERSION, "tests": tests}

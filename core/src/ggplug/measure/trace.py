@@ -25,9 +25,11 @@ def trace(recordings: Sequence[Recording]) -> dict[str, Any]:
 
 
 def _events(recording: Recording, ids: Iterator[int]) -> Iterator[Event]:
-    stages = [it for it, _ in recording.stages]
-    zero = min(it.compiled.loading[0] if it.compiled.loading else it.start for it in stages)
-    names = dict.fromkeys(it.compiled.device for it in stages)
+    stages = [stage for stage, _ in recording.stages]
+    zero = min(
+        stage.compiled.loading[0] if stage.compiled.loading else stage.start for stage in stages
+    )
+    names = dict.fromkeys(stage.compiled.device for stage in stages)
     tracks = {name: index for index, name in enumerate(names, 1)}
 
     def microseconds(moment: float) -> float:
@@ -48,7 +50,7 @@ def _events(recording: Recording, ids: Iterator[int]) -> Iterator[Event]:
         if compiled.loading:
             yield span("load weights", "stream", device, *compiled.loading)
         name = f"step {stage.step - stages[0].step}"
-        rows = {extent.value: it for extent, it in stage.live.items()}
+        rows = {extent.value: count for extent, count in stage.live.items()}
         yield span(name, "stage", device, stage.start, stage.end, **rows)
         for node, start, end in _fitted(nodes, stage):
             yield span(node.op, "op", device, start, end, shape=node.shape)
@@ -69,7 +71,7 @@ def _events(recording: Recording, ids: Iterator[int]) -> Iterator[Event]:
 
 def _fitted(nodes: Sequence[Timed], stage: Observation) -> Iterator[tuple[Timed, float, float]]:
     """Nodes are timed in another run, so they are scaled to fill their stage."""
-    total, start = sum(it.seconds for it in nodes), stage.start
+    total, start = sum(node.seconds for node in nodes), stage.start
     for node in nodes:
         if node.seconds and node.op != WHOLE_PART:
             end = min(start + node.seconds / total * (stage.end - stage.start), stage.end)

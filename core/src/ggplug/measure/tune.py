@@ -29,12 +29,17 @@ def tune(
     report: Callable[[str], None],
 ) -> Iterator[tuple[str, Path | None]]:
     """Each device, with the file that it wrote. A model need not fit on it."""
-    graphs = [step_graph(it, settings, settings.context or USEFUL_CONTEXT).graph for it in models]
-    for name in (it.name for it in catalog.select(settings.device)):
+    graphs = [
+        step_graph(model, settings, settings.context or USEFUL_CONTEXT).graph for model in models
+    ]
+    for name in (choice.name for choice in catalog.select(settings.device)):
         with ExitStack() as owned:
             devices = Machine(catalog, Settings(device=name), owned).devices([name])
-            placed = (it for graph in graphs for it in place(graph, devices))
-            yield name, devices[name].tune([it.node for it in placed if it.device == name], report)
+            placed = (each for graph in graphs for each in place(graph, devices))
+            yield (
+                name,
+                devices[name].tune([each.node for each in placed if each.device == name], report),
+            )
 
 
 def fileless_model(shape: Shape) -> Checkpoint:

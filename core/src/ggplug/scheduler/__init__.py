@@ -1,7 +1,7 @@
 """Turns a graph into a program, in passes: place, split, plan memory, compile."""
 
-from ggplug.scheduler.place import Wishes
+from ggplug.scheduler.place import Preferences
 from ggplug.scheduler.plan import Plan, make_plan
 from ggplug.scheduler.program import Program
 
-__all__ = ["Plan", "Program", "Wishes", "make_plan"]
+__all__ = ["Plan", "Preferences", "Program", "make_plan"]

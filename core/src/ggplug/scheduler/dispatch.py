@@ -66,7 +66,7 @@ class Dispatcher:
 
     def wait(self, jobs: Sequence[Job]) -> None:
         with self._lock:
-            self._changed.wait_for(lambda: all(it.is_done for it in reversed(jobs)))
+            self._changed.wait_for(lambda: all(job.is_done for job in reversed(jobs)))
 
     def drain(self) -> None:
         """Waits for all that was submitted.
@@ -118,7 +118,7 @@ class Dispatcher:
         while self._inbox:
             for job in self._inbox.popleft():
                 self._admit(job)
-        device = min(self._free_devices(), key=lambda it: self._ready[it][0][0], default=None)
+        device = min(self._free_devices(), key=lambda name: self._ready[name][0][0], default=None)
         if device is None:
             return None
         self._busy.add(device)
@@ -128,12 +128,12 @@ class Dispatcher:
         return [name for name, jobs in self._ready.items() if jobs and name not in self._busy]
 
     def _admit(self, job: Job) -> None:
-        earlier = {*job.sources, *(self._latest.get(it) for it in job.resources)}
+        earlier = {*job.sources, *(self._latest.get(resource) for resource in job.resources)}
         self._latest.update(dict.fromkeys(job.resources, job))
         job.rank = next(self._ranks)
-        for it in earlier:
-            if it and not it.is_done:
-                it.followers.append(job)
+        for before in earlier:
+            if before and not before.is_done:
+                before.followers.append(job)
                 job.blockers += 1
         self._queue_if_ready(job)
 
@@ -141,11 +141,11 @@ class Dispatcher:
         job.is_done = True
         self._busy.remove(job.device)
         followers, job.followers = job.followers, []
-        for it in followers:
-            it.blockers -= 1
-            self._queue_if_ready(it)
+        for follower in followers:
+            follower.blockers -= 1
+            self._queue_if_ready(follower)
         # Waking a caller for each stage would make it fight the worker for the interpreter.
-        if not any(job in it.sources for it in followers):
+        if not any(job in follower.sources for follower in followers):
             self._changed.notify_all()
 
     def _queue_if_ready(self, job: Job) -> None:

@@ -14,7 +14,7 @@ from itertools import accumulate, pairwise
 
 from ggplug.backend import Device, WeightSet
 from ggplug.graph import Graph, Node, State, Weight, ops
-from ggplug.scheduler.place import Wishes, is_experts, layer_indices, place
+from ggplug.scheduler.place import Preferences, is_experts, layer_indices, place
 from ggplug.scheduler.plan import weight_set
 
 
@@ -61,10 +61,10 @@ class Layers:
         indexed = list(zip(graph.nodes, layer_indices(graph.nodes), strict=True))
         self.count = indexed[-1][1] + 1
         self._experts = {
-            it.name: layer
+            weight.name: layer
             for node, layer in indexed
-            for it in node.op.operands(Weight)
-            if is_experts(it)
+            for weight in node.op.operands(Weight)
+            if is_experts(weight)
         }
         self._cuts = _cuts(indexed, self.count)
         self._sizes = cache(self._measure)
@@ -72,15 +72,18 @@ class Layers:
     def spills(self) -> list[Spill]:
         """From the fastest to the smallest. A given count of layers means whole layers."""
         request = self._request
-        layers, experts = self._cuts, [0, *sorted({it + 1 for it in self._experts.values()})]
+        layers, experts = (
+            self._cuts,
+            [0, *sorted({weights + 1 for weights in self._experts.values()})],
+        )
         if request.gpu_layers is not None:
             layers, experts = [max(self.count - request.gpu_layers, 0)], [0]
         if request.host_experts is not None:
             experts = [request.host_experts]
         return [
             Spill(layers[0], experts[0], lookups=False),
-            *(Spill(layers[0], it, lookups=True) for it in experts),
-            *(Spill(it, experts[-1], lookups=True) for it in layers[1:]),
+            *(Spill(layers[0], expert, lookups=True) for expert in experts),
+            *(Spill(layer, experts[-1], lookups=True) for layer in layers[1:]),
         ]
 
     def first(self, spill: Spill) -> Layout:
@@ -99,10 +102,10 @@ class Layers:
 
         def fitting(spill: Spill) -> Layout | None:
             tried = self._layouts(spill, room)
-            return next((it for it in tried if _is_within(self.sizes(it), room)), None)
+            return next((layout for layout in tried if _is_within(self.sizes(layout), room)), None)
 
         spill = spills[
-            bisect_left(spills, True, hi=len(spills) - 1, key=lambda it: bool(fitting(it)))
+            bisect_left(spills, True, hi=len(spills) - 1, key=lambda spill: bool(fitting(spill)))
         ]
         return fitting(spill) or [*self._layouts(spill, room)][-1]
 
@@ -113,11 +116,11 @@ class Layers:
             sizes[layout.layers[layer]] += self._size(layout.layers[layer], layer, layout.spill)
         return sizes
 
-    def wishes(self, layout: Layout) -> Wishes:
+    def preferences(self, layout: Layout) -> Preferences:
         host, spill = self._request.host, layout.spill
         experts = {name: host for name, layer in self._experts.items() if layer < spill.experts}
         pins = experts | dict(self._request.weights)
-        return Wishes(layout.layers, pins, host if spill.lookups else None)
+        return Preferences(layout.layers, pins, host if spill.lookups else None)
 
     def _layouts(self, spill: Spill, room: Mapping[str, int]) -> Iterator[Layout]:
         request = self._request
@@ -129,7 +132,7 @@ class Layers:
         used = 0
         for block in self._blocks(spill):
             while True:
-                used += sum(self._size(sharers[0], it, spill) for it in block)
+                used += sum(self._size(sharers[0], layer, spill) for layer in block)
                 if used <= room[sharers[0]] or len(sharers) == 1:
                     break
                 used, sharers = 0, sharers[1:]
@@ -137,8 +140,8 @@ class Layers:
         yield Layout(spill, tuple(layers))
 
     def _blocks(self, spill: Spill) -> list[range]:
-        edges = [spill.layers, *(it for it in self._cuts if it > spill.layers)]
-        return [range(*it) for it in pairwise(edges)]
+        edges = [spill.layers, *(cut for cut in self._cuts if cut > spill.layers)]
+        return [range(*ends) for ends in pairwise(edges)]
 
     def _size(self, name: str, layer: int, spill: Spill) -> int:
         sizes = self._sizes(name)
@@ -148,10 +151,14 @@ class Layers:
     def _measure(self, name: str) -> Counter[tuple[int, str]]:
         """The bytes of each kind in each layer, if this device held them all."""
         devices = self._devices(name)
-        placed = place(self._graph, devices, Wishes((name,) * self.count, self._request.weights))
-        layers = layer_indices([it.node for it in placed])
-        own = {it.node.name: i for it, i in zip(placed, layers, strict=True) if it.device == name}
-        nodes = tuple(it.node for it in placed if it.device == name)
+        placed = place(
+            self._graph, devices, Preferences((name,) * self.count, self._request.weights)
+        )
+        layers = layer_indices([each.node for each in placed])
+        own = {
+            each.node.name: i for each, i in zip(placed, layers, strict=True) if each.device == name
+        }
+        nodes = tuple(each.node for each in placed if each.device == name)
 
         groups: dict[tuple[int, str], dict[Weight, tuple[Node, ...]]] = {}
         for weight, users in weight_set(nodes).uses.items():
@@ -161,7 +168,7 @@ class Layers:
             groups.setdefault((own[users[-1].name], kind), {})[weight] = users
         footprint = devices[name].footprint
         sizes = Counter({key: footprint(WeightSet(uses)) for key, uses in groups.items()})
-        states = {it: own[node.name] for node in reversed(nodes) for it in node.op.states}
+        states = {state: own[node.name] for node in reversed(nodes) for state in node.op.states}
         for state, layer in states.items():
             sizes[layer, "rest"] += footprint(state)
         return sizes

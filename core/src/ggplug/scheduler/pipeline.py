@@ -43,11 +43,11 @@ def pipeline_of(plan: Plan, kinds: Mapping[str, DeviceKind]) -> Pipeline | None:
     """
     products: Counter[str] = Counter()
     values = 0
-    for it in plan.placed:
-        per_token = all(output.rows is Extent.TOKENS for output in it.node.outputs)
-        if per_token and (count := products_per_row(it.node)):
-            products[it.device] += count
-            values += sum(prod(weight.shape) for weight in matrices(it.node))
+    for placed in plan.placed:
+        per_token = all(output.rows is Extent.TOKENS for output in placed.node.outputs)
+        if per_token and (count := products_per_row(placed.node)):
+            products[placed.device] += count
+            values += sum(prod(weight.shape) for weight in matrices(placed.node))
     working = {kinds[name] for name in products}
     if plan.streaming or len(products) < 2 or len(working) > 1 or working - FIXED_TOKENS.keys():
         return None

@@ -1,4 +1,4 @@
-"""Gives each node to the device that is wished for it, or else to the next that runs it."""
+"""Gives each node to the device that is preferred for it, or else to the next that runs it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,7 @@ from ggplug.graph import Fused, Graph, Node, Operand, State, Weight, ops
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Preferences:
     """Where things go, unless a device refuses them.
 
     `layers` has a device for each layer and then one for the output. `weights` sends the nodes that
@@ -24,33 +24,39 @@ class Wishes:
 
     def pins(self, node: Node) -> list[str]:
         """The devices that the node's weights are sent to by name."""
-        names = (it.name for it in node.op.operands(Weight))
-        return [self.weights[it] for it in names if it in self.weights] if self.weights else []
+        names = (weight.name for weight in node.op.operands(Weight))
+        return (
+            [self.weights[name] for name in names if name in self.weights] if self.weights else []
+        )
 
     def of(self, node: Node, usual: str) -> list[str]:
-        """The devices wished for a node. Several mean that its weights pull different ways."""
+        """The devices preferred for a node. Several mean that its weights pull different ways."""
         if isinstance(node.op, ops.Lookup):
             usual = self.lookups or usual
         pins = self.pins(node)
         # A fused op's state stays with its layer, wherever its weights go.
         has_state = isinstance(node.op, Fused) and node.op.states
-        if not pins or has_state or any(it.name not in self.weights for it in matrices(node)):
+        if (
+            not pins
+            or has_state
+            or any(matrix.name not in self.weights for matrix in matrices(node))
+        ):
             pins.append(usual)
         return list(dict.fromkeys(pins))
 
 
 @dataclass(frozen=True)
 class Placed:
-    """A node and its device. If another was `wished`, `refusal` is why that did not get it."""
+    """A node and its device. If another was `preferred`, `refusal` is why that did not get it."""
 
     node: Node
     device: str
     refusal: str | None = None
-    wished: str | None = None
+    preferred: str | None = None
 
 
 def matrices(node: Node) -> list[Weight]:
-    return [it for it in node.op.operands(Weight) if len(it.shape) > 1]
+    return [weight for weight in node.op.operands(Weight) if len(weight.shape) > 1]
 
 
 def is_experts(weight: Weight) -> bool:
@@ -59,19 +65,19 @@ def is_experts(weight: Weight) -> bool:
 
 def layer_indices(nodes: Sequence[Node]) -> list[int]:
     """Each node's layer. The embedding is in the first, and the output is one past the last."""
-    reached = list(accumulate((it.layer or 0 for it in nodes), max))
-    end = max((i + 1 for i, it in enumerate(nodes) if it.layer is not None), default=len(nodes))
+    reached = list(accumulate((node.layer or 0 for node in nodes), max))
+    end = max((i + 1 for i, node in enumerate(nodes) if node.layer is not None), default=len(nodes))
     return [layer + (index >= end) for index, layer in enumerate(reached)]
 
 
 def place(
-    graph: Graph, devices: Mapping[str, Device], wishes: Wishes | None = None
+    graph: Graph, devices: Mapping[str, Device], preferences: Preferences | None = None
 ) -> list[Placed]:
     """`devices` is in order of preference. All nodes that use some state go where it lives."""
     layers = layer_indices(graph.nodes)
-    wishes = wishes or Wishes((next(iter(devices)),) * (max(layers, default=0) + 1))
-    usual = [wishes.layers[it] for it in layers]
-    homes = _place_states(graph, devices, wishes, usual)
+    preferences = preferences or Preferences((next(iter(devices)),) * (max(layers, default=0) + 1))
+    usual = [preferences.layers[layer] for layer in layers]
+    homes = _place_states(graph, devices, preferences, usual)
 
     def offer(name: str, node: Node) -> Support:
         support = devices[name].offer(node)
@@ -87,37 +93,41 @@ def place(
         return other if other is not node and offer(name, other) else None
 
     def takes_some(name: str, pieces: Sequence[Node]) -> bool:
-        return any(taken(name, it) or takes_some(name, it.pieces()) for it in pieces)
+        return any(taken(name, piece) or takes_some(name, piece.pieces()) for piece in pieces)
 
     def why_not(name: str, node: Node) -> str:
         # Fusing is optional, so the reasons that matter are those for refusing the pieces.
         pieces = _reencoded(node, devices[name]).primitives()
-        return ", ".join(dict.fromkeys(filter(None, (offer(name, it).refusal for it in pieces))))
+        return ", ".join(
+            dict.fromkeys(filter(None, (offer(name, piece).refusal for piece in pieces)))
+        )
 
     def assign(node: Node, usual: str) -> list[Placed]:
-        wished, *others = wishes.of(node, usual)
+        preferred, *others = preferences.of(node, usual)
         if others and (pieces := node.pieces()):
             return [placed for piece in pieces for placed in assign(piece, usual)]
-        for name in dict.fromkeys([wished, *devices]):
+        for name in dict.fromkeys([preferred, *devices]):
             if own := taken(name, node):
-                if name == wished:
+                if name == preferred:
                     return [Placed(own, name)]
-                return [Placed(own, name, why_not(wished, node), wished)]
+                return [Placed(own, name, why_not(preferred, node), preferred)]
             # A node is broken up only for a device that gains by it; the next may take it whole.
             if takes_some(name, pieces := node.pieces()):
-                return [placed for piece in pieces for placed in assign(piece, wished)]
+                return [placed for piece in pieces for placed in assign(piece, preferred)]
         raise _unplaceable(node.name, {name: offer(name, node).refusal for name in devices})
 
-    return [it for pair in zip(graph.nodes, usual, strict=True) for it in assign(*pair)]
+    return [placed for pair in zip(graph.nodes, usual, strict=True) for placed in assign(*pair)]
 
 
 def _reencoded(node: Node, device: Device) -> Node:
     """The node, with each weight of a type that the device lacks in the best type that it has."""
     for weight in matrices(node):
         if others := reencodings(weight):
-            readers = [it for it in node.primitives() if weight in matrices(it)]
+            readers = [
+                primitive for primitive in node.primitives() if weight in matrices(primitive)
+            ]
             for other in (weight, *others):
-                if all(device.offer(_with_weight(it, weight, other)) for it in readers):
+                if all(device.offer(_with_weight(reader, weight, other)) for reader in readers):
                     node = _with_weight(node, weight, other)
                     break
     return node
@@ -131,26 +141,26 @@ def _with_weight(node: Node, old: Weight, new: Weight) -> Node:
 
 
 def _place_states(
-    graph: Graph, devices: Mapping[str, Device], wishes: Wishes, usual: Sequence[str]
+    graph: Graph, devices: Mapping[str, Device], preferences: Preferences, usual: Sequence[str]
 ) -> dict[State, str]:
     """State lives with the first layer that uses it, and with any that one node uses beside it."""
     leaders: dict[State, State] = {}
     users: dict[State, list[Node]] = {}
-    wished: dict[State, str] = {}
+    preferred: dict[State, str] = {}
     for node, device in zip(graph.nodes, usual, strict=True):
         if states := node.op.states:
-            leader = next((leaders[it] for it in states if it in leaders), states[0])
+            leader = next((leaders[state] for state in states if state in leaders), states[0])
             leaders.update(dict.fromkeys(states, leader))
             users.setdefault(leader, []).append(node)
-            wished.setdefault(leader, device)
+            preferred.setdefault(leader, device)
             # A primitive cannot be parted from its own weights.
-            if not isinstance(node.op, Fused) and (pins := wishes.pins(node)):
-                wished[leader] = pins[0]
+            if not isinstance(node.op, Fused) and (pins := preferences.pins(node)):
+                preferred[leader] = pins[0]
 
     homes = {}
     for leader, nodes in users.items():
         refusals: dict[str, str | None] = {}
-        for name in dict.fromkeys([wished[leader], *devices]):
+        for name in dict.fromkeys([preferred[leader], *devices]):
             refusals[name] = next(_state_refusals(devices[name], nodes), None)
             if refusals[name] is None:
                 homes[leader] = name

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ggplug.backend import Device, Part, Scratch, WeightSet
 from ggplug.graph import Counts, Graph, Node, State, Tensor, Weight
 from ggplug.scheduler.memory import plan_part, scratch_for
-from ggplug.scheduler.place import Placed, Wishes, place
+from ggplug.scheduler.place import Placed, Preferences, place
 from ggplug.scheduler.split import split
 from ggplug.scheduler.traffic import reduce_traffic
 
@@ -69,30 +69,33 @@ class Plan:
     stream_from: int | None = None
 
     def fallbacks(self) -> list[str]:
-        """One line for each kind of node that did not go where it was wished, with the reason."""
+        """One line for each kind of node that is not on its preferred device, with the reason."""
         return fallback_lines(self.placed)
 
 
 def make_plan(
-    graph: Graph, devices: Mapping[str, Device], limits: Counts, wishes: Wishes | None = None
+    graph: Graph,
+    devices: Mapping[str, Device],
+    limits: Counts,
+    preferences: Preferences | None = None,
 ) -> Plan:
     """`devices` is in order of preference, and `limits` has the most rows of each extent.
 
-    Without `wishes`, the first device gets every node that it takes, however much data crosses.
+    Without `preferences`, the first device gets every node that it takes, whatever must cross.
     """
-    return completed(draft_plan(graph, devices, limits, wishes), devices)
+    return completed(draft_plan(graph, devices, limits, preferences), devices)
 
 
 def draft_plan(
-    graph: Graph, devices: Mapping[str, Device], limits: Counts, wishes: Wishes | None
+    graph: Graph, devices: Mapping[str, Device], limits: Counts, preferences: Preferences | None
 ) -> Plan:
     """With only the largest capacity, which decides nearly all of the memory."""
-    placed = place(graph, devices, wishes)
-    if wishes:
-        placed = reduce_traffic(placed, devices, wishes)
+    placed = place(graph, devices, preferences)
+    if preferences:
+        placed = reduce_traffic(placed, devices, preferences)
     stages = tuple(
-        Stage(it.device, (plan_part(it.graph, devices[it.device], dict(limits)),))
-        for it in split(placed, graph.outputs)
+        Stage(segment.device, (plan_part(segment.graph, devices[segment.device], dict(limits)),))
+        for segment in split(placed, graph.outputs)
     )
     return Plan(graph, limits, tuple(placed), stages, _shares(devices, stages, ()))
 
@@ -103,9 +106,12 @@ def completed(plan: Plan, devices: Mapping[str, Device]) -> Plan:
     for stage in plan.stages:
         device, largest = devices[stage.device], stage.parts[-1]
         graph = Graph(largest.nodes, largest.outputs)
-        smaller = (plan_part(graph, device, it) for it in _smaller_capacities(device, plan.limits))
+        smaller = (
+            plan_part(graph, device, capacity)
+            for capacity in _smaller_capacities(device, plan.limits)
+        )
         stages.append(Stage(stage.device, (*smaller, largest)))
-    if all(len(it.parts) == 1 for it in stages):
+    if all(len(stage.parts) == 1 for stage in stages):
         return plan
     return replace(plan, stages=tuple(stages), shares=_shares(devices, stages, plan.streaming))
 
@@ -119,8 +125,8 @@ def with_streaming(
 ) -> Plan:
     """Adds stages for long steps, in which `target` runs these pieces of the nodes so named."""
     placed: list[Placed] = []
-    for it in plan.placed:
-        placed += [Placed(piece, target) for piece in moved.get(it.node.name, ())] or [it]
+    for each in plan.placed:
+        placed += [Placed(piece, target) for piece in moved.get(each.node.name, ())] or [each]
     names = {piece.name for pieces in moved.values() for piece in pieces}
     stages = []
     for segment in split(placed, plan.graph.outputs, names):
@@ -132,7 +138,9 @@ def with_streaming(
 
 
 def crossings(stages: Sequence[Stage]) -> list[Crossing]:
-    makers = {it: index for index, stage in enumerate(stages) for it in stage.parts[0].outputs}
+    makers = {
+        tensor: index for index, stage in enumerate(stages) for tensor in stage.parts[0].outputs
+    }
     found: dict[tuple[int, int], list[Tensor]] = {}
     for index, stage in enumerate(stages):
         for tensor in stage.parts[0].inputs:
@@ -142,7 +150,9 @@ def crossings(stages: Sequence[Stage]) -> list[Crossing]:
 
 
 def fallback_lines(placed: Iterable[Placed]) -> list[str]:
-    kinds = Counter((it.node.op.name, it.device, it.refusal) for it in placed if it.refusal)
+    kinds = Counter(
+        (each.node.op.name, each.device, each.refusal) for each in placed if each.refusal
+    )
     return [f"{n} × {op} on {device}: {why}" for (op, device, why), n in kinds.items()]
 
 
@@ -165,7 +175,9 @@ def _shares(
 ) -> dict[str, Share]:
     shares = {}
     for name, device in devices.items():
-        usual, long = ([it for it in own if it.device == name] for own in (stages, streaming))
+        usual, long = (
+            [stage for stage in own if stage.device == name] for own in (stages, streaming)
+        )
         if usual or long:
             shares[name] = _share(device, usual, long)
     return shares
@@ -177,7 +189,9 @@ def _share(device: Device, usual: list[Stage], long: list[Stage]) -> Share:
     scratch = scratch_for(part for stage in usual + long for part in stage.parts)
     kept = [part for stage in usual + long if not stage.streamed for part in stage.parts]
     loads = [
-        device.footprint(it.streamed) + device.footprint(it.parts[0]) for it in long if it.streamed
+        device.footprint(stage.streamed) + device.footprint(stage.parts[0])
+        for stage in long
+        if stage.streamed
     ]
     return Share(
         weights,

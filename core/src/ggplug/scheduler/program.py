@@ -83,7 +83,7 @@ class Program:
             self._bindings = {
                 name: Bindings(
                     self._load(self._handles, name, share.weights),
-                    {it: own(name, devices[name].allocate(it)) for it in share.caches},
+                    {cache: own(name, devices[name].allocate(cache)) for cache in share.caches},
                     own(name, devices[name].allocate(share.scratch)),
                 )
                 for name, share in plan.shares.items()
@@ -137,10 +137,16 @@ class Program:
         if len(tickets) == 1:
             return tickets[0]
         step = _Step(lambda: tickets, call.wanted)
-        return Finished(step.result()) if all(isinstance(it, Finished) for it in tickets) else step
+        return (
+            Finished(step.result())
+            if all(isinstance(ticket, Finished) for ticket in tickets)
+            else step
+        )
 
     def _dispatch(self, route: Sequence[_Link], call: _Call) -> Ticket:
-        call = call._replace(inputs={it: call.inputs[it].copy() for it in self.plan.graph.inputs})
+        call = call._replace(
+            inputs={tensor: call.inputs[tensor].copy() for tensor in self.plan.graph.inputs}
+        )
 
         def start(link: _Link, load: Job | None, sources: Mapping[Tensor, Job]) -> Ticket:
             self._require_open()
@@ -157,7 +163,7 @@ class Program:
             device, part, load = link.stage.device, link.stage.parts[0], None
             if link.buffer:
                 jobs.append(load := Job(device, partial(self._stream, link), (), [link.buffer]))
-            sources = {it: makers[it] for it in part.inputs if it in makers}
+            sources = {tensor: makers[tensor] for tensor in part.inputs if tensor in makers}
             work, resources = (
                 partial(start, link, load, sources),
                 [link.buffer or link, *link.states],
@@ -185,16 +191,16 @@ class Program:
         return Compiled(name, part, bindings, executable)
 
     def _route(self, stages: Sequence[Stage]) -> list[_Link]:
-        read = {it for stage in stages for it in stage.parts[0].inputs}
+        read = {tensor for stage in stages for tensor in stage.parts[0].inputs}
         buffers = cycle([self._handles.enter_context(ExitStack()) for _ in range(STREAM_BUFFERS)])
         route = []
         for index, stage in enumerate(stages):
             name, part = stage.device, stage.parts[0]
             parts = () if stage.streamed else stage.parts
             variants = [
-                self._compile(self._handles, name, it, self._bindings[name]) for it in parts
+                self._compile(self._handles, name, part, self._bindings[name]) for part in parts
             ]
-            states = [it.name for it in Graph(part.nodes, ()).states]
+            states = [state.name for state in Graph(part.nodes, ()).states]
             buffer = next(buffers) if stage.streamed else None
             passed_on = read.intersection(part.outputs)
             route.append(_Link(index, stage, variants, states, passed_on, buffer))
@@ -221,15 +227,18 @@ class Program:
         makers: Mapping[Tensor, Ticket],
     ) -> Ticket:
         step, inputs, live, wanted = call
-        compiled = next(it for it in variants if _holds(it.part.capacity, live))
+        compiled = next(variant for variant in variants if _holds(variant.part.capacity, live))
         part, executable = compiled.part, compiled.executable
         # A device gets the earlier ticket itself, so that it can fetch the tensor its own way.
         values: dict[Tensor, Array | Pending] = {
-            it: Pending(makers[it], it) if it in makers else inputs[it] for it in part.inputs
+            tensor: Pending(makers[tensor], tensor) if tensor in makers else inputs[tensor]
+            for tensor in part.inputs
         }
-        outputs = [it for it in part.outputs if it in wanted or it in link.passed_on]
+        outputs = [
+            tensor for tensor in part.outputs if tensor in wanted or tensor in link.passed_on
+        ]
         if observer := self.observer:
-            arrays = {tensor: np.asarray(it) for tensor, it in values.items()}
+            arrays = {tensor: np.asarray(value) for tensor, value in values.items()}
             start = perf_counter()
             (ticket := executable.run(values, live, outputs)).result()
             observer(Observation(step, link.index, compiled, arrays, live, start, perf_counter()))
@@ -257,10 +266,12 @@ class Program:
 
 def _eager_order(stages: Sequence[Stage]) -> list[Stage]:
     """A device gets all that it can start on, before a stage that may block goes to another."""
-    unmade = {it for stage in stages for it in stage.parts[0].outputs}
+    unmade = {tensor for stage in stages for tensor in stage.parts[0].outputs}
     waiting, ordered = list(stages), list[Stage]()
     while waiting:
-        own = (i for i, it in enumerate(waiting) if ordered and it.device == ordered[-1].device)
+        own = (
+            i for i, stage in enumerate(waiting) if ordered and stage.device == ordered[-1].device
+        )
         index = next(own, 0)
         ordered.append(
             waiting.pop(index if unmade.isdisjoint(waiting[index].parts[0].inputs) else 0)
@@ -286,6 +297,6 @@ class _Step(Ticket):
 
     def result(self) -> Mapping[Tensor, Array]:
         # Every ticket is awaited, since a stage that only writes a cache can fail too.
-        results = [it.result() for it in self.tickets()]
+        results = [ticket.result() for ticket in self.tickets()]
         # Only what is wanted is read, so a device may leave the rest where it was made.
         return {key: own[key] for own in results for key in own if key in self.wanted}

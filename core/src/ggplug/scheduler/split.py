@@ -21,11 +21,11 @@ def split(
 ) -> list[Segment]:
     """The nodes named in `streamed` are kept apart from the rest, and from other layers."""
 
-    def kind(it: Placed) -> tuple[object, ...]:
-        return (it.device, it.node.layer) if it.node.name in streamed else (it.device,)
+    def kind(each: Placed) -> tuple[object, ...]:
+        return (each.device, each.node.layer) if each.node.name in streamed else (each.device,)
 
     runs = [list(run) for _, run in groupby(placed, key=kind)]
-    nodes = [[], *([it.node for it in run] for run in runs), []]
+    nodes = [[], *([each.node for each in run] for run in runs), []]
     pieces = [
         (run[0].device, piece)
         for index, run in enumerate(runs)
@@ -45,13 +45,13 @@ def _cut(before: list[Node], run: list[Node], after: list[Node]) -> list[tuple[N
     """Cuts off a start or an end that can work beside its neighbour."""
     edges = {0, len(run)}
     if before:
-        given = {it for node in before for it in node.outputs}
+        given = {tensor for node in before for tensor in node.outputs}
         waits = (i for i, node in enumerate(run) if given.intersection(node.op.operands(Tensor)))
         start = next(waits, 0)
         if any(map(matrices, run[:start])):
             edges.add(start)
     if after:
-        awaited = {it for node in after for it in node.op.operands(Tensor)}
+        awaited = {tensor for node in after for tensor in node.op.operands(Tensor)}
         feeds = (i + 1 for i, node in enumerate(run) if awaited.intersection(node.outputs))
         stop = max(feeds, default=0)
         if any(map(matrices, run[stop:])):

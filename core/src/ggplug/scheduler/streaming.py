@@ -36,26 +36,30 @@ def streamable(placed: Sequence[Placed], source: str, target: Device) -> dict[st
     State stays where it is, and a re-encoded weight is too slow to read again.
     """
     moved: dict[str, Sequence[Node]] = {}
-    for node in (it.node for it in placed if it.device == source):
-        per_token = all(it.rows is Extent.TOKENS for it in node.outputs)
+    for node in (each.node for each in placed if each.device == source):
+        per_token = all(tensor.rows is Extent.TOKENS for tensor in node.outputs)
         if per_token and not (node.op.states or isinstance(node.op, ops.Lookup)):
             pieces = [node] if target.offer(node) else list(node.primitives())
-            is_stored = all(original(it) is it for it in matrices(node))
+            is_stored = all(original(matrix) is matrix for matrix in matrices(node))
             if is_stored and all(map(target.offer, pieces)):
                 moved[node.name] = pieces
-    return moved if any(matrices(it) for nodes in moved.values() for it in nodes) else {}
+    return moved if any(matrices(node) for nodes in moved.values() for node in nodes) else {}
 
 
 def products_per_row(node: Node) -> int:
     """The weights that one row is multiplied by. Of a stack of experts, only the chosen count."""
     if isinstance(node.op, ops.ExpertMatmul | ops.ExpertGlu):
-        return sum(node.op.ids.width * prod(it.shape[1:]) for it in matrices(node))
-    return 0 if isinstance(node.op, ops.Lookup) else sum(prod(it.shape) for it in matrices(node))
+        return sum(node.op.ids.width * prod(matrix.shape[1:]) for matrix in matrices(node))
+    return (
+        0
+        if isinstance(node.op, ops.Lookup)
+        else sum(prod(matrix.shape) for matrix in matrices(node))
+    )
 
 
 def break_even(nodes: Sequence[Node], source: Speed, target: Speed) -> int | None:
     """The fewest tokens for which the target runs the nodes sooner, though it must load them."""
-    sending = sum(it.nbytes for node in nodes for it in matrices(node)) / target.link
+    sending = sum(matrix.nbytes for node in nodes for matrix in matrices(node)) / target.link
     saving = sum(map(products_per_row, nodes)) * (1 / source.products - 1 / target.products)
     # One token is a step of decoding, and is bound by reading the weights wherever it runs.
     return max(ceil(sending / saving), 2) if saving > 0 else None

@@ -97,7 +97,9 @@ class _Routes:
             headers = error.headers
             message = f"{error.detail}: {request.method} {request.url.path}"
             if error.status_code == 404:
-                message += f"; the routes are {', '.join(it.path for it in request.app.routes)}"
+                message += (
+                    f"; the routes are {', '.join(route.path for route in request.app.routes)}"
+                )
             error = Refusal(message.replace(":path}", "}"), error.status_code)
         elif isinstance(error, ClientDisconnect):
             error = Refusal("the body was cut short")

@@ -58,8 +58,12 @@ def json_object(data: bytes | bytearray) -> dict[str, Any]:
         raise Refusal("the body must be a JSON object")
     level: list[Any] = [value]
     for _ in range(MAX_NESTING):
-        items = (item for it in level for item in (it.values() if isinstance(it, dict) else it))
-        level = [it for it in items if isinstance(it, dict | list)]
+        items = (
+            item
+            for container in level
+            for item in (container.values() if isinstance(container, dict) else container)
+        )
+        level = [item for item in items if isinstance(item, dict | list)]
     if level:
         raise too_deep
     return value

@@ -34,10 +34,14 @@ class Metrics:
             buckets=_SECONDS,
             registry=registry,
         )
-        gauge("replies_running", "Replies in the batch", lambda it: it.running)
-        gauge("replies_waiting", "Replies that wait for a place in it", lambda it: it.waiting)
-        gauge("pages_in_use", "Cache pages that open replies hold", lambda it: it.pages_in_use)
-        gauge("pages", "Cache pages in all", lambda it: it.pages)
+        gauge("replies_running", "Replies in the batch", lambda status: status.running)
+        gauge(
+            "replies_waiting", "Replies that wait for a place in it", lambda status: status.waiting
+        )
+        gauge(
+            "pages_in_use", "Cache pages that open replies hold", lambda status: status.pages_in_use
+        )
+        gauge("pages", "Cache pages in all", lambda status: status.pages)
 
     def count(self, replies: Iterable[Reply]) -> None:
         for reply in replies:

@@ -76,7 +76,7 @@ class _ResponseFormat(_Strict):
 
 def _stops(given: Any) -> Any:
     stops = [given] if isinstance(given, str) else given
-    return [it for it in stops if it != ""] if isinstance(stops, list) else stops
+    return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
 
 _SAMPLER_FIELDS: dict[str, Any] = {
@@ -112,16 +112,16 @@ class Body(_Samplers, BaseModel):
 
     @classmethod
     def parse(cls, data: bytes | bytearray) -> Self:
-        given = {name: it for name, it in json_object(data).items() if it is not None}
+        given = {name: value for name, value in json_object(data).items() if value is not None}
         for name in given.keys() & UNSUPPORTED.keys():
             if given[name] not in UNSUPPORTED[name]:
                 message = f"{name} is not supported, and would change the answer; leave it out"
                 raise Refusal(message, code="unsupported_parameter", param=name)
         # Clients in typed languages send "" or [] for what is not set, and 5.0 for 5.
         given = {
-            name: int(it) if isinstance(it, float) and it.is_integer() else it
-            for name, it in given.items()
-            if it not in ("", []) or name in ("prompt", "messages")
+            name: int(value) if isinstance(value, float) and value.is_integer() else value
+            for name, value in given.items()
+            if value not in ("", []) or name in ("prompt", "messages")
         }
         try:
             return cls.model_validate(given)
@@ -221,6 +221,6 @@ class CompletionBody(Body):
         options = self._options(None if self.logprobs is False else self.logprobs, client)
         complete = partial(served.model.complete, special=self.parse_special, **options)
         with ExitStack() as opened:
-            replies = [opened.enter_context(complete(it)) for it in self.prompts]
+            replies = [opened.enter_context(complete(prompt)) for prompt in self.prompts]
             opened.pop_all()
         return replies

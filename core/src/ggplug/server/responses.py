@@ -99,14 +99,14 @@ class Answer:
         return {**header, "model": self.model, "choices": choices, "usage": usage}
 
     def _usage(self) -> Json:
-        prompt = sum(it.prompt_tokens for it in self.replies)
-        completion = sum(it.completion_tokens for it in self.replies)
+        prompt = sum(reply.prompt_tokens for reply in self.replies)
+        completion = sum(reply.completion_tokens for reply in self.replies)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {
-                "cached_tokens": sum(it.cached_tokens for it in self.replies)
+                "cached_tokens": sum(reply.cached_tokens for reply in self.replies)
             },
         }
 
@@ -123,14 +123,19 @@ def _choice(index: int, fields: Json, finish_reason: str | None = None) -> Json:
 def _message(reply: Reply) -> Json:
     content = None if reply.tool_calls and not reply.text else reply.text
     others = {"reasoning_content": reply.reasoning, "tool_calls": reply.tool_calls}
-    return {"role": "assistant", "content": content} | {k: it for k, it in others.items() if it}
+    return {"role": "assistant", "content": content} | {
+        k: value for k, value in others.items() if value
+    }
 
 
 def _chat_logprobs(logprobs: Sequence[Logprob]) -> Json | None:
-    def entry(it: Logprob) -> Json:
-        return {"token": _spelling(it), "logprob": it.value, "bytes": list(it.piece)}
+    def entry(logprob: Logprob) -> Json:
+        return {"token": _spelling(logprob), "logprob": logprob.value, "bytes": list(logprob.piece)}
 
-    entries = [entry(it) | {"top_logprobs": list(map(entry, it.likeliest))} for it in logprobs]
+    entries = [
+        entry(logprob) | {"top_logprobs": list(map(entry, logprob.likeliest))}
+        for logprob in logprobs
+    ]
     return {"content": entries} if entries else None
 
 
@@ -139,8 +144,10 @@ def _text_logprobs(logprobs: Sequence[Logprob], offset: int) -> Json | None:
         return None
     return {
         "tokens": list(map(_spelling, logprobs)),
-        "token_logprobs": [it.value for it in logprobs],
-        "top_logprobs": [{_spelling(it): it.value for it in own.likeliest} for own in logprobs],
+        "token_logprobs": [logprob.value for logprob in logprobs],
+        "top_logprobs": [
+            {_spelling(other): other.value for other in own.likeliest} for own in logprobs
+        ],
         "text_offset": list(accumulate(map(_characters, logprobs[:-1]), initial=offset)),
     }
 

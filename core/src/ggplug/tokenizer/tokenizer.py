@@ -54,7 +54,9 @@ class Tokenizer:
         self.stop_tokens = vocabulary.stop_tokens
         """Every token that ends a reply."""
         suppressed = metadata.numbers("tokenizer.ggml.suppress_tokens", np.empty(0))
-        self.suppressed_tokens = frozenset(int(it) for it in suppressed.flat if 0 <= it < self.size)
+        self.suppressed_tokens = frozenset(
+            int(token) for token in suppressed.flat if 0 <= token < self.size
+        )
         """The tokens that a reply must not have, such as Gemma 4's marks for images."""
         self.control_tokens = vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN)
         """The tokens that ordinary text never makes, by their spelling."""
@@ -145,7 +147,9 @@ class Tokenizer:
         size, count = sum(map(len, texts)), 0
         if size <= max(_USUAL_CHARACTERS_PER_TOKEN * context, _SLICE):
             return
-        for piece in (it[at : at + _SLICE] for it in texts for at in range(0, len(it), _SLICE)):
+        for piece in (
+            text[at : at + _SLICE] for text in texts for at in range(0, len(text), _SLICE)
+        ):
             count += len(self._bpe.encode([piece])[0])
             if count > 2 * context:  # The cuts add a few tokens.
                 raise PromptTooLong(

@@ -112,7 +112,7 @@ class CpuDevice(Device):
                 self._kernels.sweep(self.pool(), block.pointer, SWEEP_BYTES, streams)
                 return SWEEP_BYTES
 
-            return max(_best_rate(partial(sweep, it)) for it in SWEEP_STREAMS)
+            return max(_best_rate(partial(sweep, stream)) for stream in SWEEP_STREAMS)
 
     def peak_rate(self, precision: Precision) -> float | None:
         if precision not in (Precision.INT8, Precision.F32):
@@ -132,7 +132,7 @@ class CpuDevice(Device):
         return self._held.issuperset(handles)
 
     def _hold(self, sizes: Collection[int], *, dense: bool) -> _Held:
-        held = _Held([Block(it, dense=dense) for it in sizes])
+        held = _Held([Block(size, dense=dense) for size in sizes])
         self._held.add(held)
         return held
 
@@ -145,14 +145,16 @@ class _Plan(Executable):
         self._part = part
         self._handles = {bindings.weights, bindings.scratch, *bindings.caches.values()}
         self._lowering = lowering
-        self._arrays = {it: self._view(it) for it in (*part.inputs, *part.outputs)}
+        self._arrays = {tensor: self._view(tensor) for tensor in (*part.inputs, *part.outputs)}
 
     def run(
         self, inputs: Mapping[Tensor, Array | Pending], live: Counts, wanted: Collection[Tensor]
     ) -> Ticket:
         self._set_inputs(inputs, live)
         self._run_steps(0, len(self._lowering.steps))
-        return Finished({it: self._arrays[it][: live[it.rows]].copy() for it in wanted})
+        return Finished(
+            {tensor: self._arrays[tensor][: live[tensor.rows]].copy() for tensor in wanted}
+        )
 
     def time_nodes(self, inputs: Mapping[Tensor, Array], live: Counts) -> Sequence[float]:
         self._set_inputs(inputs, live)

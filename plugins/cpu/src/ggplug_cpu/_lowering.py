@@ -216,11 +216,11 @@ def _group(op: ops.Attention) -> int:
 
 
 def _block_sizes(op: LinearOp | ExpertOp) -> int:
-    return sum({it.dtype.block_size for it in _matrices(op)})
+    return sum({matrix.dtype.block_size for matrix in _matrices(op)})
 
 
 def _matrices(op: LinearOp | ExpertOp) -> list[Weight]:
-    return [it for it in op.operands(Weight) if len(it.shape) > 1]
+    return [weight for weight in op.operands(Weight) if len(weight.shape) > 1]
 
 
 def _addresses(op: ops.KVWrite | ops.RopeKVWrite | ops.Attention, table: Tensor) -> tuple[Any, ...]:

@@ -69,7 +69,7 @@ class Block:
         memory = lib.ggplug_allocate(size, dense) if size <= _total_memory() else ffi.NULL
         if not memory:
             raise OutOfMemory(f"the system has no room for {nbytes:,} more bytes")
-        self.pointer = ffi.gc(memory, lambda it: lib.ggplug_free(it, size))
+        self.pointer = ffi.gc(memory, lambda pointer: lib.ggplug_free(pointer, size))
         self.nbytes = nbytes
 
     def close(self) -> None:

@@ -54,9 +54,9 @@ MAX_SIZE = 2**30
 def support(node: Node, page_size: int) -> Support:
     op = node.op
     weights = op.operands(Weight)
-    sizes = [size for it in weights for size in it.shape]
-    sizes += [it.width for it in op.operands(Tensor)]
-    sizes += [size for it in op.operands(RecurrentState) for size in (it.slots, it.size)]
+    sizes = [size for weight in weights for size in weight.shape]
+    sizes += [tensor.width for tensor in op.operands(Tensor)]
+    sizes += [size for state in op.operands(RecurrentState) for size in (state.slots, state.size)]
     for weight in weights:
         if weight.dtype.name not in WEIGHT_TYPES:
             return Support.no(f"it has no {weight.dtype.name} weights")
@@ -66,7 +66,7 @@ def support(node: Node, page_size: int) -> Support:
                 return Support.no(f"it has no {dtype.name} cache")
         if cache.page_size != page_size:
             return Support.no(f"its pages hold {page_size} positions")
-        tables = [it.width for it in op.operands(Tensor) if it.dtype is DType.I32]
+        tables = [tensor.width for tensor in op.operands(Tensor) if tensor.dtype is DType.I32]
         sizes += [pages * page_size for pages in (cache.pages, *tables)]
         sizes += [cache.heads * size for size in (cache.key_size, cache.value_size)]
     if max(sizes) > MAX_SIZE:
@@ -75,6 +75,6 @@ def support(node: Node, page_size: int) -> Support:
         return Support.no(f"it has no {activation} activation")
     if isinstance(op, ops.CausalConv) and op.weight.shape[0] > lib.MAX_TAPS * op.x.width:
         return Support.no(f"its convolutions stop at {lib.MAX_TAPS} taps")
-    quantized = any(len(it.shape) > 1 and it.dtype.block_size > 1 for it in weights)
+    quantized = any(len(weight.shape) > 1 and weight.dtype.block_size > 1 for weight in weights)
     rounds = quantized and not isinstance(op, ops.Lookup)
     return Support.yes(Precision.INT8 if rounds else Precision.F32)

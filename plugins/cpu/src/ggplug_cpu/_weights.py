@@ -44,8 +44,8 @@ class Weights:
         self._block = block
         self._start = ffi.cast("uint8_t *", block.pointer)
         self._offsets = offsets
-        paths = {it.source.path for it in offsets if isinstance(it.source, FileRange)}
-        self._paths = {it: ffi.new("char[]", os.fsencode(it)) for it in paths}
+        paths = {weight.source.path for weight in offsets if isinstance(weight.source, FileRange)}
+        self._paths = {path: ffi.new("char[]", os.fsencode(path)) for path in paths}
 
     def vector(self, weight: Weight | None) -> Any:
         if weight is None:
@@ -78,7 +78,7 @@ class Weights:
 
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(store, runs.values()))
-        for weight in (it for it in self._offsets if len(it.shape) == 1):
+        for weight in (weight for weight in self._offsets if len(weight.shape) == 1):
             values = weight.floats()
             ffi.memmove(self.vector(weight), values, values.nbytes)
 
@@ -88,7 +88,7 @@ class Weights:
         for weight, offset, rows in run:
             if not isinstance(source := weight.source, FileRange):
                 return []
-            first, nbytes = (it * weight.row_bytes for it in (rows.start, len(rows)))
+            first, nbytes = (count * weight.row_bytes for count in (rows.start, len(rows)))
             matrix, path = self._matrix_fields(weight, offset), self._paths[source.path]
             found.append((matrix, len(rows), path, source.offset + first, nbytes))
         return found

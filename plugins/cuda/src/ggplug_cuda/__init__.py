@@ -39,12 +39,12 @@ class CudaBackend(Backend):
     )
 
     def devices(self, options: Mapping[str, Any]) -> Sequence[DeviceInfo]:
-        from ggplug_cuda._cards import find_cards
+        from ggplug_cuda._discovery import find_cards
 
         return [card.info() for card in find_cards()]
 
     def open(self, index: int, options: Mapping[str, Any]) -> Device:
-        from ggplug_cuda._cards import find_cards
+        from ggplug_cuda._discovery import find_cards
         from ggplug_cuda._settings import Settings
 
         settings, card = Settings.parse(options), find_cards()[index]

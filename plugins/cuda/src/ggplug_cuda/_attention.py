@@ -71,7 +71,7 @@ def copy_pages(op: ops.CopyPages, scope: Scope) -> Launch:
 
 
 def attention(op: ops.Attention, y: Tensor, scope: Scope) -> Launch:
-    tokens, sequences = (scope.capacity[it.rows] for it in (op.q, op.page_table))
+    tokens, sequences = (scope.capacity[tensor.rows] for tensor in (op.q, op.page_table))
     inputs = (op.positions, op.sequences, op.q, op.sinks)
     struct = (op.q.rows, _caches(op), *inputs, y, float(op.scale), _window(op), _group(op))
     is_decode = tokens <= min(DECODE_TOKENS_PER_SEQUENCE * sequences, DECODE_TOKENS)
@@ -124,16 +124,19 @@ def _decode(op: ops.Attention, scope: Scope) -> _Shape:
 
 def _prefill(op: ops.Attention, scope: Scope) -> _Shape:
     value_runs = _evenly(runs(op.cache.value_size), MAX_VALUE_RUNS)
-    key_bytes, value_bytes = (2 * RUN * it + 16 for it in (runs(op.cache.key_size), value_runs))
+    key_bytes, value_bytes = (
+        2 * RUN * run_count + 16 for run_count in (runs(op.cache.key_size), value_runs)
+    )
 
     def shared_bytes(warps: int, slabs: int) -> int:
         staged = warps * key_bytes + slabs * (key_bytes + value_bytes)
         return 16 * max(staged, warps * _partial_bytes(value_runs))
 
     warps, slabs = next(
-        it
-        for it in PREFILL_SHAPES
-        if shared_bytes(*it) <= scope.card.shared_bytes and it[1] * value_runs <= MAX_RUN_SLABS
+        shape
+        for shape in PREFILL_SHAPES
+        if shared_bytes(*shape) <= scope.card.shared_bytes
+        and shape[1] * value_runs <= MAX_RUN_SLABS
     )
     heads = _evenly(_group(op), 16 * warps)
     tokens = min(1 << (16 * warps // heads).bit_length() - 1, PAGE_SIZE)
@@ -189,7 +192,7 @@ def _partial_bytes(value_runs: int) -> int:
 
 
 def _addresses(op: Op) -> tuple[Tensor, ...]:
-    return tuple(it for it in op.operands(Tensor) if it.dtype is DType.I32)
+    return tuple(tensor for tensor in op.operands(Tensor) if tensor.dtype is DType.I32)
 
 
 def _source(x: Tensor, size: int, norm: Weight | None = None, mix: int | None = None) -> Source:
@@ -219,8 +222,8 @@ def _write(
     turn: tuple[Any, ...],
 ) -> Launch:
     rows, sequences = op.positions.rows, None if isinstance(op, ops.Rope) else op.sequences
-    per_token = sum(ceil_div(it[2], HEADS_PER_BLOCK) for it in sources)
-    most_runs = round_up(max(runs(it[3]) for it in sources), 4)
+    per_token = sum(ceil_div(source[2], HEADS_PER_BLOCK) for source in sources)
+    most_runs = round_up(max(runs(source[3]) for source in sources), 4)
     # The heads, and a sine or a cosine for each value of one.
     shared = 4 * most_runs * (HEADS_PER_BLOCK * (RUN + 1) + RUN)
     struct = (rows, tuple(sources), caches, op.positions, sequences, *turn)

@@ -60,10 +60,10 @@ class Blas:
         self._handle = c_void_p()
         self._call("Create", byref(self._handle))
 
-    def multiply(self, it: Product, stream: int) -> None:
+    def multiply(self, product: Product, stream: int) -> None:
         """cuBLAS is in Fortran order, where this is weightsᵀ × x."""
-        kind, size = (R_16F, 2) if it.precision is Precision.F16 else (R_32F, 4)
-        compute = COMPUTE_32F_FAST_TF32 if it.precision is Precision.TF32 else COMPUTE_32F
+        kind, size = (R_16F, 2) if product.precision is Precision.F16 else (R_32F, 4)
+        compute = COMPUTE_32F_FAST_TF32 if product.precision is Precision.TF32 else COMPUTE_32F
         with ExitStack() as owned:
 
             def create(name: str, settings: dict[int, Any], *arguments: Any) -> c_void_p:
@@ -81,27 +81,27 @@ class Blas:
                     LAYOUT_STRIDED_BATCH_OFFSET: c_int64(offset),
                 }
                 shape = (c_uint64(rows), c_uint64(columns), c_int64(stride))
-                return create("MatrixLayout", batch if it.twin else {}, kind, *shape)
+                return create("MatrixLayout", batch if product.twin else {}, kind, *shape)
 
             settings: dict[int, Any] = {DESC_TRANSA: c_int32(OP_T)}
-            if it.bias:
+            if product.bias:
                 settings[DESC_EPILOGUE] = c_int32(EPILOGUE_BIAS)
-                settings[DESC_BIAS_POINTER] = c_void_p(it.bias)
-            weights_offset, y_offset = it.twin or (0, 0)
-            y = layout(R_32F, it.rows, it.tokens, it.stride, y_offset // 4)
+                settings[DESC_BIAS_POINTER] = c_void_p(product.bias)
+            weights_offset, y_offset = product.twin or (0, 0)
+            y = layout(R_32F, product.rows, product.tokens, product.stride, y_offset // 4)
             self._call(
                 "Matmul",
                 self._handle,
                 create("MatmulDesc", settings, compute, R_32F),
                 byref(c_float(1)),
-                c_void_p(it.weights),
-                layout(kind, it.width, it.rows, it.width, weights_offset // size),
-                c_void_p(it.x),
-                layout(kind, it.width, it.tokens, it.width, 0),
-                byref(c_float(bool(it.residual))),
-                *(c_void_p(it.residual or it.y), y, c_void_p(it.y), y),
+                c_void_p(product.weights),
+                layout(kind, product.width, product.rows, product.width, weights_offset // size),
+                c_void_p(product.x),
+                layout(kind, product.width, product.tokens, product.width, 0),
+                byref(c_float(bool(product.residual))),
+                *(c_void_p(product.residual or product.y), y, c_void_p(product.y), y),
                 None,  # The library's heuristics choose the algorithm.
-                *(c_void_p(it.workspace), c_size_t(it.workspace_bytes), c_void_p(stream)),
+                *(c_void_p(product.workspace), c_size_t(product.workspace_bytes), c_void_p(stream)),
             )
 
     def close(self) -> None:

@@ -42,4 +42,4 @@ def peak_rate(queue: Queue, precision: Precision) -> float | None:
 
 
 def _best(queue: Queue, steps: Sequence[Step]) -> float:
-    return min(queue.time([queue.bind([(it, nowhere) for it in steps])] * ROUNDS))
+    return min(queue.time([queue.bind([(step, nowhere) for step in steps])] * ROUNDS))

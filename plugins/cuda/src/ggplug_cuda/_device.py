@@ -45,6 +45,7 @@ from ggplug_cuda._scope import Scope
 from ggplug_cuda._settings import Feature, Settings
 from ggplug_cuda._steps import ALIGNMENT, Area, Module, Step, round_up
 from ggplug_cuda._tickets import Tickets
+from ggplug_cuda._tuning import tune
 from ggplug_cuda._upload import Uploader
 
 if TYPE_CHECKING:
@@ -97,8 +98,8 @@ class CudaDevice(Device):
         return Support.no(refusal) if refusal else Support.yes(self.settings.precision(node.op))
 
     def capacities(self, limit: int) -> Sequence[int]:
-        doubling = (SMALL_CAPACITIES[-1] << it for it in range(1, limit.bit_length()))
-        return [*(it for it in (*SMALL_CAPACITIES, *doubling) if it < limit), limit]
+        doubling = (SMALL_CAPACITIES[-1] << shift for shift in range(1, limit.bit_length()))
+        return [*(size for size in (*SMALL_CAPACITIES, *doubling) if size < limit), limit]
 
     def workspace(self, node: Node, capacity: Counts) -> int:
         return self.demands(node, capacity).workspace_bytes
@@ -142,7 +143,7 @@ class CudaDevice(Device):
         return compiled
 
     def allocated(self) -> int:
-        return sum(it.nbytes for it in self.held if isinstance(it, _Held))
+        return sum(thing.nbytes for thing in self.held if isinstance(thing, _Held))
 
     def free(self, handle: Any) -> None:
         if handle not in self.held:
@@ -169,8 +170,8 @@ class CudaDevice(Device):
             self.queue.close()
 
     def counters(self) -> Mapping[str, int]:
-        graphs = [it for it in self.held if isinstance(it, _Compiled) and it.graph]
-        nbytes = sum(it.graph_bytes for it in graphs)
+        graphs = [thing for thing in self.held if isinstance(thing, _Compiled) and thing.graph]
+        nbytes = sum(compiled.graph_bytes for compiled in graphs)
         return self.counts | {"graphs": len(graphs), "graph_bytes": nbytes}
 
     def read_bandwidth(self) -> float:
@@ -180,8 +181,6 @@ class CudaDevice(Device):
         return _ceilings.peak_rate(self.queue, precision)
 
     def tune(self, nodes: Sequence[Node], report: Callable[[str], None]) -> Path | None:
-        from ggplug_cuda._tuning import tune
-
         return tune(self, nodes, report)
 
     @cached_property
@@ -231,8 +230,8 @@ class _Compiled(Executable):
         part, scope = self._part, self._device.scope
         return [
             [
-                (it, partial(self._locate, workspace=slot))
-                for it in lower(node, scope(part.capacity))
+                (step, partial(self._locate, workspace=slot))
+                for step in lower(node, scope(part.capacity))
             ]
             for node, slot in zip(part.nodes, part.workspaces, strict=True)
         ]
@@ -240,7 +239,7 @@ class _Compiled(Executable):
     @cached_property
     def _work(self) -> Call:
         """Made by the first run, since a model has many capacities and most replies use two."""
-        device, steps = self._device, [step for it in self._nodes for step in it]
+        device, steps = self._device, [step for node in self._nodes for step in node]
         calls, counts = device.queue.bind(steps, set(self._part.inputs)), device.counts
         launches, replays = len(calls), bool(calls) and Feature.GRAPHS in device.settings.features
         if replays:
@@ -267,7 +266,7 @@ class _Compiled(Executable):
     def time_nodes(self, inputs: Mapping[Tensor, Array], live: Counts) -> Sequence[float]:
         self._check(live)
         queue, seconds = self._device.queue, list[float]()
-        groups: list[list[Call]] = [queue.bind(it) for it in self._nodes]
+        groups: list[list[Call]] = [queue.bind(node) for node in self._nodes]
         self._issue(inputs, live, lambda: seconds.extend(queue.time(groups)), ()).result()
         return seconds
 
@@ -285,7 +284,7 @@ class _Compiled(Executable):
         work: Call,
         wanted: Collection[Tensor],
     ) -> Ticket:
-        own = {it: inputs[it] for it in self._part.inputs}
+        own = {tensor: inputs[tensor] for tensor in self._part.inputs}
         return self._device.tickets.issue(live, own, work, list(wanted), self._locate, self._needs)
 
     def _locate(self, base: Operand | Area, workspace: Slot | None = None) -> int:
@@ -307,7 +306,7 @@ def _block_sizes(thing: WeightSet | State | Scratch) -> list[int]:
             return [cache_bytes(thing)]
         case RecurrentState():
             return [round_up(4 * thing.slots * thing.size, ALIGNMENT)]
-    return [round_up(it, ALIGNMENT) for it in thing.arenas]
+    return [round_up(arena, ALIGNMENT) for arena in thing.arenas]
 
 
 def _outline(node: Node) -> str:

@@ -40,7 +40,7 @@ def require_nvrtc(driver_major: int, remedy: str) -> None:
 
 def list_cards(install: str) -> list[Card]:
     try:
-        return [_card(it) for it in range(runtime.getDeviceCount())]
+        return [_card(ordinal) for ordinal in range(runtime.getDeviceCount())]
     except CUDA_ERRORS as error:
         remedy = "Check that nvidia-smi lists a GPU, and that CUDA_VISIBLE_DEVICES allows it."
         reason = f"CUDA cannot start ({error})"
@@ -59,7 +59,7 @@ def _using(ordinal: int) -> Iterator[None]:
 
 
 def _card(ordinal: int) -> Card:
-    it = runtime.getDeviceProperties(ordinal)
+    properties = runtime.getDeviceProperties(ordinal)
     try:
         with _using(ordinal):
             free, _ = runtime.memGetInfo()
@@ -67,15 +67,15 @@ def _card(ordinal: int) -> Card:
         free = 0
     return Card(
         ordinal,
-        it["name"].decode(),
-        10 * it["major"] + it["minor"],
-        it["multiProcessorCount"],
+        properties["name"].decode(),
+        10 * properties["major"] + properties["minor"],
+        properties["multiProcessorCount"],
         runtime.deviceGetAttribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal),
-        it["l2CacheSize"],
-        it["totalGlobalMem"],
+        properties["l2CacheSize"],
+        properties["totalGlobalMem"],
         free,
         runtime.driverGetVersion(),
-        bool(it["integrated"]),
+        bool(properties["integrated"]),
     )
 
 

@@ -24,7 +24,7 @@ Report = Callable[[int, int], None]
 @cache
 def sources() -> dict[str, str]:
     files = sorted(Path(__file__).with_name("kernels").glob("*.cu*"))
-    return {it.name: it.read_text(encoding="utf-8") for it in files}
+    return {file.name: file.read_text(encoding="utf-8") for file in files}
 
 
 @cache
@@ -61,7 +61,7 @@ class Kernels:
         self._functions: dict[tuple[Module, str], int] = {}
 
     def load(self, modules: Iterable[Module], report: Report = lambda done, total: None) -> None:
-        missing = [it for it in dict.fromkeys(modules) if it not in self._modules]
+        missing = [module for module in dict.fromkeys(modules) if module not in self._modules]
         for module, image in images(self._gpu, missing, report).items():
             self._modules[module] = self._gpu.load_module(image)
 
@@ -81,11 +81,11 @@ def images(gpu: "Gpu", modules: Sequence[Module], report: Report) -> dict[Module
     """Machine code from the disk. What that lacks is compiled side by side, and counted in
     `report`."""
     found = {module: image for module in modules if (image := _stored(image_path(gpu, module)))}
-    if missing := [it for it in modules if it not in found]:
+    if missing := [module for module in modules if module not in found]:
         report(0, len(missing))
         pool = ThreadPoolExecutor(os.cpu_count())
         try:
-            jobs = {pool.submit(_compile, gpu, it): it for it in missing}
+            jobs = {pool.submit(_compile, gpu, module): module for module in missing}
             for done, job in enumerate(as_completed(jobs), 1):
                 found[jobs[job]] = job.result()
                 report(done, len(missing))

@@ -27,7 +27,7 @@ PLANE_BYTES = {
     DType.MXFP4: (16, 0, 1, 0),
 }
 CACHE_TYPES = frozenset(
-    DType[it] for it in ("F32", "F16", "BF16", "Q8_0", "Q5_0", "Q4_0", "Q5_K", "Q4_K")
+    DType[name] for name in ("F32", "F16", "BF16", "Q8_0", "Q5_0", "Q4_0", "Q5_K", "Q4_K")
 )
 
 
@@ -54,7 +54,9 @@ def cache_halves(cache: KVCache) -> tuple[tuple[object, ...], ...]:
     """The `Half` structs of the keys and the values."""
     planes = _planes(Address(cache), _cache_sizes(cache))
     halves = zip((planes[:4], planes[4:]), _types_and_sizes(cache), strict=True)
-    return tuple((own, it.value, cache.heads, size, PLANE_BYTES[it]) for own, (it, size) in halves)
+    return tuple(
+        (own, dtype.value, cache.heads, size, PLANE_BYTES[dtype]) for own, (dtype, size) in halves
+    )
 
 
 def _weight_sizes(weight: Weight) -> list[int]:
@@ -63,7 +65,9 @@ def _weight_sizes(weight: Weight) -> list[int]:
 
 def _cache_sizes(cache: KVCache) -> list[int]:
     positions = cache.pages * cache.page_size
-    halves = (_sizes(it, positions, cache.heads * runs(n)) for it, n in _types_and_sizes(cache))
+    halves = (
+        _sizes(dtype, positions, cache.heads * runs(n)) for dtype, n in _types_and_sizes(cache)
+    )
     return [size for half in halves for size in half]
 
 

@@ -64,8 +64,8 @@ class Projection:
         sides = (0, -1)
         stride = self.rows if isinstance(self.addends[0], Tensor) else 0
         return (
-            tuple(weight_planes(self.weights[it]) for it in sides),
-            tuple(self.addends[it] for it in sides),
+            tuple(weight_planes(self.weights[side]) for side in sides),
+            tuple(self.addends[side] for side in sides),
             *(self.y, self.rows, stride),
             *(first_block, blocks, self.dtype is not first_type),
         )
@@ -107,8 +107,10 @@ class Linear:
     @property
     def name(self) -> str:
         """Its key in a tuning plan."""
-        weights = (weight for it in self.projections for weight in it.weights)
-        shapes = "+".join(f"{it.dtype.name}[{'x'.join(map(str, it.shape))}]" for it in weights)
+        weights = (weight for projection in self.projections for weight in projection.weights)
+        shapes = "+".join(
+            f"{weight.dtype.name}[{'x'.join(map(str, weight.shape))}]" for weight in weights
+        )
         return f"{shapes} {self.precision}, {self.tokens}x{self.choices} {self.x.rows}"
 
     def paths(self) -> list[Path]:
@@ -122,7 +124,7 @@ class Linear:
         preferred = (self.scope.settings.path, self.scope.choices.get(self.name))
         fallbacks = (Path.F16_TILES, Path.INT8_TILES, Path.BLAS, Path.MATVEC)
         candidates = (*preferred, self._default_path(), *fallbacks)
-        return next(Path(it) for it in candidates if it in paths)
+        return next(Path(candidate) for candidate in candidates if candidate in paths)
 
     def _default_path(self) -> Path:
         card, tokens = self.scope.card, self.tokens
@@ -139,7 +141,9 @@ class Linear:
         is_long = tokens >= BLAS_ROWS.get(card.architecture, OTHER_BLAS_ROWS)
         if is_long or self.projections[0].dtype.block_size == 1:
             return Path.BLAS
-        blocks = sum(ceil_div(it.pairs, 64) for it in self.projections) * ceil_div(tokens, 64)
+        blocks = sum(ceil_div(projection.pairs, 64) for projection in self.projections) * ceil_div(
+            tokens, 64
+        )
         return many if blocks >= card.multiprocessors else Path.F16_TILES
 
     def staged_bytes(self, tokens: int) -> int:
@@ -149,8 +153,8 @@ class Linear:
 
 def linears(node: Node, scope: Scope) -> tuple[list[Linear], list[Step]]:
     """The node's products, and the steps that follow them."""
-    op, ys = node.op, [Address(it) for it in node.outputs]
-    norm, eps, ids = (getattr(op, it, None) for it in ("norm", "eps", "ids"))
+    op, ys = node.op, [Address(tensor) for tensor in node.outputs]
+    norm, eps, ids = (getattr(op, name, None) for name in ("norm", "eps", "ids"))
     match op:
         case ops.Matmul(x, weight):
             projections = [Projection((weight,), (None,), ys[0])]
@@ -173,13 +177,15 @@ def linears(node: Node, scope: Scope) -> tuple[list[Linear], list[Step]]:
         projections = halves_of(scope, first, scope.capacity[x.rows] * width)
         after = [glu_of(scope, x.rows, width, projections, ACTIVATIONS[first.activation], first.y)]
 
-    def precision(it: Projection) -> Precision:
-        asked = scope.settings.matrix_precision(op, it.weights[0])
+    def precision(projection: Projection) -> Precision:
+        asked = scope.settings.matrix_precision(op, projection.weights[0])
         lacks_it = asked is Precision.TF32 and scope.card.architecture < 80
         return Precision.F32 if lacks_it else asked
 
     groups = groupby(sorted(projections, key=precision), precision)
-    return [Linear(scope, x, norm, eps or 0, ids, key, tuple(it)) for key, it in groups], after
+    return [
+        Linear(scope, x, norm, eps or 0, ids, key, tuple(group)) for key, group in groups
+    ], after
 
 
 def halves_of(scope: Scope, gated: Projection, values: int) -> list[Projection]:

@@ -59,7 +59,7 @@ MAX_EXPERTS = 4096
 
 def refusals(node: Node, scope: Scope) -> Iterator[str]:
     op = node.op
-    limits = [("rows", it.width, MAX_COUNT) for it in op.operands(Tensor)]
+    limits = [("rows", tensor.width, MAX_COUNT) for tensor in op.operands(Tensor)]
     for weight in op.operands(Weight):
         if weight.dtype not in PLANE_BYTES:
             yield f"it has no {weight.dtype.name} weights"
@@ -81,9 +81,11 @@ def refusals(node: Node, scope: Scope) -> Iterator[str]:
         limits.append(
             ("runs of a cache", cache.pages * PAGE_SIZE * cache.heads * runs(size), MAX_COUNT)
         )
-        tables = (it for it in op.operands(Tensor) if it.dtype is DType.I32)
-        limits += [("positions", it.width * PAGE_SIZE, MAX_COUNT) for it in tables]
-    limits += [("slots", max(it.slots, it.size), MAX_COUNT) for it in op.operands(RecurrentState)]
+        tables = (tensor for tensor in op.operands(Tensor) if tensor.dtype is DType.I32)
+        limits += [("positions", table.width * PAGE_SIZE, MAX_COUNT) for table in tables]
+    limits += [
+        ("slots", max(state.slots, state.size), MAX_COUNT) for state in op.operands(RecurrentState)
+    ]
     match op:
         case ops.Rope(head_size=size):
             limits.append(("head sizes", size, MAX_HEAD_SIZE))
@@ -94,7 +96,9 @@ def refusals(node: Node, scope: Scope) -> Iterator[str]:
         case ops.Glu() | ops.NormGlu() | ops.ExpertGlu() if op.activation not in ACTIVATIONS:
             yield f"it has no {op.activation} activation"
     yield from (f"its {what} stop at {most:,}" for what, size, most in limits if size > most)
-    if isinstance(op, LINEAR_OPS) and not all(it.paths() for it in linears(node, scope)[0]):
+    if isinstance(op, LINEAR_OPS) and not all(
+        product.paths() for product in linears(node, scope)[0]
+    ):
         yield "none of its kernels takes rows this wide at this precision"
 
 
@@ -102,7 +106,7 @@ def lower(node: Node, scope: Scope) -> list[Step]:
     op, ys = node.op, node.outputs
     if isinstance(op, LINEAR_OPS):
         products, after = linears(node, scope)
-        return [*(step for it in products for step in linear_steps(it)), *after]
+        return [*(step for product in products for step in linear_steps(product)), *after]
     match op:
         case ops.KVWrite():
             return [_attention.kv_write(op, scope)]

@@ -67,7 +67,7 @@ def linear_steps(linear: Linear) -> Iterator[Step]:
 
 
 def _formats(group: Sequence[Projection]) -> dict[str, int | str]:
-    types = dict.fromkeys(it.dtype.name for it in group)
+    types = dict.fromkeys(projection.dtype.name for projection in group)
     macros: dict[str, int | str] = dict(zip(("FORMAT", "OTHER_FORMAT"), types, strict=False))
     if activation := group[0].activation:
         macros["ACTIVATION"] = ACTIVATIONS[activation]
@@ -76,11 +76,11 @@ def _formats(group: Sequence[Projection]) -> dict[str, int | str]:
 
 def _launches(linear: Linear, most_types: int) -> Iterator[list[Projection]]:
     group: list[Projection] = []
-    for it in linear.projections:
-        if len(group) == MAX_SIBLINGS or len({p.dtype for p in (*group, it)}) > most_types:
+    for projection in linear.projections:
+        if len(group) == MAX_SIBLINGS or len({p.dtype for p in (*group, projection)}) > most_types:
             yield group
             group = []
-        group.append(it)
+        group.append(projection)
     yield group
 
 
@@ -100,7 +100,7 @@ def _experts(linear: Linear) -> tuple[Any, ...]:
 def _struct(linear: Linear, group: Sequence[Projection], blocks: Sequence[int]) -> tuple[Any, ...]:
     *starts, total = accumulate(blocks, initial=0)
     each = zip(group, starts, blocks, strict=True)
-    structs = [it.struct(start, count, group[0].dtype) for it, start, count in each]
+    structs = [projection.struct(start, count, group[0].dtype) for projection, start, count in each]
     structs += [group[0].struct(total, 0, group[0].dtype)] * (MAX_SIBLINGS - len(group))
     return linear.x.rows, _input(linear), _experts(linear), tuple(structs), total
 
@@ -115,12 +115,12 @@ def _matvec(linear: Linear) -> Iterator[Step]:
     for group in _launches(linear, most_types=2):
         depth, resident = _matvec_shape(linear, group, tokens)
         # Siblings end together if they share the blocks as they share the bytes.
-        sizes = [sum(weight.nbytes for weight in it.weights) for it in group]
+        sizes = [sum(weight.nbytes for weight in projection.weights) for projection in group]
         # Taking every place is faster than leaving some for the next kernel to start early in.
         spare = max(card.multiprocessors * resident // rounds - len(group), 0)
         blocks = [
-            min(1 + spare * size // sum(sizes), ceil_div(it.pairs, SCHEDULERS))
-            for it, size in zip(group, sizes, strict=True)
+            min(1 + spare * size // sum(sizes), ceil_div(projection.pairs, SCHEDULERS))
+            for projection, size in zip(group, sizes, strict=True)
         ]
         macros = {"TOKENS": tokens, "INT8": int(is_int8), "DEPTH": depth, "BLOCKS": resident}
         kernels = module("matvec", **macros, **_formats(group))
@@ -141,7 +141,7 @@ def _matvec_shape(linear: Linear, group: Sequence[Projection], tokens: int) -> t
 
 def _depth(group: Sequence[Projection]) -> int:
     """The runs of two rows that fit half of 128 registers."""
-    widest = max(sum(PLANE_BYTES[it.dtype][:2]) for it in group)
+    widest = max(sum(PLANE_BYTES[projection.dtype][:2]) for projection in group)
     return 4 if widest <= 24 else 2 if widest <= 32 else 1
 
 
@@ -199,7 +199,7 @@ def _int8_tiles(linear: Linear) -> Iterator[Step]:
     launches, inputs, tiles = _tile_inputs(linear, Form.INT8, INT8_TOKENS)
     yield from launches
     for group in _launches(linear, most_types=1):
-        blocks = [ceil_div(it.pairs, INT8_ROWS // 2) for it in group]
+        blocks = [ceil_div(projection.pairs, INT8_ROWS // 2) for projection in group]
         arguments = (_struct(linear, group, blocks), *inputs, tiles)
         kernels = module("int8_tiles", **_formats(group))
         yield Launch(
@@ -223,7 +223,7 @@ def _tile_shape(linear: Linear) -> _TileShape:
     wanted = linear.rows_per_matrix * (2 if linear.ids else 1)
     most = 32 if not has_wgmma or linear.x.rows is Extent.OUTPUTS else 128 if linear.ids else 256
     tokens = min(max(1 << (wanted - 1).bit_length(), 16), most)
-    is_float = any(it.dtype.block_size == 1 for it in linear.projections)
+    is_float = any(projection.dtype.block_size == 1 for projection in linear.projections)
     resident = 1 if is_float or tokens > 64 else 2
     has_room = tokens == 16 or (has_wgmma and tokens in (32, 128))
     return _TileShape(
@@ -250,7 +250,7 @@ def _f16_tiles(linear: Linear) -> Iterator[Step]:
         "WGMMA": int(shape.wgmma),
     }
     for group in _launches(linear, most_types=2):
-        blocks = [ceil_div(it.pairs, 8 * shape.warps) for it in group]
+        blocks = [ceil_div(projection.pairs, 8 * shape.warps) for projection in group]
         whole = sum(blocks) * tiles
         busy = sum(blocks) if linear.x.rows is Extent.OUTPUTS else whole
         # Blocks take the first places that come free, so a grid that leaves some is uneven.
@@ -274,7 +274,8 @@ def _blas(linear: Linear) -> Iterator[Step]:
     row_bytes, ready = row_runs * RUN * (2 if is_f16 else 4), DType.F16 if is_f16 else DType.F32
     # Whole multiples of 64 rows keep each band's results aligned.
     band = min(
-        max(UNPACKED_BYTES // row_bytes // 64, 1) * 64, max(it.rows for it in linear.projections)
+        max(UNPACKED_BYTES // row_bytes // 64, 1) * 64,
+        max(projection.rows for projection in linear.projections),
     )
     prepare, x, scales = _prepare(linear, Form.F16 if is_f16 else Form.F32, linear.tokens, 1)
     yield prepare
@@ -293,31 +294,33 @@ def _blas(linear: Linear) -> Iterator[Step]:
         total, (addend,) = twins[0].rows, twins[0].addends
         for first in range(0, total, band):
             rows, siblings = min(band, total - first), []
-            for which, it in enumerate(twins):
-                steps, weights = unpacked(it.weights[0], first, rows, which)
+            for which, twin in enumerate(twins):
+                steps, weights = unpacked(twin.weights[0], first, rows, which)
                 yield from steps
-                siblings.append((weights, it.y + 4 * first))
+                siblings.append((weights, twin.y + 4 * first))
             at = Address(addend, 4 * first) if addend else None
             bias, residual = (at, None) if isinstance(addend, Weight) else (None, at)
             shape = (linear.tokens, rows, row_runs * RUN, total)
             yield Gemm(precision, *shape, x, tuple(siblings), bias, residual)
-        for it in twins if scales else ():
+        for twin in twins if scales else ():
             stride = total * isinstance(addend, Tensor)
-            arguments = (linear.x.rows, total, scales, addend, stride, it.y)
+            arguments = (linear.x.rows, total, scales, addend, stride, twin.y)
             yield Launch(module("rows"), "rescale", linear.tokens, arguments)
 
     if activation := linear.projections[0].activation:
         (gated,) = linear.projections
         halves = halves_of(linear.scope, gated, linear.tokens * gated.rows)
-        yield from (step for it in _twins(halves) for step in multiply(it))
+        yield from (step for twins in _twins(halves) for step in multiply(twins))
         code = ACTIVATIONS[activation]
         yield glu_of(linear.scope, linear.x.rows, gated.rows, halves, code, gated.y)
     else:
-        yield from (step for it in _twins(linear.projections) for step in multiply(it))
+        yield from (step for twins in _twins(linear.projections) for step in multiply(twins))
 
 
 def _twins(projections: Sequence[Projection]) -> Iterator[Sequence[Projection]]:
     """Neighbours of one size and with no addend go to cuBLAS in pairs."""
-    for (_, has_addend), alike in groupby(projections, lambda it: (it.rows, any(it.addends))):
+    for (_, has_addend), alike in groupby(
+        projections, lambda projection: (projection.rows, any(projection.addends))
+    ):
         group, size = list(alike), 1 if has_addend else 2
-        yield from (group[it : it + size] for it in range(0, len(group), size))
+        yield from (group[start : start + size] for start in range(0, len(group), size))

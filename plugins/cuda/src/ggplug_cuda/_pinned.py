@@ -23,7 +23,7 @@ SMALL_COPY_BYTES = 1 << 14
 COPY, MAX_COPIES = struct.Struct("3Q"), 16
 
 
-class Cargo(NamedTuple):
+class Transfer(NamedTuple):
     """What one run carries. While decoding, it is the same for run after run."""
 
     live: dict[Extent, int]
@@ -33,7 +33,10 @@ class Cargo(NamedTuple):
 
     def offsets(self) -> list[int]:
         """Of each tensor, and of the end."""
-        sizes = (round_up(it.nbytes(self.live), ALIGNMENT) for it in (*self.inputs, *self.outputs))
+        sizes = (
+            round_up(tensor.nbytes(self.live), ALIGNMENT)
+            for tensor in (*self.inputs, *self.outputs)
+        )
         return list(accumulate(sizes, initial=ALIGNMENT))
 
 
@@ -46,27 +49,29 @@ class Buffer:
         self._data = self._gpu.pin(round_up(nbytes, unit))
         self.event = self._gpu.create_event()
         self.outputs: dict[Tensor, Array] = {}
-        self._cargo: Cargo | None = None
+        self._transfer: Transfer | None = None
 
-    def arrange(self, cargo: Cargo) -> bool:
+    def arrange(self, transfer: Transfer) -> bool:
         """Whether it fits."""
-        if cargo == self._cargo:
+        if transfer == self._transfer:
             return True
-        *offsets, end = cargo.offsets()
+        *offsets, end = transfer.offsets()
         if end > self._data.size:
             return False
-        self._cargo = None
-        start, count, live = self._data.ctypes.data, len(cargo.inputs), cargo.live
-        STEP.pack_into(self._data.data, 0, *(live.get(it, 0) for it in EXTENTS), start + STEP.size)
+        self._transfer = None
+        start, count, live = self._data.ctypes.data, len(transfer.inputs), transfer.live
+        STEP.pack_into(
+            self._data.data, 0, *(live.get(extent, 0) for extent in EXTENTS), start + STEP.size
+        )
         views, copies = [], []
-        for tensor, at in zip((*cargo.inputs, *cargo.outputs), offsets, strict=True):
+        for tensor, at in zip((*transfer.inputs, *transfer.outputs), offsets, strict=True):
             views.append(np.ndarray(tensor.shape(live), tensor.numpy_dtype, self._data.data, at))
-            copies.append((cargo.locate(tensor), start + at, views[-1].nbytes))
+            copies.append((transfer.locate(tensor), start + at, views[-1].nbytes))
         self._inputs = views[:count]
-        self.outputs = dict(zip(cargo.outputs, views[count:], strict=True))
+        self.outputs = dict(zip(transfer.outputs, views[count:], strict=True))
         self._sending = self._calls([(self._queue.step, start, STEP.size), *copies[:count]])
         self._fetching = self._calls([(host, card, size) for card, host, size in copies[count:]])
-        self._cargo = cargo
+        self._transfer = transfer
         return True
 
     def carry(self, arrays: Sequence[Array], work: Call) -> None:
@@ -90,9 +95,9 @@ class Buffer:
         """Each copy is a target, a source and a size."""
         gpu, stream = self._gpu, self._queue.stream
         calls: list[Call] = [
-            partial(gpu.copy, *it, stream) for it in copies if it[2] > SMALL_COPY_BYTES
+            partial(gpu.copy, *copy, stream) for copy in copies if copy[2] > SMALL_COPY_BYTES
         ]
-        small = [COPY.pack(*it) for it in copies if 0 < it[2] <= SMALL_COPY_BYTES]
+        small = [COPY.pack(*copy) for copy in copies if 0 < copy[2] <= SMALL_COPY_BYTES]
         kernel = self._queue.kernels.function(module("rows"), "copy_each")
         for first in range(0, len(small), MAX_COPIES):
             batch = small[first : first + MAX_COPIES]

@@ -25,7 +25,7 @@ def read_plan(card: Card) -> dict[str, str]:
     try:
         plan = json.loads(path.read_bytes())
         if plan["version"] == VERSION:
-            choices = {name: _settings.Path(it).value for name, it in plan["choices"].items()}
+            choices = {name: _settings.Path(path).value for name, path in plan["choices"].items()}
             if plan["kernels"] != sources_hash():  # Every path is right, if no longer the fastest.
                 log.warning("the tuning plan %s was timed on other kernels; %s", path, remedy)
             return choices

@@ -84,26 +84,28 @@ class Queue:
     ) -> list[Call]:
         """A call for each step. A kernel may overlap the kernel before it, if all that it reads
         early is among the `inputs`, which no step writes."""
-        self.kernels.load(it.module for it, _ in steps if isinstance(it, Launch))
+        self.kernels.load(step.module for step, _ in steps if isinstance(step, Launch))
         calls, may_overlap = [], False
         for step, locate in steps:
             if isinstance(step, Launch):
-                overlap = may_overlap and all(it in inputs for it in step.early)
+                overlap = may_overlap and all(operand in inputs for operand in step.early)
                 calls.append(self.launcher(step, locate, self.stream, overlap=overlap))
             else:
                 calls.append(self._multiplier(step, locate))
             may_overlap = self._overlap and isinstance(step, Launch)
         return calls
 
-    def launcher(self, it: Launch, locate: Locate, stream: int, *, overlap: bool = False) -> Call:
-        function = self.kernels.function(it.module, it.kernel)
-        parameters = [self._packed(argument, locate)[0] for argument in it.arguments]
-        shape = (it.blocks, it.threads, it.shared_bytes)
+    def launcher(
+        self, launch: Launch, locate: Locate, stream: int, *, overlap: bool = False
+    ) -> Call:
+        function = self.kernels.function(launch.module, launch.kernel)
+        parameters = [self._packed(argument, locate)[0] for argument in launch.arguments]
+        shape = (launch.blocks, launch.threads, launch.shared_bytes)
         return self.gpu.launcher(function, shape, parameters, stream, overlap=overlap)
 
     def time(self, groups: Sequence[Sequence[Call]]) -> list[float]:
         """The seconds that each group of calls takes on the card."""
-        gpu, hold = self.gpu, HOLD_MICROSECONDS * sum(len(it) + 1 for it in groups)
+        gpu, hold = self.gpu, HOLD_MICROSECONDS * sum(len(group) + 1 for group in groups)
         with ExitStack() as owned:
             events = []
             for _ in range(len(groups) + 1):
@@ -115,7 +117,7 @@ class Queue:
                     call()
                 gpu.record(event, self.stream)
             gpu.wait(events[-1])
-            return [gpu.seconds(*it) for it in pairwise(events)]
+            return [gpu.seconds(*ends) for ends in pairwise(events)]
 
     def drain(self) -> None:
         """Waits for all that is queued. Its failures are the tickets' to report."""
@@ -124,13 +126,13 @@ class Queue:
     def close(self) -> None:
         self._owned.close()
 
-    def _multiplier(self, it: Gemm, locate: Locate) -> Call:
+    def _multiplier(self, gemm: Gemm, locate: Locate) -> Call:
         self._blas_workspace = self._blas_workspace or self.reserve(BLAS_WORKSPACE_BYTES)
-        x, bias, residual = (self._address(at, locate) for at in (it.x, it.bias, it.residual))
-        shape = (it.precision, it.tokens, it.rows, it.width, it.stride)
+        x, bias, residual = (self._address(at, locate) for at in (gemm.x, gemm.bias, gemm.residual))
+        shape = (gemm.precision, gemm.tokens, gemm.rows, gemm.width, gemm.stride)
         rest = (self._blas_workspace, BLAS_WORKSPACE_BYTES, bias, residual)
         siblings = sorted(
-            (self._address(w, locate), self._address(y, locate)) for w, y in it.siblings
+            (self._address(w, locate), self._address(y, locate)) for w, y in gemm.siblings
         )
         products = [Product(*shape, x, weights, y, *rest) for weights, y in siblings]
         first, last = products[0], products[-1]

@@ -56,7 +56,7 @@ class Settings:
     def parse(cls, options: Mapping[str, Any]) -> Self:
         precisions = {}
         for entry in filter(None, str(options.get("cuda_precision", "")).lower().split(",")):
-            op, _, name = (it.strip() for it in entry.partition("="))
+            op, _, name = (part.strip() for part in entry.partition("="))
             if op not in ROUNDING_OPS or name not in PRECISIONS:
                 raise InputError(
                     f"--cuda-precision takes OP=PRECISION, not {entry!r}; the ops are "
@@ -66,7 +66,7 @@ class Settings:
         path = options.get("cuda_path")
         if path is not None and path not in list(Path):
             raise InputError(f"--cuda-path takes one of {', '.join(Path)}, not {path!r}")
-        off = {it for it in SWITCHED if not options.get(f"cuda_{it}", True)}
+        off = {feature for feature in SWITCHED if not options.get(f"cuda_{feature}", True)}
         fusion = bool(options.get("cuda_fusion", True))
         return cls(frozenset(Feature) - off, fusion, Path(path) if path else None, precisions)
 
@@ -87,6 +87,6 @@ class Settings:
             is_f32 = op.cache.key_type is op.cache.value_type is DType.F32
             asked = self.precisions.get(op.name, Precision.F32 if is_f32 else Precision.F16)
             return Precision.F32 if asked in (Precision.F32, Precision.TF32) else Precision.F16
-        matrices = (it for it in op.operands(Weight) if len(it.shape) > 1)
-        used = (self.matrix_precision(op, it) for it in matrices if op.name in ROUNDING_OPS)
+        matrices = (weight for weight in op.operands(Weight) if len(weight.shape) > 1)
+        used = (self.matrix_precision(op, matrix) for matrix in matrices if op.name in ROUNDING_OPS)
         return max(used, key=PRECISIONS.index, default=Precision.F32)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ggplug.backend import DeviceError, InputError, Pending, Ticket
 from ggplug.graph import Array, Counts, Tensor
-from ggplug_cuda._pinned import Buffer, Cargo
+from ggplug_cuda._pinned import Buffer, Transfer
 from ggplug_cuda._queue import Queue
 
 # Beyond this many, `run` waits for the oldest, which bounds the pinned memory.
@@ -41,7 +41,7 @@ class Tickets:
                 sources.append(source)
             else:
                 arrays[tensor] = np.asarray(value)
-        buffer = self._take(Cargo(dict(live), list(arrays), wanted, locate))
+        buffer = self._take(Transfer(dict(live), list(arrays), wanted, locate))
         buffer.carry(list(arrays.values()), work)
         outputs = buffer.outputs
 
@@ -58,7 +58,7 @@ class Tickets:
         return self._queued[-1]
 
     def is_busy(self) -> bool:
-        return not all(it.is_finished for it in self._queued)
+        return not all(ticket.is_finished for ticket in self._queued)
 
     def finish(self, used: object = None) -> None:
         """Waits for the runs that use a handle, or for all."""
@@ -82,7 +82,7 @@ class Tickets:
         """
         if not isinstance(value, Pending):
             return None
-        source = next((it for it in self._queued if it is value.ticket), None)
+        source = next((ticket for ticket in self._queued if ticket is value.ticket), None)
         if source is None or source.is_finished:
             return None
         view = source.views[value.tensor]
@@ -92,16 +92,16 @@ class Tickets:
         self._gpu.record(source.buffer.event, self._queue.stream)
         return source
 
-    def _take(self, cargo: Cargo) -> Buffer:
+    def _take(self, transfer: Transfer) -> Buffer:
         if self._spare:
             buffer = self._spare.pop()
             # Another thread may have collected it just before it was relayed from.
             self._gpu.wait(buffer.event)
-            if buffer.arrange(cargo):
+            if buffer.arrange(transfer):
                 return buffer
             self._release(buffer)
-        self._buffers.add(buffer := Buffer(self._queue, cargo.offsets()[-1]))
-        buffer.arrange(cargo)
+        self._buffers.add(buffer := Buffer(self._queue, transfer.offsets()[-1]))
+        buffer.arrange(transfer)
         return buffer
 
     def _release(self, buffer: Buffer) -> None:

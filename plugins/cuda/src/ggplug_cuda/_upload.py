@@ -38,15 +38,15 @@ class Uploader:
         self._landing = queue.reserve(PIECE_BYTES)
         pinned = gpu.pin(BUFFERS * PIECE_BYTES)
         queue.defer(gpu.unpin, pinned)
-        self._buffers = [(it, gpu.create_event()) for it in np.split(pinned, BUFFERS)]
+        self._buffers = [(part, gpu.create_event()) for part in np.split(pinned, BUFFERS)]
         for _, event in self._buffers:
             queue.defer(gpu.destroy_event, event)
 
     def upload(self, addresses: Mapping[Weight, int]) -> None:
         """Returns when the weights are in place."""
         gpu, stream = self._queue.gpu, self._stream
-        pieces = [piece for it in addresses.items() for piece in self._pieces(*it)]
-        self._queue.kernels.load(it.repack.module for it in pieces if it.repack)
+        pieces = [piece for entry in addresses.items() for piece in self._pieces(*entry)]
+        self._queue.kernels.load(piece.repack.module for piece in pieces if piece.repack)
         reading: deque[tuple[_Piece, Future[Array], int]] = deque()
 
         def send() -> None:

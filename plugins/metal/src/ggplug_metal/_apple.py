@@ -40,7 +40,10 @@ def metal_adapters() -> list[Adapter]:
 
 def describe(features: str | None) -> list[DeviceInfo]:
     settings(features)  # Refuses a bad option before anything is opened.
-    return [DeviceInfo(it.name, DeviceKind.GPU, budget(host_memory())) for it in metal_adapters()]
+    return [
+        DeviceInfo(adapter.name, DeviceKind.GPU, budget(host_memory()))
+        for adapter in metal_adapters()
+    ]
 
 
 def open_adapter(index: int, features: str | None) -> Device:

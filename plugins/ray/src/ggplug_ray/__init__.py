@@ -32,7 +32,7 @@ class RayBackend(Backend):
 
         from ggplug_ray._cluster import join
 
-        return [it.info for it in join(settings).survey(settings)]
+        return [found.info for found in join(settings).survey(settings)]
 
     def open(self, index: int, options: Mapping[str, Any]) -> Device:
         settings = Settings.parse(options)

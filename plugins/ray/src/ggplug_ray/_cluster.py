@@ -42,14 +42,14 @@ class Cluster:
     def survey(self, settings: Settings) -> list[Offer]:
         """The devices and their memory as they are now: this node's first, then by address."""
         with _lock:
-            nodes = [it for it in self._nodes() if it["Resources"].keys() & {"CPU", "GPU"}]
+            nodes = [node for node in self._nodes() if node["Resources"].keys() & {"CPU", "GPU"}]
             if not nodes:
                 raise Unavailable(
                     "no node of the Ray cluster has a CPU or a GPU",
                     "Add a node with `ray start --address HOST:PORT`.",
                 )
-            self._start([(it, slot) for it in nodes for slot in range(settings.workers or 1)])
-            offers = [offer for it in nodes for offer in self._offers(it, settings)]
+            self._start([(node, slot) for node in nodes for slot in range(settings.workers or 1)])
+            offers = [offer for node in nodes for offer in self._offers(node, settings)]
             self._surveys[settings] = offers
             return offers
 
@@ -73,11 +73,11 @@ class Cluster:
 
     def _nodes(self) -> list[RayNode]:
         def order(node: RayNode) -> tuple[Any, ...]:
-            address = [it.zfill(4) for it in node["NodeManagerAddress"].split(".")]
+            address = [number.zfill(4) for number in node["NodeManagerAddress"].split(".")]
             return node["NodeID"] != self._home, address, node["NodeID"]
 
         nodes = ray.nodes()  # type: ignore[no-untyped-call]
-        return sorted((it for it in nodes if it["Alive"]), key=order)
+        return sorted((node for node in nodes if node["Alive"]), key=order)
 
     def _offers(self, node: RayNode, settings: Settings) -> Iterator[Offer]:
         threads = settings.threads
@@ -87,7 +87,7 @@ class Cluster:
         options = {"threads": threads}
         found = self._links[node["NodeID"], 0].call("survey", settings.device, options)
         slots = range(settings.workers or len(found))
-        for slot, link in zip(slots, self._start([(node, it) for it in slots]), strict=True):
+        for slot, link in zip(slots, self._start([(node, slot) for slot in slots]), strict=True):
             name, info = found[slot % len(found)]
             # Another machine's RAM is no part of this one's budget.
             is_host = info.memory.is_host and node["NodeID"] == self._home
@@ -109,7 +109,7 @@ class Cluster:
                 started.append(self._links[key])
         for link in started:
             link.is_alive()
-        return [self._links[it] for it in keys]
+        return [self._links[key] for key in keys]
 
 
 def join(settings: Settings) -> Cluster:

@@ -77,7 +77,7 @@ class RayDevice(Device):
         return 0 if self._is_closed or self.link.loss else int(self.ask("allocated"))
 
     def free(self, handle: Any) -> None:
-        if not self._is_closed and not any(it.loss for it in self.feeders):
+        if not self._is_closed and not any(feeder.loss for feeder in self.feeders):
             with suppress(DeviceLost):
                 self.ask("free", handle.number if isinstance(handle, _Executable) else handle)
 
@@ -129,7 +129,13 @@ class RayDevice(Device):
 
     def _ask_once(self, method: str, *arguments: Any) -> Any:
         """Fitting a model plans it many times, and each question is a round trip."""
-        key = (method, *(tuple(it.items()) if isinstance(it, Mapping) else it for it in arguments))
+        key = (
+            method,
+            *(
+                tuple(argument.items()) if isinstance(argument, Mapping) else argument
+                for argument in arguments
+            ),
+        )
         if key not in self._answers:
             self._answers[key] = self.ask(method, *arguments)
         return self._answers[key]
@@ -157,18 +163,23 @@ class _Executable(Executable):
             else:
                 values.append(np.asarray(value, tensor.numpy_dtype).tobytes())
 
-        outputs = {it: index for index, it in enumerate(self.part.outputs) if it in wanted}
-        *offsets, total = accumulate((it.nbytes(live) for it in outputs), initial=0)
-        counts, is_bundled = {it.value: int(live[it]) for it in live}, total <= BUNDLE_BYTES
+        outputs = {
+            tensor: index for index, tensor in enumerate(self.part.outputs) if tensor in wanted
+        }
+        *offsets, total = accumulate((tensor.nbytes(live) for tensor in outputs), initial=0)
+        counts, is_bundled = (
+            {extent.value: int(live[extent]) for extent in live},
+            total <= BUNDLE_BYTES,
+        )
         run = Run(self.device.session, self.number, counts, values, [*outputs.values()], is_bundled)
         # Ray holds the call back until what it is fed is there, and moves that itself.
         send = partial(self.device.send, "run", pickle.dumps(tuple(run)), *fed)
         if is_bundled:
             reply = send()
-            places = [(reply, it) for it in offsets]
+            places = [(reply, offset) for offset in offsets]
         else:
             reply, *references = send(results=1 + len(outputs))
-            places = [(it, 0) for it in references]
+            places = [(reference, 0) for reference in references]
         return _Ticket(
             self.device, reply, dict(zip(outputs, places, strict=True)), dict(live), sources
         )

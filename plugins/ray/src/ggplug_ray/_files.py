@@ -32,10 +32,10 @@ class Stamp:
 
 def stamp(path: str) -> Stamp | None:
     try:
-        it = Path(path).stat()
+        status = Path(path).stat()
     except OSError:
         return None
-    return Stamp(it.st_size, (socket.gethostname(), it.st_dev), FileRange.stamp_of(it))
+    return Stamp(status.st_size, (socket.gethostname(), status.st_dev), FileRange.stamp_of(status))
 
 
 def digests(path: str, spans: Sequence[Span]) -> list[bytes] | None:
@@ -102,7 +102,7 @@ def by_file(weights: Iterable[Weight]) -> dict[str, dict[Weight, Span]]:
             found.setdefault(source.path, {})[weight] = source.offset, weight.nbytes
         return NotImplemented
 
-    _pickle([it for it in weights if not isinstance(it.source, bytes)], note)
+    _pickle([weight for weight in weights if not isinstance(weight.source, bytes)], note)
     return found
 
 
@@ -110,8 +110,8 @@ def _pickle(value: Any, reduced: Callable[[Weight], Any]) -> bytes:
     """Only pickle can walk into a computed weight, whose fields are its maker's own."""
 
     class Pickler(pickle.Pickler):
-        def reducer_override(self, it: Any) -> Any:
-            return reduced(it) if isinstance(it, Weight) else NotImplemented
+        def reducer_override(self, value: Any) -> Any:
+            return reduced(value) if isinstance(value, Weight) else NotImplemented
 
     Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()

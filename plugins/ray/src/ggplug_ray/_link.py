@@ -73,15 +73,15 @@ class Link:
             try:
                 return ray.get(reference, timeout=POLL_SECONDS)
             except GetTimeoutError:
-                for it in list(self._peers):
-                    it._poll()
-                for it in feeders:
-                    it._require_alive()
+                for peer in list(self._peers):
+                    peer._poll()
+                for feeder in feeders:
+                    feeder._require_alive()
             except RayTaskError as error:
                 # A worker may die after its run, and take with it the outputs that this one needs.
-                for it in feeders:
-                    if isinstance(error.cause, RayError) and not it.is_alive():
-                        raise it._lost() from error
+                for feeder in feeders:
+                    if isinstance(error.cause, RayError) and not feeder.is_alive():
+                        raise feeder._lost() from error
                 raise self._named(error.cause) from error
             except RayError as error:
                 self._died(error)

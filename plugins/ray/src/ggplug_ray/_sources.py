@@ -29,22 +29,23 @@ class Sources:
 
     def choose(self, weights: Iterable[Weight]) -> None:
         for path, spans in _files.by_file(weights).items():
-            if not (spans := {it: spans[it] for it in spans if it not in self.chosen}):
+            if not (spans := {span: spans[span] for span in spans if span not in self.chosen}):
                 continue
             copy = (
                 path if self._folder is None else str(PurePath(self._folder, PurePath(path).name))
             )
             theirs = self._link.call("stamp", copy)
             if fault := self._fault(path, copy, theirs, list(spans.values())):
-                nbytes = sum(it.nbytes for it in spans)
+                nbytes = sum(span.nbytes for span in spans)
                 where = f"{self._device} on {self._link.node}"
                 log.warning("%s", f"{where} {fault}, so {nbytes:,} bytes are sent to it")
                 self.sent_bytes += nbytes
                 fetch = _Fetch(self._reader().actor)
-                self.chosen |= {it: _files.Sent.of(it, fetch) for it in spans}
+                self.chosen |= {span: _files.Sent.of(span, fetch) for span in spans}
             else:
                 self.chosen |= {
-                    it: FileRange(copy, offset, theirs.version) for it, (offset, _) in spans.items()
+                    weight: FileRange(copy, offset, theirs.version)
+                    for weight, (offset, _) in spans.items()
                 }
 
     def _fault(

@@ -34,7 +34,7 @@ def view(data: Any, offset: int, tensor: Tensor, live: Counts) -> Array:
 
 
 def versions() -> str:
-    return ", ".join(f"{it} {version(it)}" for it in ("ggplug-core", "ggplug-ray"))
+    return ", ".join(f"{name} {version(name)}" for name in ("ggplug-core", "ggplug-ray"))
 
 
 class Worker:
@@ -48,7 +48,7 @@ class Worker:
         return versions()
 
     def survey(self, names: str, options: Mapping[str, Any]) -> list[tuple[str, DeviceInfo]]:
-        return [(it.name, it.info) for it in find_devices(names, options)]
+        return [(device.name, device.info) for device in find_devices(names, options)]
 
     def open(self, name: str, options: Mapping[str, Any]) -> tuple[Any, ...]:
         (found,) = find_devices(name, options)
@@ -68,13 +68,13 @@ class Worker:
         part, executable = self._sessions[run.session].held(run.executable)
         live = {Extent(name): rows for name, rows in run.live.items()}
         inputs = {}
-        for tensor, it in zip(part.inputs, run.inputs, strict=True):
-            data, offset = (it, 0) if isinstance(it, bytes) else (next(rest), it)
+        for tensor, given in zip(part.inputs, run.inputs, strict=True):
+            data, offset = (given, 0) if isinstance(given, bytes) else (next(rest), given)
             inputs[tensor] = view(data, offset, tensor, live)
-        wanted = [part.outputs[it] for it in run.outputs]
+        wanted = [part.outputs[tensor] for tensor in run.outputs]
         result = executable.run(inputs, live, wanted).result()
-        arrays = [np.ascontiguousarray(result[it], it.numpy_dtype) for it in wanted]
-        return b"".join(it.tobytes() for it in arrays) if run.is_bundled else (b"", *arrays)
+        arrays = [np.ascontiguousarray(result[tensor], tensor.numpy_dtype) for tensor in wanted]
+        return b"".join(array.tobytes() for array in arrays) if run.is_bundled else (b"", *arrays)
 
     def close(self, session: int) -> None:
         self._sessions.pop(session).device.close()
@@ -110,7 +110,7 @@ class _Session:
         return self._hold(self.device.allocate(spec))
 
     def compile(self, part: Part, numbers: Bindings) -> int:
-        caches = {state: self.held(it)[1] for state, it in numbers.caches.items()}
+        caches = {state: self.held(number)[1] for state, number in numbers.caches.items()}
         bindings = Bindings(self.held(numbers.weights)[1], caches, self.held(numbers.scratch)[1])
         return self._hold(self.device.compile(part, bindings), part)
 

@@ -26,7 +26,7 @@ class VulkanBackend(Backend):
     def devices(self, options: Mapping[str, Any]) -> Sequence[DeviceInfo]:
         from ggplug_vulkan._adapters import describe, ranked
 
-        return [describe(it, options.get("vulkan_features")) for it in ranked()]
+        return [describe(gpu, options.get("vulkan_features")) for gpu in ranked()]
 
     def open(self, index: int, options: Mapping[str, Any]) -> Device:
         from ggplug_vulkan._adapters import open_adapter, ranked

@@ -33,7 +33,7 @@ DISCRETE_SUBMISSION_WORK = 2**36
 
 
 def ranked() -> list[PhysicalDevice]:
-    return sorted(physical_devices(), key=lambda it: PREFERENCE.index(it.kind))
+    return sorted(physical_devices(), key=lambda gpu: PREFERENCE.index(gpu.kind))
 
 
 def settings_for(gpu: PhysicalDevice, features: str | None) -> Settings:
@@ -42,7 +42,9 @@ def settings_for(gpu: PhysicalDevice, features: str | None) -> Settings:
         tuning = replace(tuning, submission_work=DISCRETE_SUBMISSION_WORK)
     if gpu.cores:
         tuning = replace(tuning, busy_groups=CORE_GROUPS * gpu.cores)
-    usual = frozenset(it for it in Feature if it is not Feature.DOTS or gpu.has_fast_dots)
+    usual = frozenset(
+        feature for feature in Feature if feature is not Feature.DOTS or gpu.has_fast_dots
+    )
     return Settings(
         gpu.memory.total, usual if features is None else parse_features(features), tuning
     )
@@ -60,10 +62,14 @@ def open_adapter(gpus: Sequence[PhysicalDevice], index: int, features: str | Non
     gpu = gpus[index]
     identity = gpu.name, gpu.vendor_id, gpu.device_id
     # Identical cards keep the loader's order in both lists.
-    earlier = sum((it.name, it.vendor_id, it.device_id) == identity for it in gpus[:index])
+    earlier = sum(
+        (other.name, other.vendor_id, other.device_id) == identity for other in gpus[:index]
+    )
     with quiet_layers():
         same = [
-            it for it in adapters(Api.VULKAN) if (it.name, it.vendor_id, it.device_id) == identity
+            adapter
+            for adapter in adapters(Api.VULKAN)
+            if (adapter.name, adapter.vendor_id, adapter.device_id) == identity
         ]
     if earlier >= len(same):
         raise Unavailable(

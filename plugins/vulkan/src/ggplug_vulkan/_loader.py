@@ -66,7 +66,7 @@ class PhysicalDevice:
 def quiet_layers() -> Iterator[None]:
     """Mesa's layer that orders GPUs looks for a Wayland display, and complains without one."""
     names = ("XDG_RUNTIME_DIR", "MESA_VK_DEVICE_SELECT", "DRI_PRIME", "NODEVICE_SELECT")
-    if any(it in os.environ for it in names):
+    if any(name in os.environ for name in names):
         yield
         return
     os.environ["NODEVICE_SELECT"] = "1"
@@ -79,7 +79,7 @@ def quiet_layers() -> Iterator[None]:
 def physical_devices() -> list[PhysicalDevice]:
     """In the loader's order, with the memory that is free now."""
     vulkan, handles = _instance()
-    return [_describe(vulkan, it) for it in handles]
+    return [_describe(vulkan, handle) for handle in handles]
 
 
 @cache
@@ -99,8 +99,8 @@ def _instance() -> tuple[Any, list[ctypes.c_void_p]]:
             vulkan.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), None)
             found = (ctypes.c_void_p * count.value)()
             vulkan.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), found)
-            handles = [ctypes.c_void_p(it) for it in found[: count.value]]
-    handles = [it for it in handles if _api_version(vulkan, it) >= VERSION_1_1]
+            handles = [ctypes.c_void_p(address) for address in found[: count.value]]
+    handles = [handle for handle in handles if _api_version(vulkan, handle) >= VERSION_1_1]
     if not handles:
         raise Unavailable(
             "the Vulkan loader is installed, but no driver offers a device with Vulkan 1.1",

@@ -71,14 +71,14 @@ class WgpuDevice(Device):
         if isinstance(thing, Scratch | Part):
             return sum(self._buffer_sizes(thing))
         stored = thing.uses if isinstance(thing, WeightSet) else [thing]
-        return sum(stored_bytes(it, self.settings.binding_bytes) for it in stored)
+        return sum(stored_bytes(operand, self.settings.binding_bytes) for operand in stored)
 
     def _buffer_sizes(self, thing: Scratch | Part) -> list[int]:
         """Of the arenas, or of the buffers through which a part's outputs reach the host."""
         if isinstance(thing, Part):
             outputs = () if self.settings.unified_memory else thing.outputs
-            return [round_up(it.nbytes(thing.capacity) or 1, ALIGNMENT) for it in outputs]
-        return [round_up(it or 1, ALIGNMENT) for it in thing.arenas]
+            return [round_up(tensor.nbytes(thing.capacity) or 1, ALIGNMENT) for tensor in outputs]
+        return [round_up(arena or 1, ALIGNMENT) for arena in thing.arenas]
 
     def load(self, weights: WeightSet) -> Any:
         with self._taking(self.footprint(weights), "the weights") as held:
@@ -104,10 +104,10 @@ class WgpuDevice(Device):
     def compile(self, part: Part, bindings: Bindings) -> Executable:
         with self._taking(self.footprint(part), "the results") as held:
             held.uses = (bindings.weights, bindings.scratch, *bindings.caches.values())
-            if not all(it in self._held for it in held.uses):
+            if not all(weight in self._held for weight in held.uses):
                 raise DeviceError("the memory of this part has been freed")
-            readbacks = [self._buffer(held, it, READBACK) for it in self._buffer_sizes(part)]
-            shards = {key: value for it in held.uses for key, value in it.shards.items()}
+            readbacks = [self._buffer(held, size, READBACK) for size in self._buffer_sizes(part)]
+            shards = {key: value for weight in held.uses for key, value in weight.shards.items()}
             outputs = dict(zip(part.outputs, readbacks, strict=False))
             compiled = Compiled(self._queue, part, bindings.scratch.buffers, shards, outputs)
             self._held[compiled] = self._held.pop(held)

@@ -65,8 +65,8 @@ class Compiled(Executable):
         self._readbacks = readbacks
         self._tensors = {tensor: view(slot) for tensor, slot in part.slots.items()}
         self._workspaces = list(map(view, part.workspaces))
-        reading = (it.op for it in part.nodes if isinstance(it.op, ops.Attention))
-        self._positions = {it.positions for it in reading}
+        reading = (node.op for node in part.nodes if isinstance(node.op, ops.Attention))
+        self._positions = {op.positions for op in reading}
         self._bind_groups = BindGroups()
         self._recording = lru_cache(RECORDINGS)(self._record)
         self._ahead: dict[_Step, Handle] = {}
@@ -83,16 +83,19 @@ class Compiled(Executable):
         self, inputs: Mapping[Tensor, Array | Pending], live: Counts, wanted: Collection[Tensor]
     ) -> Ticket:
         # Waiting for another device must not hold up the readers of this one's tickets.
-        arrays = {it: np.ascontiguousarray(inputs[it], it.numpy_dtype) for it in self._part.inputs}
+        arrays = {
+            tensor: np.ascontiguousarray(inputs[tensor], tensor.numpy_dtype)
+            for tensor in self._part.inputs
+        }
         queue = self._queue
         with queue.lock:
             step = self._step(arrays, live, wanted)
             recording = self._recording(step)
             queue.counts.update(runs=1, runs_encoded_ahead=step in self._ahead)
             self._write(arrays)
-            for it in recording.submissions:
-                commands = self._ahead.pop(step, None) or self._encode(recording, it)
-                last = queue.submit(commands, it.dispatches)
+            for submission in recording.submissions:
+                commands = self._ahead.pop(step, None) or self._encode(recording, submission)
+                last = queue.submit(commands, submission.dispatches)
             queue.latest = ticket = Run(queue, last, recording.results, dict(live))
             self._drop_ahead()
             self._ahead[step] = self._encode(recording, recording.submissions[0])
@@ -101,14 +104,19 @@ class Compiled(Executable):
     def time_nodes(self, inputs: Mapping[Tensor, Array], live: Counts) -> Sequence[float] | None:
         if not self._queue.gpu.has_timestamps:
             return None
-        arrays = {it: np.ascontiguousarray(inputs[it], it.numpy_dtype) for it in self._part.inputs}
+        arrays = {
+            tensor: np.ascontiguousarray(inputs[tensor], tensor.numpy_dtype)
+            for tensor in self._part.inputs
+        }
         seconds = [0.0] * len(self._part.nodes)
         with self._queue.lock:
             recording = self._recording(self._step(arrays, live, self._part.outputs))
             self._write(arrays)
-            for it in filter(lambda it: it.dispatches, recording.submissions):
+            for submission in filter(
+                lambda submission: submission.dispatches, recording.submissions
+            ):
                 for origin, taken in zip(
-                    it.origins, self._queue.gpu.time(it.dispatches), strict=True
+                    submission.origins, self._queue.gpu.time(submission.dispatches), strict=True
                 ):
                     seconds[recording.nodes[origin]] += taken
         return seconds
@@ -124,7 +132,9 @@ class Compiled(Executable):
         for tensor, array in arrays.items():
             if array.shape != tensor.shape(live):
                 raise InputError(f"{tensor.name} must be {tensor.shape(live)}, not {array.shape}")
-        deepest = max((int(arrays[it].max(initial=SHALLOW)) for it in self._positions), default=0)
+        deepest = max(
+            (int(arrays[position].max(initial=SHALLOW)) for position in self._positions), default=0
+        )
         return _Step(tuple(live.items()), 1 << deepest.bit_length(), frozenset(wanted))
 
     def _write(self, arrays: Mapping[Tensor, Array]) -> None:
@@ -148,21 +158,28 @@ class Compiled(Executable):
             node = part.nodes[index]
             sizes = workspace_sizes(workspace_parts(node, part.capacity, settings))
             spans = zip(accumulate(sizes, initial=0), sizes, strict=False)
-            workspace = [self._workspaces[index].part(*it) for it in spans]
+            workspace = [self._workspaces[index].part(*span) for span in spans]
             site = Site(settings, live, step.depth, self._tensors, self._shards, workspace)
             own = launches(node, site)
             made += own
             nodes += [index] * len(own)
-        results = {it: self._tensors[it].part(0, it.nbytes(live)) for it in step.wanted}
+        results = {
+            tensor: self._tensors[tensor].part(0, tensor.nbytes(live)) for tensor in step.wanted
+        }
         copies = []
         if self._readbacks:
-            copies = [(it, self._readbacks[tensor]) for tensor, it in results.items() if it.nbytes]
-            results = {it: self._readbacks[it].part(0, results[it].nbytes) for it in results}
+            copies = [
+                (view, self._readbacks[tensor]) for tensor, view in results.items() if view.nbytes
+            ]
+            results = {
+                result: self._readbacks[result].part(0, results[result].nbytes)
+                for result in results
+            }
         return _Recording(self._queue.prepare(made, self._bind_groups), nodes, copies, results)
 
 
 def workspace_sizes(parts: Sequence[int]) -> list[int]:
-    return [round_up(it, ALIGNMENT) for it in parts]
+    return [round_up(part, ALIGNMENT) for part in parts]
 
 
 def _needed(part: Part, wanted: Collection[Tensor]) -> list[int]:

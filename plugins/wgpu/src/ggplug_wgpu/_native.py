@@ -119,7 +119,7 @@ class Gpu:
         self.grid_width: int = limits.maxComputeWorkgroupsPerDimension
 
         optional = [*OPTIONAL.values(), lib.WGPUFeatureName_TimestampQuery]
-        present = [it for it in optional if lib.wgpuAdapterHasFeature(pointer, it)]
+        present = [feature for feature in optional if lib.wgpuAdapterHasFeature(pointer, feature)]
         self.lacks = {feature for feature, code in OPTIONAL.items() if code not in present}
         self.has_timestamps = lib.WGPUFeatureName_TimestampQuery in present
         present += [lib.WGPUNativeFeature_Immediates]
@@ -220,7 +220,9 @@ class Gpu:
         return self._made(made, lib.wgpuComputePipelineRelease)
 
     def bind_group(self, layout: Handle, views: dict[int, View]) -> Handle:
-        fields = [(ffi.NULL, number, it.buffer.pointer, *it[1:]) for number, it in views.items()]
+        fields = [
+            (ffi.NULL, number, view.buffer.pointer, *view[1:]) for number, view in views.items()
+        ]
         entries = ffi.new("WGPUBindGroupEntry[]", fields)
         wanted = ffi.new("WGPUBindGroupDescriptor *", {"layout": layout.pointer})
         wanted.entryCount, wanted.entries = len(entries), entries
@@ -255,7 +257,7 @@ class Gpu:
         with ExitStack() as owned:
             queries = lib.wgpuDeviceCreateQuerySet(self._device, wanted)
             owned.callback(lib.wgpuQuerySetRelease, queries)
-            stamps, readable = (self.buffer(8 * count, it) for it in (TIMESTAMPS, READBACK))
+            stamps, readable = (self.buffer(8 * count, usage) for usage in (TIMESTAMPS, READBACK))
             for view in (stamps, readable):
                 owned.callback(view.buffer.release)
             encoder = lib.wgpuDeviceCreateCommandEncoder(self._device, ffi.NULL)
@@ -268,7 +270,7 @@ class Gpu:
             self.submit(self._with_copies(encoder, [(stamps, readable)]))
             ticks = self.read([readable])[0].view(np.int64)
         tick = lib.wgpuQueueGetTimestampPeriod(self._queue) * 1e-9
-        return [float(it) * tick for it in ticks[1::2] - ticks[::2]]
+        return [float(count) * tick for count in ticks[1::2] - ticks[::2]]
 
     def submit(self, encoder: Handle) -> int:
         """Queues and releases the commands, after earlier writes. Gives a number for `wait`."""
@@ -313,9 +315,15 @@ class Gpu:
                 lib.wgpuBufferMapAsync(buffer.pointer, MapMode.READ, 0, end, _calling(self._on_map))
             self.wait()
             self.check()
-            starts = {it: lib.wgpuBufferGetConstMappedRange(it.pointer, 0, ends[it]) for it in ends}
-            data = {it: np.frombuffer(ffi.buffer(starts[it], ends[it]), np.uint8) for it in ends}
-            return [data[it.buffer][it.offset : it.offset + it.nbytes].copy() for it in views]
+            starts = {
+                end: lib.wgpuBufferGetConstMappedRange(end.pointer, 0, ends[end]) for end in ends
+            }
+            data = {
+                end: np.frombuffer(ffi.buffer(starts[end], ends[end]), np.uint8) for end in ends
+            }
+            return [
+                data[view.buffer][view.offset : view.offset + view.nbytes].copy() for view in views
+            ]
 
     def _mapped(self, status: int, message: Any, *_: Any) -> None:
         if status == lib.WGPUMapAsyncStatus_Error:

@@ -66,7 +66,11 @@ class Queue:
             return
         self.is_closed = True
         pipelines = (pipeline for *_, pipeline in self._pipelines.values())
-        for handle in (*pipelines, *self._layouts.values(), *(it.buffer for it in self._blanks)):
+        for handle in (
+            *pipelines,
+            *self._layouts.values(),
+            *(blank.buffer for blank in self._blanks),
+        ):
             handle.release()
         self.gpu.close()
 
@@ -138,7 +142,9 @@ class Run(Ticket):
         self._submission = submission
         self._views = {tensor: view for tensor, view in views.items() if view.nbytes}
         self._outputs = {
-            it: np.empty(it.shape(live), it.numpy_dtype) for it in views if it not in self._views
+            view: np.empty(view.shape(live), view.numpy_dtype)
+            for view in views
+            if view not in self._views
         }
         self._live = live
         self._is_over = False
@@ -157,6 +163,8 @@ class Run(Ticket):
         """Waits only if there are results to lose."""
         if self._views:
             arrays = self._queue.gpu.read(list(self._views.values()))
-            for it, data in zip(self._views, arrays, strict=True):
-                self._outputs[it] = data.view(it.numpy_dtype).reshape(it.shape(self._live))
+            for tensor, data in zip(self._views, arrays, strict=True):
+                self._outputs[tensor] = data.view(tensor.numpy_dtype).reshape(
+                    tensor.shape(self._live)
+                )
             self._views, self._is_over = {}, True

@@ -82,7 +82,7 @@ def _probes(many: int) -> Iterator[tuple[Graph, dict[Tensor, Array]]]:
     quantized = Weight("quantized", DType.Q8_0, (WIDTH, WIDTH), blocks.tobytes())
     norm = Weight.from_floats("norm", rng.uniform(0.5, 1, WIDTH))
     x = Tensor("x", DType.F32, Extent.TOKENS, (WIDTH,))
-    positions, sequences = (Tensor(it, DType.I32, Extent.TOKENS) for it in ("at", "sequences"))
+    positions, sequences = (Tensor(name, DType.I32, Extent.TOKENS) for name in ("at", "sequences"))
     addresses = positions, sequences, Tensor("table", DType.I32, Extent.SEQUENCES, (1,))
     for tokens in (1, many):
         g = Builder()
@@ -96,5 +96,5 @@ def _probes(many: int) -> Iterator[tuple[Graph, dict[Tensor, Array]]]:
             g.add(ops.KVWrite(cache, outputs[1], x, *addresses))
             outputs.append(g(ops.Attention(cache, x, *addresses, WIDTH**-0.5)))
             indices = np.arange(tokens) % 32, np.zeros(tokens), np.zeros((1, 1))
-            inputs |= zip(addresses, (it.astype(np.int32) for it in indices), strict=True)
+            inputs |= zip(addresses, (index.astype(np.int32) for index in indices), strict=True)
         yield g.finish(*outputs), inputs

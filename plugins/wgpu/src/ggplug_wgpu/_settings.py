@@ -108,7 +108,7 @@ class Settings:
 
 def parse_features(text: object) -> frozenset[Feature]:
     """The features in a comma list, which may be `none`."""
-    names = {it.strip().lower() for it in str(text).split(",")} - {"none"}
+    names = {word.strip().lower() for word in str(text).split(",")} - {"none"}
     if not names <= set(Feature):
         raise InputError(
             f"the features must be none, or a comma list of {', '.join(Feature)}, not {text!r}"

@@ -51,7 +51,9 @@ def support(node: Node, settings: Settings) -> Support:
     op = node.op
     if reason := _refusal(op, settings.binding_bytes):
         return Support.no(reason)
-    rounds = isinstance(op, Linear) and any(is_int8(it, settings) for it in op.operands(Weight))
+    rounds = isinstance(op, Linear) and any(
+        is_int8(weight, settings) for weight in op.operands(Weight)
+    )
     return Support.yes(Precision.INT8 if rounds else Precision.F32)
 
 
@@ -76,10 +78,10 @@ def _refusal(op: Op, binding_bytes: int) -> str | None:
     if (activation := getattr(op, "activation", ACTIVATIONS[0])) not in ACTIVATIONS:
         return f"it has no {activation} activation"
     stored = (*op.operands(Weight), *op.states)
-    if any(row_count(it) > MAX_ROWS for it in stored):
+    if any(row_count(operand) > MAX_ROWS for operand in stored):
         return f"its rows, pages and slots stop at {MAX_ROWS:,}"
     if (
-        max([*map(row_bytes, stored), *(4 * it.width for it in op.operands(Tensor))])
+        max([*map(row_bytes, stored), *(4 * tensor.width for tensor in op.operands(Tensor))])
         > binding_bytes
     ):
         return f"a row, page or slot must fit in {binding_bytes:,} bytes"

@@ -108,8 +108,10 @@ def summing(queue: Queue, views: Sequence[View]) -> Iterator[Callable[[], int]]:
         submissions = queue.prepare(launches, bind_groups)
 
         def add() -> int:
-            for it in submissions:
-                queue.submit(gpu.encode(it.dispatches, [(total, readable)]), it.dispatches)
+            for submission in submissions:
+                queue.submit(
+                    gpu.encode(submission.dispatches, [(total, readable)]), submission.dispatches
+                )
             return int(gpu.read([readable])[0].view(np.uint32)[0])
 
         yield add

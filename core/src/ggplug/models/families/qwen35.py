@@ -113,7 +113,7 @@ def _sparse(layer: Layer, x: Tensor) -> Tensor:
     g, size = layer.g, layer.size("expert_shared_feed_forward_length", 0, least=0)
     size = size or layer.size("feed_forward_length")
     norm = layer.weight("post_attention_norm", x.width)
-    gate, up = (layer.weight(f"ffn_{it}_shexp", size, x.width) for it in ("gate", "up"))
+    gate, up = (layer.weight(f"ffn_{name}_shexp", size, x.width) for name in ("gate", "up"))
     hidden = g(ops.NormGlu(x, norm, layer.model.eps, gate, up))
     normalized = layer.norm(x, "post_attention_norm")
     share = layer.project(normalized, "ffn_gate_inp_shexp", 1)

@@ -34,7 +34,9 @@ def attention_inputs(layer: Layer, x: Tensor, **widths: int) -> tuple[Tensor, ..
     biases = tuple(layer.optional(f"{name}.bias", width) for name, width in widths.items())
     if fused := layer.optional("attn_qkv.bias", sum(widths.values())):
         parts = np.split(fused.floats(), np.cumsum([*widths.values()])[:-1])
-        biases = tuple(Weight.from_floats(f"{fused.name}[{i}]", it) for i, it in enumerate(parts))
+        biases = tuple(
+            Weight.from_floats(f"{fused.name}[{i}]", part) for i, part in enumerate(parts)
+        )
     op = ops.NormProject(x, norm, layer.model.eps, weights, biases if any(biases) else ())
     return layer.g.add(op)
 
@@ -104,8 +106,8 @@ def experts(
         hidden = g(ops.Glu(gates, ups, activation))
     else:
         modules = "ffn_gate_exps", "ffn_up_exps"
-        gate, up = (layer.weight(it, count, size, x.width) for it in modules)
-        biases = (layer.optional(f"{it}.bias", count, size) for it in modules)
+        gate, up = (layer.weight(module, count, size, x.width) for module in modules)
+        biases = (layer.optional(f"{module}.bias", count, size) for module in modules)
         hidden = g(ops.ExpertGlu(x, gate, up, ids, activation, *biases))  # (T, used × size)
     down = layer.weight("ffn_down_exps", count, x.width, size)
     y = g(ops.ExpertMatmul(hidden, down, ids, layer.optional("ffn_down_exps.bias", count, x.width)))

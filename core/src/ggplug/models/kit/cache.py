@@ -51,7 +51,7 @@ class LayerCache:
         self._key_hadamard = _hadamard_size(types[0], key_size)
         self._value_hadamard = _hadamard_size(types[1], value_size)
         self._recent: dict[str, Any] = {}
-        if any(it in COARSE_TYPES for it in types):
+        if any(dtype in COARSE_TYPES for dtype in types):
             own = g.pool(0)
             f16 = replace(self._cache, pages=own.pages, key_type=DType.F16, value_type=DType.F16)
             recent = replace(f16, name=f"blk.{g.layer}.recent")

@@ -86,7 +86,7 @@ class Layer:
         """Once the last state is written, only the rows that give logits go on."""
         if not self.is_last_writer:
             return tensors
-        return tuple(self.g(ops.Gather(it, OUTPUT_ROWS)) for it in tensors)
+        return tuple(self.g(ops.Gather(tensor, OUTPUT_ROWS)) for tensor in tensors)
 
 
 def layers(model: Checkpoint, g: Step, readers: int = 0) -> Iterator[Layer]:

@@ -21,7 +21,7 @@ def rope_parameters(config: Config) -> Config:
         given = section(given, "full_attention") or given
     if any(isinstance(value, dict) for value in given.values()):
         raise ModelError(f"the RoPE parameters {given!r} are not supported")
-    rope = {it: config.get(it) for it in ("rope_theta", "partial_rotary_factor")} | dict(given)
+    rope = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")} | dict(given)
     original = "original_max_position_embeddings"
     rope[original] = config.get(original) or rope.get(original) or config["max_position_embeddings"]
     return rope

@@ -84,15 +84,18 @@ class Step(Builder):
 
     def pool(self, reach: int | None) -> Pool:
         """The pool for caches whose tokens look back `reach` positions."""
-        it = self.settings
-        pages, name = it.pages, "page_table"
+        settings = self.settings
+        pages, name = settings.pages, "page_table"
         if reach is not None:
             # A sequence's window, which may start and end inside a page, and its checkpoint's.
             each = 2 * -(-reach // PAGE_SIZE) + 2
-            pages, name = it.sequences * each + -(-it.micro_batch // PAGE_SIZE), f"{name}.{reach}"
-            if pages >= it.pages:
+            pages, name = (
+                settings.sequences * each + -(-settings.micro_batch // PAGE_SIZE),
+                f"{name}.{reach}",
+            )
+            if pages >= settings.pages:
                 return self._pools[None]
-        table = Tensor(name, DType.I32, Extent.SEQUENCES, (it.pages,))
+        table = Tensor(name, DType.I32, Extent.SEQUENCES, (settings.pages,))
         return self._pools.setdefault(reach, Pool(table, pages, reach))
 
     def state(self, name: str, size: int) -> RecurrentState:

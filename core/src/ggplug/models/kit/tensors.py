@@ -29,8 +29,8 @@ _NAMES = {
     "ffn_gate_inp": "mlp.gate",
     "ffn_exps": "mlp.experts",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-    **{f"ffn_{it}": f"mlp.{it}_proj" for it in ("gate", "up", "down")},
-    **{f"ffn_{it}_shexp": f"mlp.shared_expert.{it}_proj" for it in ("gate", "up", "down")},
+    **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+    **{f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")},
 }
 _EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 _CHUNK_ROWS = 512
@@ -93,7 +93,7 @@ class Tensors:
             return False
         if output.shape != embedding.shape or not output.shape:
             return True
-        pair = (float_rows(self.take(it, output.shape)) for it in (_OUTPUT, _EMBEDDING))
+        pair = (float_rows(self.take(name, output.shape)) for name in (_OUTPUT, _EMBEDDING))
         return not all(map(np.array_equal, *pair))
 
     def has(self, name: str) -> bool:
@@ -145,13 +145,13 @@ def _experts(tensors: Tensors, prefix: str, part: str, size: tuple[int, ...]) ->
     count, rows, inputs = size
     if not tensors.has(f"{prefix}down_proj"):
         each = [tensors.take(f"{prefix}{i}.{part}_proj.weight", size[1:]) for i in range(count)]
-        return Source(f"{prefix}*.{part}_proj.weight", (it.floats() for it in each))
+        return Source(f"{prefix}*.{part}_proj.weight", (expert.floats() for expert in each))
     if part == "down":
         weight = tensors.take(f"{prefix}down_proj", size)
         return Source(weight.name, float_rows(weight))
     weight = tensors.take(f"{prefix}gate_up_proj", (count, 2 * rows, inputs))
     return Source(
-        weight.name, (np.split(it, 2)[part == "up"] for it in float_rows(weight, 2 * rows))
+        weight.name, (np.split(both, 2)[part == "up"] for both in float_rows(weight, 2 * rows))
     )
 
 

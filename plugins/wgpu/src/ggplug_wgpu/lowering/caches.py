@@ -45,7 +45,7 @@ _Paged = ops.KVWrite | ops.RopeKVWrite | ops.Attention
 
 def _heads(site: Site, tokens: int, **given: Any) -> Launch:
     kernel = site.kernel("heads float_words pages teams", THREADS=HEAD_THREADS, MAX_HEAD=MAX_HEAD)
-    groups = tokens * sum(given.get(it, 0) for it in ("query_heads", "heads", "value_heads"))
+    groups = tokens * sum(given.get(name, 0) for name in ("query_heads", "heads", "value_heads"))
     return site.launch(kernel, groups, 4 * MOVE * groups * given["keys"][2], **given)
 
 
@@ -119,9 +119,12 @@ def kv_write(op: ops.KVWrite | ops.RopeKVWrite, k: View, v: View, site: Site) ->
     files = "kv_write float_words pages"
     kernel = site.kernel(files, THREADS=HEAD_THREADS, QUANTIZES=_quantizes(cache))
     runs = (cache.heads * ceil_div(size, RUN) for size in (cache.key_size, cache.value_size))
-    groups = site.rows(op.k) * sum(ceil_div(it, BLOCK_RUNS) for it in runs)
+    groups = site.rows(op.k) * sum(ceil_div(run, BLOCK_RUNS) for run in runs)
     work = 4 * MOVE * groups * BLOCK_RUNS * RUN
-    return [site.launch(kernel, groups, work, k=k, v=v, **it) for it in _shard_arguments(op, site)]
+    return [
+        site.launch(kernel, groups, work, k=k, v=v, **arguments)
+        for arguments in _shard_arguments(op, site)
+    ]
 
 
 def copy_pages(op: ops.CopyPages, site: Site) -> list[Launch]:
@@ -151,7 +154,7 @@ def partial_bytes(op: ops.Attention) -> int:
 
 def partial_slots(op: ops.Attention, capacity: Counts, settings: Settings) -> int:
     """Room for a result of each token, and for all that a lone token can have."""
-    shards = max(len(shard_starts(it, settings.binding_bytes)) for it in op.operands(KVCache))
+    shards = max(len(shard_starts(cache, settings.binding_bytes)) for cache in op.operands(KVCache))
     pages = op.page_table.width
     splits = max(min(pages, MAX_SPLITS), ceil_div(pages * _page_tiles(op.cache), GROUP_TILES))
     return max(capacity[op.q.rows], shards * splits)
@@ -171,10 +174,10 @@ def attention(op: ops.Attention, y: Tensor, site: Site) -> list[Launch]:
     # Only tokens of one sequence share pages, so a batch that decodes has a token to a workgroup.
     adjacent = ceil_div(tokens, sequences)
     largest = max(cache.key_size, cache.value_size)
-    shapes = [it for it in ATTENTION_SHAPES if it[1] * TILE_VALUES >= largest]
-    rows, head_tiles = next((it for it in shapes if it[0] >= adjacent * group_size), None) or max(
-        shapes
-    )
+    shapes = [shape for shape in ATTENTION_SHAPES if shape[1] * TILE_VALUES >= largest]
+    rows, head_tiles = next(
+        (shape for shape in shapes if shape[0] >= adjacent * group_size), None
+    ) or max(shapes)
     is_lone = adjacent == 1 and largest <= LONE_HEAD
     rows = LONE_QUERIES if is_lone else rows
     members = min(group_size, rows)

@@ -72,19 +72,22 @@ def lookup(op: ops.Lookup, y: Tensor, site: Site) -> list[Launch]:
     given = {"ids": op.ids, "y": y, "tokens": site.rows(y), **_geometry(op.table)}
     size = ceil_div(values, THREADS), MOVE * values
     return [
-        site.launch(kernel, *size, weights=it.view, shard=it.span, **given)
-        for it in site.shards[op.table]
+        site.launch(kernel, *size, weights=shard.view, shard=shard.span, **given)
+        for shard in site.shards[op.table]
     ]
 
 
 def workspace(op: Linear, capacity: Counts, settings: Settings) -> list[int]:
     """The GEMM's staged inputs, and with experts its tiles and their order."""
-    tokens, matrices = capacity[op.x.rows], [it for it in op.operands(Weight) if len(it.shape) > 1]
+    tokens, matrices = (
+        capacity[op.x.rows],
+        [weight for weight in op.operands(Weight) if len(weight.shape) > 1],
+    )
     if tokens <= settings.tuning.matvec_tokens:
         return []
     width = matrices[0].shape[-1]
     runs = tokens * op.x.width // width * ceil_div(width, RUN)
-    sizes = [runs * max(STAGED_BYTES[is_int8(it, settings)] for it in matrices)]
+    sizes = [runs * max(STAGED_BYTES[is_int8(matrix, settings)] for matrix in matrices)]
     if isinstance(op, ops.ExpertMatmul | ops.ExpertGlu):
         choices, experts = tokens * op.ids.width, matrices[0].shape[0]
         sizes += [VECTOR_BYTES * _expert_tiles(choices, experts, settings), 4 * choices]
@@ -105,13 +108,13 @@ def multiply(op: Linear, ys: Sequence[Tensor], site: Site) -> list[Launch]:
     if tokens > site.settings.tuning.matvec_tokens:
         return list(_gemms(products, reading, routing, ids, site))
     given = reading | routing | {"ids": ids}
-    return [it for stack in _stacks(products, site) for it in _matvecs(stack, given, site)]
+    return [launch for stack in _stacks(products, site) for launch in _matvecs(stack, given, site)]
 
 
 def _products(op: Linear, ys: Sequence[Tensor]) -> list[_Product]:
     match op:
         case ops.NormProject():
-            return [_Product(*it) for it in zip_longest(op.weights, ys, op.biases)]
+            return [_Product(*parts) for parts in zip_longest(op.weights, ys, op.biases)]
         case ops.NormGlu():
             return [_Product(op.gate, ys[0]), _Product(op.up, ys[0], gate=op.activation)]
         case ops.ExpertGlu():
@@ -178,23 +181,26 @@ def _matvecs(stack: Sequence[_Product], given: dict[str, Any], site: Site) -> It
         RAGGED=weight.dtype.block_size == 1,
         Stored="f32",
     )
-    rows, ending = [it.weight.shape[-2] for it in stack], stack[-1].ending()
+    rows, ending = [product.weight.shape[-2] for product in stack], stack[-1].ending()
     tile_rows = tuning.matvec_threads // TEAM * tuning.matvec_rows
-    ends = list(accumulate(ceil_div(it, tile_rows) for it in rows))
+    ends = list(accumulate(ceil_div(row, tile_rows) for row in rows))
     if len(stack) > 1 and stack[-1].gate:
         ends, ending["ending"] = [ceil_div(rows[0], tile_rows // 2)], Ending.GATE_PAIRS
     given = given | ending | _geometry(weight)
     given |= {"rows": rows, "tile_ends": ends + ends[-1:] * 2}
-    given["has_bias"] = [bool(it.bias) for it in stack]
+    given["has_bias"] = [bool(product.bias) for product in stack]
     for prefix, product in zip(("", "second_", "third_"), stack, strict=False):
         given |= {f"{prefix}y": product.y, f"{prefix}bias": product.bias}
 
     shards, starts = site.shards[weight], [0]
     if len(stack) > 1:
-        views = [site.shards[it.weight][0].view for it in stack]
-        low, high = min(it.offset for it in views), max(it.offset + it.nbytes for it in views)
-        starts = [(it.offset - low) // VECTOR_BYTES for it in views]
-        count = max(it.weight.row_count for it in stack)
+        views = [site.shards[product.weight][0].view for product in stack]
+        low, high = (
+            min(view.offset for view in views),
+            max(view.offset + view.nbytes for view in views),
+        )
+        starts = [(view.offset - low) // VECTOR_BYTES for view in views]
+        count = max(product.weight.row_count for product in stack)
         shards = [replace(shards[0], count=count, view=View(views[0].buffer, low, high - low))]
     batches = ceil_div(tokens, together)
     # Staging costs as much as several rows, so it is done by no more workgroups than fill the GPU.

@@ -35,7 +35,8 @@ def causal_conv(op: ops.CausalConv, y: Tensor, site: Site) -> list[Launch]:
     size = ceil_div(tokens * y.width, THREADS), MOVE * tokens * y.width * taps
     given = {"x": op.x, "y": y, "weight": op.weight, "tokens": tokens, "channels": y.width}
     return [
-        site.launch(kernel, *size, taps=taps, **given, **it) for it in _shard_arguments(op, site)
+        site.launch(kernel, *size, taps=taps, **given, **arguments)
+        for arguments in _shard_arguments(op, site)
     ]
 
 
@@ -52,7 +53,7 @@ def gated_delta(op: ops.GatedDelta, y: Tensor, site: Site) -> list[Launch]:
         groups = count * heads * ceil_div(y.width // heads, DELTA_COLUMNS)
         work = 2 * MOVE * count * op.state.size
         launches += [
-            site.launch(kernel, groups, work, tokens=(first, first + count), **given, **it)
-            for it in _shard_arguments(op, site)
+            site.launch(kernel, groups, work, tokens=(first, first + count), **given, **arguments)
+            for arguments in _shard_arguments(op, site)
         ]
     return launches

@@ -14,7 +14,7 @@ from ggplug_conformance.worker import Worker
 MAX_BATCH = 24
 
 
-class Crew:
+class WorkerPool:
     """Workers that each have the device open."""
 
     def __init__(self, request: Request, timeout: float, size: int) -> None:
@@ -22,7 +22,7 @@ class Crew:
         self._idle: SimpleQueue[Worker] = SimpleQueue()
         try:
             starts = [self._threads.submit(self._start, request, timeout) for _ in range(size)]
-            self.subject, *_ = (it.result().subject for it in starts)
+            self.subject, *_ = (start.result().subject for start in starts)
         except BaseException:
             self.close()
             raise
@@ -44,7 +44,7 @@ class Crew:
         workers = [self._idle.get() for _ in range(self._idle.qsize())]
         # A driver can take a second to let go of a process.
         with ThreadPoolExecutor(len(workers) or 1) as threads:
-            endings = [threads.submit(it.close) for it in workers]
+            endings = [threads.submit(worker.close) for worker in workers]
         for ending in endings:
             ending.result()
 
