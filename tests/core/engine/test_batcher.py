@@ -1,6 +1,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 
@@ -202,3 +203,22 @@ def test_leaving_an_async_loop_stops_the_steps_and_keeps_the_rest(model, alone):
     wait_until(lambda: not model._driver._background)
     assert reply.completion_tokens <= 2
     assert reply.read() == alone(PROMPTS[0], 100)
+
+
+def test_a_reply_that_arrives_while_a_device_works_joins_the_next_step(model, monkeypatch):
+    sizes, late = [], []
+
+    def queue(batch, *rest):
+        sizes.append(len(batch))
+        finished = Runner.queue(model._runner, batch, *rest)
+
+        def result():
+            if len(sizes) == 2:
+                late.append(seeded(model, [1, 2]))
+            return finished.result()
+
+        return SimpleNamespace(result=result)
+
+    monkeypatch.setattr(model._runner, "queue", queue)
+    model.complete([3, 4], max_tokens=4, ignore_eos=True).read()
+    assert sizes[:4] == [1, 1, 2, 2]

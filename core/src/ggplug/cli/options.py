@@ -82,7 +82,9 @@ def add_model_arguments(
         if not declared.flags:
             continue
         syntax = valued(declared.kind, sweep, "NAME" if declared.kind is str else "N")
-        syntax = {"action": "store_true"} if declared.kind is bool else syntax
+        if declared.kind is bool:
+            action = BooleanOptionalAction if field.default else "store_true"
+            syntax = {"action": action, "default": None}
         add(
             *declared.flags,
             dest=field.name,

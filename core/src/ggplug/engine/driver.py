@@ -7,6 +7,7 @@ no hand-over. Only an event loop, which must not block, has a thread step on its
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from ggplug.engine.generation import Generation
 from ggplug.engine.loop import Loop
@@ -120,5 +121,5 @@ class Driver:
 
     def _step_oldest(self) -> None:
         # Two batches deep: a finished reply stays in the queue until its text is made.
-        self._loop.step(oldest := self._oldest(batches=2))
-        wake(generation.waiter for generation in oldest if generation.deltas)
+        served = self._loop.step(partial(self._oldest, batches=2))
+        wake(generation.waiter for generation in served if generation.deltas)

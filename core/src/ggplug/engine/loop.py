@@ -35,21 +35,25 @@ class Loop:
         self.admitted: dict[Sequence, Generation] = {}
         """The generations whose sequences fit in the cache together."""
 
-    def step(self, queue: list[Generation]) -> None:
-        """Finishes one step for the first of the `queue`."""
+    def step(self, queue: Callable[[], list[Generation]]) -> list[Generation]:
+        """Finishes one step for the first of the `queue`, which may grow while a device works.
+
+        Returns the generations that may have new deltas.
+        """
         started, pending = time.perf_counter(), self._pending
         # Steps that give no token are queued one behind another, to keep every device busy.
         while len(pending) < self._runner.depth and not (pending and pending[-1].rows):
-            if not self._run(self._schedule(queue)):
+            if not self._run(self._schedule(queue())):
                 break
         if pending:
             step = pending.popleft()
             self._accept(step, started)
             # The device works while the text is made, unless it does its work inside `run`.
             if step.rows and not isinstance(step.ticket, Finished):
-                self._run(self._schedule(queue))
-        for generation in queue:
+                self._run(self._schedule(queue()))
+        for generation in (served := queue()):
             _isolated(generation, generation.detokenize)
+        return served
 
     def abandon_pending(self) -> None:
         self._pending.clear()

@@ -186,7 +186,10 @@ class Sampler:
         return logits
 
     def _draw(self, ranked: Array) -> int:
-        """The rank of a token. A step leaves the processor's caches cold, so each call counts."""
+        """The rank of a token. Each filter keeps the first `kept` of the ranking.
+
+        A step leaves the processor's caches cold, so each call of NumPy counts.
+        """
         settings = self._settings
         gaps = np.subtract(ranked[0], ranked, dtype=np.float64)
         kept = gaps.searchsorted(-log(settings.min_p) if settings.min_p else inf, "right")

@@ -21,16 +21,16 @@ from ggplug.models.kit import (
     glu,
     glu_tensors,
     layers,
+    local_rotary,
     norm_tensors,
     number,
+    read_with_norms_from_zero,
+    rope_type,
     rotary,
     section,
     tiny_shape,
     unembed,
 )
-from ggplug.models.kit.rope import local_rotary
-from ggplug.models.kit.rope_config import rope_type
-from ggplug.models.kit.tensors import read_with_norms_from_zero
 
 LAYERS_OF_27B = 62
 

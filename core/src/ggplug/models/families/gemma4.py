@@ -16,6 +16,7 @@ from ggplug.errors import ModelError
 from ggplug.graph import Activation, Tensor, Weight, ops
 from ggplug.models.families import gemma3
 from ggplug.models.kit import (
+    TINY_EXPERTS,
     Architecture,
     Checkpoint,
     Config,
@@ -23,7 +24,9 @@ from ggplug.models.kit import (
     Conversion,
     Layer,
     LayerCache,
+    Scaled,
     Shape,
+    Sizes,
     Step,
     TensorShapes,
     attention_inputs,
@@ -36,6 +39,7 @@ from ggplug.models.kit import (
     glu_tensors,
     head_norms,
     layers,
+    local_rotary,
     norm_tensors,
     number,
     read_experts,
@@ -44,9 +48,7 @@ from ggplug.models.kit import (
     tiny_shape,
     unembed,
 )
-from ggplug.models.kit.rope import local_rotary
-from ggplug.models.kit.rope_config import Scaled
-from ggplug.models.kit.shape import TINY_EXPERTS, Sizes, require_heads
+from ggplug.models.kit.shape import require_heads
 from ggplug.models.kit.step import TOKENS
 
 

@@ -5,6 +5,7 @@ import numpy as np
 from ggplug.backend import hookimpl
 from ggplug.graph import Activation, Array, DType, Tensor, Weight, ops
 from ggplug.models.kit import (
+    TINY_EXPERTS,
     Architecture,
     Checkpoint,
     ConfigRules,
@@ -29,7 +30,6 @@ from ggplug.models.kit import (
     tiny_shape,
     unembed,
 )
-from ggplug.models.kit.shape import TINY_EXPERTS
 
 
 def gpt_oss(model: Checkpoint, g: Step) -> Tensor:

@@ -7,36 +7,30 @@ import numpy as np
 
 from ggplug.backend import hookimpl
 from ggplug.errors import ModelError
-from ggplug.graph import Array, Tensor, ops
+from ggplug.graph import Tensor, ops
 from ggplug.models.kit import (
+    SCALINGS,
     Architecture,
     Checkpoint,
     Config,
     ConfigRules,
     Conversion,
+    Scaled,
     Shape,
-    Source,
     Step,
-    Tensors,
-    TensorShapes,
-    Wanted,
     attention,
-    attention_tensors,
     count,
     embed,
     experts,
-    float_rows,
     glu,
-    glu_tensors,
     layers,
-    norm_tensors,
+    llama_tensors,
     number,
-    read_tensor,
+    read_with_paired_heads,
     rotary,
     tiny_shape,
     unembed,
 )
-from ggplug.models.kit.rope_config import SCALINGS, Scaled
 
 
 def llama(model: Checkpoint, g: Step) -> Tensor:
@@ -53,23 +47,6 @@ def llama(model: Checkpoint, g: Step) -> Tensor:
         else:
             x = layer.add_projection(x, glu(layer, x), "ffn_down")
     return unembed(model, g, x)
-
-
-def _layer_tensors(shape: Shape, layer: int) -> TensorShapes:
-    mixer = norm_tensors(shape, "attn_norm") | attention_tensors(shape)
-    return mixer | norm_tensors(shape, "ffn_norm") | glu_tensors(shape)
-
-
-def _read(tensors: Tensors, wanted: Wanted) -> Source:
-    if wanted.module not in ("attn_q", "attn_k"):
-        return read_tensor(tensors, wanted)
-    weight = tensors.take(wanted.name, wanted.shape)
-    return Source(weight.name, map(_paired, float_rows(weight, wanted.model.head_size)))
-
-
-def _paired(head: Array) -> Array:
-    """GGUF's llama rotates neighbouring values, where transformers pairs a head's two halves."""
-    return head.reshape(2, len(head) // 2, -1).swapaxes(0, 1).reshape(head.shape)
 
 
 def _llama3_scaling(rope: Config, shape: Shape) -> Scaled:
@@ -91,13 +68,13 @@ def ggplug_architectures() -> list[Architecture]:
             "Mistral": ConfigRules({"max_position_embeddings": 131_072}, has_window=True),
         },
         rope_scalings={**SCALINGS, "llama3": _llama3_scaling},
-        read=_read,
+        read=read_with_paired_heads,
     )
     return [
         Architecture(
             graph=llama,
             tiny=tiny_shape("llama"),
-            layer_tensors=_layer_tensors,
+            layer_tensors=llama_tensors,
             optional_sizes=("window",),
             conversion=conversion,
         )

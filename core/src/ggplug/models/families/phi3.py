@@ -8,11 +8,13 @@ from ggplug.backend import hookimpl
 from ggplug.errors import ModelError
 from ggplug.graph import Tensor, ops
 from ggplug.models.kit import (
+    SCALINGS,
     Architecture,
     Checkpoint,
     Config,
     ConfigRules,
     Conversion,
+    Scaled,
     Shape,
     Step,
     TensorShapes,
@@ -27,7 +29,6 @@ from ggplug.models.kit import (
     tiny_shape,
     unembed,
 )
-from ggplug.models.kit.rope_config import SCALINGS, Scaled
 
 
 def phi3(model: Checkpoint, g: Step) -> Tensor:

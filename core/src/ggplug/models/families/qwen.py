@@ -3,6 +3,7 @@
 from ggplug.backend import hookimpl
 from ggplug.graph import Tensor, ops
 from ggplug.models.kit import (
+    TINY_EXPERTS,
     Architecture,
     Checkpoint,
     ConfigRules,
@@ -24,7 +25,6 @@ from ggplug.models.kit import (
     tiny_shape,
     unembed,
 )
-from ggplug.models.kit.shape import TINY_EXPERTS
 
 
 def qwen2(model: Checkpoint, g: Step) -> Tensor:

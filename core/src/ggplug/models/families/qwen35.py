@@ -10,6 +10,7 @@ from ggplug.backend import hookimpl
 from ggplug.errors import InputError, ModelError
 from ggplug.graph import Activation, Array, Tensor, Weight, ops
 from ggplug.models.kit import (
+    TINY_EXPERTS,
     Architecture,
     Checkpoint,
     Config,
@@ -19,6 +20,7 @@ from ggplug.models.kit import (
     LayerCache,
     Rotary,
     Shape,
+    Sizes,
     Source,
     Step,
     Tensors,
@@ -37,13 +39,12 @@ from ggplug.models.kit import (
     norm_tensors,
     read_experts,
     read_tensor,
+    read_with_norms_from_zero,
     rotary,
     tiny_shape,
     unembed,
 )
-from ggplug.models.kit.shape import TINY_EXPERTS, Sizes
 from ggplug.models.kit.step import POSITIONS, SEQUENCES, SLOT_TABLE
-from ggplug.models.kit.tensors import read_with_norms_from_zero
 
 L2_EPS = 1e-6  # Fixed in the model's own code, whatever its other norms use.
 

@@ -19,14 +19,26 @@ from ggplug.models.kit.layout import (
     attention_tensors,
     expert_tensors,
     glu_tensors,
+    llama_tensors,
     norm_tensors,
 )
-from ggplug.models.kit.rope import rotary
-from ggplug.models.kit.shape import Experts, Shape, tiny_shape
+from ggplug.models.kit.rope import local_rotary, rotary
+from ggplug.models.kit.rope_config import SCALINGS, Scaled, rope_type
+from ggplug.models.kit.shape import TINY_EXPERTS, Experts, Shape, Sizes, tiny_shape
 from ggplug.models.kit.step import Step
-from ggplug.models.kit.tensors import Source, Tensors, Wanted, float_rows, read_tensor
+from ggplug.models.kit.tensors import (
+    Source,
+    Tensors,
+    Wanted,
+    float_rows,
+    read_tensor,
+    read_with_norms_from_zero,
+    read_with_paired_heads,
+)
 
 __all__ = [
+    "SCALINGS",
+    "TINY_EXPERTS",
     "Architecture",
     "Checkpoint",
     "Config",
@@ -36,7 +48,9 @@ __all__ = [
     "Layer",
     "LayerCache",
     "Rotary",
+    "Scaled",
     "Shape",
+    "Sizes",
     "Source",
     "Step",
     "TensorShapes",
@@ -54,10 +68,15 @@ __all__ = [
     "glu_tensors",
     "head_norms",
     "layers",
+    "llama_tensors",
+    "local_rotary",
     "norm_tensors",
     "number",
     "read_experts",
     "read_tensor",
+    "read_with_norms_from_zero",
+    "read_with_paired_heads",
+    "rope_type",
     "rotary",
     "section",
     "tiny_shape",

@@ -73,7 +73,7 @@ class Layer:
         return self.g(ops.RmsNorm(x, self.weight(module, size or x.width), self.model.eps))
 
     def project(self, x: Tensor, module: str, outputs: int | None = None) -> Tensor:
-        """To `outputs` values, or else to the model's width."""
+        """To `outputs` values, or else to the model's width. It adds no bias."""
         return self.g(ops.Matmul(x, self.weight(module, outputs or self.model.width, x.width)))
 
     def add_projection(self, x: Tensor, y: Tensor, module: str) -> Tensor:

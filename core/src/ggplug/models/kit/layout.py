@@ -43,3 +43,9 @@ def expert_tensors(shape: Shape, *, biases: bool = False) -> TensorShapes:
     if biases:
         tensors |= {name.replace(".weight", ".bias"): size[:-1] for name, size in tensors.items()}
     return tensors
+
+
+def llama_tensors(shape: Shape, layer: int) -> TensorShapes:
+    """All of a layer like Llama's."""
+    mixer = norm_tensors(shape, "attn_norm") | attention_tensors(shape)
+    return mixer | norm_tensors(shape, "ffn_norm") | glu_tensors(shape)

@@ -140,6 +140,19 @@ def read_with_norms_from_zero(tensors: Tensors, wanted: Wanted) -> Source:
     return source
 
 
+def read_with_paired_heads(tensors: Tensors, wanted: Wanted) -> Source:
+    """For files whose RoPE is `interleaved`: the rows of Q and K are reordered, as in Llama's."""
+    if wanted.module not in ("attn_q", "attn_k"):
+        return read_tensor(tensors, wanted)
+    weight = tensors.take(wanted.name, wanted.shape)
+    return Source(weight.name, map(_paired, float_rows(weight, wanted.model.head_size)))
+
+
+def _paired(head: Array) -> Array:
+    """GGUF's llama rotates neighbouring values, where transformers pairs a head's two halves."""
+    return head.reshape(2, len(head) // 2, -1).swapaxes(0, 1).reshape(head.shape)
+
+
 def _experts(tensors: Tensors, prefix: str, part: str, size: tuple[int, ...]) -> Source:
     """Stored one by one, or stacked, with each expert's gate above its up."""
     count, rows, inputs = size
