@@ -291,7 +291,7 @@ def caught_by_both(device_class):
 
 
 @caught_by_both
-class SpoilsTheCheckpoint(Recurring):
+class SpoilsTheSnapshot(Recurring):
     def run(self, op, arguments):
         y, state = op.reference(**arguments), arguments["state"]
         sources, targets = arguments["slot_table"][arguments["sequences"]].T

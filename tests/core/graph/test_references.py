@@ -97,12 +97,12 @@ def test_the_expert_ops_are_a_mixture_with_renormalised_shares():
 
 
 def in_two_steps(step, size):
-    """Runs 7 tokens as 2 and then 5, from slots of NaN, and checks the checkpoint between."""
+    """Runs 7 tokens as 2 and then 5, from slots of NaN, and checks the snapshot between."""
     state, positions, sequences = np.full((3, size), np.nan), np.arange(7), np.ones(7, int)
     first = step(state, slice(2), positions[:2], sequences[:2], np.array([[-9, -9], [0, 2]]))
-    checkpoint = state[2].copy()
+    snapshot = state[2].copy()
     rest = step(state, slice(2, 7), positions[2:], sequences[2:], np.array([[-9, -9], [2, 1]]))
-    assert_array_equal(state[2], checkpoint)
+    assert_array_equal(state[2], snapshot)
     assert np.isnan(state[0]).all()
     return np.concatenate([first, rest])
 

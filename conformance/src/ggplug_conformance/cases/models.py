@@ -94,7 +94,7 @@ def _runs(draw: Draw, step: StepGraph, graph: Graph, steps: Steps) -> Iterator[R
     tables = {pool: PageTable(draw, pool.table, held, pool.pages) for pool in step.pools}
     cached, slots = np.zeros(len(held), int), 2 * np.arange(len(held))[::-1]
     for counts, outputs in steps:
-        if step.slots:  # Each step leaves a checkpoint behind.
+        if step.slots:  # Each step leaves a snapshot behind.
             sources, slots = slots, slots ^ (np.array(counts) > 0)
             spans = list(map(recurrent.Span, cached, counts, sources, slots))
             inputs = recurrent.addressed(draw, spans)

@@ -36,13 +36,13 @@ def _alone(counts: Sequence[int]) -> Steps:
 
 
 def _crowd(n: int) -> Steps:
-    """Sequences that start, pause, leave a checkpoint and fork. The first starts with n tokens."""
+    """Sequences that start, pause, leave a snapshot and fork. The first starts with n tokens."""
     junk = Span(0, 0, -1, 2**31 - 1)
     return [
         [Span(0, n, 0, 0), Span(0, 1, 5, 1), junk, Span(0, 2, 2, 2)],
         [Span(2, 5, 2, 2), Span(1, 1, 1, 1), Span(n, 1, 0, 3)],
         [Span(n, 0, 2, 0)],
-        # Two forks of the checkpoint in slot 0, and a row without tokens that names used slots.
+        # Two forks of the snapshot in slot 0, and a row without tokens that names used slots.
         [Span(n, 2, 0, 4), Span(7, 0, 2, 1), Span(n + 1, 3, 3, 3), Span(n, 1, 0, 5)],
         [junk, Span(0, 2, 2, 2)],
         [Span(2, 1, 1, 1)],

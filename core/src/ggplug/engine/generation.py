@@ -34,8 +34,8 @@ class ReplyText:
 
 
 def prompt_sequence(prompt: list[int], scope: Hashable) -> Sequence:
-    checkpoint = page_start(len(prompt) - REWRITTEN_TOKENS)
-    return Sequence(prompt, checkpoints={checkpoint}, scope=scope)
+    snapshot = page_start(len(prompt) - REWRITTEN_TOKENS)
+    return Sequence(prompt, snapshots={snapshot}, scope=scope)
 
 
 class Generation:

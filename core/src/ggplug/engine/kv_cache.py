@@ -1,7 +1,7 @@
 """Which sequence holds which pages and slots, and where a sequence can resume.
 
 Sequences share full pages and recurrent slots, by counting holders. A released sequence keeps what
-it has until that is needed, and a checkpoint is a released copy of a sequence at a page's edge. So
+it has until that is needed, and a snapshot is a released copy of a sequence at a page's edge. So
 all that can be reused is some sequence, and `Cache._can_resume` is the one rule for it.
 """
 
@@ -14,8 +14,8 @@ from ggplug.models.kit.step import PAGE_SIZE, StepGraph
 
 # Looking for a prefix compares a prompt with each released sequence, and they hold touched memory.
 RELEASED_PER_SEQUENCE = 4
-# A checkpoint costs a step, so one is left where prompts branch only if it would save this much.
-WORTH_A_CHECKPOINT = 4 * PAGE_SIZE
+# A snapshot costs a step, so one is left where prompts branch only if it would save this much.
+WORTH_A_SNAPSHOT = 4 * PAGE_SIZE
 
 
 @dataclass
@@ -34,13 +34,13 @@ class Run:
 class Sequence:
     """A run of tokens, of which the first `cached` need no computing. Lower that to go back.
 
-    Windows and recurrent state cannot go back, so they leave a checkpoint at each position in
-    `checkpoints`, which are multiples of PAGE_SIZE.
+    Windows and recurrent state cannot go back, so they leave a snapshot at each position in
+    `snapshots`, which are multiples of PAGE_SIZE.
     """
 
     tokens: list[int]
     cached: int = 0
-    checkpoints: set[int] = field(default_factory=set)
+    snapshots: set[int] = field(default_factory=set)
     written: int = 0
     """The position that `runs` and `slot` stand at."""
     runs: list[Run] = field(default_factory=list)
@@ -97,7 +97,7 @@ class Cache:
 
     def __init__(self, step: StepGraph) -> None:
         self._step = step
-        self._needs_checkpoints = bool(step.slots) or any(pool.reach for pool in step.pools)
+        self._needs_snapshots = bool(step.slots) or any(pool.reach for pool in step.pools)
         # The least recently used comes first. All that hold anything are here at every moment, so
         # that `clear` finds them after Ctrl-C.
         self._sequences = OrderedDict[Sequence, None]()
@@ -146,8 +146,8 @@ class Cache:
             for position in (shared, page_start(shared)):
                 if position > best and self._can_resume(other, position, other is sequence):
                     best, donor = position, other
-        if branch - best >= WORTH_A_CHECKPOINT:
-            sequence.checkpoints.add(branch)
+        if branch - best >= WORTH_A_SNAPSHOT:
+            sequence.snapshots.add(branch)
         if donor is not sequence:
             self._touch(donor)
         self._copy(donor, best, sequence)
@@ -159,7 +159,7 @@ class Cache:
 
     def next_stop(self, sequence: Sequence) -> int:
         """How far the sequence can go in one step."""
-        marks = sequence.checkpoints if self._needs_checkpoints else ()
+        marks = sequence.snapshots if self._needs_snapshots else ()
         return min([len(sequence.tokens), *(mark for mark in marks if mark > sequence.cached)])
 
     def extend(self, sequence: Sequence, stop: int, spared: Collection[Sequence]) -> int | None:
@@ -186,7 +186,7 @@ class Cache:
             if behind := self._needed(index, stop).start - run.first:
                 self.pools[index].release(run.pages[:behind])
                 run.first, run.pages = run.first + behind, run.pages[behind:]
-        if self._needs_checkpoints and stop in sequence.checkpoints:
+        if self._needs_snapshots and stop in sequence.snapshots:
             tokens, scope, is_long = sequence.tokens[:stop], sequence.scope, sequence.is_long
             self._copy(
                 sequence, stop, Sequence(tokens, released=True, scope=scope, is_long=is_long)

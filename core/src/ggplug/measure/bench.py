@@ -134,7 +134,7 @@ def prepared(runner: Runner, case: Case) -> Iterator[Callable[[], Callable[[], l
 
     try:
         for sequence in sequences:
-            sequence.checkpoints.add(kv_cache.page_start(case.n_depth))
+            sequence.snapshots.add(kv_cache.page_start(case.n_depth))
         ready(1)()
         yield ready
     finally:

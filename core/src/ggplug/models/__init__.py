@@ -1,8 +1,5 @@
 """Builds the graph of one step from a GGUF file, as its architecture says."""
 
-from collections import ChainMap
-from typing import Any, cast
-
 from ggplug.formats.gguf_reader import GgufFile
 from ggplug.formats.metadata import Metadata
 from ggplug.models.kit.checkpoint import Checkpoint
@@ -16,8 +13,7 @@ def open_checkpoint(file: GgufFile) -> Checkpoint:
     metadata, name = file.metadata, file.metadata.text("general.architecture")
     if defaults := find_architecture(name).defaults(metadata):
         prefixed = {f"{name}.{key}": value for key, value in defaults.items()}
-        # A ChainMap, because a copy would decode the whole vocabulary.
-        metadata = Metadata(ChainMap(cast(dict[str, Any], metadata), prefixed))
+        metadata = Metadata({**prefixed, **metadata})
     return Checkpoint(name, metadata, file.weights)
 
 

@@ -3,7 +3,7 @@
 In an op with recurrent state, token t belongs to sequence `sequences[t]`. A sequence's tokens are
 adjacent, at consecutive positions. It starts from slot `slot_table[s, 0]`, or from zeros if its
 first token here is at position 0, and leaves its state in slot `slot_table[s, 1]`. The two may be
-one slot. Where they differ, the first is left as a checkpoint. A slot that one sequence writes, no
+one slot. Where they differ, the first is left as a snapshot. A slot that one sequence writes, no
 other uses.
 """
 

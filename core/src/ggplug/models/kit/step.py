@@ -87,7 +87,7 @@ class Step(Builder):
         settings = self.settings
         pages, name = settings.pages, "page_table"
         if reach is not None:
-            # A sequence's window, which may start and end inside a page, and its checkpoint's.
+            # A sequence's window, which may start and end inside a page, and its snapshot's.
             each = 2 * -(-reach // PAGE_SIZE) + 2
             pages, name = (
                 settings.sequences * each + -(-settings.micro_batch // PAGE_SIZE),
@@ -99,7 +99,7 @@ class Step(Builder):
         return self._pools.setdefault(reach, Pool(table, pages, reach))
 
     def state(self, name: str, size: int) -> RecurrentState:
-        """Recurrent state for the current layer: a slot for each sequence, and a checkpoint."""
+        """Recurrent state for the current layer: a slot for each sequence, and a snapshot."""
         self._slots = 2 * min(self.settings.sequences, self.settings.pages)
         return RecurrentState(f"blk.{self.layer}.{name}", self._slots, size)
 

@@ -44,7 +44,7 @@ def test_any_history_gives_the_logits_of_a_cold_cache(kind):
             kept = random.choice([len(old), len(old) - 1, random.randint(0, len(old))])
             live.append(runner.start((old[:kept] + some_tokens(40))[:160]))
             reused += live[-1].cached
-            live[-1].checkpoints.add(32 * random.randint(1, 4))
+            live[-1].snapshots.add(32 * random.randint(1, 4))
         batch = random.sample(live, min(len(live), random.randint(1, 3)))
         for sequence in batch:
             if len(sequence.tokens) > 150 or random.random() < 0.1:
