@@ -27,7 +27,10 @@ def products(draw, values="normal"):
     def matrix(rows, dtype=DType.Q4_K):
         return draw.matrix(dtype, rows, 768)
 
-    siblings = (matrix(150), matrix(70), matrix(70, DType.Q6_K), matrix(3), matrix(9, DType.F16))
+    # Where one input outweighs the rest, the oracle cannot tell a row's scale from three outputs.
+    narrow = 19 if values == "overflow" else 3
+    siblings = (matrix(150), matrix(70), matrix(70, DType.Q6_K))
+    siblings += (matrix(narrow), matrix(9, DType.F16))
     graph = graph_of(
         ops.MatmulAdd(x, matrix(131), floats("residual", 131)),
         ops.MatmulAdd(x, matrix(131, DType.F16), draw.vector(131)),

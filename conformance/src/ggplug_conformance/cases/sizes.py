@@ -116,21 +116,21 @@ def _matrix_cases(dtype: DType) -> Iterator[OpCase]:
     width = max(dtype.block_size, 32)
     yield case(dtype in (F32, DType.Q8_0), matrices.lookup, dtype, n=VAST, k=width, t=TOKENS)
     # A device chooses its kernel by the number of tokens, and may round to f16 in any of them.
-    is_usual, overflow = (
-        dtype in matrices.USUAL_TYPES,
-        {"t": (1, 4, 5, 29, 70), "values": "overflow"},
-    )
+    is_usual = dtype in matrices.USUAL_TYPES
+    overflow = {"t": (1, 4, 5, 29, 70), "values": "overflow"}
     for quick, batch in ((dtype in (F32, DType.Q4_K), {"t": TOKENS}), (is_usual, overflow)):
         yield case(quick, matrices.matmul, dtype, n=19, k=width, **batch)
+        # Where one input outweighs the rest, a few outputs do not show their row's scale.
+        few = 17 if batch is overflow else 5
         if is_usual:
             quick = quick and dtype in (F32, DType.F16, DType.Q4_K)
             yield case(quick, matrices.matmul_add, dtype, n=19, k=width, addend="residual", **batch)
             yield case(
-                quick, matrices.norm_project, dtype, n=(19, 5), k=width, biases=(1, 0), **batch
+                quick, matrices.norm_project, dtype, n=(19, few), k=width, biases=(1, 0), **batch
             )
             yield case(quick, matrices.norm_glu, dtype, n=19, k=width, **batch)
             for build in (experts.expert_matmul, experts.expert_glu):
-                yield case(quick, build, dtype, n=5, k=width, **batch)
+                yield case(quick, build, dtype, n=few, k=width, **batch)
     if dtype is DType.Q8_0:
         yield case(True, matrices.matmul, dtype, n=VAST, k=width, t=(1,), spare=0)
         for build in (experts.expert_matmul, experts.expert_glu):
