@@ -5,6 +5,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, cycle
+from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from ggplug._progress import progress_bar
 from ggplug.backend import Bindings, Device, Executable, Finished, Part, Pending, Ticket, WeightSet
-from ggplug.errors import Error, InputError
+from ggplug.errors import Error, InputError, ModelError
 from ggplug.graph import Array, Counts, Extent, FileRange, Graph, Tensor
 from ggplug.scheduler.dispatch import Dispatcher, Job
 from ggplug.scheduler.plan import STREAM_BUFFERS, Plan, Stage
@@ -181,9 +182,12 @@ class Program:
     def _load(self, handles: ExitStack, name: str, weights: WeightSet) -> Any:
         handle = self._own(handles, name, self._devices[name].load(weights))
         # A device may have opened the files by itself, and one may have been replaced meanwhile.
-        files = {w.source.path: w for w in weights.uses if isinstance(w.source, FileRange)}
-        for weight in files.values():
-            weight.read(0, 0)
+        sources = (weight.source for weight in weights.uses)
+        files = {source.path: source.stamp for source in sources if isinstance(source, FileRange)}
+        for path, stamp in files.items():
+            with suppress(FileNotFoundError):  # Then no other file has taken its place.
+                if stamp not in (None, FileRange.stamp_of(Path(path).stat())):
+                    raise ModelError(f"{path} has changed since it was opened; load it again")
         return handle
 
     def _compile(self, handles: ExitStack, name: str, part: Part, bindings: Bindings) -> Compiled:
