@@ -1,7 +1,7 @@
 """Which tokens a grammar allows next, by llguidance."""
 
 import threading
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass
 from hashlib import sha256
@@ -21,7 +21,7 @@ except ImportError:
     ) from None
 
 # The digests of the latest grammars that had a trial, each with whether it passed.
-_verdicts = deque[tuple[bytes, bool]](maxlen=4096)
+_verdicts, _MAX_VERDICTS = OrderedDict[bytes, bool](), 4096
 _trials = threading.Semaphore(2)
 
 
@@ -52,11 +52,12 @@ def grammar_tokens(tokenizer: Tokenizer, shown: Collection[int]) -> LLTokenizer:
 
 def _require_affordable(source: str) -> None:
     digest = sha256(source.encode()).digest()
-    if (passed := dict(_verdicts.copy()).get(digest)) is None:
+    if (passed := _verdicts.get(digest)) is None:
         with _trials:  # Another request may have tried the same one meanwhile.
-            if (passed := dict(_verdicts.copy()).get(digest)) is None:
-                passed = grammar_trial.survives(source)
-                _verdicts.append((digest, passed))
+            if (passed := _verdicts.get(digest)) is None:
+                passed = _verdicts[digest] = grammar_trial.survives(source)
+                if len(_verdicts) > _MAX_VERDICTS:
+                    _verdicts.popitem(last=False)
     if not passed:
         raise InputError(
             f"the schema cannot be enforced: compiling it may take {grammar_trial.SECONDS} s, "

@@ -74,6 +74,10 @@ class FileRange:
         """What changes when a file is replaced or written to."""
         return status.st_ino, status.st_size, status.st_mtime_ns
 
+    def require_unchanged(self, status: os.stat_result) -> None:
+        if self.stamp not in (None, self.stamp_of(status)):
+            raise ModelError(f"{self.path} has changed since it was opened; load it again")
+
 
 class ComputedRows(Protocol):
     """Makes a weight's bytes when they are read. It compares by value, and can be pickled."""
@@ -140,13 +144,12 @@ class Weight:
                 with Path(path).open("rb") as file:
                     file.seek(self.source.offset + offset)
                     found = file.readinto(data.data)
-                    stamp = FileRange.stamp_of(os.fstat(file.fileno()))
+                    status = os.fstat(file.fileno())
             except OSError as error:
                 raise ModelError(f"cannot read {self.name} in {path}: {error.strerror}") from error
             if found < count:
                 raise ModelError(f"{path} was cut short while {self.name} was read")
-            if self.source.stamp not in (None, stamp):
-                raise ModelError(f"{path} has changed since it was opened; load it again")
+            self.source.require_unchanged(status)
             return data
         if isinstance(self.source, bytes):
             data = np.frombuffer(self.source, np.uint8, count, offset)

@@ -23,7 +23,6 @@ from ggplug.engine.sampling import Sampler, Sampling
 from ggplug.errors import InputError
 from ggplug.graph import Extent, ops
 from ggplug.graph._graph import Work
-from ggplug.measure.work import piece_work
 from ggplug.models.kit.step import PAGE_SIZE, POSITIONS, SEQUENCES
 
 LATENCY_PERCENTILES = {"min": 0, "p50": 50, "p99": 99, "max": 100}
@@ -171,11 +170,11 @@ def _work(runner: Runner, case: Case) -> Work:
     nbytes = operations = 0
     for piece in (piece for node in runner.step.graph.nodes for piece in node.primitives()):
         if isinstance(piece.op, ops.Attention):
-            nbytes += case.n_parallel * piece_work(piece, cached, live).nbytes
+            nbytes += case.n_parallel * piece.op.work(cached, live).nbytes
         elif isinstance(piece.op, ops.CausalConv | ops.GatedDelta):
-            nbytes += steps * piece_work(piece, {SEQUENCES: each}, live).nbytes
+            nbytes += steps * piece.op.work({SEQUENCES: each}, live).nbytes
         elif isinstance(piece.op, ops.Matmul | ops.ExpertMatmul):
-            work = piece_work(piece, {}, live)
+            work = piece.op.work({}, live)
             nbytes, operations = nbytes + steps * work.nbytes, operations + steps * work.operations
     return Work(nbytes, operations)
 

@@ -2,22 +2,15 @@
 
 from collections.abc import Mapping
 
-from ggplug.graph import Array, Counts, Graph, Node, Tensor
+from ggplug.graph import Array, Counts, Graph, Tensor
 from ggplug.graph._graph import Primitive, Work
 
 
 def graph_work(graph: Graph, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
-    pieces = [
-        piece_work(piece, inputs, live) for node in graph.nodes for piece in node.primitives()
-    ]
-    tensors = sum(tensor.nbytes(live) for tensor in (*graph.inputs, *graph.outputs))
-    nbytes, operations = (
-        sum(work.nbytes for work in pieces),
-        sum(work.operations for work in pieces),
-    )
-    return Work(tensors + nbytes, operations)
-
-
-def piece_work(node: Node, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
-    assert isinstance(node.op, Primitive)
-    return node.op.work(inputs, live)
+    nbytes = sum(tensor.nbytes(live) for tensor in (*graph.inputs, *graph.outputs))
+    operations = 0
+    for piece in (piece for node in graph.nodes for piece in node.primitives()):
+        assert isinstance(piece.op, Primitive)
+        work = piece.op.work(inputs, live)
+        nbytes, operations = nbytes + work.nbytes, operations + work.operations
+    return Work(nbytes, operations)

@@ -13,7 +13,7 @@ import numpy as np
 
 from ggplug._progress import progress_bar
 from ggplug.backend import Bindings, Device, Executable, Finished, Part, Pending, Ticket, WeightSet
-from ggplug.errors import Error, InputError, ModelError
+from ggplug.errors import Error, InputError
 from ggplug.graph import Array, Counts, Extent, FileRange, Graph, Tensor
 from ggplug.scheduler.dispatch import Dispatcher, Job
 from ggplug.scheduler.plan import STREAM_BUFFERS, Plan, Stage
@@ -183,11 +183,10 @@ class Program:
         handle = self._own(handles, name, self._devices[name].load(weights))
         # A device may have opened the files by itself, and one may have been replaced meanwhile.
         sources = (weight.source for weight in weights.uses)
-        files = {source.path: source.stamp for source in sources if isinstance(source, FileRange)}
-        for path, stamp in files.items():
+        files = {source.path: source for source in sources if isinstance(source, FileRange)}
+        for path, source in files.items():
             with suppress(FileNotFoundError):  # Then no other file has taken its place.
-                if stamp not in (None, FileRange.stamp_of(Path(path).stat())):
-                    raise ModelError(f"{path} has changed since it was opened; load it again")
+                source.require_unchanged(Path(path).stat())
         return handle
 
     def _compile(self, handles: ExitStack, name: str, part: Part, bindings: Bindings) -> Compiled:
