@@ -11,15 +11,16 @@ from typing import Any
 
 from ggplug.backend import DeviceInfo, DeviceKind, Memory
 from ggplug.backend.discovery import Catalog, Plugin, discover
-from ggplug.engine.fit import fit
-from ggplug.engine.machine import Machine
+from ggplug.engine.fitting import fit, machine_for
 from ggplug.engine.runner import Runner
+from ggplug.engine.scoring import score
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.measure.bench import Case, measure
 from ggplug.measure.tune import fileless_model
 from ggplug.models.kit.shape import Experts, Shape
 from ggplug.scheduler.plan import crossings
+from ggplug.scheduler.pool import DevicePool
 from ggplug_cpu import CpuBackend
 from harness import GGPLUG, Table, in_turns, new_parser, run, run_stages, small_model
 
@@ -44,7 +45,7 @@ def prefill_rate(runner: Runner, depth: int) -> float:
     runner.depth = depth
     sequence, started = runner.start([]), time.perf_counter()
     sequence.tokens += range(PROMPT)
-    runner.advance({sequence: 1}, [runner.step.top_ids])
+    score(runner, {sequence: 1}, [runner.step.top_ids])
     sequence.release()
     return PROMPT / (time.perf_counter() - started)
 
@@ -125,9 +126,9 @@ def planning_seconds(shape: Shape, cards: Sequence[float], settings: Settings) -
         Catalog([Plugin(backend.name, "", backend) for backend in backends], {}),
         fileless_model(shape),
     )
-    with ExitStack() as owned:
+    with DevicePool(catalog) as pool:
         started = time.perf_counter()
-        fit(model, settings, Machine(catalog, settings, owned))
+        fit(model, settings, machine_for(settings, pool))
         return time.perf_counter() - started
 
 

@@ -7,12 +7,13 @@ from itertools import product
 import numpy as np
 import pytest
 
-from ggplug.engine.settings import CACHE_TYPES, MICRO_BATCH
+from ggplug.engine.settings import CACHE_TYPES
 from ggplug.errors import InputError
 from ggplug.formats.random_blocks import RANDOM_TYPES
 from ggplug.graph import Activation, DType, Fused, KVCache, Primitive, Weight, ops
 from ggplug.graph._rounding import rounded
 from ggplug.models import architectures
+from ggplug.models.kit.step import MICRO_BATCH
 from ggplug_conformance.cases import all_cases, contracts, models, op_cases, select
 from ggplug_conformance.draw import Draw
 from ggplug_conformance.ties import doubt, settled

@@ -8,7 +8,7 @@ import pytest
 from ggplug.cli import main
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import DType, ops
-from ggplug.models import CacheSettings, build_step, open_checkpoint
+from ggplug.models import StepSettings, build_step, open_checkpoint
 from ggplug.tools.synth import TINY_SHAPES, Shape, synth
 from ggplug_conformance.divergence import first_divergence, steps_of
 from support import unruly_plugin
@@ -24,7 +24,7 @@ def model(tmp_path_factory):
 
 
 def verdict(model, device):
-    step = build_step(open_checkpoint(read_gguf(model)), CacheSettings(1, DType.F16, DType.F16))
+    step = build_step(open_checkpoint(read_gguf(model)), StepSettings(1, DType.F16, DType.F16))
     runs = steps_of(step, range(11), decode=2, micro_batch=5)
     assert [len(run.inputs[step.graph.inputs[0]]) for run in runs] == [5, 4, 1, 1]
     return first_divergence(runs, {"test": device}, np.random.default_rng(0))
@@ -87,7 +87,7 @@ def test_experts_and_every_kind_of_state(tmp_path, architecture, cache, device, 
     narrow = {"width": 64, "feed_forward": 64, "vocabulary": 50}
     synth(replace(TINY_SHAPES[architecture], **narrow), tmp_path / "model.gguf", "F32")
     model = open_checkpoint(read_gguf(tmp_path / "model.gguf"))
-    step = build_step(model, CacheSettings(5, cache, cache, 1, 32))
+    step = build_step(model, StepSettings(5, cache, cache, 1, 32))
     # The longest goes round the ring of a coarse cache's twin.
     tokens = np.arange(130 if cache is DType.Q4_K else 9) % 50
     runs = steps_of(step, tokens, decode=1, micro_batch=32)

@@ -9,6 +9,7 @@ import pytest
 
 from ggplug.backend import Unavailable
 from ggplug.backend.discovery import Catalog, Plugin, discover
+from ggplug.engine.scoring import score
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from plugins.cuda.cuda_shim import ShimBackend
@@ -36,7 +37,7 @@ def use(device, path, cache):
 
     def step(runner):
         sequence = runner.start(random.choices(range(256), k=random.randrange(1, 7)))
-        runner.advance({sequence: 1}, [runner.step.logits])
+        score(runner, {sequence: 1}, [runner.step.logits])
         sequence.release()
 
     def load_and_step():

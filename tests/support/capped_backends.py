@@ -4,6 +4,7 @@ import numpy as np
 
 from ggplug.backend import Backend, DeviceInfo, DeviceKind, Memory
 from ggplug.backend.discovery import Catalog, Plugin
+from ggplug.engine.scoring import score
 from ggplug.engine.startup import Settings, start_runner
 from support.reference_devices import FUSED, ArenaDevice
 
@@ -45,6 +46,6 @@ def logits_of(runner, length):
     """Of the last two tokens of a prompt, and of the token after them."""
     tokens = np.random.default_rng(0).integers(0, runner.vocabulary, length).tolist()
     sequence, logits = runner.start(tokens[:-1], 2), runner.step.logits
-    prompt = runner.advance({sequence: 2}, [logits])[logits]
+    prompt = score(runner, {sequence: 2}, [logits])[logits]
     sequence.tokens.append(tokens[-1])
-    return np.vstack([prompt, runner.advance({sequence: 1}, [logits])[logits]])
+    return np.vstack([prompt, score(runner, {sequence: 1}, [logits])[logits]])

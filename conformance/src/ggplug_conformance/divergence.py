@@ -25,7 +25,6 @@ from ggplug.models.kit.step import (
     TOKENS,
 )
 from ggplug.scheduler import Program, make_plan
-from ggplug.scheduler.place import place
 from ggplug_conformance.rig import copied
 from ggplug_conformance.routing import judge_alone, judge_routed, with_choices
 from ggplug_conformance.scenario import Arrays, Run, Wrong, limits_of
@@ -71,7 +70,8 @@ def first_divergence(
     runs: Sequence[Run], devices: Mapping[str, Device], rng: np.random.Generator
 ) -> Verdict:
     """`devices` is in order of preference."""
-    homes = {placed.node: placed.device for placed in place(runs[0].graph, devices)}
+    plan = make_plan(runs[0].graph, devices, limits_of(runs))
+    homes = {placed.node: placed.device for placed in plan.placed}
     precisions = {node: devices[name].offer(node).precision for node, name in homes.items()}
     nodes = tuple(homes)
 

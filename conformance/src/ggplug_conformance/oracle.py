@@ -27,8 +27,8 @@ from ggplug.graph import (
     State,
     Tensor,
     Weight,
+    rounded,
 )
-from ggplug.graph._rounding import RUN, rounded
 from ggplug.graph.ops import ExpertMatmul, KVWrite
 from ggplug_conformance.scenario import Arrays, Run, Wrong, require
 from ggplug_conformance.ties import PLAIN_TYPES, doubt
@@ -212,7 +212,8 @@ class _World:
         if self.rng is None:
             return kept
         # A K-quant's value is a difference, whose terms are as large as its run's largest.
-        terms = _block_peaks(kept, RUN) if dtype.block_size > RUN else kept
+        run = DType.Q8_0.block_size  # A K-quant has a scale for each run of that length.
+        terms = _block_peaks(kept, run) if dtype.block_size > run else kept
         if reader is Precision.F32:  # What rounds is each position's sum, and not its values.
             read = self._nudged(kept, lambda: _nudge_size(terms, reader))
         else:

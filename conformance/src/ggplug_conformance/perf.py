@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from statistics import median
 from time import perf_counter
 
-from ggplug.graph._graph import Work
-from ggplug.measure.work import graph_work
+from ggplug.graph import Work
 from ggplug_conformance.rig import Rig
 from ggplug_conformance.scenario import Run, Scenario
 
@@ -34,4 +33,4 @@ def measure(rig: Rig, scenario: Scenario) -> Speed:
 
 
 def work(run: Run) -> Work:
-    return graph_work(run.graph, run.inputs, run.live)
+    return run.graph.work(run.inputs, run.live)

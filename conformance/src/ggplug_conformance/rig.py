@@ -19,8 +19,7 @@ from ggplug.backend import (
     WeightSet,
 )
 from ggplug.graph import Array, Graph, State, Tensor
-from ggplug.scheduler import make_plan
-from ggplug.scheduler.memory import scratch_for
+from ggplug.scheduler import make_plan, scratch_for
 from ggplug_conformance.scenario import Arrays, Run, limits_of, require
 
 

@@ -7,8 +7,7 @@ else the stored value is exact. The oracle allows for the ties alone, and the ca
 
 import numpy as np
 
-from ggplug.graph import Array, DType
-from ggplug.graph._rounding import rounded
+from ggplug.graph import Array, DType, rounded
 
 # The floats need none of this: their rounding is within a precision's nudge.
 PLAIN_TYPES = (DType.F32, DType.F16)

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ggplug.backend import Device, Precision
-from ggplug.backend._reference import ReferenceDevice
+from ggplug.backend import Device, Precision, ReferenceDevice
 from ggplug.backend.discovery import Choice
 from ggplug.graph import Graph
 from ggplug.scheduler import Program, make_plan

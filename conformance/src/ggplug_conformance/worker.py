@@ -16,8 +16,8 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from typing import Any
 
-from ggplug.cli.terminal import note
 from ggplug.errors import DeviceError, Error
+from ggplug.terminal import note
 from ggplug_conformance.reports.results import Outcome, Result, Subject
 from ggplug_conformance.session import Request, Session
 

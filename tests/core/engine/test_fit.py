@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 
 from ggplug import InputError, OutOfMemory
-from ggplug.engine import fit
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import DType, Extent, KVCache
-from ggplug.scheduler import streaming
+from ggplug.scheduler import fit, streaming
 from ggplug.scheduler.plan import crossings
 from ggplug.tools.synth import TINY_SHAPES, Experts, Shape, synth
 from support.capped_backends import PLENTY, logits_of, machine, start_on
@@ -181,11 +180,11 @@ def test_the_context_shrinks_to_a_useful_one_before_layers_leave(tmp_path_factor
 def test_fitting_the_context_to_two_cards_takes_few_plans(tmp_path_factory, monkeypatch, share):
     file = synthetic(tmp_path_factory, replace(DENSE, layers=24, context=2**17))
     size = int(needed(file, context=4096) * share)
-    monkeypatch.setattr(fit, "draft_plan", drafts := Mock(wraps=fit.draft_plan))
+    monkeypatch.setattr(fit, "rough_plan", plans := Mock(wraps=fit.rough_plan))
     with start_on(machine(size, size), file) as runner:
         assert list(runner.devices) == ["card:0", "card:1"]
         assert runner.context > 4096
-        assert drafts.call_count <= 12
+        assert plans.call_count <= 12
         with pytest.raises(OutOfMemory):
             start_on(machine(size, size), file, gpu_layers="all", context=runner.context * 21 // 20)
 

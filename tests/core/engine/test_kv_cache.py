@@ -4,13 +4,14 @@ from random import Random
 import numpy as np
 import pytest
 
+from ggplug.engine.scoring import score
 from support.stateful_model import KINDS, stateful_runner
 
 TOKENS = Random(0).choices(range(256), k=400)
 
 
 def last_logits(runner, *sequences):
-    return runner.advance(dict.fromkeys(sequences, 1), [runner.step.logits])[runner.step.logits]
+    return score(runner, dict.fromkeys(sequences, 1), [runner.step.logits])[runner.step.logits]
 
 
 def assert_as_from_a_cold_cache(cold, sequence, logits):

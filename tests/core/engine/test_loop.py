@@ -173,8 +173,8 @@ def test_a_failed_step_spares_the_replies_that_wait(model, alone, monkeypatch):
 
 
 def test_a_step_does_not_visit_a_long_queue(model, monkeypatch):
-    visits, tell = [], Generation.detokenize
-    monkeypatch.setattr(Generation, "detokenize", lambda it: visits.append(it) or tell(it))
+    visits, tell = [], Generation.report
+    monkeypatch.setattr(Generation, "report", lambda it: visits.append(it) or tell(it))
     replies = [seeded(model, [it], 1) for it in range(120)]
     assert [len(it.read()) for it in replies] == [1] * 120
     assert len(visits) <= 2 * len(replies)

@@ -87,7 +87,7 @@ def test_a_prompt_that_fails_in_the_middle_can_be_read_again(
     with ggplug.load(tiny_model, device="cpu") as model:
         expected = reply()
     with ggplug.load(tiny_model, **TWO_CPUS, micro_batch=32) as model:
-        kind = type(model._runner.program._usual[0].variants[0].executable)
+        kind = type(model._runner.program._routes[None][0].variants[0].executable)
         working, calls = kind.run, count()
         monkeypatch.setattr(kind, "run", run)
         with pytest.raises(type(error)):

@@ -3,6 +3,7 @@ import pytest
 
 import ggplug
 from ggplug.engine.sampling import Sampler, Sampling
+from ggplug.engine.scoring import score
 from ggplug.graph import ops
 from support.tiny_model import write_tiny_model
 
@@ -79,7 +80,7 @@ def test_a_devices_candidates_give_what_the_whole_row_gives(tmp_path, host_devic
         runner = model._runner
         step = runner.step
         wanted = (step.logits, step.top_ids, step.top_logits)
-        outputs = runner.advance({runner.start(range(100)): 100}, wanted)
+        outputs = score(runner, {runner.start(range(100)): 100}, wanted)
     settings = Sampling(temperature=3, top_k=top_k, top_p=1, min_p=0, seed=5)
     ranked, whole = Sampler(settings, step), Sampler(settings, step)
     assert step.logits not in ranked.wanted

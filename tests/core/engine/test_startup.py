@@ -3,7 +3,6 @@ import re
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
 
@@ -17,10 +16,12 @@ from ggplug.backend import DeviceInfo, DeviceKind, Memory, host_memory
 from ggplug.backend.discovery import Catalog, Plugin, discover
 from ggplug.chat.lazy import LazyText
 from ggplug.engine.sampling import Sampling
-from ggplug.engine.startup import Settings, fit_model, start_runner
+from ggplug.engine.scoring import score
+from ggplug.engine.startup import Settings, plan_model, start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.gguf_writer import PendingWeight, write_gguf
 from ggplug.graph import DType
+from ggplug.scheduler.pool import DevicePool
 from support.capped_backends import Capped
 from support.tiny_model import tiny_metadata, tiny_tensors, write_tiny_model
 
@@ -42,7 +43,7 @@ def test_the_default_context_is_the_largest_that_fits_and_can_be_filled(tiny_mod
     with start(tiny_model, needed(tiny_model, context) + PAGE_BYTES // 2) as runner:
         assert runner.context == context
         logits = runner.step.logits
-        assert runner.advance({runner.start([1] * context): 1}, [logits])[logits].shape == (1, 260)
+        assert score(runner, {runner.start([1] * context): 1}, [logits])[logits].shape == (1, 260)
 
 
 def test_the_default_context_stops_at_the_models_own(tiny_model):
@@ -70,7 +71,7 @@ def test_weights_that_do_not_fit_are_reported(tiny_model):
 def test_a_fallback_is_reported_and_changes_no_logits(tiny_model, caplog):
     with start(tiny_model, 2**30, without=["glu"]) as runner:
         assert list(runner.devices) == ["card:0", "reference"]
-        logits = runner.advance({runner.start(range(9)): 9}, [runner.step.logits])
+        logits = score(runner, {runner.start(range(9)): 9}, [runner.step.logits])
     assert "no glu op" in caplog.text
     with ggplug.load(tiny_model, device="reference") as model:
         np.testing.assert_array_equal(logits[runner.step.logits], model.logits(range(9)))
@@ -216,11 +217,8 @@ def test_the_fit_knows_the_processs_limits(endless, limit):
 
 
 def test_a_context_that_nobody_asked_for_leaves_half_of_the_ram(endless):
-    with ExitStack() as owned:
-        _, chosen = fit_model(
-            read_gguf(endless), Settings(device="cpu"), Catalog(discover(), {}), owned
-        )
-    (load,) = chosen.loads
+    with DevicePool(Catalog(discover(), {})) as pool:
+        (load,) = plan_model(read_gguf(endless), Settings(device="cpu"), pool).fit.loads
     assert 0.45 < load.needed / load.free < 0.51
 
 

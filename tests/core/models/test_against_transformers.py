@@ -10,10 +10,11 @@ import pytest
 import ggplug
 from ggplug.backend.discovery import Catalog, discover
 from ggplug.convert.convert import convert
+from ggplug.engine.scoring import score
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import DType, Extent
-from ggplug.models import CacheSettings, build_step, open_checkpoint
+from ggplug.models import StepSettings, build_step, open_checkpoint
 from support.llama_logits import IDS, VOCABULARY, llama_logits
 from support.seeded_models import MODELS, seed, seeded_model, their_logits
 from support.tiny_model import rewrite, tiny_metadata
@@ -73,12 +74,12 @@ def test_two_sequences_in_a_batch_match(seeded, name, host_device):
     )
     with start_runner(read_gguf(path), settings, Catalog(discover(), {})) as runner:
         first, second, logits = runner.start(IDS[:45]), runner.start(ids[:22]), runner.step.logits
-        rows = runner.advance({first: 45, second: 22}, [logits])[logits]
+        rows = score(runner, {first: 45, second: 22}, [logits])[logits]
         assert distance(rows, np.concatenate([expected[:45], other[:22]])) < TOLERANCE
         for step in range(22):
             first.tokens.append(IDS[45 + step])
             second.tokens.append(ids[22 + step])
-            rows = runner.advance({first: 1, second: 1}, [logits])[logits]
+            rows = score(runner, {first: 1, second: 1}, [logits])[logits]
             assert distance(rows, np.stack([expected[45 + step], other[22 + step]])) < TOLERANCE
 
 
@@ -93,7 +94,7 @@ def test_layers_that_share_a_cache_run_only_on_the_wanted_tokens(seeded, host_de
         assert late == {Extent.OUTPUTS}
         # The first micro-batch gives no logits, and the second gives some of all three sequences.
         outputs = {runner.start(IDS[:size]): count for size, count in ((40, 2), (9, 1), (20, 7))}
-        rows = runner.advance(outputs, [logits])[logits]
+        rows = score(runner, outputs, [logits])[logits]
     assert distance(rows, expected[[38, 39, 8, *range(13, 20)]]) < TOLERANCE
 
 
@@ -201,7 +202,7 @@ def test_a_window_keeps_its_layers_caches_short(seeded, name):
     model = open_checkpoint(read_gguf(seeded(name)[0]))
 
     def pages(context):
-        settings = CacheSettings(context // 32, DType.F16, DType.F16, sequences=4)
+        settings = StepSettings(context // 32, DType.F16, DType.F16, sequences=4)
         return [it.pages for it in build_step(model, settings).graph.states]
 
     grows = [a != b for a, b in zip(pages(CONTEXT), pages(2 * CONTEXT), strict=True)]
@@ -228,7 +229,7 @@ def test_longrope_takes_its_factors_from_each_sequences_length(seeded, host_devi
         logits = runner.step.logits
 
         def step(*sequences):
-            return runner.advance(dict.fromkeys(sequences, 1), [logits])[logits]
+            return score(runner, dict.fromkeys(sequences, 1), [logits])[logits]
 
         crossing, longer = runner.start(IDS[:64]), runner.start(IDS[:70])
         assert distance(step(crossing, longer), np.stack([short[63], long[69]])) < TOLERANCE

@@ -9,7 +9,7 @@ import ggplug
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.metadata import Metadata
 from ggplug.graph import DType
-from ggplug.models import CacheSettings, build_step, open_checkpoint
+from ggplug.models import StepSettings, build_step, open_checkpoint
 from ggplug.tools.synth import TINY_SHAPES, synth
 from support.llama_logits import IDS as TEXT_IDS
 from support.llama_logits import VOCABULARY, llama_logits
@@ -181,7 +181,7 @@ def test_any_key_at_a_wild_value_runs_or_is_refused_as_a_wrong_model(tiny, archi
         for value in (0, 1, 3, 2**30, -1.0, "x", np.array([1, 0])):
             changed = replace(file, metadata=Metadata({**file.metadata, key: value}))
             try:
-                build_step(open_checkpoint(changed), CacheSettings(8, DType.F16, DType.F16))
+                build_step(open_checkpoint(changed), StepSettings(8, DType.F16, DType.F16))
                 outcomes.add("built")
             except ggplug.ModelError:
                 outcomes.add("refused")

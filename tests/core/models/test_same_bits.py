@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from ggplug.backend.discovery import Catalog, discover
+from ggplug.engine.scoring import score
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.tools.synth import TINY_SHAPES, synth
@@ -20,7 +21,7 @@ def logits(file, threads, micro_batch, *sequences):
     ) as runner:
         assert list(runner.devices) == ["cpu"]
         outputs = {runner.start(tokens): len(tokens) for tokens in sequences}
-        return runner.advance(outputs, [runner.step.logits])[runner.step.logits]
+        return score(runner, outputs, [runner.step.logits])[runner.step.logits]
 
 
 @pytest.mark.parametrize("architecture", TINY_SHAPES)

@@ -14,7 +14,7 @@ from ggplug.backend.discovery import Catalog, Plugin
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import DType, Extent, KVCache
-from ggplug.models import CacheSettings, build_step, open_checkpoint
+from ggplug.models import StepSettings, build_step, open_checkpoint
 from ggplug.models.kit.step import OUTPUT_ROWS, POSITIONS, SEQUENCES, TOKENS
 from ggplug.scheduler import Program, make_plan
 from ggplug.tools.synth import Shape, synth
@@ -49,7 +49,7 @@ def file(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def step(file):
-    return build_step(open_checkpoint(file), CacheSettings(2, DType.F32, DType.F32))
+    return build_step(open_checkpoint(file), StepSettings(2, DType.F32, DType.F32))
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from ggplug.backend.discovery import Catalog, discover
+from ggplug.engine.scoring import score
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.gguf_writer import PendingWeight, write_gguf
@@ -64,7 +65,7 @@ def start(request, file):
 
 def logits(runner, *sequences):
     outputs = {runner.start(tokens): len(tokens) for tokens in sequences}
-    return runner.advance(outputs, [runner.step.logits])[runner.step.logits]
+    return score(runner, outputs, [runner.step.logits])[runner.step.logits]
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +114,7 @@ def test_companions_in_decode(start, expected, companions):
         for position in range(250, 260):
             for sequence in (*others, ours):
                 sequence.tokens.append(TOKENS[position])
-            outputs = runner.advance(dict.fromkeys((*others, ours), 1), [runner.step.logits])
+            outputs = score(runner, dict.fromkeys((*others, ours), 1), [runner.step.logits])
             np.testing.assert_array_equal(outputs[runner.step.logits][-1], expected[position])
 
 

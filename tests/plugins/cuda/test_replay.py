@@ -10,6 +10,7 @@ import pytest
 
 from ggplug.backend import Scratch
 from ggplug.backend.discovery import Catalog, Plugin
+from ggplug.engine.scoring import score
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug_cuda._kernels import cache_folder
@@ -34,7 +35,7 @@ def device_of(runner):
 
 
 def logits(runner, sequences):
-    return runner.advance(dict.fromkeys(sequences, 1), [runner.step.logits])[runner.step.logits]
+    return score(runner, dict.fromkeys(sequences, 1), [runner.step.logits])[runner.step.logits]
 
 
 def walk(runner, between=lambda: None):

@@ -7,6 +7,7 @@ import pytest
 
 from ggplug.backend import DeviceLost
 from ggplug.backend.discovery import Catalog, discover
+from ggplug.engine.scoring import score
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import ops
@@ -33,7 +34,7 @@ def runner(adapter, tiny_model):
 
 
 def logits(runner, *sequences):
-    return runner.advance(dict.fromkeys(sequences, 1), [runner.step.logits])[runner.step.logits]
+    return score(runner, dict.fromkeys(sequences, 1), [runner.step.logits])[runner.step.logits]
 
 
 def built(runner):

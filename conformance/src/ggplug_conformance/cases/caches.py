@@ -5,8 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from ggplug.graph import DType, Extent, Graph, Weight, ops
-from ggplug.graph._rounding import CACHE_TYPES
+from ggplug.graph import CACHE_TYPES, DType, Extent, Graph, Weight, ops
 from ggplug.models.kit.step import PAGE_SIZE
 from ggplug_conformance.cases.grid import case
 from ggplug_conformance.cases.pages import Pages, Types

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ggplug.engine.fit import MAX_OUTPUT_ROWS
-from ggplug.engine.settings import MICRO_BATCH
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.metadata import Metadata
 from ggplug.graph import DType, Graph
-from ggplug.models import CacheSettings, StepGraph, architectures, build_step, open_checkpoint
+from ggplug.models import StepGraph, StepSettings, architectures, build_step, open_checkpoint
 from ggplug.models.kit.step import (
+    MAX_OUTPUT_ROWS,
+    MICRO_BATCH,
     OUTPUT_POSITIONS,
     OUTPUT_ROWS,
     OUTPUT_SEQUENCES,
@@ -81,7 +81,7 @@ def model(
         file = read_gguf(Path(folder, "tiny.gguf"))
         checkpoint = open_checkpoint(replace(file, metadata=Metadata({**file.metadata, **extra})))
         pages, sizes = (LARGE_PAGES, (CROWD + 1, MICRO_BATCH)) if large else (PAGES, (2, PAGE_SIZE))
-        step = build_step(checkpoint, CacheSettings(pages, *cache, *sizes))
+        step = build_step(checkpoint, StepSettings(pages, *cache, *sizes))
         # Rounding may reorder the top logits, so the reductions are judged in their own cases.
         graph = with_choices(replace(step.graph, outputs=(step.logits,)))
         is_coarse = any(dtype.block_size > 1 for dtype in cache)

@@ -5,8 +5,8 @@ The other cases are small, so they would pass a device that counts rows in 8 bit
 
 from collections.abc import Iterator
 
-from ggplug.engine.settings import MICRO_BATCH
 from ggplug.graph import DType, Extent, Graph, ops
+from ggplug.models.kit.step import MICRO_BATCH
 from ggplug_conformance.cases import caches, experts, matrices, recurrent, rows
 from ggplug_conformance.cases.grid import WEIGHT_TYPES, case
 from ggplug_conformance.cases.pages import FarPages, Types

@@ -13,9 +13,9 @@ from importlib.metadata import version
 from time import monotonic
 
 from ggplug.cli.options import add_plugin_arguments, plugin_options
-from ggplug.cli.terminal import note, one_line
 from ggplug.engine.checks import require_integer, require_number
 from ggplug.errors import InputError
+from ggplug.terminal import note, one_line
 from ggplug_conformance.cases import TIERS, select
 from ggplug_conformance.reports import files
 from ggplug_conformance.reports.results import Outcome, Report, Result, tally

@@ -6,13 +6,12 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from ggplug.cli import options
-from ggplug.cli.terminal import note, printable
 from ggplug.engine.checks import require_integer
-from ggplug.engine.kv_cache import pages_for
-from ggplug.engine.settings import MICRO_BATCH
 from ggplug.errors import InputError
 from ggplug.graph import DType
-from ggplug.models import CacheSettings, build_step, open_checkpoint
+from ggplug.models import StepSettings, build_step, open_checkpoint
+from ggplug.models.kit.step import MICRO_BATCH, pages_for
+from ggplug.terminal import note, printable
 from ggplug_conformance.divergence import first_divergence, steps_of
 
 # A full micro-batch and a short one, since a device may go wrong only in its later rows.
@@ -39,7 +38,7 @@ def main(args: Namespace) -> int:
     if not tokens or max(tokens) >= model.vocabulary:
         raise InputError("the prompt needs at least one token, and only ones that the model has")
     types = DType.parse(settings.cache_type_k), DType.parse(settings.cache_type_v)
-    step = build_step(model, CacheSettings(pages_for(len(tokens)), *types, 1, settings.most_tokens))
+    step = build_step(model, StepSettings(pages_for(len(tokens)), *types, 1, settings.most_tokens))
     runs = steps_of(step, tokens, args.decode, settings.most_tokens)
 
     choices = catalog.candidates(settings.device)

@@ -5,7 +5,7 @@ from html import escape
 from importlib.resources import files
 from itertools import groupby
 
-from ggplug.cli.terminal import printable
+from ggplug.terminal import printable
 from ggplug_conformance.reports.matrix import LEGEND, Cell, Column, merge
 from ggplug_conformance.reports.results import Outcome, Report, Result
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from ggplug.cli.terminal import one_line
+from ggplug.terminal import one_line
 from ggplug_conformance.reports.matrix import LEGEND, Cell, merge
 from ggplug_conformance.reports.results import Report
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from textwrap import indent
 
-from ggplug.cli.terminal import one_line, print_columns, printable
+from ggplug.terminal import one_line, print_columns, printable
 from ggplug_conformance.reports.matrix import cells_of
 from ggplug_conformance.reports.results import Outcome, Result, tally
 

@@ -12,9 +12,10 @@ from ggplug.backend.discovery import Catalog, discover
 from ggplug.chat.lazy import LazyText
 from ggplug.engine.runner import Runner
 from ggplug.engine.settings import LayerCount, Settings
-from ggplug.engine.startup import start_runner
+from ggplug.engine.startup import plan_model
 from ggplug.formats.gguf_reader import GgufFile
 from ggplug.hub.locate import read_model
+from ggplug.scheduler.pool import DevicePool
 
 
 def load(
@@ -74,7 +75,8 @@ def load_parts(
     *,
     progress: bool,
 ) -> tuple[LazyText, Runner]:
-    """A GPU's driver is slow to start and needs no Python, so the file is read meanwhile."""
+    """A GPU's driver starts, and devices load, with little Python. So a second thread reads the
+    file during the first, and builds its tokenizer and template during either."""
     has_devices = threading.Event()
 
     def read() -> tuple[GgufFile, LazyText]:
@@ -84,7 +86,7 @@ def load_parts(
             text.prepare()
         return file, text
 
-    with ThreadPoolExecutor(1) as beside:
+    with ThreadPoolExecutor(1) as beside, DevicePool(catalog) as pool:
         # A wrong device should not cost a download or a conversion.
         is_ready = path and not hf and os.path.isfile(path)  # noqa: PTH113, since it never raises
         early = beside.submit(read) if is_ready else None
@@ -92,8 +94,10 @@ def load_parts(
             select_devices(settings, catalog)
         finally:
             has_devices.set()
-    file, text = early.result() if early else read()
-    return text, start_runner(file, settings, catalog, text.prepare, progress=progress)
+        file, text = early.result() if early else read()
+        planned = plan_model(file, settings, pool)
+        beside.submit(text.prepare)
+        return text, planned.load(progress=progress)
 
 
 def select_devices(settings: Settings, catalog: Catalog) -> None:

@@ -23,8 +23,10 @@ from ggplug.chat.parser import ReplyParser
 from ggplug.engine.checks import require_ids, require_integer
 from ggplug.engine.driver import Driver, Status
 from ggplug.engine.generation import REWRITTEN_TOKENS, Generation, ReplyText, prompt_sequence
+from ggplug.engine.kv_cache import CacheKey
 from ggplug.engine.runner import Runner
 from ggplug.engine.sampling import Sampler, Sampling, file_defaults
+from ggplug.engine.scoring import score
 from ggplug.errors import InputError, ModelError, PromptTooLong, TemplateError
 
 if TYPE_CHECKING:
@@ -96,7 +98,7 @@ class Model:
         rows = 1 if last_only else len(tokens)
         sequence = runner.start(tokens, rows)
         try:
-            logits = runner.advance({sequence: rows}, [runner.step.logits])[runner.step.logits]
+            logits = score(runner, {sequence: rows}, [runner.step.logits])[runner.step.logits]
         finally:
             sequence.release()
         return logits[0] if last_only else logits
@@ -236,9 +238,9 @@ class Model:
         stop_tokens = () if ignore_eos else tokenizer.stop_tokens
         if not isinstance(cache_salt, str | None):
             raise InputError(f"cache_salt must be a string, not {cache_salt!r:.60}")
-        scope = cache_salt if cache_prompt else object()
+        key = CacheKey(scope=cache_salt if cache_prompt else object())
         text = ReplyText(stream, ReplyParser(markup), stop_tokens)
-        generation = Generation(prompt_sequence(prompt, scope), sampler, limit, text)
+        generation = Generation(prompt_sequence(prompt, key), sampler, limit, text)
         return Reply(self._driver, generation)
 
     def _limit(self, prompt: list[int], max_tokens: int | None) -> int:

@@ -18,6 +18,7 @@ from ggplug.backend._interface import (
 )
 from ggplug.backend._memory import Memory, host_memory
 from ggplug.backend._op_device import OpDevice
+from ggplug.backend._reference import ReferenceDevice
 from ggplug.backend._self_test import find_fault
 from ggplug.backend._work import Bindings, Part, Scratch, Slot, WeightSet
 from ggplug.errors import DeviceError, DeviceLost, InputError, OutOfMemory, Unavailable
@@ -42,6 +43,7 @@ __all__ = [
     "Part",
     "Pending",
     "Precision",
+    "ReferenceDevice",
     "Scratch",
     "Slot",
     "Support",

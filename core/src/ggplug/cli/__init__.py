@@ -14,8 +14,8 @@ from importlib.metadata import entry_points, version
 from types import ModuleType
 
 from ggplug.cli.parser import Parser
-from ggplug.cli.terminal import Notices, note, tolerate_any_text
 from ggplug.errors import Error, InputError
+from ggplug.terminal import Notices, note, tolerate_any_text
 
 BUILT_IN = (
     "run",

@@ -15,7 +15,6 @@ from typing import Any
 
 from ggplug.backend.discovery import Catalog
 from ggplug.cli import options
-from ggplug.cli.terminal import aligned, note
 from ggplug.engine.checks import require_integer
 from ggplug.engine.settings import Settings
 from ggplug.errors import InputError
@@ -23,6 +22,7 @@ from ggplug.formats.gguf_reader import GgufFile
 from ggplug.graph import ops
 from ggplug.measure import bench
 from ggplug.models import StepGraph
+from ggplug.terminal import aligned, note
 
 PROMPT, GENERATED = 512, 128
 Row = dict[str, Any]

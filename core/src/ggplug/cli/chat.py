@@ -8,8 +8,8 @@ from contextlib import suppress
 from importlib import import_module
 
 from ggplug.api.reply import Reply
-from ggplug.cli.terminal import note, printable, stream
 from ggplug.errors import InputError, PromptTooLong
+from ggplug.terminal import note, printable, stream
 
 Messages = list[dict[str, str]]
 Answer = Callable[[Messages], Reply]

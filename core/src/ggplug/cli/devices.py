@@ -6,8 +6,8 @@ from typing import Any
 
 from ggplug.backend.discovery import Catalog, Plugin
 from ggplug.cli import options
-from ggplug.cli.terminal import print_columns
 from ggplug.errors import Unavailable
+from ggplug.terminal import print_columns
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ggplug.cli import options
-from ggplug.cli.terminal import print_columns
 from ggplug.formats.gguf_reader import GgufFile
+from ggplug.terminal import print_columns
 
 _SHOWN_ITEMS = 5
 _SHOWN_CHARACTERS = 100

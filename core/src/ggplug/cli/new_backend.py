@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ggplug.cli.terminal import note
+from ggplug.terminal import note
 from ggplug.tools.new_backend import new_backend
 
 

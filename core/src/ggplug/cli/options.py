@@ -22,14 +22,15 @@ from ggplug.api.model import Model
 from ggplug.backend import Option
 from ggplug.backend.discovery import Catalog, declared_options, discover
 from ggplug.cli.parser import Once
-from ggplug.cli.terminal import note
 from ggplug.engine.checks import require_integer
 from ggplug.engine.options import declarations
 from ggplug.engine.runner import Runner
-from ggplug.engine.settings import MICRO_BATCH, LayerCount, Settings
+from ggplug.engine.settings import LayerCount, Settings
 from ggplug.engine.startup import start_runner
 from ggplug.formats.gguf_reader import GgufFile
 from ggplug.hub import locate
+from ggplug.models.kit.step import MICRO_BATCH
+from ggplug.terminal import note
 
 _PLUGIN = "plugin:"
 

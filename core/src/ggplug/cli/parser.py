@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
-from ggplug.cli.terminal import note, printable
+from ggplug.terminal import note, printable
 
 # No real argument can hold a NUL, so one in front keeps a value from being taken for a flag.
 _VALUE = "\0"

@@ -8,7 +8,6 @@ import numpy as np
 
 from ggplug.cli import options
 from ggplug.cli.files import read_text
-from ggplug.cli.terminal import note
 from ggplug.engine.checks import require_integer
 from ggplug.errors import InputError
 from ggplug.measure.perplexity import (
@@ -20,6 +19,7 @@ from ggplug.measure.perplexity import (
     perplexity,
 )
 from ggplug.measure.perplexity_base import read_base
+from ggplug.terminal import note
 
 DEFAULT_CONTEXT = 512
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from ggplug.cli import options
-from ggplug.cli.terminal import print_columns
 from ggplug.measure.plan import Record, describe
+from ggplug.terminal import print_columns
 
 _UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ggplug.cli import bench, options
-from ggplug.cli.terminal import note, print_columns
 from ggplug.errors import InputError
 from ggplug.measure.profile import record, summarize
 from ggplug.measure.trace import trace
+from ggplug.terminal import note, print_columns
 
 GENERATED = 16
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ggplug.cli.files import read_text
-from ggplug.cli.terminal import note
+from ggplug.terminal import note
 
 _ESCAPE = re.compile(rb"""\\([nrt'"\\]|x[0-9a-fA-F]{2})""")
 

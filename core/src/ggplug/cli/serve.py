@@ -12,9 +12,9 @@ from typing import Any
 from ggplug.cli import options
 from ggplug.cli.files import read_text
 from ggplug.cli.run import add_template_arguments
-from ggplug.cli.terminal import note
 from ggplug.engine.checks import require_integer, require_number
 from ggplug.errors import InputError
+from ggplug.terminal import note
 
 _LIBRARIES = ("fastapi", "uvicorn", "httptools", "prometheus_client", "llguidance")
 _YOUNG_OBJECTS = 2000  # Python's own default

@@ -6,9 +6,9 @@ The choices are for one model's shapes and types, or without a model for those o
 from argparse import ArgumentParser, Namespace
 
 from ggplug.cli import options
-from ggplug.cli.terminal import note, printable
 from ggplug.measure.tune import fileless_model, tune
 from ggplug.models import open_checkpoint
+from ggplug.terminal import note, printable
 from ggplug.tools.synth import SHAPES
 
 

@@ -121,5 +121,6 @@ class Driver:
 
     def _step_oldest(self) -> None:
         # Two batches deep: a finished reply stays in the queue until its text is made.
-        served = self._loop.step(partial(self._oldest, batches=2))
-        wake(generation.waiter for generation in served if generation.deltas)
+        queue = partial(self._oldest, batches=2)
+        self._loop.step(queue)
+        wake(generation.waiter for generation in queue() if generation.deltas)

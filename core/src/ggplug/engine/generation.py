@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from ggplug.chat.deltas import Delta, Logprob
+from ggplug.engine.batch import Chunk
 from ggplug.engine.checks import require_finite
-from ggplug.engine.kv_cache import Sequence, page_start
+from ggplug.engine.job import Job
+from ggplug.engine.kv_cache import CacheKey, Sequence
 from ggplug.engine.sampling import Sampler
 from ggplug.engine.waking import wake
 from ggplug.graph import Array, Tensor
+from ggplug.models.kit.step import page_start
 
 if TYPE_CHECKING:
     from asyncio import Future
@@ -33,13 +36,18 @@ class ReplyText:
     stop_tokens: Collection[int]
 
 
-def prompt_sequence(prompt: list[int], scope: Hashable) -> Sequence:
+def prompt_sequence(prompt: list[int], key: CacheKey) -> Sequence:
     snapshot = page_start(len(prompt) - REWRITTEN_TOKENS)
-    return Sequence(prompt, snapshots={snapshot}, scope=scope)
+    return Sequence(prompt, snapshots={snapshot}, key=key)
 
 
-class Generation:
-    """The thread that steps writes to it. Any thread may take its deltas, or end it."""
+class Generation(Job):
+    """The thread that steps writes to it. Any thread may take its deltas, or end it.
+
+    Once it is over, `deltas`, `finish_reason` and `error` are final.
+    """
+
+    feeds_back = True
 
     def __init__(
         self,
@@ -51,7 +59,7 @@ class Generation:
         keeps_sequence: bool = False,
     ) -> None:
         """Without `text`, it gives only ids. With `keeps_sequence`, the caller releases that."""
-        self.sequence = sequence
+        super().__init__(sequence, sampler.wanted, 1)
         self.sampler = sampler
         self._limit = limit
         self._text = text
@@ -59,20 +67,16 @@ class Generation:
         self._stop_tokens = text.stop_tokens if text else ()
         self._undecoded: deque[tuple[int, list[tuple[int, float]]]] = deque()
 
-        self.needs_tokens = True
         self.deltas: deque[Delta] = deque()
         self.waiter: Future[None] | None = None
         """What a task last waited on for its deltas, if a task reads them."""
         self.runs_ahead = False
         """Whether a background thread generates it even while no one reads."""
-        self.is_over = False
-        """Whether `deltas`, `finish_reason` and `error` are final."""
         self.finish_reason: Literal["stop", "length"] | None = None
         self.has_ended_turn = False
-        self.error: Exception | None = None
         self.tokens: list[int] = []
         self.prompt_tokens = len(sequence.tokens)
-        self.cached_tokens = self.computed = 0
+        self.cached_tokens = 0
         self.prompt_seconds = self.generation_seconds = 0.0
         if not limit:
             self.finish_reason = "length"
@@ -88,10 +92,12 @@ class Generation:
         else:
             self.prompt_seconds += seconds
 
-    def sample(self, outputs: Mapping[Tensor, Array], row: int) -> None:
-        """Does only what the next step waits for. `detokenize` does the rest."""
-        if self.is_over:
-            return
+    def accept(self, chunk: Chunk, outputs: Mapping[Tensor, Array], row: int) -> int:
+        if chunk.outputs and not self.is_over:
+            self._sample(outputs, row)
+        return 0
+
+    def _sample(self, outputs: Mapping[Tensor, Array], row: int) -> None:
         step = self.sampler.step
         require_finite([outputs[step.log_sum_exp].item(row)], step.graph)
         token = self.sampler.choose(outputs, self.sequence.tokens, row)
@@ -103,7 +109,8 @@ class Generation:
         if token in self._stop_tokens or len(self.tokens) == self._limit:
             self._stop_sampling()
 
-    def detokenize(self) -> None:
+    def report(self) -> None:
+        """Turns its new tokens into deltas."""
         while self._undecoded and not self.is_over:
             token, logprobs = self._undecoded.popleft()
             ends_turn = token in self._stop_tokens
@@ -119,12 +126,11 @@ class Generation:
     def end(self, error: Exception | None = None) -> None:
         """Takes no lock, so the garbage collector or a signal handler may call it."""
         self._stop_sampling()
-        self.error = self.error or error
-        self.is_over = True
+        super().end(error)
         wake([self.waiter])
 
     def _stop_sampling(self) -> None:
-        self.needs_tokens = False
+        self.needs_steps = False
         if not self._keeps_sequence:
             self.sequence.release()
 

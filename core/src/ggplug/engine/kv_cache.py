@@ -3,14 +3,20 @@
 Sequences share full pages and recurrent slots, by counting holders. A released sequence keeps what
 it has until that is needed, and a snapshot is a released copy of a sequence at a page's edge. So
 all that can be reused is some sequence, and `Cache._can_resume` is the one rule for it.
+
+A sequence reserves positions, has them run, and commits the first few. That is how pages, windows
+and recurrent state alike go back over a wrong draft.
 """
 
 import heapq
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import NamedTuple
 
-from ggplug.models.kit.step import PAGE_SIZE, StepGraph
+from ggplug.graph import Array
+from ggplug.models.kit.step import PAGE_SIZE, StepGraph, page_start, pages_for
 
 # Looking for a prefix compares a prompt with each released sequence, and they hold touched memory.
 RELEASED_PER_SEQUENCE = 4
@@ -30,6 +36,16 @@ class Run:
         return self.first + len(self.pages)
 
 
+class CacheKey(NamedTuple):
+    """All that shaped a sequence's cache or owns it, other than its tokens."""
+
+    scope: Hashable = None
+    """The clients that may see each other's prompts."""
+    adapter: Hashable = None
+    is_long: bool = False
+    """Whether it was computed for more than the step's `short_length` tokens."""
+
+
 @dataclass(eq=False)
 class Sequence:
     """A run of tokens, of which the first `cached` need no computing. Lower that to go back.
@@ -46,10 +62,19 @@ class Sequence:
     runs: list[Run] = field(default_factory=list)
     slot: int | None = None
     released: bool = False
-    scope: Hashable = None
-    """Only sequences of one scope share what they have computed."""
-    is_long: bool = False
-    """Whether what it has was computed for more than the step's `short_length` tokens."""
+    key: CacheKey = field(default_factory=CacheKey)
+    """Only sequences with one key share what they have computed."""
+    reserved: dict[int, int | None] = field(default_factory=dict)
+    """The positions that it can commit to, each with the slot that will have its state."""
+    embeddings: dict[int, Array] = field(default_factory=dict)
+    """The rows that the negative ids among `tokens` stand for."""
+
+    def embed(self, rows: Array) -> None:
+        """Appends embeddings. Each one's id is its digest, so that the cache tells them apart."""
+        for row in rows:
+            token = -1 - (int.from_bytes(blake2b(row.tobytes(), digest_size=8).digest()) >> 1)
+            self.tokens.append(token)
+            self.embeddings[token] = row
 
     def release(self) -> None:
         """Gives up the pages, whose contents may yet serve another prompt.
@@ -113,31 +138,36 @@ class Cache:
         """Forgets everything. Each sequence is computed afresh at its next step."""
         for sequence in self._sequences:
             sequence.cached, sequence.written, sequence.runs, sequence.slot = 0, 0, [], None
+            sequence.reserved = {}
         self._sequences = OrderedDict()
         self.pools = [Allocator(pool.pages) for pool in self._step.pools]
         self.slots = Allocator(self._step.slots)
 
-    def fit(self, sequences: Collection[Sequence]) -> bool:
-        """Whether all the tokens of these sequences can have pages at once."""
+    def fit(self, sequences: Collection[Sequence], more: int = 0) -> bool:
+        """Whether these sequences' tokens, and `more` for each, can all have pages at once."""
         size = self.pools[0].size
-        needed = sum(pages_for(len(sequence.tokens)) for sequence in sequences)
+        needed = sum(pages_for(len(sequence.tokens) + more) for sequence in sequences)
         if needed <= size:
             return True
         held = [page for sequence in sequences for run in sequence.runs[:1] for page in run.pages]
         return needed - len(held) + len(set(held)) <= size
 
-    def drop_if_outgrown(self, sequence: Sequence) -> None:
-        """Under LongRoPE, a sequence that has become long must compute all its keys again."""
-        if (is_long := len(sequence.tokens) > self._step.short_length) != sequence.is_long:
+    def drop_if_stale(self, sequence: Sequence) -> None:
+        """Under LongRoPE, a sequence that has become long must compute all its keys again.
+
+        So must one whose step was abandoned before its commit, since its slot has moved on.
+        """
+        is_long = len(sequence.tokens) > self._step.short_length
+        if is_long != sequence.key.is_long or sequence.reserved:
             self._copy(sequence, 0, sequence)
-            sequence.is_long = is_long
+            sequence.key = sequence.key._replace(is_long=is_long)
 
     def resume(self, sequence: Sequence, limit: int) -> None:
         """Moves the sequence to the furthest position up to `limit` that any sequence offers."""
-        self.drop_if_outgrown(sequence)
+        self.drop_if_stale(sequence)
         best, donor, branch = 0, sequence, 0
         for other in dict.fromkeys([sequence, *reversed(self._sequences)]):
-            if (other.scope, other.is_long) != (sequence.scope, sequence.is_long):
+            if other.key != sequence.key:
                 continue
             shared = min(other.cached, limit)
             if other is not sequence:
@@ -162,35 +192,56 @@ class Cache:
         marks = sequence.snapshots if self._needs_snapshots else ()
         return min([len(sequence.tokens), *(mark for mark in marks if mark > sequence.cached)])
 
-    def extend(self, sequence: Sequence, stop: int, spared: Collection[Sequence]) -> int | None:
-        """Gives the sequence pages up to `stop`, and returns the slot that its step must write.
-
-        What is missing comes from released sequences, then from any that are not `spared`.
-        """
+    def give_pages(self, sequence: Sequence, end: int, spared: Collection[Sequence]) -> None:
+        """What is missing comes from released sequences, then from any that are not `spared`."""
         self._touch(sequence)
         sequence.runs = sequence.runs or [Run() for _ in self.pools]
         for index, run in enumerate(sequence.runs):
-            while run.end * PAGE_SIZE < stop:
+            while run.end * PAGE_SIZE < end:
                 run.pages.append(self._take(index, spared))
-        slot = sequence.slot
-        if self._step.slots and (slot is None or self.slots.holders[slot] > 1):
-            return self._take(None, spared)
-        return slot
 
-    def commit(self, sequence: Sequence, stop: int, slot: int | None) -> None:
-        """Records that the step is queued, and gives back what later tokens will not read."""
-        if sequence.slot is not None and sequence.slot != slot:
-            self.slots.release([sequence.slot])
-        sequence.cached, sequence.written, sequence.slot = stop, stop, slot
+    def reserve(self, sequence: Sequence, ends: range, spared: Collection[Sequence]) -> None:
+        """Makes room for a step after which the sequence can commit to any of `ends`.
+
+        The step may start from the last position that an earlier one reserved.
+        """
+        self.give_pages(sequence, ends[-1], spared)
+        own = sequence.slot
+        is_in_place = own is not None and self.slots.holders[own] == 1 and not sequence.reserved
+        for end in ends:
+            if not self._step.slots:
+                sequence.reserved[end] = None
+            elif own is not None and is_in_place and end == ends[-1]:
+                self.slots.share([own])
+                sequence.reserved[end] = own
+            else:
+                sequence.reserved[end] = self._take(None, spared)
+
+    def commit(self, sequence: Sequence, end: int) -> None:
+        """Keeps what was run up to `end`, and gives back all that later tokens will not read.
+
+        Nothing is kept for a sequence that has lost its reservation to another meanwhile.
+        """
+        if end not in sequence.reserved:
+            return
+        slot = sequence.reserved.pop(end)
+        self._release_slots(sequence)
+        sequence.cached, sequence.written, sequence.slot = end, end, slot
         for index, run in enumerate(sequence.runs):
-            if behind := self._needed(index, stop).start - run.first:
-                self.pools[index].release(run.pages[:behind])
-                run.first, run.pages = run.first + behind, run.pages[behind:]
-        if self._needs_snapshots and stop in sequence.snapshots:
-            tokens, scope, is_long = sequence.tokens[:stop], sequence.scope, sequence.is_long
+            needed = self._needed(index, end)
+            if (needed.start, needed.stop) != (run.first, run.end):
+                start, stop = needed.start - run.first, needed.stop - run.first
+                self.pools[index].release(run.pages[:start] + run.pages[stop:])
+                run.first, run.pages = needed.start, run.pages[start:stop]
+        if self._needs_snapshots and end in sequence.snapshots:
             self._copy(
-                sequence, stop, Sequence(tokens, released=True, scope=scope, is_long=is_long)
+                sequence, end, Sequence(sequence.tokens[:end], released=True, key=sequence.key)
             )
+
+    def _release_slots(self, sequence: Sequence) -> None:
+        held = (sequence.slot, *sequence.reserved.values())
+        self.slots.release(slot for slot in held if slot is not None)
+        sequence.slot, sequence.reserved = None, {}
 
     def _needed(self, pool: int, position: int) -> range:
         """The pages of earlier tokens that the tokens from `position` on will read."""
@@ -199,7 +250,7 @@ class Cache:
         return range(first, pages_for(position))
 
     def _can_resume(self, donor: Sequence, position: int, is_own: bool) -> bool:
-        if self._step.slots and position != donor.written:
+        if self._step.slots and (position != donor.written or donor.reserved):
             return False
         for index, run in enumerate(donor.runs):
             needed = self._needed(index, position)
@@ -224,8 +275,7 @@ class Cache:
             self.slots.share([slot])
         for pool, run in zip(self.pools, sequence.runs, strict=False):
             pool.release(run.pages)
-        if sequence.slot is not None:
-            self.slots.release([sequence.slot])
+        self._release_slots(sequence)
         self._sequences.setdefault(sequence)
         sequence.cached = sequence.written = position
         sequence.runs, sequence.slot = runs, slot
@@ -234,26 +284,18 @@ class Cache:
 
     def _take(self, pool: int | None, spared: Collection[Sequence]) -> int:
         """A page of that pool, or else a slot. A victim goes back a page, or further if it must."""
-        stock = self.slots if pool is None else self.pools[pool]
-        while not stock.free:
+        allocator = self.slots if pool is None else self.pools[pool]
+        while not allocator.free:
             others = (sequence for sequence in self._sequences if sequence not in spared)
             holders = (other for other in others if pool is None or other.runs[pool].pages)
             victim = max(holders, key=lambda holder: holder.released)
-            back = page_start(min(victim.cached, victim.written - 1))
+            back = page_start(max(min(victim.cached, victim.written - 1), 0))
             self._copy(victim, back if self._can_resume(victim, back, True) else 0, victim)
-        return stock.take()
+        return allocator.take()
 
     def _touch(self, sequence: Sequence) -> None:
         self._sequences.setdefault(sequence)
         self._sequences.move_to_end(sequence)
-
-
-def pages_for(positions: int) -> int:
-    return -(-positions // PAGE_SIZE)
-
-
-def page_start(position: int) -> int:
-    return position - position % PAGE_SIZE
 
 
 def _shared_prefix(one: list[int], other: list[int], limit: int) -> int:

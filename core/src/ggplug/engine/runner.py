@@ -2,48 +2,24 @@
 
 import threading
 import weakref
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
-from math import inf
 from typing import Self
 
-import numpy as np
-
 from ggplug.backend import Device, Ticket
-from ggplug.engine.checks import require_finite, require_integer
-from ggplug.engine.kv_cache import Cache, Sequence, pages_for
+from ggplug.engine.batch import Chunk, row_inputs, slot_inputs
+from ggplug.engine.checks import require_integer
+from ggplug.engine.kv_cache import Cache, Sequence
 from ggplug.errors import InputError
-from ggplug.graph import Array, Extent, Tensor
+from ggplug.graph import Extent, Tensor
 from ggplug.models import StepGraph
-from ggplug.models.kit.step import (
-    LONG_POSITIONS,
-    OUTPUT_POSITIONS,
-    OUTPUT_ROWS,
-    OUTPUT_SEQUENCES,
-    PAGE_SIZE,
-    POSITIONS,
-    SEQUENCES,
-    SLOT_TABLE,
-    TOKENS,
-)
 from ggplug.scheduler import Program
 from ggplug.scheduler.pipeline import Pipeline
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """Positions `start` to `stop` of a sequence. The last `outputs` of them give logits."""
-
-    sequence: Sequence
-    start: int
-    stop: int
-    outputs: int
+from ggplug.scheduler.pool import DevicePool
 
 
 class Runner:
-    """A loaded model that takes and gives token ids. Threads may share it: calls take turns."""
+    """A loaded model that takes and gives token ids. Threads and its pool's models take turns."""
 
     def __init__(
         self,
@@ -51,6 +27,7 @@ class Runner:
         step: StepGraph,
         context: int,
         devices: Mapping[str, Device],
+        pool: DevicePool,
         owned: ExitStack,
         pipeline: Pipeline | None = None,
     ) -> None:
@@ -63,7 +40,7 @@ class Runner:
         self.cache = Cache(step)
         self.depth = len(devices) + 1
         """How many micro-batches to have in flight: one on each device, and the next."""
-        self._lock, self._line = threading.RLock(), threading.RLock()
+        self._lock, self._line = pool.lock, pool.line
         self._user: int | None = None
         self._closing = False
         self._close = weakref.finalize(self, owned.close)
@@ -85,32 +62,6 @@ class Runner:
             if type(token) is not int or not 0 <= token < self.vocabulary:
                 require_integer("a token id", token, 0, self.vocabulary - 1)
         return list(map(int, ids))
-
-    def advance(
-        self, outputs: Mapping[Sequence, int], wanted: Collection[Tensor]
-    ) -> dict[Tensor, Array]:
-        """Runs the uncached tokens of each sequence.
-
-        Returns the `wanted` outputs of `step` for the last `outputs[sequence]` tokens of each
-        sequence, one sequence after another. When pages run out, other sequences lose theirs, and
-        are recomputed at their next step.
-        """
-        self._require_room(outputs)
-        total = {Extent.OUTPUTS: sum(outputs.values())}
-        results = {tensor: np.empty(tensor.shape(total), tensor.numpy_dtype) for tensor in wanted}
-
-        def fill() -> None:
-            row = 0
-            for ticket in _ahead(self._tickets(outputs, wanted), self.depth):
-                arrays = ticket.result()
-                sums = arrays[self.step.log_sum_exp]
-                require_finite(sums.ravel().tolist(), self.step.graph)
-                for tensor in wanted:
-                    results[tensor][row : row + len(sums)] = arrays[tensor]
-                row += len(sums)
-
-        self.in_turn(fill)
-        return results
 
     def close(self) -> None:
         self._closing = True
@@ -182,80 +133,16 @@ class Runner:
     def queue(
         self, batch: list[Chunk], wanted: Collection[Tensor], spared: Collection[Sequence]
     ) -> Ticket:
-        """Starts a step. Its sequences are among `spared`, which fit in the cache together."""
-        step = self.step
-        slots = [self.cache.extend(chunk.sequence, chunk.stop, spared) for chunk in batch]
-        tokens: list[int] = []
-        positions: list[int] = []
-        owners: list[int] = []
-        rows: list[int] = []
-        inputs = {
-            pool.table: np.zeros((len(batch), pool.table.width), np.int32) for pool in step.pools
-        }
-        for index, chunk in enumerate(batch):
-            tokens += chunk.sequence.tokens[chunk.start : chunk.stop]
-            positions += range(chunk.start, chunk.stop)
-            owners += [index] * (chunk.stop - chunk.start)
-            rows += range(len(tokens) - chunk.outputs, len(tokens))
-            for table, run in zip(inputs.values(), chunk.sequence.runs, strict=True):
-                table[index, run.first : run.end] = run.pages
-        columns = {TOKENS: tokens, POSITIONS: positions, SEQUENCES: owners, OUTPUT_ROWS: rows}
-        columns[OUTPUT_POSITIONS] = [positions[row] for row in rows]
-        columns[OUTPUT_SEQUENCES] = [owners[row] for row in rows]
-        inputs |= {tensor: np.array(column, np.int32) for tensor, column in columns.items()}
-        if step.short_length < inf:
-            are_long = np.array([chunk.sequence.is_long for chunk in batch])
-            inputs[LONG_POSITIONS] = inputs[POSITIONS] * are_long[owners]
-        if step.slots:
-            sources = (chunk.sequence.slot for chunk in batch)
-            pairs = [
-                (to if source is None else source, to)
-                for source, to in zip(sources, slots, strict=True)
-            ]
-            inputs[SLOT_TABLE] = np.array(pairs, np.int32)
+        """Starts a step. Its sequences are among `spared`, which fit in the cache together.
 
+        A chunk with a draft is left for the caller to commit.
+        """
+        step, cache = self.step, self.cache
+        for chunk in batch:
+            cache.reserve(chunk.sequence, chunk.ends, spared)
+        inputs = row_inputs(step, batch) | (slot_inputs(batch) if step.slots else {})
         ticket = self.program.run(inputs, {*wanted, step.log_sum_exp})
-        for chunk, slot in zip(batch, slots, strict=True):
-            self.cache.commit(chunk.sequence, chunk.stop, slot)
+        for chunk in batch:
+            if not chunk.draft:
+                cache.commit(chunk.sequence, chunk.stop)
         return ticket
-
-    def _require_room(self, outputs: Mapping[Sequence, int]) -> None:
-        needed, pages = 0, self.step.pools[0].pages
-        for sequence, count in outputs.items():
-            require_integer("the number of outputs", count, 0, len(sequence.tokens))
-            if len(sequence.tokens) > self.context:
-                raise InputError(
-                    f"{len(sequence.tokens):,} tokens do not fit in a context of {self.context:,}"
-                )
-            needed += pages_for(len(sequence.tokens))
-        if needed > pages:
-            raise InputError(
-                f"the sequences need {needed * PAGE_SIZE:,} positions together, and the context "
-                f"holds {pages * PAGE_SIZE:,}; raise it (-c)"
-            )
-
-    def _tickets(
-        self, outputs: Mapping[Sequence, int], wanted: Collection[Tensor]
-    ) -> Iterator[Ticket]:
-        step, items = self.step, list(outputs.items())
-        size = step.sequences if step.slots or step.pools[1:] else max(len(items), 1)
-        for first in range(0, len(items), size):
-            group = dict(items[first : first + size])
-            for sequence, count in group.items():
-                self.cache.drop_if_outgrown(sequence)
-                limit = min(sequence.cached, len(sequence.tokens) - count)
-                if limit < sequence.written:
-                    self.cache.resume(sequence, limit)
-            tokens = self.step_tokens(len(sequence.tokens) - sequence.cached for sequence in group)
-            while batch := self.micro_batch(group, tokens):
-                yield self.queue(batch, wanted, group)
-
-
-def _ahead(tickets: Iterable[Ticket], depth: int) -> Iterator[Ticket]:
-    """The same tickets, with `depth` of them queued before the first is given."""
-    queued: deque[Ticket] = deque()
-    for ticket in tickets:
-        queued.append(ticket)
-        if len(queued) == depth:
-            yield queued.popleft()
-    yield from queued

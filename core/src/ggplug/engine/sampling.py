@@ -83,6 +83,14 @@ class Sampling:
 
 
 SAMPLERS = {field.name: declared for field, declared in declarations(Sampling) if declared.flags}
+# Other engines' samplers, each with the value that turns it off. A request for one is refused.
+LACKING_SAMPLERS = {
+    **dict.fromkeys(("typical_p", "tfs_z"), 1),
+    **dict.fromkeys(
+        ("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a"), 0
+    ),
+    "top_n_sigma": -1,
+}
 _FILE_KEYS = {declared.file_key: name for name, declared in SAMPLERS.items()}
 
 
@@ -97,7 +105,7 @@ def file_defaults(metadata: Metadata) -> dict[str, Any]:
                 setting: dict[str, Any] = {_FILE_KEYS[name]: 0 if is_off else value}
                 Sampling(**setting)
                 defaults |= setting
-            elif name in ("mirostat", "xtc_probability", "sequence") and value:
+            elif value and (name == "sequence" or value != LACKING_SAMPLERS.get(name, value)):
                 raise InputError("ggplug lacks that sampler")
         except ValueError as error:
             logging.getLogger("ggplug").warning("the file's %s is not used: %s", key, error)

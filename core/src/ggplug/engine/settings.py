@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from math import inf
 from typing import Literal
 
+from ggplug import graph
 from ggplug.engine.checks import require_integer, require_number
 from ggplug.engine.options import check_options, option
 from ggplug.errors import InputError
-from ggplug.graph import _rounding
 from ggplug.models.kit.checkpoint import MAX_SIZE
+from ggplug.models.kit.step import MICRO_BATCH
 
-CACHE_TYPES = tuple(dtype.name.lower() for dtype in _rounding.CACHE_TYPES)
-MICRO_BATCH = 512
+CACHE_TYPES = tuple(dtype.name.lower() for dtype in graph.CACHE_TYPES)
 MAX_MICRO_BATCH = MAX_SEQUENCES = 2**16
 MAX_PROPORTION = 10**15
 

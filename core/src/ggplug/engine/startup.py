@@ -3,14 +3,14 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 
 from ggplug.backend._reference import ReferenceBackend
 from ggplug.backend.discovery import Catalog
-from ggplug.engine.fit import DoesNotFit, Fit, fit
-from ggplug.engine.machine import Machine
+from ggplug.engine.fitting import ModelFit, fit, layout_flags, machine_for, refusal
 from ggplug.engine.runner import Runner
 from ggplug.engine.settings import Settings
 from ggplug.errors import OutOfMemory
@@ -19,50 +19,63 @@ from ggplug.formats.reencode import original
 from ggplug.graph import Extent, Weight
 from ggplug.models import open_checkpoint
 from ggplug.scheduler import Plan, Program
+from ggplug.scheduler.machine import Machine
+from ggplug.scheduler.pipeline import Pipeline
 from ggplug.scheduler.place import is_experts
 from ggplug.scheduler.plan import fallback_lines
+from ggplug.scheduler.pool import DevicePool
 from ggplug.scheduler.traffic import LESS_TRAFFIC
 
-__all__ = ["Settings", "fit_model", "reencoded", "start_runner"]
+__all__ = ["Planned", "Settings", "plan_model", "reencoded", "start_runner"]
 
 log = logging.getLogger("ggplug")
 
 
-def start_runner(
-    file: GgufFile,
-    settings: Settings,
-    catalog: Catalog,
-    meanwhile: Callable[[], None] = lambda: None,
-    *,
-    progress: bool = False,
-) -> Runner:
-    """`meanwhile` runs on another thread while the devices load, which needs little Python."""
-    with ExitStack() as owned:
-        machine, chosen = fit_model(file, settings, catalog, owned)
-        for line in _plan_notes(chosen.plan):
+@dataclass(frozen=True)
+class Planned:
+    """A model that is fitted to its devices, with nothing loaded yet."""
+
+    settings: Settings
+    machine: Machine
+    fit: ModelFit
+
+    @property
+    def pipeline(self) -> Pipeline | None:
+        """How to cut prompts, unless the user gave the size."""
+        return None if self.settings.micro_batch else self.machine.pipeline(self.fit.plan)
+
+    def load(self, *, progress: bool = False) -> Runner:
+        plan, pool = self.fit.plan, self.machine.pool
+        for line in _plan_notes(plan):
             log.warning("%s", line)
-        devices = machine.devices(chosen.plan.shares)
-        with ThreadPoolExecutor(1) as beside:
-            beside.submit(meanwhile)
-            program = owned.enter_context(Program(chosen.plan, devices, progress=progress))
-        used = {name: devices[name] for name in chosen.plan.shares}
-        pipeline = machine.pipeline(chosen.plan, settings)
-        return Runner(program, chosen.step, chosen.context, used, owned.pop_all(), pipeline)
+        with ExitStack() as owned:
+            pool.join(owned)
+            pool.claim(plan, owned)
+            devices = self.machine.devices(plan.shares)
+            program = Program(plan, devices, pool.dispatcher, progress=progress)
+            owned.enter_context(program)
+            used, step = {name: devices[name] for name in plan.shares}, self.fit.step
+            context = self.fit.context
+            return Runner(program, step, context, used, pool, owned.pop_all(), self.pipeline)
 
 
-def fit_model(
-    file: GgufFile, settings: Settings, catalog: Catalog, owned: ExitStack
-) -> tuple[Machine, Fit]:
-    """Plans without loading. `owned` gets the devices that this opens."""
-    model = open_checkpoint(file)
-    machine = Machine(catalog, settings, owned)
+def start_runner(
+    file: GgufFile, settings: Settings, catalog: Catalog, *, progress: bool = False
+) -> Runner:
+    """Plans and loads a model that has its devices to itself."""
+    with DevicePool(catalog) as pool:
+        return plan_model(file, settings, pool).load(progress=progress)
+
+
+def plan_model(file: GgufFile, settings: Settings, pool: DevicePool) -> Planned:
+    """Call this, and then `load`, inside `with pool`."""
+    model, machine = open_checkpoint(file), machine_for(settings, pool)
     if settings.device == "auto" and len(machine.choices) == 1:
-        causes = " ".join(map(str, catalog.problems())) or "install ggplug-cpu."
+        causes = " ".join(map(str, pool.catalog.problems())) or "install ggplug-cpu."
         log.warning("only the slow NumPy reference is available: %s", causes)
-    try:
-        chosen = fit(model, settings, machine)
-    except DoesNotFit as error:
-        raise OutOfMemory("\n".join([str(error), *_plan_notes(error.refused.plan)])) from None
+    refit = partial(fit, model, machine=machine)
+    if (chosen := refit(settings)).shortages:
+        raise OutOfMemory("\n".join([refusal(chosen, settings, refit), *_plan_notes(chosen.plan)]))
 
     if chosen.context > model.context:
         log.warning("the model was trained on %d positions, not %d", model.context, chosen.context)
@@ -70,13 +83,14 @@ def fit_model(
     if settings.gpu_layers == "auto" and (
         spill.layers or (spill.experts and not settings.moves_experts)
     ):
-        log.warning("to fit, part of the model is on %s, as with %s", machine.host, chosen.flags())
+        flags = layout_flags(chosen.layout)
+        log.warning("to fit, part of the model is on %s, as with %s", machine.host, flags)
     for line in _idle_settings(settings, chosen, machine.host):
         log.warning("%s", line)
-    return machine, chosen
+    return Planned(settings, machine, chosen)
 
 
-def _idle_settings(settings: Settings, chosen: Fit, host: str) -> Iterator[str]:
+def _idle_settings(settings: Settings, chosen: ModelFit, host: str) -> Iterator[str]:
     """What the user asked for to no effect, and probably by mistake."""
     weights, tokens = chosen.step.graph.operands(Weight), chosen.plan.limits[Extent.TOKENS]
     wants_gpu = settings.device == "auto" and settings.gpu_layers not in ("auto", 0)

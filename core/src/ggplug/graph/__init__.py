@@ -2,7 +2,7 @@
 
 from ggplug.graph import ops
 from ggplug.graph._dtypes import DType
-from ggplug.graph._graph import Builder, Fused, Graph, Node, Op, Primitive
+from ggplug.graph._graph import Builder, Fused, Graph, Node, Op, Primitive, Work
 from ggplug.graph._operands import (
     Array,
     Counts,
@@ -16,9 +16,11 @@ from ggplug.graph._operands import (
     Tensor,
     Weight,
 )
+from ggplug.graph._rounding import CACHE_TYPES, rounded
 from ggplug.graph.ops._elementwise import Activation
 
 __all__ = [
+    "CACHE_TYPES",
     "Activation",
     "Array",
     "Builder",
@@ -38,5 +40,7 @@ __all__ = [
     "State",
     "Tensor",
     "Weight",
+    "Work",
     "ops",
+    "rounded",
 ]

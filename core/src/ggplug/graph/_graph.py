@@ -178,6 +178,16 @@ class Graph:
             dict.fromkeys(operand for node in self.nodes for operand in node.op.operands(kind))
         )
 
+    def work(self, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
+        """What one run cannot do without, to hold against its time."""
+        nbytes = sum(tensor.nbytes(live) for tensor in (*self.inputs, *self.outputs))
+        operations = 0
+        for piece in (piece for node in self.nodes for piece in node.primitives()):
+            assert isinstance(piece.op, Primitive)
+            work = piece.op.work(inputs, live)
+            nbytes, operations = nbytes + work.nbytes, operations + work.operations
+        return Work(nbytes, operations)
+
 
 class Builder:
     """Collects nodes: `y = g(ops.Matmul(x, weight))`."""

@@ -20,10 +20,10 @@ from ggplug.engine.driver import Driver
 from ggplug.engine.generation import Generation
 from ggplug.engine.runner import Runner
 from ggplug.engine.sampling import Sampler, Sampling
+from ggplug.engine.scoring import score
 from ggplug.errors import InputError
-from ggplug.graph import Extent, ops
-from ggplug.graph._graph import Work
-from ggplug.models.kit.step import PAGE_SIZE, POSITIONS, SEQUENCES
+from ggplug.graph import Extent, Work, ops
+from ggplug.models.kit.step import PAGE_SIZE, POSITIONS, SEQUENCES, page_start, pages_for
 
 LATENCY_PERCENTILES = {"min": 0, "p50": 50, "p99": 99, "max": 100}
 
@@ -58,7 +58,7 @@ class Case:
     def context(self) -> int:
         """The positions that its sequences take, in whole pages."""
         length = self.n_depth + self.n_prompt + self.n_gen
-        return self.n_parallel * kv_cache.pages_for(length) * PAGE_SIZE
+        return self.n_parallel * pages_for(length) * PAGE_SIZE
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def measure(runner: Runner, case: Case, repetitions: int) -> Result:
 @contextmanager
 def prepared(runner: Runner, case: Case) -> Iterator[Callable[[], Callable[[], list[float]]]]:
     """Warms up, and gives a function that goes back to the case's depth and gives the timed run."""
-    if case.context > kv_cache.pages_for(runner.context) * PAGE_SIZE:
+    if case.context > pages_for(runner.context) * PAGE_SIZE:
         raise InputError(
             f"{case.name} needs a context of {case.context:,}, not {runner.context:,}; leave -c out"
         )
@@ -118,7 +118,8 @@ def prepared(runner: Runner, case: Case) -> Iterator[Callable[[], Callable[[], l
     draw = partial(Random(0).choices, range(runner.vocabulary))
     # Each has a scope of its own, so that no prompt is found in the cache.
     sequences = [
-        kv_cache.Sequence(draw(k=case.n_depth), scope=object()) for _ in range(case.n_parallel)
+        kv_cache.Sequence(draw(k=case.n_depth), key=kv_cache.CacheKey(scope=object()))
+        for _ in range(case.n_parallel)
     ]
 
     def ready(steps: int = case.n_gen or 1) -> Callable[[], list[float]]:
@@ -126,14 +127,14 @@ def prepared(runner: Runner, case: Case) -> Iterator[Callable[[], Callable[[], l
             del sequence.tokens[case.n_depth :]
             sequence.cached = min(sequence.cached, case.n_depth)
         # Windows and recurrent state cannot go back, and recomputing them must not be timed.
-        runner.advance(dict.fromkeys(sequences, 0), ())
+        score(runner, dict.fromkeys(sequences, 0), ())
         for sequence in sequences:
             sequence.tokens += draw(k=case.n_prompt or 1)
         return partial(_generate, runner, sequences, steps)
 
     try:
         for sequence in sequences:
-            sequence.snapshots.add(kv_cache.page_start(case.n_depth))
+            sequence.snapshots.add(page_start(case.n_depth))
         ready(1)()
         yield ready
     finally:

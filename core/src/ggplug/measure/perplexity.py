@@ -13,6 +13,7 @@ import numpy as np
 
 from ggplug.engine.checks import require_integer
 from ggplug.engine.runner import Runner
+from ggplug.engine.scoring import score
 from ggplug.errors import InputError
 from ggplug.graph import Array, Extent
 from ggplug.measure.perplexity_base import Base, scored_positions, writing_base
@@ -110,7 +111,7 @@ def _predictions(runner: Runner, chunk: Array) -> Iterator[tuple[Array, Array]]:
         for start in scored[::most_rows]:
             stop = min(start + most_rows, scored.stop)
             sequence.tokens += chunk[start:stop].tolist()
-            outputs = runner.advance({sequence: stop - start}, (step.logits, step.log_sum_exp))
+            outputs = score(runner, {sequence: stop - start}, (step.logits, step.log_sum_exp))
             log_probs = outputs[step.logits] - outputs[step.log_sum_exp]
             yield log_probs, -log_probs[np.arange(stop - start), chunk[start + 1 : stop + 1]]
     finally:

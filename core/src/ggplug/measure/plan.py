@@ -2,21 +2,21 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 from ggplug.backend.discovery import Catalog
-from ggplug.engine.fit import Fit
-from ggplug.engine.machine import Machine
+from ggplug.engine.fitting import ModelFit
 from ggplug.engine.settings import Settings
-from ggplug.engine.startup import fit_model, reencoded
+from ggplug.engine.startup import plan_model, reencoded
 from ggplug.formats.gguf_reader import GgufFile
 from ggplug.graph import Extent, Fused, KVCache, RecurrentState, ops
 from ggplug.scheduler import Plan
+from ggplug.scheduler.machine import Machine
 from ggplug.scheduler.pipeline import Pipeline
 from ggplug.scheduler.place import is_experts, matrices
 from ggplug.scheduler.plan import Stage, crossings
+from ggplug.scheduler.pool import DevicePool
 
 VERSION = 1
 SAMPLE_PROMPT = 2048
@@ -25,9 +25,9 @@ Record = dict[str, Any]
 
 def describe(file: GgufFile, settings: Settings, catalog: Catalog) -> Record:
     """The plan that loading would make now, as docs/placement.md lists it."""
-    with ExitStack() as owned:
-        machine, fit = fit_model(file, settings, catalog, owned)
-        plan = fit.plan
+    with DevicePool(catalog) as pool:
+        planned = plan_model(file, settings, pool)
+        machine, fit, plan = planned.machine, planned.fit, planned.fit.plan
         fused = Counter(
             (placed.device, placed.node.op.name)
             for placed in plan.placed
@@ -45,7 +45,7 @@ def describe(file: GgufFile, settings: Settings, catalog: Catalog) -> Record:
             "layers": len(fit.layout.layers) - 1,
             "devices": [_device(name, fit, machine) for name in plan.shares],
             "crossings": _crossings(plan.stages),
-            "pipeline": _pipeline(fit, machine.pipeline(plan, settings)),
+            "pipeline": _pipeline(fit, planned.pipeline),
             "streaming": _streaming(plan, machine),
             "cache": _cache(fit, machine),
             "fusions": [{"device": name, "op": op, "count": n} for (name, op), n in fused.items()],
@@ -57,7 +57,7 @@ def describe(file: GgufFile, settings: Settings, catalog: Catalog) -> Record:
         }
 
 
-def _device(name: str, fit: Fit, machine: Machine) -> Record:
+def _device(name: str, fit: ModelFit, machine: Machine) -> Record:
     share, info = fit.plan.shares[name], machine.choices[name].info
     nodes = [placed.node for placed in fit.plan.placed if placed.device == name]
     *layers, output = fit.layout.layers
@@ -93,7 +93,7 @@ def _crossings(stages: Sequence[Stage]) -> list[Record]:
     ]
 
 
-def _pipeline(fit: Fit, pipeline: Pipeline | None) -> Record | None:
+def _pipeline(fit: ModelFit, pipeline: Pipeline | None) -> Record | None:
     if not pipeline:
         return None
     prompt, most = min(SAMPLE_PROMPT, fit.context), fit.plan.limits[Extent.TOKENS]
@@ -115,7 +115,7 @@ def _streaming(plan: Plan, machine: Machine) -> Record | None:
     }
 
 
-def _cache(fit: Fit, machine: Machine) -> Record:
+def _cache(fit: ModelFit, machine: Machine) -> Record:
     """Sizes are the devices' own, so padding is all that they take beyond the values' bits."""
     plan = fit.plan
     devices = machine.devices(plan.shares)

@@ -11,10 +11,8 @@ from typing import Any
 
 from ggplug.backend import Device, Precision
 from ggplug.engine.runner import Runner
-from ggplug.graph import Graph, KVCache, Node, Tensor
-from ggplug.graph._graph import Work
+from ggplug.graph import Graph, KVCache, Node, Tensor, Work
 from ggplug.measure.bench import Case, prepared
-from ggplug.measure.work import graph_work
 from ggplug.scheduler.place import matrices
 from ggplug.scheduler.program import Observation
 
@@ -72,7 +70,7 @@ def record(runner: Runner, case: Case) -> Recording:
 def _timed(stage: Observation, seconds: Sequence[float] | None, device: Device) -> list[Timed]:
     part = stage.compiled.part
     if seconds is None:
-        work = graph_work(Graph(part.nodes, part.outputs), stage.inputs, stage.live)
+        work = Graph(part.nodes, part.outputs).work(stage.inputs, stage.live)
         precision = device.offer(max(part.nodes, key=lambda node: len(matrices(node)))).precision
         shape = f"{len(part.nodes)} nodes"
         return [Timed(WHOLE_PART, shape, precision, stage.end - stage.start, work)]
@@ -82,7 +80,7 @@ def _timed(stage: Observation, seconds: Sequence[float] | None, device: Device) 
             _shape(node),
             device.offer(node).precision,
             taken,
-            graph_work(Graph((node,), node.outputs), stage.inputs, stage.live),
+            Graph((node,), node.outputs).work(stage.inputs, stage.live),
         )
         for node, taken in zip(part.nodes, seconds, strict=True)
     ]

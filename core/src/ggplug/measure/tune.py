@@ -1,7 +1,6 @@
 """Has a device measure its choices of kernel for the nodes that it would be given."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,14 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggplug.backend.discovery import Catalog
-from ggplug.engine.fit import USEFUL_CONTEXT, step_graph
-from ggplug.engine.machine import Machine
+from ggplug.engine.fitting import step_graph
 from ggplug.engine.settings import Settings
 from ggplug.formats.metadata import Metadata
 from ggplug.graph import DType, Weight
 from ggplug.models.kit.checkpoint import Checkpoint
 from ggplug.models.layout import model_metadata, stored_type, tensor_shapes
+from ggplug.scheduler.fit import USEFUL_CONTEXT
+from ggplug.scheduler.machine import Machine
 from ggplug.scheduler.place import place
+from ggplug.scheduler.pool import DevicePool
 from ggplug.tools.synth import Shape, wanted_type
 
 COMMON_TYPE = "Q4_K_M"
@@ -33,8 +34,8 @@ def tune(
         step_graph(model, settings, settings.context or USEFUL_CONTEXT).graph for model in models
     ]
     for name in (choice.name for choice in catalog.select(settings.device)):
-        with ExitStack() as owned:
-            devices = Machine(catalog, Settings(device=name), owned).devices([name])
+        with DevicePool(catalog) as pool:
+            devices = Machine(pool, name).devices([name])
             placed = (each for graph in graphs for each in place(graph, devices))
             yield (
                 name,

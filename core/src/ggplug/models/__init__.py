@@ -3,10 +3,10 @@
 from ggplug.formats.gguf_reader import GgufFile
 from ggplug.formats.metadata import Metadata
 from ggplug.models.kit.checkpoint import Checkpoint
-from ggplug.models.kit.step import CacheSettings, Step, StepGraph
+from ggplug.models.kit.step import Step, StepGraph, StepSettings
 from ggplug.models.registry import architectures, find_architecture
 
-__all__ = ["CacheSettings", "StepGraph", "architectures", "build_step", "open_checkpoint"]
+__all__ = ["StepGraph", "StepSettings", "architectures", "build_step", "open_checkpoint"]
 
 
 def open_checkpoint(file: GgufFile) -> Checkpoint:
@@ -17,8 +17,8 @@ def open_checkpoint(file: GgufFile) -> Checkpoint:
     return Checkpoint(name, metadata, file.weights)
 
 
-def build_step(checkpoint: Checkpoint, cache: CacheSettings) -> StepGraph:
-    step = Step(cache)
-    logits = find_architecture(checkpoint.architecture).graph(checkpoint, step)
+def build_step(checkpoint: Checkpoint, settings: StepSettings) -> StepGraph:
+    step = Step(settings)
+    step.output_logits(find_architecture(checkpoint.architecture).graph(checkpoint, step))
     checkpoint.require_layers_used()
-    return step.with_reductions(logits)
+    return step.graphs()

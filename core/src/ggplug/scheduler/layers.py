@@ -163,7 +163,7 @@ class Layers:
         groups: dict[tuple[int, str], dict[Weight, tuple[Node, ...]]] = {}
         for weight, users in weight_set(nodes).uses.items():
             # A tied embedding is the output's, since moving the lookup would not free it.
-            kind = "lookups" if isinstance(users[-1].op, ops.Lookup) else "rest"
+            kind = "lookups" if all(isinstance(user.op, ops.Lookup) for user in users) else "rest"
             kind = "experts" if is_experts(weight) else kind
             groups.setdefault((own[users[-1].name], kind), {})[weight] = users
         footprint = devices[name].footprint

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ggplug.backend import Device, Part, Scratch, WeightSet
 from ggplug.graph import Counts, Graph, Node, State, Tensor, Weight
@@ -57,6 +57,15 @@ class Crossing:
 
 
 @dataclass(frozen=True)
+class Branch:
+    """A further graph over the main one's weights and state, such as a prediction head."""
+
+    graph: Graph
+    placed: tuple[Placed, ...]
+    stages: tuple[Stage, ...]
+
+
+@dataclass(frozen=True)
 class Plan:
     """Steps of `stream_from` tokens or more take `streaming` in place of `stages`."""
 
@@ -65,8 +74,14 @@ class Plan:
     placed: tuple[Placed, ...]
     stages: tuple[Stage, ...]
     shares: Mapping[str, Share]
+    branches: Mapping[str, Branch] = field(default_factory=dict)
     streaming: tuple[Stage, ...] = ()
     stream_from: int | None = None
+
+    @property
+    def resident(self) -> list[Stage]:
+        """The stages of all its graphs, less those that stream."""
+        return [*self.stages, *(stage for own in self.branches.values() for stage in own.stages)]
 
     def fallbacks(self) -> list[str]:
         """One line for each kind of node that is not on its preferred device, with the reason."""
@@ -78,42 +93,66 @@ def make_plan(
     devices: Mapping[str, Device],
     limits: Counts,
     preferences: Preferences | None = None,
+    branches: Mapping[str, Graph] | None = None,
 ) -> Plan:
     """`devices` is in order of preference, and `limits` has the most rows of each extent.
 
     Without `preferences`, the first device gets every node that it takes, whatever must cross.
+    The names of a branch's nodes start with its own name and a dot.
     """
-    return completed(draft_plan(graph, devices, limits, preferences), devices)
+    return completed(rough_plan(graph, devices, limits, preferences, branches or {}), devices)
 
 
-def draft_plan(
-    graph: Graph, devices: Mapping[str, Device], limits: Counts, preferences: Preferences | None
+def joined(graph: Graph, branches: Mapping[str, Graph]) -> Graph:
+    """All the nodes. They are placed together, so that each state has one home."""
+    nodes = (node for own in (graph, *branches.values()) for node in own.nodes)
+    return Graph(tuple(nodes), graph.outputs) if branches else graph
+
+
+def rough_plan(
+    graph: Graph,
+    devices: Mapping[str, Device],
+    limits: Counts,
+    preferences: Preferences | None,
+    branches: Mapping[str, Graph],
 ) -> Plan:
     """With only the largest capacity, which decides nearly all of the memory."""
-    placed = place(graph, devices, preferences)
-    if preferences:
-        placed = reduce_traffic(placed, devices, preferences)
-    stages = tuple(
-        Stage(segment.device, (plan_part(segment.graph, devices[segment.device], dict(limits)),))
-        for segment in split(placed, graph.outputs)
-    )
-    return Plan(graph, limits, tuple(placed), stages, _shares(devices, stages, ()))
+    main: list[Placed] = []
+    others: dict[str, list[Placed]] = {name: [] for name in branches}
+    for each in place(joined(graph, branches), devices, preferences):
+        others.get(each.node.name.partition(".")[0], main).append(each)
+
+    def staged(own: Graph, placed: list[Placed]) -> tuple[tuple[Placed, ...], tuple[Stage, ...]]:
+        if preferences:
+            placed = reduce_traffic(placed, devices, preferences)
+        stages = (
+            Stage(run.device, (plan_part(run.graph, devices[run.device], dict(limits)),))
+            for run in split(placed, own.outputs)
+        )
+        return tuple(placed), tuple(stages)
+
+    planned = {name: Branch(own, *staged(own, others[name])) for name, own in branches.items()}
+    return _with_shares(Plan(graph, limits, *staged(graph, main), {}, planned), devices)
 
 
 def completed(plan: Plan, devices: Mapping[str, Device]) -> Plan:
     """The plan with all the capacities that its devices ask for."""
-    stages = []
-    for stage in plan.stages:
+
+    def complete(stage: Stage) -> Stage:
         device, largest = devices[stage.device], stage.parts[-1]
         graph = Graph(largest.nodes, largest.outputs)
-        smaller = (
-            plan_part(graph, device, capacity)
-            for capacity in _smaller_capacities(device, plan.limits)
+        capacities = _smaller_capacities(device, plan.limits)
+        return Stage(
+            stage.device, (*(plan_part(graph, device, own) for own in capacities), largest)
         )
-        stages.append(Stage(stage.device, (*smaller, largest)))
-    if all(len(stage.parts) == 1 for stage in stages):
-        return plan
-    return replace(plan, stages=tuple(stages), shares=_shares(devices, stages, plan.streaming))
+
+    branches = {
+        name: replace(branch, stages=tuple(map(complete, branch.stages)))
+        for name, branch in plan.branches.items()
+    }
+    whole = replace(plan, stages=tuple(map(complete, plan.stages)), branches=branches)
+    is_same = all(len(stage.parts) == 1 for stage in whole.resident)
+    return plan if is_same else _with_shares(whole, devices)
 
 
 def with_streaming(
@@ -133,8 +172,7 @@ def with_streaming(
         part = plan_part(segment.graph, devices[segment.device], plan.limits)
         weights = weight_set(part.nodes) if part.nodes[0].name in names else None
         stages.append(Stage(segment.device, (part,), weights))
-    shares = _shares(devices, plan.stages, stages)
-    return replace(plan, shares=shares, streaming=tuple(stages), stream_from=tokens)
+    return _with_shares(replace(plan, streaming=tuple(stages), stream_from=tokens), devices)
 
 
 def crossings(stages: Sequence[Stage]) -> list[Crossing]:
@@ -170,17 +208,16 @@ def _smaller_capacities(device: Device, limits: Counts) -> list[Counts]:
     return [{extent: min(size, limit) for extent, limit in limits.items()} for size in sizes]
 
 
-def _shares(
-    devices: Mapping[str, Device], stages: Sequence[Stage], streaming: Sequence[Stage]
-) -> dict[str, Share]:
+def _with_shares(plan: Plan, devices: Mapping[str, Device]) -> Plan:
     shares = {}
     for name, device in devices.items():
         usual, long = (
-            [stage for stage in own if stage.device == name] for own in (stages, streaming)
+            [stage for stage in own if stage.device == name]
+            for own in (plan.resident, plan.streaming)
         )
         if usual or long:
             shares[name] = _share(device, usual, long)
-    return shares
+    return replace(plan, shares=shares)
 
 
 def _share(device: Device, usual: list[Stage], long: list[Stage]) -> Share:

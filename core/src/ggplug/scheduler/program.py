@@ -16,7 +16,7 @@ from ggplug.backend import Bindings, Device, Executable, Finished, Part, Pending
 from ggplug.errors import Error, InputError
 from ggplug.graph import Array, Counts, Extent, FileRange, Graph, Tensor
 from ggplug.scheduler.dispatch import Dispatcher, Job
-from ggplug.scheduler.plan import STREAM_BUFFERS, Plan, Stage
+from ggplug.scheduler.plan import STREAM_BUFFERS, Branch, Plan, Stage
 
 
 @dataclass(frozen=True)
@@ -69,14 +69,22 @@ class Program:
     """
 
     def __init__(
-        self, plan: Plan, devices: Mapping[str, Device], *, progress: bool = False
+        self,
+        plan: Plan,
+        devices: Mapping[str, Device],
+        dispatcher: Dispatcher | None = None,
+        *,
+        progress: bool = False,
     ) -> None:
+        """Programs that share devices must share a `dispatcher`."""
         self.plan = plan
         self.observer: Callable[[Observation], None] | None = None
         self._devices = devices
-        self._dispatcher, self._steps = Dispatcher(), count()
+        self._graphs: dict[str | None, Plan | Branch] = {None: plan}
+        self._graphs.update(plan.branches.items())
+        self._dispatcher, self._steps = dispatcher or Dispatcher(), count()
         for name in plan.shares:
-            stages = (stage for stage in (*plan.stages, *plan.streaming) if stage.device == name)
+            stages = (stage for stage in (*plan.resident, *plan.streaming) if stage.device == name)
             with progress_bar(f"Compiling kernels for {name}", progress) as report:
                 devices[name].precompile([part for stage in stages for part in stage.parts], report)
         with ExitStack() as self._handles:
@@ -89,33 +97,40 @@ class Program:
                 )
                 for name, share in plan.shares.items()
             }
-            self._usual = self._route(_eager_order(plan.stages))
+            self._routes = {
+                name: self._route(_eager_order(own.stages)) for name, own in self._graphs.items()
+            }
             self._streaming = self._route(plan.streaming)
             self._handles = self._handles.pop_all()
 
     def run(
-        self, inputs: Mapping[Tensor, Array], wanted: Collection[Tensor] | None = None
+        self,
+        inputs: Mapping[Tensor, Array],
+        wanted: Collection[Tensor] | None = None,
+        branch: str | None = None,
     ) -> Ticket:
-        """Queues one step. The inputs' row counts are the live counts.
+        """Queues one step of the main graph, or of a branch. The inputs' rows are the live counts.
 
         Steps flow through several devices as a pipeline, and each state sees them in the order
         that they were queued.
         """
         self._require_open()
+        graph, route = self._graphs[branch].graph, self._routes[branch]
+        inputs = {tensor: inputs[tensor] for tensor in graph.inputs}
         live = self._live_counts(inputs)
-        wanted = frozenset(self.plan.graph.outputs if wanted is None else wanted)
+        wanted = frozenset(graph.outputs if wanted is None else wanted)
         call = _Call(next(self._steps), inputs, live, wanted)
-        if self.plan.stream_from and live[Extent.TOKENS] >= self.plan.stream_from:
+        if not branch and self.plan.stream_from and live[Extent.TOKENS] >= self.plan.stream_from:
             return self._dispatch(self._streaming, call)
         # No step can follow one that only decodes, and waking a thread would add to each token.
-        is_alone = len(self._usual) == 1 or live[Extent.TOKENS] == live.get(Extent.SEQUENCES)
+        is_alone = len(route) == 1 or live[Extent.TOKENS] == live.get(Extent.SEQUENCES)
         if is_alone and self._dispatcher.is_idle():
-            return self._run_here(call)
-        return self._dispatch(self._usual, call)
+            return self._run_here(route, call)
+        return self._dispatch(route, call)
 
     def close(self) -> None:
         """Waits for the stages that are running. A step with stages yet to start fails."""
-        self._usual = self._streaming = []
+        self._routes, self._streaming = {}, []
         with self._handles:
             self._dispatcher.drain()
 
@@ -126,13 +141,13 @@ class Program:
         self.close()
 
     def _require_open(self) -> None:
-        if not self._usual:
+        if not self._routes:
             raise InputError("the program is closed")
 
-    def _run_here(self, call: _Call) -> Ticket:
+    def _run_here(self, route: Sequence[_Link], call: _Call) -> Ticket:
         makers: dict[Tensor, Ticket] = {}
         tickets = []
-        for link in self._usual:
+        for link in route:
             tickets.append(self._start(link, link.variants, call, makers))
             makers.update(dict.fromkeys(link.passed_on, tickets[-1]))
         if len(tickets) == 1:
@@ -145,9 +160,7 @@ class Program:
         )
 
     def _dispatch(self, route: Sequence[_Link], call: _Call) -> Ticket:
-        call = call._replace(
-            inputs={tensor: call.inputs[tensor].copy() for tensor in self.plan.graph.inputs}
-        )
+        call = call._replace(inputs={tensor: array.copy() for tensor, array in call.inputs.items()})
 
         def start(link: _Link, load: Job | None, sources: Mapping[Tensor, Job]) -> Ticket:
             self._require_open()
@@ -253,8 +266,7 @@ class Program:
 
     def _live_counts(self, inputs: Mapping[Tensor, Array]) -> Counts:
         given: dict[Extent, int] = {}
-        for tensor in self.plan.graph.inputs:
-            array = inputs[tensor]
+        for tensor, array in inputs.items():
             given.setdefault(tensor.rows, len(array))
             if array.shape != tensor.shape(given) or array.dtype != tensor.numpy_dtype:
                 raise InputError(

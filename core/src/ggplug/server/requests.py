@@ -11,7 +11,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, Validation
 
 from ggplug.api.model import Model, ReplyOptions
 from ggplug.api.reply import Reply
-from ggplug.engine.sampling import SAMPLERS
+from ggplug.engine.sampling import LACKING_SAMPLERS, SAMPLERS
 from ggplug.server.body import json_object
 from ggplug.server.errors import Refusal
 
@@ -22,10 +22,10 @@ MAX_MESSAGES = 16_384
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # Options of this and similar servers that would change the answer, with the values that do not.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("n", "best_of", "typical_p", "tfs_z", "length_penalty"), (1,)),
+    **{name: (off,) for name, off in LACKING_SAMPLERS.items()},
+    **dict.fromkeys(("n", "best_of", "length_penalty"), (1,)),
     **dict.fromkeys(("echo", "use_beam_search"), (False,)),
-    **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
-    **dict.fromkeys(("min_tokens", "top_a"), (0,)),
+    "min_tokens": (0,),
     **dict.fromkeys(
         ("suffix", "grammar", "chat_template", "guided_grammar", "guided_regex"), ("",)
     ),
@@ -36,7 +36,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none",),
     "modalities": (["text"],),
     "verbosity": ("medium",),
-    "top_n_sigma": (-1,),
 }
 _ID = re.compile(r"-?[0-9]{1,18}")
 _AS_THEY_ARE = {"max_tokens", "stop", "ignore_eos", "cache_prompt", *SAMPLERS}

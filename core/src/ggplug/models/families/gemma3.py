@@ -136,6 +136,8 @@ def ggplug_architectures() -> list[Architecture]:
     return [
         Architecture(
             graph=gemma3,
+            models="Gemma 3",
+            features="Windows, soft-capping",
             tiny=tiny_shape("gemma3", tied_output=True, window=40, period=2),
             layer_tensors=_layer_tensors,
             defaults=_ollama_defaults,

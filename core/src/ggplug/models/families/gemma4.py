@@ -297,6 +297,8 @@ def ggplug_architectures() -> list[Architecture]:
     return [
         Architecture(
             graph=gemma4,
+            models="Gemma 4",
+            features="Windows, heads of 512, shared caches, per-layer embeddings, experts",
             tiny=replace(tiny, experts=TINY_EXPERTS, extra=own),
             layer_tensors=_layer_tensors,
             model_tensors=_model_tensors,

@@ -115,6 +115,8 @@ def ggplug_architectures() -> list[Architecture]:
     return [
         Architecture(
             graph=gpt_oss,
+            models="gpt-oss-20b, gpt-oss-120b",
+            features="Attention sinks, windows, clamped experts in MXFP4",
             tiny=tiny_shape("gpt-oss", window=40, period=2, experts=TINY_EXPERTS),
             layer_tensors=_layer_tensors,
             # Most files are older than this key, which the model sets to false.

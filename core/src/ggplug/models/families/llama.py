@@ -73,6 +73,8 @@ def ggplug_architectures() -> list[Architecture]:
     return [
         Architecture(
             graph=llama,
+            models="Llama 2 and 3, Mistral, Mixtral, SmolLM2",
+            features="Grouped-query attention, and optionally a window or experts",
             tiny=tiny_shape("llama"),
             layer_tensors=llama_tensors,
             optional_sizes=("window",),

@@ -89,6 +89,8 @@ def ggplug_architectures() -> list[Architecture]:
     return [
         Architecture(
             graph=phi3,
+            models="Phi-3, Phi-3.5-mini, Phi-4, Phi-4-mini",
+            features="LongRoPE, partial RoPE, an optional window",
             tiny=tiny_shape("phi3", rotated=48),
             layer_tensors=_layer_tensors,
             optional_sizes=("window", "rotated"),

@@ -73,18 +73,24 @@ def ggplug_architectures() -> list[Architecture]:
     return [
         Architecture(
             graph=qwen2,
+            models="Qwen 2, Qwen 2.5",
+            features="Biases on Q, K and V",
             tiny=tiny_shape("qwen2"),
             layer_tensors=_layer_tensors,
             conversion=Conversion(classes={"Qwen2": ConfigRules()}),
         ),
         Architecture(
             graph=qwen3,
+            models="Qwen 3",
+            features="A norm on each head of Q and K",
             tiny=tiny_shape("qwen3"),
             layer_tensors=_layer_tensors,
             conversion=Conversion(classes={"Qwen3": ConfigRules({"head_dim": 128})}),
         ),
         Architecture(
             graph=qwen3moe,
+            models="Qwen3-30B-A3B, Qwen3-235B-A22B",
+            features="Experts",
             tiny=tiny_shape("qwen3moe", experts=TINY_EXPERTS),
             layer_tensors=_layer_tensors,
             conversion=Conversion(

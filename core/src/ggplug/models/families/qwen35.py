@@ -44,7 +44,6 @@ from ggplug.models.kit import (
     tiny_shape,
     unembed,
 )
-from ggplug.models.kit.step import POSITIONS, SEQUENCES, SLOT_TABLE
 
 L2_EPS = 1e-6  # Fixed in the model's own code, whatever its other norms use.
 
@@ -85,7 +84,7 @@ def _delta_net(layer: Layer, x: Tensor) -> Tensor:
     norm = layer.weight("attn_norm", x.width)
     qkv, gate, beta, alpha = g.add(ops.NormProject(x, norm, eps, weights))
 
-    slots = POSITIONS, SEQUENCES, SLOT_TABLE
+    slots = g.slot_addresses
     kernel = layer.vector("ssm_conv1d.weight", channels, taps)
     qkv = g(ops.CausalConv(g.state("conv", (taps - 1) * channels), qkv, kernel, *slots))
     state = g.state("delta", size * values)
@@ -249,6 +248,8 @@ def ggplug_architectures() -> list[Architecture]:
     )
     dense = Architecture(
         graph=qwen35,
+        models="Qwen 3.5",
+        features="Gated delta rule and causal convolution, gated attention",
         tiny=tiny_shape("qwen35", rotated=16, period=2, extra=DeltaNet(2, 4, 64)),
         layer_tensors=_layer_tensors,
         keys=_keys,
@@ -258,6 +259,8 @@ def ggplug_architectures() -> list[Architecture]:
     sparse = replace(
         dense,
         graph=qwen35moe,
+        models="Qwen3.5-35B-A3B and larger",
+        features="The same, with experts and a shared expert",
         tiny=replace(dense.tiny, architecture="qwen35moe", experts=TINY_EXPERTS),
         conversion=replace(conversion, classes={"Qwen3_5Moe": _RULES}, sizes=_sparse_sizes),
     )

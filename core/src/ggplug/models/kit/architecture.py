@@ -63,6 +63,10 @@ class Architecture:
     seeded_scale: Callable[[Shape, str], float | None] = lambda shape, tensor: None
     """The size of a tensor's random values, where the usual one gives useless activations."""
     conversion: Conversion | None = None
+    models: str = ""
+    """The published models that have it, for the table in docs/models.md."""
+    features: str = ""
+    """What sets it apart, for the same table."""
 
     @property
     def name(self) -> str:

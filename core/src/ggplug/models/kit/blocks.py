@@ -10,12 +10,15 @@ from ggplug.graph import Activation, Tensor, Weight, ops
 from ggplug.models.kit.cache import LayerCache, Rotary
 from ggplug.models.kit.checkpoint import Checkpoint
 from ggplug.models.kit.layer import Layer
-from ggplug.models.kit.step import TOKENS, Step
+from ggplug.models.kit.step import IS_TOKEN, TOKENS, Step
 
 
 def embed(model: Checkpoint, g: Step) -> Tensor:
     table = model.weight("token_embd.weight", model.vocabulary, model.width)
-    return g(ops.Lookup(table, TOKENS))  # (T, D)
+    x = g(ops.Lookup(table, TOKENS))
+    if g.settings.embeddings:  # Their rows are zeros where there is a token.
+        x = g(ops.Add(g(ops.WeightedSum(x, IS_TOKEN)), g.input("embeddings", model.width)))
+    return x  # (T, D)
 
 
 def unembed(model: Checkpoint, g: Step, x: Tensor, cap: float = 0.0) -> Tensor:

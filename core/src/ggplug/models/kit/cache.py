@@ -46,7 +46,7 @@ class LayerCache:
         types = (g.settings.key_type, g.settings.value_type)
         sizes = (pool.pages, PAGE_SIZE, heads, key_size, value_size)
         self._g, self.heads, self._window = g, heads, window
-        self._cache = KVCache(f"blk.{g.layer}.cache", *sizes, *types)
+        self._cache = KVCache(g.state_name("cache"), *sizes, *types)
         self._table = pool.table
         self._key_hadamard = _hadamard_size(types[0], key_size)
         self._value_hadamard = _hadamard_size(types[1], value_size)
@@ -54,7 +54,7 @@ class LayerCache:
         if any(dtype in COARSE_TYPES for dtype in types):
             own = g.pool(0)
             f16 = replace(self._cache, pages=own.pages, key_type=DType.F16, value_type=DType.F16)
-            recent = replace(f16, name=f"blk.{g.layer}.recent")
+            recent = replace(f16, name=g.state_name("recent"))
             self._recent = {"recent": recent, "recent_table": own.table}
 
     def write(

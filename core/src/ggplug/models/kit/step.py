@@ -1,17 +1,25 @@
 """What the graphs of all architectures share: a step's inputs, its state and its outputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 
-from ggplug.graph import Builder, DType, Extent, Graph, RecurrentState, Tensor, ops
+from ggplug.graph import Builder, Counts, DType, Extent, Graph, RecurrentState, Tensor, ops
 
 PAGE_SIZE = 32
+MICRO_BATCH = 512
+# A row of logits is as large as a hundred rows of activations, so a step gives only this many.
+MAX_OUTPUT_ROWS = 128
 # Enough for the usual top-k settings; beyond it the sampler reads the whole row.
 CANDIDATES = 64
 
 TOKENS = Tensor("tokens", DType.I32, Extent.TOKENS)
+# 1 in a row that is a token, and 0 in one that is given as an embedding.
+IS_TOKEN = Tensor("is_token", DType.F32, Extent.TOKENS, (1,))
+# A row's address in the cache: its sequence, and its place in that.
 POSITIONS = Tensor("positions", DType.I32, Extent.TOKENS)
 SEQUENCES = Tensor("sequences", DType.I32, Extent.TOKENS)
+# For graphs in which RoPE does not go by the address.
+ROPE_POSITIONS = Tensor("rope_positions", DType.I32, Extent.TOKENS)
 # POSITIONS in a sequence of more than `StepGraph.short_length` tokens, and 0 in any other.
 LONG_POSITIONS = Tensor("long_positions", DType.I32, Extent.TOKENS)
 OUTPUT_ROWS = Tensor("output_rows", DType.I32, Extent.OUTPUTS)
@@ -19,10 +27,11 @@ OUTPUT_ROWS = Tensor("output_rows", DType.I32, Extent.OUTPUTS)
 OUTPUT_POSITIONS = Tensor("output_positions", DType.I32, Extent.OUTPUTS)
 OUTPUT_SEQUENCES = Tensor("output_sequences", DType.I32, Extent.OUTPUTS)
 SLOT_TABLE = Tensor("slot_table", DType.I32, Extent.SEQUENCES, (2,))
+TOKEN_SLOTS = Tensor("token_slots", DType.I32, Extent.TOKENS)
 
 
 @dataclass(frozen=True)
-class CacheSettings:
+class StepSettings:
     """All sequences draw on the same `pages`, and one of them may take them all.
 
     State that does not grow with the context is sized for `sequences` at once, and for steps of
@@ -33,7 +42,11 @@ class CacheSettings:
     key_type: DType
     value_type: DType
     sequences: int = 2**16
-    micro_batch: int = 512
+    micro_batch: int = MICRO_BATCH
+    draft_slots: int = 0
+    """How many drafted tokens of one step a recurrent model can go back over."""
+    embeddings: bool = False
+    """Whether a row may be an embedding in place of a token."""
 
 
 @dataclass(frozen=True)
@@ -50,61 +63,148 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class StepGraph:
-    """A model's graph, with the tensors that the engine writes and reads.
-
-    The first of `pools` keeps every position. `slots` is 0 without recurrent state. The other
-    pools and the slots have room for `sequences` at once. A sequence of more than `short_length`
-    tokens has other keys at every position.
-    """
+class NamedGraph:
+    """A graph, with its outputs by name. An input's name is that of its tensor."""
 
     graph: Graph
+    outputs: dict[str, Tensor]
+
+    def input(self, name: str) -> Tensor | None:
+        return next((tensor for tensor in self.graph.inputs if tensor.name == name), None)
+
+
+@dataclass(frozen=True)
+class StepGraph:
+    """A model's graphs, and the state that they share.
+
+    The first of `pools` keeps every position. `slots` is 0 without recurrent state. The other
+    pools and the slots have room for `settings.sequences` at once. A sequence of more than
+    `short_length` tokens has other keys at every position.
+    """
+
+    main: NamedGraph
+    others: dict[str, NamedGraph]
+    settings: StepSettings
     pools: tuple[Pool, ...]
     slots: int
-    sequences: int
-    logits: Tensor
-    top_logits: Tensor
-    top_ids: Tensor
-    log_sum_exp: Tensor
     short_length: float = inf
+
+    @property
+    def graph(self) -> Graph:
+        return self.main.graph
+
+    @property
+    def branches(self) -> dict[str, Graph]:
+        return {name: other.graph for name, other in self.others.items()}
+
+    @property
+    def limits(self) -> Counts:
+        tokens = self.settings.micro_batch
+        rows = min(tokens, MAX_OUTPUT_ROWS)
+        return {Extent.TOKENS: tokens, Extent.OUTPUTS: rows, Extent.SEQUENCES: rows}
+
+    @property
+    def sequences(self) -> int:
+        return self.settings.sequences
 
     @property
     def page_table(self) -> Tensor:
         return self.pools[0].table
 
+    @property
+    def logits(self) -> Tensor:
+        return self.main.outputs["logits"]
+
+    @property
+    def top_logits(self) -> Tensor:
+        return self.main.outputs["top_logits"]
+
+    @property
+    def top_ids(self) -> Tensor:
+        return self.main.outputs["top_ids"]
+
+    @property
+    def log_sum_exp(self) -> Tensor:
+        return self.main.outputs["log_sum_exp"]
+
+
+@dataclass
+class _Shared:
+    pools: dict[int | None, Pool] = field(default_factory=dict)
+    slots: int = 0
+    branches: dict[str, "Step"] = field(default_factory=dict)
+
 
 class Step(Builder):
-    def __init__(self, settings: CacheSettings) -> None:
-        super().__init__()
+    """Builds one of a model's graphs. Add to `outputs` what the engine may ask for by name."""
+
+    def __init__(
+        self, settings: StepSettings, prefix: str = "", shared: _Shared | None = None
+    ) -> None:
+        super().__init__(prefix)
         self.settings = settings
-        self._pools: dict[int | None, Pool] = {}
-        self._slots = 0
+        self.outputs: dict[str, Tensor] = {}
         self.short_length: float = inf
+        self._shared = shared or _Shared()
         self.pool(None)
+
+    def branch(self, name: str) -> "Step":
+        """A further graph over the same weights and state, which is run on its own."""
+        self._shared.branches[name] = Step(self.settings, f"{name}.", self._shared)
+        return self._shared.branches[name]
+
+    def input(self, name: str, width: int) -> Tensor:
+        """A row of floats for each token, which the engine gives by that name."""
+        return Tensor(name, DType.F32, Extent.TOKENS, (width,))
 
     def pool(self, reach: int | None) -> Pool:
         """The pool for caches whose tokens look back `reach` positions."""
-        settings = self.settings
+        settings, pools = self.settings, self._shared.pools
         pages, name = settings.pages, "page_table"
         if reach is not None:
             # A sequence's window, which may start and end inside a page, and its snapshot's.
-            each = 2 * -(-reach // PAGE_SIZE) + 2
-            pages, name = (
-                settings.sequences * each + -(-settings.micro_batch // PAGE_SIZE),
-                f"{name}.{reach}",
-            )
+            each = 2 * pages_for(reach) + 2
+            pages = settings.sequences * each + pages_for(settings.micro_batch)
+            name = f"{name}.{reach}"
             if pages >= settings.pages:
-                return self._pools[None]
+                return pools[None]
         table = Tensor(name, DType.I32, Extent.SEQUENCES, (settings.pages,))
-        return self._pools.setdefault(reach, Pool(table, pages, reach))
+        return pools.setdefault(reach, Pool(table, pages, reach))
+
+    def state_name(self, name: str) -> str:
+        return name if self.layer is None else f"blk.{self.layer}.{name}"
 
     def state(self, name: str, size: int) -> RecurrentState:
         """Recurrent state for the current layer: a slot for each sequence, and a snapshot."""
-        self._slots = 2 * min(self.settings.sequences, self.settings.pages)
-        return RecurrentState(f"blk.{self.layer}.{name}", self._slots, size)
+        settings = self.settings
+        self._shared.slots = 2 * min(settings.sequences, settings.pages) + settings.draft_slots
+        return RecurrentState(self.state_name(name), self._shared.slots, size)
 
-    def with_reductions(self, logits: Tensor) -> StepGraph:
-        top_logits, top_ids = self.add(ops.TopK(logits, min(CANDIDATES, logits.width)))
-        outputs = (logits, top_logits, top_ids, self(ops.LogSumExp(logits)))
-        state = tuple(self._pools.values()), self._slots, self.settings.sequences
-        return StepGraph(self.finish(*outputs), *state, *outputs, self.short_length)
+    @property
+    def slot_addresses(self) -> tuple[Tensor, ...]:
+        """The last arguments of an op with recurrent state."""
+        drafts = (TOKEN_SLOTS,) if self.settings.draft_slots else ()
+        return POSITIONS, SEQUENCES, SLOT_TABLE, *drafts
+
+    def output_logits(self, logits: Tensor, candidates: int = CANDIDATES) -> None:
+        """Names the logits, and what a sampler needs of them, so that few values leave a device."""
+        top_logits, top_ids = self.add(ops.TopK(logits, min(candidates, logits.width)))
+        self.outputs |= {"logits": logits, "top_logits": top_logits, "top_ids": top_ids}
+        self.outputs["log_sum_exp"] = self(ops.LogSumExp(logits))
+
+    def graphs(self) -> StepGraph:
+        shared = self._shared
+        others = {name: branch._named() for name, branch in shared.branches.items()}
+        state = tuple(shared.pools.values()), shared.slots, self.short_length
+        return StepGraph(self._named(), others, self.settings, *state)
+
+    def _named(self) -> NamedGraph:
+        return NamedGraph(self.finish(*self.outputs.values()), self.outputs)
+
+
+def pages_for(positions: int) -> int:
+    return -(-positions // PAGE_SIZE)
+
+
+def page_start(position: int) -> int:
+    return position - position % PAGE_SIZE
