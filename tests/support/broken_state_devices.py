@@ -323,6 +323,12 @@ class CopiesTheSlotOfARowWithoutTokens(Recurring):
 
 
 @caught_by_both
+class KeepsTheStateFromBeforeADraftedToken(Recurring):
+    def changes(self, token_slots=None, **_):
+        return {} if token_slots is None else {"token_slots": np.roll(token_slots, -1)}
+
+
+@caught_by_both
 class TakesSequencesToBeInOrder(Recurring):
     def changes(self, sequences, **_):
         return {"sequences": np.sort(sequences)}

@@ -190,6 +190,7 @@ typedef struct {
     float *data;
     int32_t slots, size;
     const int32_t *rows, *positions, *sequences, *table, *table_rows;
+    const int32_t *token_slots; // Or null.
     int32_t *firsts;
 } Slots;
 
@@ -197,7 +198,7 @@ typedef struct {
     Slots at;
     const float *x, *weight;
     float *y;
-    int32_t channels, taps;
+    int32_t channels, taps, silu;
 } CausalConv;
 
 typedef struct {

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ggplug.graph import Array, DType, Graph, RecurrentState, Tensor, Weight, ops
-from ggplug.models.kit.step import POSITIONS, SEQUENCES, SLOT_TABLE
+from ggplug.models.kit.step import POSITIONS, SEQUENCES, SLOT_TABLE, TOKEN_SLOTS
 from ggplug_conformance.cases.grid import case
 from ggplug_conformance.draw import Draw, Pattern, floats, poisoned
 from ggplug_conformance.scenario import Run, Scenario, graph_of
@@ -14,16 +14,18 @@ from ggplug_conformance.trial import OpCase
 
 F32 = DType.F32
 SLOTS = 6
+DRAFT_SLOTS = 300  # More than a byte can count.
 ADDRESSES = (POSITIONS, SEQUENCES, SLOT_TABLE)
 
 
 class Span(NamedTuple):
-    """One sequence's share of a step, and its row of the slot table."""
+    """One sequence's share of a step, its row of the slot table, and its first tokens' slots."""
 
     position: int
     tokens: int
     source: int
     target: int
+    kept: tuple[int, ...] = ()
 
 
 Steps = Sequence[Sequence[Span]]
@@ -61,38 +63,53 @@ def _many(count: int, n: int) -> Steps:
     ]
 
 
+def _drafts(n: int) -> Steps:
+    """Sequences that keep the state after some tokens, and then go back to each of those."""
+    kept = (2, 3, *[-1] * (n - 4), 4)
+    return [
+        [Span(0, 3, 0, 0), Span(0, 2, 1, 1, (5,))],
+        [Span(3, n, 0, 0, kept), Span(2, 2, 1, 1, (-1, DRAFT_SLOTS - 1))],
+        [Span(at, 1, slot, slot) for slot, at in ((0, n + 3), (2, 4), (3, 5), (4, n + 2), (5, 1))],
+        [Span(4, 1, DRAFT_SLOTS - 1, DRAFT_SLOTS - 1), Span(4, 1, 1, 1)],
+    ]
+
+
 def addressed(draw: Draw, spans: Sequence[Span]) -> dict[Tensor, Array]:
-    """The three address inputs, with the sequences' tokens in another order than their rows."""
+    """The address inputs, with the sequences' tokens in another order than their rows."""
     tokens = [
-        (spans[row].position + i, row)
+        (spans[row].position + i, row, (*spans[row].kept[i:], -1)[0])
         for row in draw.rng.permutation(len(spans))
         for i in range(spans[row].tokens)
     ]
-    positions, sequences = np.array(tokens, np.int32).reshape(-1, 2).T.copy()
+    positions, sequences, kept = np.array(tokens, np.int32).reshape(-1, 3).T.copy()
     table = np.array([(span.source, span.target) for span in spans], np.int32)
-    return {POSITIONS: positions, SEQUENCES: sequences, SLOT_TABLE: table}
+    return {POSITIONS: positions, SEQUENCES: sequences, SLOT_TABLE: table, TOKEN_SLOTS: kept}
+
+
+def _steps(t: Sequence[int], crowd: int, sequences: int, draft: int) -> Steps:
+    if draft:
+        return _drafts(draft)
+    return _many(sequences, *t) if sequences else _crowd(crowd) if crowd else _alone(t)
+
+
+def _state(name: str, size: int, sequences: int, draft: int) -> RecurrentState:
+    return RecurrentState(name, DRAFT_SLOTS if draft else 2 * sequences or SLOTS, size)
 
 
 def _played(
-    draw: Draw,
-    graph: Graph,
-    t: Sequence[int],
-    crowd: int,
-    sequences: int,
-    activations: Callable[[Tensor, int], Array],
+    graph: Graph, draw: Draw, steps: Steps, activations: Callable[[Tensor, int], Array]
 ) -> Scenario:
     def run(spans: Sequence[Span]) -> Run:
-        inputs = addressed(draw, spans)
-        rows = len(inputs[POSITIONS])
+        given = addressed(draw, spans)
+        rows = len(given[POSITIONS])
         return Run(
             graph,
-            inputs
-            | {
-                tensor: activations(tensor, rows) for tensor in graph.inputs if tensor not in inputs
+            {
+                tensor: given[tensor] if tensor in given else activations(tensor, rows)
+                for tensor in graph.inputs
             },
         )
 
-    steps = _many(sequences, *t) if sequences else _crowd(crowd) if crowd else _alone(t)
     longest = max(sum(span.tokens for span in spans) for spans in steps)
     everywhere = [Span(0, longest // SLOTS + 1, slot, slot) for slot in range(SLOTS)]
     return Scenario(graph, (poisoned(graph, run(everywhere).inputs), *map(run, steps)))
@@ -108,12 +125,14 @@ def causal_conv(
     sequences: int = 0,
     values: Pattern = "normal",
     name: str = "state",
+    draft: int = 0,
+    silu: bool = True,
 ) -> Scenario:
-    state = RecurrentState(name, 2 * sequences or SLOTS, (taps - 1) * width)
-    op = ops.CausalConv(state, floats("x", width), draw.vector(width * taps, dtype), *ADDRESSES)
-    return _played(
-        draw, graph_of(op), t, crowd, sequences, lambda _, rows: draw.rows(rows, width, values)
-    )
+    state, kept = _state(name, (taps - 1) * width, sequences, draft), TOKEN_SLOTS if draft else None
+    weight = draw.vector(width * taps, dtype)
+    op = ops.CausalConv(state, floats("x", width), weight, *ADDRESSES, kept, silu)
+    steps = _steps(t, crowd, sequences, draft)
+    return _played(graph_of(op), draw, steps, lambda _, rows: draw.rows(rows, width, values))
 
 
 def gated_delta(
@@ -129,6 +148,7 @@ def gated_delta(
     values: Pattern = "normal",
     gates: float = 1,
     eps: float = 1e-6,
+    draft: int = 0,
 ) -> Scenario:
     """`gates` is the size of alpha and beta."""
     heads = key_heads * group
@@ -136,16 +156,16 @@ def gated_delta(
     qkv = floats("qkv", 2 * key_heads * size + width)
     # Some heads forget within a token or two, and others remember a hundred.
     rate = Weight.from_floats("rate", -draw.rng.permutation(np.geomspace(0.01, 2, heads)))
-    state = RecurrentState("state", 2 * sequences or SLOTS, size * width)
+    state, kept = _state("state", size * width, sequences, draft), TOKEN_SLOTS if draft else None
     gating = (floats("alpha", heads), floats("beta", heads), rate, draw.vector(heads))
-    op = ops.GatedDelta(state, qkv, *gating, key_heads, size, eps, *ADDRESSES)
+    op = ops.GatedDelta(state, qkv, *gating, key_heads, size, eps, *ADDRESSES, kept)
 
     def activations(tensor: Tensor, rows: int) -> Array:
         if tensor == qkv:
             return draw.rows(rows, qkv.width, values)
         return draw.rows(rows, heads) * np.float32(gates)
 
-    return _played(draw, graph_of(op), t, crowd, sequences, activations)
+    return _played(graph_of(op), draw, _steps(t, crowd, sequences, draft), activations)
 
 
 def cases() -> Iterator[OpCase]:
@@ -159,11 +179,16 @@ def cases() -> Iterator[OpCase]:
         yield case(values == "large", causal_conv, F32, width=211, t=(70, 2), values=values)
     yield case(False, causal_conv, DType.F16, width=211, crowd=9)
     yield case(False, causal_conv, F32, width=8192, t=(3, 513))
+    for taps, draft in ((4, 4), (4, 9), (2, 5)):
+        yield case(draft == 9, causal_conv, F32, width=211, taps=taps, draft=draft)
+    yield case(True, causal_conv, F32, width=211, taps=2, crowd=9, silu=False)
 
     for size in (16, 32, 64, 128, 256):
         yield case(size == 32, gated_delta, F32, size=size, crowd=37)
         yield case(size == 128, gated_delta, F32, size=size, t=decode)
     yield case(True, gated_delta, F32, size=128, key_heads=1, crowd=3)
+    yield case(True, gated_delta, F32, size=20, value_size=13, draft=6)
+    yield case(False, gated_delta, F32, size=128, key_heads=1, group=1, draft=131)
     yield case(True, gated_delta, F32, size=32, key_heads=3, group=1, t=(131, 1))
     for size, value_size in ((20, 13), (64, 128), (128, 64), (96, 192)):
         sizes = {"size": size, "value_size": value_size}

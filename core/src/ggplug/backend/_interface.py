@@ -148,6 +148,10 @@ class Device(ABC):
     max_arena_bytes: int | None = None
     """The largest buffer that the device can make, if there is a limit."""
 
+    batch_invariant: bool = False
+    """Whether a row's results are the same bit for bit, whatever else is in its step. Only then
+    may the clock and earlier replies decide how many tokens are drafted."""
+
     @abstractmethod
     def supports(self, node: Node) -> Support:
         """Whether the device runs this node at every capacity. Never raises."""

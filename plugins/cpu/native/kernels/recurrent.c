@@ -21,6 +21,7 @@ static int find_sequences(const Slots *at) {
     if (!all_below(at->sequences, *at->rows, *at->table_rows)) return -1;
     int count = 0;
     for (int t = 0; t < *at->rows; t++) {
+        if (at->token_slots && at->token_slots[t] >= at->slots) return -1;
         if (t > 0 && at->sequences[t] == at->sequences[t - 1]) continue;
         const int32_t *pair = at->table + 2 * (int64_t)at->sequences[t];
         if (at->positions[t] < 0 || !all_below(pair + 1, 1, at->slots)) return -1;
@@ -38,11 +39,25 @@ static Tokens tokens_at(const Slots *at, int64_t index) {
     return (Tokens){first, at->firsts[index + 1], source, at->data + (size_t)pair[1] * at->size};
 }
 
+// Where the state after this token is to be kept, or null.
+INLINE float *token_slot(const Slots *at, int64_t token) {
+    if (!at->token_slots || at->token_slots[token] < 0) return NULL;
+    return at->data + (size_t)at->token_slots[token] * at->size;
+}
+
 // A strip of the row of x at `token`, which may lie before these tokens. A slot is [row][channel].
 INLINE const float *conv_row(const CausalConv *op, Tokens it, int64_t token, int64_t left) {
     static const float zeros[CONV_STRIP];
     if (token >= it.first) return op->x + token * op->channels + left;
     return it.source ? it.source + (token - it.first + op->taps - 1) * op->channels + left : zeros;
+}
+
+// Stores the rows before `end`, the oldest first, because the source may be the slot.
+INLINE void store_rows(const CausalConv *op, Tokens it, int64_t end, int64_t left, int width,
+                       float *slot) {
+    for (int64_t j = 0; j < op->taps - 1; j++)
+        memmove(slot + j * op->channels + left, conv_row(op, it, end - (op->taps - 1) + j, left),
+                width * sizeof(float));
 }
 
 static void conv_strip(const void *context, int64_t task, int thread) {
@@ -62,13 +77,13 @@ static void conv_strip(const void *context, int64_t task, int thread) {
             for (int j = 0; j < taps; j++)
                 sum = vfma(load_some(weights[j] + i, width - i), load_some(rows[j] + i, width - i),
                            sum);
-            store_some(op->y + t * op->channels + left + i, sum * vsigmoid(sum), width - i);
+            if (op->silu) sum *= vsigmoid(sum);
+            store_some(op->y + t * op->channels + left + i, sum, width - i);
         }
+        float *kept = token_slot(&op->at, t);
+        if (kept) store_rows(op, it, t + 1, left, width, kept);
     }
-    // Oldest first, because the source may be the target.
-    for (int64_t j = 0; j < taps - 1; j++)
-        memmove(it.target + j * op->channels + left,
-                conv_row(op, it, it.end - (taps - 1) + j, left), width * sizeof(float));
+    store_rows(op, it, it.end, left, width, it.target);
 }
 
 static bool causal_conv(Pool *pool, const void *arguments) {
@@ -136,6 +151,8 @@ static void delta_strip(const void *context, int64_t task, int thread) {
     for (int64_t t = it.first; t < it.end; t++) {
         if (width == DELTA_STRIP) delta_token(op, t, head, left, DELTA_STRIP, state);
         if (width != DELTA_STRIP) delta_token(op, t, head, left, width, state);
+        float *kept = token_slot(&op->at, t);
+        if (kept) memcpy(kept + offset, state, bytes);
     }
 }
 

@@ -47,6 +47,7 @@ class _Held:
 class CpuDevice(Device):
     ops = OPS
     alignment = ALIGNMENT
+    batch_invariant = True
 
     def __init__(self, kernels: Any, threads: int) -> None:
         self._kernels = kernels

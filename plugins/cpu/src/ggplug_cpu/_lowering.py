@@ -153,11 +153,11 @@ class Lowering:
     def _recurrent(self, op: RecurrentOp, y: Tensor, workspace: Any) -> Any:
         state, table = op.state, op.slot_table
         data = ffi.cast("float *", self._bindings.caches[state].blocks[0].pointer)
-        addresses = (y.rows, op.positions, op.sequences, table, table.rows)
+        addresses = (y.rows, op.positions, op.sequences, table, table.rows, op.token_slots)
         at = (data, state.slots, state.size, *addresses, ffi.cast("int32_t *", workspace))
         if isinstance(op, ops.CausalConv):
-            taps = op.weight.shape[0] // y.width
-            return self._call("causal_conv", "CausalConv", at, op.x, op.weight, y, y.width, taps)
+            shape = (y.width, op.weight.shape[0] // y.width, op.silu)
+            return self._call("causal_conv", "CausalConv", at, op.x, op.weight, y, *shape)
         operands = (op.qkv, op.alpha, op.beta, op.rate, op.bias, y)
         sizes = (op.key_heads, op.key_size, op.alpha.width, y.width // op.alpha.width)
         return self._call("gated_delta", "GatedDelta", at, *operands, *sizes, op.eps)

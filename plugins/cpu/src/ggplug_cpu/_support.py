@@ -6,11 +6,11 @@ from ggplug_cpu._native import lib
 
 ADDRESSES = ("cache", "positions", "sequences", "page_table")
 RECENT = ("recent", "recent_table")
-SLOTS = ("state", "positions", "sequences", "slot_table")
+SLOTS = ("state", "positions", "sequences", "slot_table", "token_slots")
 OPS = {
     "add": ("x", "addend"),
     "attention": (*ADDRESSES, *RECENT, "q", "scale", "window", "sinks"),
-    "causal_conv": (*SLOTS, "x", "weight"),
+    "causal_conv": (*SLOTS, "x", "weight", "silu"),
     "copy_pages": ("cache", "sources", "targets"),
     "expert_glu": ("x", "gate", "up", "ids", "activation", "gate_bias", "up_bias"),
     "expert_matmul": ("x", "weight", "ids", "bias"),

@@ -13,11 +13,11 @@ from ggplug_cuda._steps import THREADS, Address, Launch, Module, Step, ceil_div,
 
 ADDRESSES = ("cache", "positions", "sequences", "page_table")
 RECENT = ("recent", "recent_table")
-SLOTS = ("state", "positions", "sequences", "slot_table")
+SLOTS = ("state", "positions", "sequences", "slot_table", "token_slots")
 OPS = {
     "add": ("x", "addend"),
     "attention": (*ADDRESSES, *RECENT, "q", "scale", "window", "sinks"),
-    "causal_conv": (*SLOTS, "x", "weight"),
+    "causal_conv": (*SLOTS, "x", "weight", "silu"),
     "copy_pages": ("cache", "sources", "targets"),
     "expert_glu": ("x", "gate", "up", "ids", "activation", "gate_bias", "up_bias"),
     "expert_matmul": ("x", "weight", "ids", "bias"),
@@ -169,7 +169,8 @@ def _only_launch(node: Node, scope: Scope, y: Tensor) -> Launch:
         case ops.Attention():
             return _attention.attention(op, y, scope)
         case ops.CausalConv(_, x, weight):
-            conv = (_slots(op, y.rows), y.width, weight.shape[0] // y.width, x, weight, y)
+            shape = (y.width, weight.shape[0] // y.width, int(op.silu))
+            conv = (_slots(op, y.rows), *shape, x, weight, y)
             blocks = ceil_div(rows * y.width, THREADS)
             return Launch(module("causal_conv"), "causal_conv", blocks, conv)
         case ops.GatedDelta():
@@ -184,7 +185,17 @@ def _only_launch(node: Node, scope: Scope, y: Tensor) -> Launch:
 
 def _slots(op: ops.CausalConv | ops.GatedDelta, rows: Extent) -> tuple[Any, ...]:
     table, state = op.slot_table, op.state
-    return rows, table.rows, op.positions, op.sequences, table, state, state.slots, state.size
+    return (
+        rows,
+        table.rows,
+        op.positions,
+        op.sequences,
+        table,
+        op.token_slots,
+        state,
+        state.slots,
+        state.size,
+    )
 
 
 def _top_k(scope: Scope, x: Tensor, k: int, *ys: Tensor) -> Iterator[Launch]:

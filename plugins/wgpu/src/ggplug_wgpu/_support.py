@@ -2,7 +2,7 @@
 
 from ggplug.backend import Precision, Support
 from ggplug.graph import KVCache, Node, Op, Tensor, Weight, ops
-from ggplug_wgpu._layout import CODINGS, FIELDS, PAGE, row_bytes, row_count
+from ggplug_wgpu._layout import CODINGS, FIELDS, PAGE, row_bytes, row_count, shard_starts
 from ggplug_wgpu._settings import Settings
 from ggplug_wgpu.lowering.caches import MAX_HEAD
 from ggplug_wgpu.lowering.linear import MAX_EXPERTS, Linear, is_int8
@@ -10,11 +10,11 @@ from ggplug_wgpu.lowering.rows import ACTIVATIONS, MAX_K
 
 PAGES = ("cache", "positions", "sequences", "page_table")
 RECENT = ("recent", "recent_table")
-SLOTS = ("state", "positions", "sequences", "slot_table")
+SLOTS = ("state", "positions", "sequences", "slot_table", "token_slots")
 OPS = {
     "add": ("x", "addend"),
     "attention": (*PAGES, *RECENT, "q", "scale", "window", "sinks"),
-    "causal_conv": (*SLOTS, "x", "weight"),
+    "causal_conv": (*SLOTS, "x", "weight", "silu"),
     "copy_pages": ("cache", "sources", "targets"),
     "expert_glu": ("x", "gate", "up", "ids", "activation", "gate_bias", "up_bias"),
     "expert_matmul": ("x", "weight", "ids", "bias"),
@@ -85,4 +85,6 @@ def _refusal(op: Op, binding_bytes: int) -> str | None:
         > binding_bytes
     ):
         return f"a row, page or slot must fit in {binding_bytes:,} bytes"
+    if getattr(op, "token_slots", None) and len(shard_starts(op.states[0], binding_bytes)) > 1:
+        return f"with token slots, all the slots must fit in {binding_bytes:,} bytes"
     return None

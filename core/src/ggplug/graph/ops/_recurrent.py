@@ -5,6 +5,9 @@ adjacent, at consecutive positions. It starts from slot `slot_table[s, 0]`, or f
 first token here is at position 0, and leaves its state in slot `slot_table[s, 1]`. The two may be
 one slot. Where they differ, the first is left as a snapshot. A slot that one sequence writes, no
 other uses.
+
+With `token_slots`, the state after token t is also left in slot `token_slots[t]`, unless that is
+−1, so that a sequence can go back to any token of a draft. Nothing else in the step uses that slot.
 """
 
 from collections.abc import Iterator, Mapping
@@ -13,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggplug.graph._dtypes import DType
-from ggplug.graph._graph import Op, Primitive, Work
+from ggplug.graph._graph import Primitive, Work
 from ggplug.graph._operands import Array, Counts, Extent, RecurrentState, Tensor, Weight
 from ggplug.graph.ops._elementwise import sigmoid
 from ggplug.graph.ops._rules import floats, has_rank, is_floats, is_indices, is_table, is_vector
@@ -24,6 +27,7 @@ class CausalConv(Primitive):
     """y[t, c] = silu(Σ weight[c, j] × x[t − (taps − 1) + j, c]), over j from 0 to taps − 1
 
     The weight is a vector of channels × taps values. A slot holds the last taps − 1 rows of x.
+    Without `silu`, y is the sum itself.
     """
 
     state: RecurrentState
@@ -32,6 +36,8 @@ class CausalConv(Primitive):
     positions: Tensor
     sequences: Tensor
     slot_table: Tensor
+    token_slots: Tensor | None = None
+    silu: bool = True
 
     def results(self) -> tuple[Tensor, ...]:
         x = self.x
@@ -39,7 +45,7 @@ class CausalConv(Primitive):
         taps, extra = divmod(self.weight.shape[0], x.width)
         self.require(taps > 1 and not extra, "each channel needs as many taps, and two or more")
         self.require(self.state.size == (taps - 1) * x.width, "a slot must hold taps − 1 rows")
-        _require_slots(self, self.state, x.rows, self.positions, self.sequences, self.slot_table)
+        _require_slots(self, x.rows)
         return (x,)
 
     def work(self, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
@@ -49,7 +55,14 @@ class CausalConv(Primitive):
 
     @staticmethod
     def reference(
-        state: Array, x: Array, weight: Array, positions: Array, sequences: Array, slot_table: Array
+        state: Array,
+        x: Array,
+        weight: Array,
+        positions: Array,
+        sequences: Array,
+        slot_table: Array,
+        token_slots: Array | None = None,
+        silu: bool = True,
     ) -> Array:
         taps = weight.reshape(x.shape[1], -1).T
         y = np.empty_like(x)
@@ -57,8 +70,9 @@ class CausalConv(Primitive):
             rows = np.concatenate([past.reshape(-1, x.shape[1]), x[tokens]], dtype=x.dtype)
             y[tokens] = sum(tap * rows[j : j + len(tokens)] for j, tap in enumerate(taps))
             state[target] = rows[len(tokens) :].ravel()
-        y *= sigmoid(y)
-        return y
+            for done, t in enumerate(tokens, 1):
+                _keep(state, token_slots, t, rows[done : done + len(taps) - 1])
+        return y * sigmoid(y) if silu else y
 
 
 @dataclass(frozen=True)
@@ -84,6 +98,7 @@ class GatedDelta(Primitive):
     positions: Tensor
     sequences: Tensor
     slot_table: Tensor
+    token_slots: Tensor | None = None
 
     def results(self) -> tuple[Tensor, ...]:
         rows, heads = self.qkv.rows, self.alpha.width
@@ -95,7 +110,7 @@ class GatedDelta(Primitive):
         values = self.qkv.width - 2 * self.key_heads * self.key_size
         self.require(is_floats(self.qkv) and values > 0 == values % heads, "needs whole heads")
         self.require(self.state.size == self.key_size * values, "a slot must hold each matrix")
-        _require_slots(self, self.state, rows, self.positions, self.sequences, self.slot_table)
+        _require_slots(self, rows)
         return (floats(rows, values),)
 
     def work(self, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
@@ -118,6 +133,7 @@ class GatedDelta(Primitive):
         positions: Array,
         sequences: Array,
         slot_table: Array,
+        token_slots: Array | None = None,
     ) -> Array:
         (count, heads), split = alpha.shape, 2 * key_heads * key_size
         qk = qkv[:, :split].reshape(count, 2, key_heads, key_size)
@@ -132,6 +148,7 @@ class GatedDelta(Primitive):
                 s *= decay[t, :, None, None]
                 s += k[t] * ((v[t] - (k[t] * s).sum(axis=1)) * strength[t, :, None])[:, None]
                 y[t] = (q[t] * s).sum(axis=1) * key_size**-0.5
+                _keep(state, token_slots, t, s)
             state[target] = s.ravel()
         return y.reshape(count, qkv.shape[1] - split)
 
@@ -146,10 +163,15 @@ def _runs(
         yield tokens, state[source] if positions[tokens[0]] else np.zeros_like(state[0]), target
 
 
-def _require_slots(
-    op: Op, state: RecurrentState, rows: Extent, positions: Tensor, sequences: Tensor, table: Tensor
-) -> None:
-    per_token = is_indices(positions, rows) and is_indices(sequences, rows)
+def _keep(state: Array, token_slots: Array | None, token: int, values: Array) -> None:
+    if token_slots is not None and token_slots[token] >= 0:
+        state[token_slots[token]] = values.ravel()
+
+
+def _require_slots(op: CausalConv | GatedDelta, rows: Extent) -> None:
+    per_token = is_indices(op.positions, rows) and is_indices(op.sequences, rows)
     op.require(per_token, "needs a position and a sequence per row")
-    op.require(state.slots > 0, "the state needs a slot")
+    op.require(op.state.slots > 0, "the state needs a slot")
+    table = op.slot_table
     op.require(is_table(table) and table.width == 2, "the slot table must be I32 pairs")
+    op.require(not op.token_slots or is_indices(op.token_slots, rows), "needs a token slot per row")

@@ -3,7 +3,7 @@
 #include "slots.cuh"
 
 KERNEL(256)
-void causal_conv(Slots slots, int channels, int taps, const float *x, const float *weight,
+void causal_conv(Slots slots, int channels, int taps, int silu, const float *x, const float *weight,
                  float *y) {
     begin_kernel();
     const int token = thread_id() / channels, channel = thread_id() % channels, kept = taps - 1;
@@ -20,12 +20,15 @@ void causal_conv(Slots slots, int channels, int taps, const float *x, const floa
         if (!is_first || t >= token) return x[u64(t) * channels + channel];
         return past ? past[(t - token + kept) * channels + channel] : 0;
     };
+    auto store_rows = [&](int end, float *slot) {
+        for (int j = 0; slot && j < kept; j++) slot[j * channels + channel] = input(end - kept + j);
+    };
     const int end = is_first ? slots.end(token) : token + 1;
     for (int t = token; t < min(token + kept, end); t++) {
         float sum = 0;
         for (int j = 0; j < taps; j++) sum += weight[channel * taps + j] * input(t - kept + j);
-        y[u64(t) * channels + channel] = sum * sigmoid(sum);
+        y[u64(t) * channels + channel] = silu ? sum * sigmoid(sum) : sum;
+        store_rows(t + 1, slots.token_slot(t));
     }
-    if (float *target = is_first ? slots.slot(sequence, 1) : nullptr)
-        for (int j = 0; j < kept; j++) target[j * channels + channel] = input(end - kept + j);
+    if (is_first) store_rows(end, slots.slot(sequence, 1));
 }

@@ -35,6 +35,13 @@ void gated_delta(Slots slots, Delta op) {
     float s[EACH];
     UNROLL
     for (int i = 0; i < EACH; i++) s[i] = past ? element(past + column * KEY_SIZE, i) : 0;
+    auto store = [&](float *slot) {
+        if (!is_wanted || !slot) return;
+        UNROLL
+        for (int i = 0; i < EACH; i++)
+            if (int at = i * COLUMN_LANES + part; at < KEY_SIZE)
+                slot[column * KEY_SIZE + at] = s[i];
+    };
 
     const int keys = op.key_heads * KEY_SIZE, values = op.heads * op.value_size;
     for (int t = first; t < end; t++) {
@@ -59,10 +66,7 @@ void gated_delta(Slots slots, Delta op) {
         UNROLL
         for (int i = 0; i < EACH; i++) s[i] = s[i] * decay + k[i] * change;
         if (is_wanted && part == 0) op.y[u64(t) * values + column] = result;
+        store(slots.token_slot(t));
     }
-    float *target = is_wanted ? slots.slot(sequence, 1) : nullptr;
-    UNROLL
-    for (int i = 0; i < EACH; i++)
-        if (int at = i * COLUMN_LANES + part; target && at < KEY_SIZE)
-            target[column * KEY_SIZE + at] = s[i];
+    store(slots.slot(sequence, 1));
 }

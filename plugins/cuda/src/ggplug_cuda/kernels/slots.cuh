@@ -4,7 +4,7 @@
 
 struct Slots {
     Rows rows, table_rows;
-    const int *positions, *sequences, *table;
+    const int *positions, *sequences, *table, *token_slots;
     float *state;
     int count, size;
 
@@ -13,6 +13,12 @@ struct Slots {
         if (!rows.allows(sequence, table_rows.live())) return nullptr;
         int index = table[2 * sequence + side];
         return rows.allows(index, count) ? state + u64(index) * size : nullptr;
+    }
+
+    // Where the state after this token is to be kept, or null.
+    INLINE float *token_slot(int token) const {
+        int index = token_slots ? token_slots[token] : -1;
+        return index >= 0 && rows.allows(index, count) ? state + u64(index) * size : nullptr;
     }
 
     // Null stands for zeros.

@@ -24,12 +24,22 @@ fn joined(slots: Slots, first: u32, i: u32, channel: u32) -> f32 {
     return x[(first + i + 1u - p.taps) * p.channels + channel];
 }
 
+// Stores the state after `count` tokens, from the value `start` on.
+fn store_rows(slots: Slots, first: u32, count: u32, channel: u32, start: u32) {
+    for (var i = 0u; i + 1u < p.taps; i++) {
+        state[start + i * p.channels + channel] = joined(slots, first, count + i, channel);
+    }
+}
+
 fn convolve(slots: Slots, first: u32, i: u32, channel: u32) {
     var sum = 0.0;
     for (var tap = 0u; tap < p.taps; tap++) {
         sum += weight[channel * p.taps + tap] * joined(slots, first, i + tap, channel);
     }
-    y[(first + i) * p.channels + channel] = sum * sigmoid(sum);
+    y[(first + i) * p.channels + channel] = select(sum, sum * sigmoid(sum), ACTIVATED);
+    if is_kept(first + i) {
+        store_rows(slots, first, i + 1u, channel, token_slots[first + i] * p.slot_size);
+    }
 }
 
 fn work(group: u32) {
@@ -51,7 +61,5 @@ fn work(group: u32) {
     for (var i = 0u; i < min(count, reach); i++) {
         convolve(slots, token, i, channel);
     }
-    for (var i = 0u; i < reach; i++) {
-        state[slots.future + i * p.channels + channel] = joined(slots, token, count + i, channel);
-    }
+    store_rows(slots, token, count, channel, slots.future);
 }

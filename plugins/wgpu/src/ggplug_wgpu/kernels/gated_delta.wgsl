@@ -32,6 +32,17 @@ fn softplus(x: f32) -> f32 {
     return max(x, 0.0) + select(log(1.0 + e), e * (1.0 - e * (0.5 - e / 3.0)), e < 0.02);
 }
 
+fn store_columns(s: ptr<function, array<vec4f, THREAD_ROWS>>, columns: vec4u, count: u32, start: u32) {
+    for (var j = 0u; j < count; j++) {
+        for (var i = 0u; i < THREAD_ROWS; i++) {
+            let row = i * TEAM + thread % TEAM;
+            if row < p.key_size {
+                state[start + columns[j] * p.key_size + row] = (*s)[i][j];
+            }
+        }
+    }
+}
+
 fn work(group: u32) {
     let column_tiles = ceil_div(p.value_size, 4u * TEAMS);
     let first = p.tokens.x + group / column_tiles / p.heads;
@@ -87,13 +98,9 @@ fn work(group: u32) {
         if lane < own_columns {
             y[token * values + columns[lane]] = result[lane];
         }
-    }
-
-    for (var j = 0u; j < own_columns; j++) {
-        for (var i = 0u; i < THREAD_ROWS; i++) {
-            if i * TEAM + lane < p.key_size {
-                state[slots.future + columns[j] * p.key_size + i * TEAM + lane] = s[i][j];
-            }
+        if is_kept(token) {
+            store_columns(&s, columns, own_columns, token_slots[token] * p.slot_size);
         }
     }
+    store_columns(&s, columns, own_columns, slots.future);
 }

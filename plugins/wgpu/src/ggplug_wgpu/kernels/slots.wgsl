@@ -6,6 +6,7 @@
 @group(0) @binding(2) var<storage, read_write> positions: array<u32>;
 @group(0) @binding(3) var<storage, read_write> sequences: array<u32>;
 @group(0) @binding(4) var<storage, read_write> slot_table: array<u32>;
+@group(0) @binding(11) var<storage, read_write> token_slots: array<u32>;
 
 // The first values of the slot to start from and of the slot to end in.
 struct Slots {
@@ -23,6 +24,11 @@ fn slots_of(token: u32, resumes: bool) -> Slots {
     let future = slot_table[row + 1u] - p.shard.x;
     let is_served = past < p.past_shard.y && future < p.shard.y;
     return Slots(past * p.slot_size, future * p.slot_size, is_fresh, is_served);
+}
+
+// Whether the state after this token is to be kept. Such state has only one shard.
+fn is_kept(token: u32) -> bool {
+    return TOKEN_SLOTS && token_slots[token] < p.shard.y;
 }
 
 fn past_value(slots: Slots, i: u32) -> f32 {

@@ -18,7 +18,9 @@ DELTA_TOKENS = 128
 
 def _shard_arguments(op: ops.CausalConv | ops.GatedDelta, site: Site) -> list[dict[str, Any]]:
     """For each dispatch, what slots.wgsl needs."""
-    common = {"positions": op.positions, "sequences": op.sequences, "slot_table": op.slot_table}
+    common = {
+        name: getattr(op, name) for name in ("positions", "sequences", "slot_table", "token_slots")
+    }
     sizes = {"table_rows": max(site.rows(op.slot_table), 1), "slot_size": op.state.size}
     return [
         common
@@ -30,7 +32,12 @@ def _shard_arguments(op: ops.CausalConv | ops.GatedDelta, site: Site) -> list[di
 
 
 def causal_conv(op: ops.CausalConv, y: Tensor, site: Site) -> list[Launch]:
-    kernel = site.kernel("causal_conv slots activations", THREADS=THREADS)
+    kernel = site.kernel(
+        "causal_conv slots activations",
+        THREADS=THREADS,
+        TOKEN_SLOTS=bool(op.token_slots),
+        ACTIVATED=op.silu,
+    )
     tokens, taps = site.rows(y), op.weight.shape[0] // y.width
     size = ceil_div(tokens * y.width, THREADS), MOVE * tokens * y.width * taps
     given = {"x": op.x, "y": y, "weight": op.weight, "tokens": tokens, "channels": y.width}
@@ -42,7 +49,9 @@ def causal_conv(op: ops.CausalConv, y: Tensor, site: Site) -> list[Launch]:
 
 def gated_delta(op: ops.GatedDelta, y: Tensor, site: Site) -> list[Launch]:
     files, rows = "gated_delta slots activations teams", ceil_div(op.key_size, TEAM)
-    kernel = site.kernel(files, THREADS=DELTA_THREADS, THREAD_ROWS=rows)
+    kernel = site.kernel(
+        files, THREADS=DELTA_THREADS, THREAD_ROWS=rows, TOKEN_SLOTS=bool(op.token_slots)
+    )
     tokens, heads = site.rows(y), op.alpha.width
     given = {name: getattr(op, name) for name in ("qkv", "alpha", "beta", "rate", "bias", "eps")}
     given |= {"y": y, "heads": heads, "value_size": y.width // heads}
