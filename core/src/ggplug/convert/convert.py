@@ -13,7 +13,7 @@ from ggplug.errors import InputError, ModelError
 from ggplug.formats.gguf_writer import PendingWeight, write_gguf
 from ggplug.graph import Array, DType
 from ggplug.models.kit.tensors import Source, Tensors, wanted_tensor
-from ggplug.models.layout import model_metadata, stored_type, tensor_shapes
+from ggplug.models.layout import architecture_of, model_metadata, stored_type, tensor_shapes
 
 DEFAULT_TYPE = "Q8_0"
 # All that `gguf.quants` can write.
@@ -38,6 +38,8 @@ def convert(
     tensors, shape, conversion = Tensors(folder), recipe.shape, recipe.conversion
     if shape.tied_output and tensors.has_own_output():
         shape = replace(shape, tied_output=False)
+    if (head := architecture_of(shape).head) and head.marker and tensors.has(head.marker):
+        shape = replace(shape, head=True)
 
     weights = {
         f"{module}.weight": PendingWeight(

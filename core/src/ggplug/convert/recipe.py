@@ -9,11 +9,11 @@ from typing import Any
 from ggplug.errors import InputError, ModelError
 from ggplug.formats.safetensors_reader import read_json
 from ggplug.graph import Array
-from ggplug.models import architectures
 from ggplug.models.kit import Architecture, Config, ConfigRules, Conversion, Shape
 from ggplug.models.kit.config import count, number, section
 from ggplug.models.kit.rope_config import rope_parameters, rope_type, rotated_values
 from ggplug.models.layout import architecture_of
+from ggplug.models.registry import all_architectures
 
 _FULL = "full_attention"
 
@@ -92,7 +92,7 @@ def _recipe(whole: Config) -> Recipe:
 def _find_class(names: object) -> tuple[Architecture, Conversion, ConfigRules]:
     classes = {
         name: (architecture, conversion, rules)
-        for architecture in architectures().values()
+        for architecture in all_architectures().values()
         if (conversion := architecture.conversion)
         for name, rules in conversion.classes.items()
     }

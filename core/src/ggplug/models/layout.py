@@ -69,6 +69,8 @@ def _keys(shape: Shape) -> dict[str, Any]:
             "expert_used_count": experts.used,
             "expert_feed_forward_length": experts.feed_forward,
         }
+    if shape.head:
+        keys |= {"block_count": shape.layers + 1, "nextn_predict_layers": 1}
     keys |= architecture_of(shape).keys(shape)
     return {key: value for key, value in keys.items() if value is not None}
 
@@ -84,6 +86,8 @@ def tensor_shapes(shape: Shape) -> TensorShapes:
     tensors["output_norm.weight"] = (shape.width,)
     if not shape.tied_output:
         tensors["output.weight"] = (shape.vocabulary, shape.width)
+    if shape.head and architecture.head:
+        tensors |= architecture.head.tensors(shape)
     return tensors
 
 
@@ -102,6 +106,8 @@ def architecture_of(shape: Shape) -> Architecture:
         raise InputError(f"{shape.architecture} needs {' and '.join(sorted(missing))}")
     if extra := given - needed:
         raise InputError(f"{shape.architecture} has no use for {' and '.join(sorted(extra))}")
+    if shape.head and not (architecture.graph and architecture.head):
+        raise InputError(f"a {shape.architecture} model has no prediction head in its own file")
     return architecture
 
 

@@ -24,9 +24,14 @@ class _Hooks:
 
 def find_architecture(name: str) -> Architecture:
     """Plugins are imported only for a name that is not built in."""
-    if found := built_in_architectures().get(name) or architectures().get(name):
+    if found := built_in_architectures().get(name) or all_architectures().get(name):
         return found
     raise ModelError(f"unknown architecture {name!r}; ggplug runs {', '.join(architectures())}")
+
+
+def architectures() -> Mapping[str, Architecture]:
+    """Those of models, by name, without those whose files hold only a prediction head."""
+    return {name: found for name, found in all_architectures().items() if found.graph}
 
 
 @cache
@@ -36,8 +41,8 @@ def built_in_architectures() -> Mapping[str, Architecture]:
 
 
 @cache
-def architectures() -> Mapping[str, Architecture]:
-    """All, by name. A plugin that is broken, or that repeats a name, costs only itself."""
+def all_architectures() -> Mapping[str, Architecture]:
+    """A plugin that is broken, or that repeats a name, costs only itself."""
     known = dict(built_in_architectures())
     for point in entry_points(group=ENTRY_POINTS):
         try:

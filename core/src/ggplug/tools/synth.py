@@ -36,6 +36,14 @@ SHAPES = {
         period=4,
         extra=DeltaNet(16, 16, 128),
     ),
+    "qwen3.5-9b": Shape(
+        "qwen35",
+        *(32, 4096, 12_288, 16, 4, 256, 248_320, False, 262_144, 1e7, 1e-6),
+        rotated=64,
+        period=4,
+        extra=DeltaNet(16, 32, 128),
+        head=True,
+    ),
 }
 
 TINY_SHAPES = {name: architecture.tiny for name, architecture in architectures().items()}

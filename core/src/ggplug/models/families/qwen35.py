@@ -16,6 +16,7 @@ from ggplug.models.kit import (
     Config,
     ConfigRules,
     Conversion,
+    Head,
     Layer,
     LayerCache,
     Rotary,
@@ -32,11 +33,13 @@ from ggplug.models.kit import (
     embed,
     expert_tensors,
     experts,
+    final_hidden,
     glu,
     glu_tensors,
     head_norms,
     layers,
     norm_tensors,
+    project_pair,
     read_experts,
     read_tensor,
     read_with_norms_from_zero,
@@ -44,6 +47,7 @@ from ggplug.models.kit import (
     tiny_shape,
     unembed,
 )
+from ggplug.models.kit.step import OUTPUT_ROWS, TOKENS
 
 L2_EPS = 1e-6  # Fixed in the model's own code, whatever its other norms use.
 
@@ -60,7 +64,7 @@ def _decoder(model: Checkpoint, g: Step, feed_forward: Callable[[Layer, Tensor],
     rope = rotary(model, g)  # For text, all sections of its multimodal RoPE have one position.
     period = model.size("full_attention_interval", 4)
     x = embed(model, g)
-    for layer in layers(model, g):
+    for layer in layers(model, g, all_rows=bool(model.head)):
         if layer.size("attention.recurrent_layers", (layer.index + 1) % period, least=0):
             heads, output = _delta_net(layer, x), "ssm_out"
         else:
@@ -93,15 +97,24 @@ def _delta_net(layer: Layer, x: Tensor) -> Tensor:
     return g(ops.Glu(gate, layer.norm(y, "ssm_norm", size)))
 
 
-def _attention(layer: Layer, x: Tensor, rope: Rotary) -> Tensor:
+def _attention(layer: Layer, x: Tensor, rope: Rotary, cache: LayerCache | None = None) -> Tensor:
+    cache = cache or _cache(layer)
+    q, gate = _write(layer, x, rope, cache)
+    return layer.g(ops.Glu(gate, cache.attend(q, cache.key_size**-0.5), Activation.SIGMOID))
+
+
+def _cache(layer: Layer) -> LayerCache:
+    return LayerCache(layer.g, layer.head_counts()[1], layer.model.key_size, layer.model.key_size)
+
+
+def _write(layer: Layer, x: Tensor, rope: Rotary, cache: LayerCache) -> tuple[Tensor, Tensor]:
+    """Stores the keys and values, and gives the queries and their gates."""
     g, size, (heads, kv_heads) = layer.g, layer.model.key_size, layer.head_counts()
     both, k, v = attention_inputs(
         layer, x, attn_q=2 * heads * size, attn_k=kv_heads * size, attn_v=kv_heads * size
     )
     q, gate = (g(ops.Slice(both, 2 * size, start, size)) for start in (0, size))
-    cache = LayerCache(g, kv_heads, size, size)
-    y = cache.attend(cache.write(q, k, v, rope, head_norms(layer, size)), size**-0.5)
-    return g(ops.Glu(gate, y, Activation.SIGMOID))
+    return cache.write(q, k, v, rope, head_norms(layer, size)), gate
 
 
 def _dense(layer: Layer, x: Tensor) -> Tensor:
@@ -120,6 +133,37 @@ def _sparse(layer: Layer, x: Tensor) -> Tensor:
     hidden = g(ops.Glu(share, hidden, Activation.SIGMOID))
     x = layer.add_projection(x, hidden, "ffn_down_shexp")
     return g(ops.Add(x, experts(layer, normalized)))
+
+
+def _head(model: Checkpoint, head: Checkpoint, g: Step) -> None:
+    """One more block with attention. A row's input is its token and the hidden state before it."""
+    layer, rope = Layer(head, g, head.layers, False), rotary(model, g)
+    table = (model.vocabulary, model.width)
+    embedding = head.optional(layer.name("nextn.embed_tokens.weight"), *table) or model.embedding
+
+    def block_input(layer: Layer, hidden: Tensor) -> Tensor:
+        token = layer.norm(layer.g(ops.Lookup(embedding, TOKENS)), "nextn.enorm")
+        both = layer.weight("nextn.eh_proj", model.width, 2 * model.width)
+        return project_pair(layer.g, token, layer.norm(hidden, "nextn.hnorm"), both)
+
+    # The model's own steps fill the head's cache, so that every cached page has its part.
+    hidden, cache = final_hidden(model, g), _cache(layer)
+    g.outputs["hidden"] = g(ops.Gather(hidden, OUTPUT_ROWS))
+    taps = Weight.from_floats("head.delay", np.tile([1, 0], model.width))
+    state = g.state("hidden", model.width)
+    earlier = g(ops.CausalConv(state, hidden, taps, *g.slot_addresses, silu=False))
+    _write(layer, block_input(layer, earlier), rope, cache)
+
+    h = g.branch("head")
+    layer = replace(layer, g=h)
+    x = block_input(layer, h.input("hidden", model.width))
+    x = layer.add_projection(x, _attention(layer, x, rope, cache.in_branch(h)), "attn_output")
+    x = (_sparse if layer.has("ffn_gate_inp") else _dense)(layer, x)
+    norm = layer.optional("nextn.shared_head_norm.weight", x.width)
+    norm = norm or model.weight("output_norm.weight", x.width)
+    x = h.outputs["hidden"] = h(ops.RmsNorm(h(ops.Gather(x, OUTPUT_ROWS)), norm, model.eps))
+    output = head.optional(layer.name("nextn.shared_head_head.weight"), *table) or model.output
+    h.output_logits(h(ops.Matmul(x, output)), candidates=1)
 
 
 @dataclass(frozen=True)
@@ -157,7 +201,7 @@ def _keys(shape: Shape) -> dict[str, Any]:
 
 def _layer_tensors(shape: Shape, layer: int) -> TensorShapes:
     tensors = norm_tensors(shape, "attn_norm")
-    if shape.is_full(layer):
+    if shape.is_full(layer) or layer == shape.layers:
         # Each head's gate follows its query.
         queries, keys = 2 * shape.heads * shape.head_size, shape.kv_heads * shape.head_size
         rows = {"attn_q": queries, "attn_k": keys, "attn_v": keys}
@@ -169,6 +213,14 @@ def _layer_tensors(shape: Shape, layer: int) -> TensorShapes:
         return tensors | glu_tensors(shape)
     tensors |= expert_tensors(shape) | {"ffn_gate_inp_shexp.weight": (shape.width,)}
     return tensors | glu_tensors(shape, suffix="_shexp")
+
+
+def _head_tensors(shape: Shape) -> TensorShapes:
+    tensors = {"nextn.eh_proj.weight": (shape.width, 2 * shape.width)} | norm_tensors(
+        shape, "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"
+    )
+    tensors |= _layer_tensors(shape, shape.layers)
+    return {f"blk.{shape.layers}.{name}": size for name, size in tensors.items()}
 
 
 def _delta_net_tensors(net: DeltaNet, width: int) -> TensorShapes:
@@ -202,6 +254,12 @@ def _sparse_sizes(config: Config) -> dict[str, Any]:
 
 def _read(tensors: Tensors, wanted: Wanted) -> Source:
     module, shape = wanted.module, wanted.shape
+    own = wanted.name.removeprefix(f"model.layers.{wanted.model.layers}.")
+    if own != wanted.name:  # The head's.
+        wanted = replace(wanted, name=f"mtp.{own}" if module == "nextn" else f"mtp.layers.0.{own}")
+    if own.startswith("pre_fc_norm"):
+        source = read_tensor(tensors, wanted)
+        return Source(source.name, (rows + 1 for rows in source.chunks))
     if module == "ffn_gate_inp_shexp":
         return read_tensor(tensors, replace(wanted, shape=(1, *shape)))
     if module == "ssm_norm":
@@ -237,6 +295,10 @@ _NAMES = {
     "ssm_dt.bias": "linear_attn.dt_bias",
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
+    "nextn.eh_proj.weight": "fc.weight",
+    "nextn.enorm.weight": "pre_fc_norm_embedding.weight",
+    "nextn.hnorm.weight": "pre_fc_norm_hidden.weight",
+    "nextn.shared_head_norm.weight": "norm.weight",
 }
 _RULES = ConfigRules({"head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4})
 
@@ -246,6 +308,7 @@ def ggplug_architectures() -> list[Architecture]:
     conversion = Conversion(
         classes={"Qwen3_5": _RULES}, sizes=_dense_sizes, names=_NAMES, read=_read
     )
+    head = Head(of="qwen35", graph=_head, tensors=_head_tensors, marker="mtp.fc.weight")
     dense = Architecture(
         graph=qwen35,
         models="Qwen 3.5",
@@ -255,6 +318,7 @@ def ggplug_architectures() -> list[Architecture]:
         keys=_keys,
         optional_sizes=("rotated",),
         conversion=conversion,
+        head=head,
     )
     sparse = replace(
         dense,
@@ -263,5 +327,6 @@ def ggplug_architectures() -> list[Architecture]:
         features="The same, with experts and a shared expert",
         tiny=replace(dense.tiny, architecture="qwen35moe", experts=TINY_EXPERTS),
         conversion=replace(conversion, classes={"Qwen3_5Moe": _RULES}, sizes=_sparse_sizes),
+        head=replace(head, of="qwen35moe"),
     )
     return [dense, sparse]

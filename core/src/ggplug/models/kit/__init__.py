@@ -1,13 +1,15 @@
 """What an architecture is written in. docs/architecture-tutorial.md shows how."""
 
-from ggplug.models.kit.architecture import Architecture, Conversion
+from ggplug.models.kit.architecture import Architecture, Conversion, Head
 from ggplug.models.kit.blocks import (
     attention,
     attention_inputs,
     embed,
     experts,
+    final_hidden,
     glu,
     head_norms,
+    project_pair,
     unembed,
 )
 from ggplug.models.kit.cache import LayerCache, Rotary
@@ -45,6 +47,7 @@ __all__ = [
     "ConfigRules",
     "Conversion",
     "Experts",
+    "Head",
     "Layer",
     "LayerCache",
     "Rotary",
@@ -63,6 +66,7 @@ __all__ = [
     "embed",
     "expert_tensors",
     "experts",
+    "final_hidden",
     "float_rows",
     "glu",
     "glu_tensors",
@@ -72,6 +76,7 @@ __all__ = [
     "local_rotary",
     "norm_tensors",
     "number",
+    "project_pair",
     "read_experts",
     "read_tensor",
     "read_with_norms_from_zero",

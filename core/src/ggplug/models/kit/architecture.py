@@ -43,11 +43,26 @@ class Conversion:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Head:
+    """A prediction head: it guesses the token after the next from a model's hidden state."""
+
+    of: str
+    """The architecture of the models that it serves."""
+    graph: Callable[[Checkpoint, Checkpoint, Step], None]
+    """Takes the model, the head and the model's finished step. It names the step's `hidden`, and
+    adds the branch `head`, which has `hidden` as an input and as an output, and logits."""
+    tensors: Callable[[Shape], TensorShapes] = _nothing
+    """Those that a model's own file has for it, with `Shape.head`."""
+    marker: str | None = None
+    """A tensor that shows that a `transformers` checkpoint has them."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
     """Loading, `convert`, `synth` and the conformance suite all read this."""
 
-    graph: Callable[[Checkpoint, Step], Tensor]
-    """Adds one step's ops, and returns the logits."""
+    graph: Callable[[Checkpoint, Step], Tensor] | None
+    """Adds one step's ops, and returns the logits. None if such a file holds only a head."""
     tiny: Shape
     """A model for tests, with every feature. It also gives the architecture its name."""
     layer_tensors: Callable[[Shape, int], TensorShapes]
@@ -63,6 +78,8 @@ class Architecture:
     seeded_scale: Callable[[Shape, str], float | None] = lambda shape, tensor: None
     """The size of a tensor's random values, where the usual one gives useless activations."""
     conversion: Conversion | None = None
+    head: Head | None = None
+    """The prediction head that such a file may hold."""
     models: str = ""
     """The published models that have it, for the table in docs/models.md."""
     features: str = ""

@@ -6,28 +6,41 @@ Shapes: T tokens, O tokens whose logits are wanted, D the model's width.
 import numpy as np
 
 from ggplug.errors import ModelError
-from ggplug.graph import Activation, Tensor, Weight, ops
+from ggplug.formats.columns import split_columns
+from ggplug.graph import Activation, Extent, Tensor, Weight, ops
 from ggplug.models.kit.cache import LayerCache, Rotary
 from ggplug.models.kit.checkpoint import Checkpoint
 from ggplug.models.kit.layer import Layer
-from ggplug.models.kit.step import IS_TOKEN, TOKENS, Step
+from ggplug.models.kit.step import IS_TOKEN, OUTPUT_ROWS, TOKENS, Step
 
 
 def embed(model: Checkpoint, g: Step) -> Tensor:
-    table = model.weight("token_embd.weight", model.vocabulary, model.width)
-    x = g(ops.Lookup(table, TOKENS))
+    x = g(ops.Lookup(model.embedding, TOKENS))
     if g.settings.embeddings:  # Their rows are zeros where there is a token.
         x = g(ops.Add(g(ops.WeightedSum(x, IS_TOKEN)), g.input("embeddings", model.width)))
     return x  # (T, D)
 
 
 def unembed(model: Checkpoint, g: Step, x: Tensor, cap: float = 0.0) -> Tensor:
-    shape = model.vocabulary, model.width
+    g.residual = x
+    if x.rows is Extent.TOKENS:
+        x = g(ops.Gather(x, OUTPUT_ROWS))
     norm = model.weight("output_norm.weight", model.width)
-    output = model.optional("output.weight", *shape) or model.weight("token_embd.weight", *shape)
     bias = model.optional("output.bias", model.vocabulary)
-    logits = g(ops.NormProject(x, norm, model.eps, (output,), (bias,) if bias else ()))
+    logits = g(ops.NormProject(x, norm, model.eps, (model.output,), (bias,) if bias else ()))
     return g(ops.Scale(logits, 1.0, cap)) if cap else logits  # (O, vocabulary)
+
+
+def final_hidden(model: Checkpoint, g: Step) -> Tensor:
+    """The rows that `unembed` was given, after the last norm. Prediction heads read these."""
+    assert g.residual
+    return g(ops.RmsNorm(g.residual, model.weight("output_norm.weight", model.width), model.eps))
+
+
+def project_pair(g: Step, left: Tensor, right: Tensor, weight: Weight) -> Tensor:
+    """The product of a matrix with two tensors side by side."""
+    first, second = split_columns(weight, left.width)
+    return g(ops.MatmulAdd(right, second, g(ops.Matmul(left, first))))
 
 
 def attention_inputs(layer: Layer, x: Tensor, **widths: int) -> tuple[Tensor, ...]:

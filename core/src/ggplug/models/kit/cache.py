@@ -1,5 +1,6 @@
 """A layer's cache, and the ops that write and read it. docs/cache.md gives the reasons."""
 
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,7 +46,8 @@ class LayerCache:
         pool = g.pool(window - 1 if window else None)
         types = (g.settings.key_type, g.settings.value_type)
         sizes = (pool.pages, PAGE_SIZE, heads, key_size, value_size)
-        self._g, self.heads, self._window = g, heads, window
+        self._g, self.heads, self.key_size, self.window = g, heads, key_size, window
+        g.caches.append(self)
         self._cache = KVCache(g.state_name("cache"), *sizes, *types)
         self._table = pool.table
         self._key_hadamard = _hadamard_size(types[0], key_size)
@@ -56,6 +58,19 @@ class LayerCache:
             f16 = replace(self._cache, pages=own.pages, key_type=DType.F16, value_type=DType.F16)
             recent = replace(f16, name=g.state_name("recent"))
             self._recent = {"recent": recent, "recent_table": own.table}
+
+    def in_branch(self, g: Step) -> "LayerCache":
+        """The same cache, for the ops of another graph."""
+        other = copy(self)
+        other._g = g
+        return other
+
+    def ahead(self, g: Step) -> "LayerCache":
+        """For a branch whose rows only read, from one position past their address."""
+        other = self.in_branch(g)
+        # The page of the address may be complete, and then its unquantized twin is gone.
+        other.window, other._recent = self.window and max(self.window - 1, 1), {}
+        return other
 
     def write(
         self,
@@ -93,15 +108,15 @@ class LayerCache:
             )
         )
 
-    def queries(self, q: Tensor, rope: Rotary) -> Tensor:
+    def queries(self, q: Tensor, rope: Rotary, positions: Tensor | None = None) -> Tensor:
         """The queries for `attend`, in a layer that has no keys of its own."""
         turn = (rope.frequencies, self._cache.key_size, rope.interleaved, rope.magnitude)
-        positions, _ = _PLACES[q.rows]
+        positions = positions or _PLACES[q.rows][0]
         return self._mixed(self._g(ops.Rope(q, positions, *turn)), self._key_hadamard)
 
     def attend(self, q: Tensor, scale: float, sinks: Weight | None = None) -> Tensor:
         addresses = (*_PLACES[q.rows], self._table)
-        op = ops.Attention(self._cache, q, *addresses, scale, self._window, sinks, **self._recent)
+        op = ops.Attention(self._cache, q, *addresses, scale, self.window, sinks, **self._recent)
         return self._mixed(self._g(op), self._value_hadamard)
 
     def _mixed(self, x: Tensor, size: int | None) -> Tensor:

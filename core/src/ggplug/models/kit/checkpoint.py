@@ -26,24 +26,34 @@ class Checkpoint:
         self._metadata = metadata
         self._weights = fold_scales(weights)
         self._used: set[str] = set()
+        self.head: Checkpoint | None = None
+        """The prediction head that is to run with it."""
 
         if not self.flag("attention.causal", True):
             raise ModelError("this is an embedding model; ggplug runs only causal attention")
         if "prism.hadamard.version" in metadata:
             raise ModelError("ggplug cannot run weights that prism.hadamard has rotated")
         self.context = self.size("context_length")
-        # The last blocks may be a draft model for multi-token prediction, which is not run.
-        blocks, drafts = self.size("block_count"), self.size("nextn_predict_layers", 0, least=0)
-        if drafts >= blocks:
-            raise ModelError("this file holds only a draft model's layers; give the main model")
-        self.layers = blocks - drafts
+        # The last blocks may be a prediction head. In some heads' own files, all of them are.
+        blocks = self.size("block_count")
+        self.layers = max(blocks - self.size("nextn_predict_layers", 0, least=0), 0) or blocks
         self.width = self.size("embedding_length")
         even_share = self.width // self.size("attention.head_count", layer=0)
         self.key_size = self.size("attention.key_length", even_share)
         self.value_size = self.size("attention.value_length", even_share)
         self.eps = self.number("attention.layer_norm_rms_epsilon")
-        embedding = self._find("token_embd.weight")
-        self.vocabulary = embedding.shape[0] if embedding.shape else 0
+
+    @property
+    def vocabulary(self) -> int:
+        return (*self._find("token_embd.weight").shape, 0)[0]
+
+    @property
+    def embedding(self) -> Weight:
+        return self.weight("token_embd.weight", self.vocabulary, self.width)
+
+    @property
+    def output(self) -> Weight:
+        return self.optional("output.weight", self.vocabulary, self.width) or self.embedding
 
     def size(
         self, key: str, default: int | None = None, *, least: int = 1, layer: int | None = None
@@ -52,7 +62,7 @@ class Checkpoint:
         name = f"{self.architecture}.{key}"
         if layer is not None and self.is_array(key):
             values = self._metadata.numbers(name)
-            if len(values) < self.layers or values.dtype.kind == "f":
+            if len(values) < max(self.layers, layer + 1) or values.dtype.kind == "f":
                 raise ModelError(f"{name} must have an integer for each of {self.layers} layers")
             value = int(values[layer])
         else:

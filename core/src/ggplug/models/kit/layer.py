@@ -89,12 +89,14 @@ class Layer:
         return tuple(self.g(ops.Gather(tensor, OUTPUT_ROWS)) for tensor in tensors)
 
 
-def layers(model: Checkpoint, g: Step, readers: int = 0) -> Iterator[Layer]:
+def layers(
+    model: Checkpoint, g: Step, readers: int = 0, *, all_rows: bool = False
+) -> Iterator[Layer]:
     """Each layer in turn. The nodes that are added meanwhile belong to it.
 
-    The last `readers` layers write no state.
+    The last `readers` layers write no state. With `all_rows`, `Layer.wanted` drops none.
     """
     for index in range(model.layers):
         g.layer = index
-        yield Layer(model, g, index, index == model.layers - readers - 1)
+        yield Layer(model, g, index, index == model.layers - readers - 1 and not all_rows)
     g.layer = None

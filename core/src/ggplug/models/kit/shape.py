@@ -36,7 +36,8 @@ class Experts(Sizes):
 class Shape(Sizes):
     """Each `period`th layer attends to all positions, and the others have a window or recur.
 
-    RoPE turns `rotated` values of a head, or else all. `extra` holds a family's own sizes.
+    RoPE turns `rotated` values of a head, or else all. `extra` holds a family's own sizes. With
+    `head`, a prediction head follows the layers.
     """
 
     architecture: str
@@ -57,6 +58,7 @@ class Shape(Sizes):
     experts: Experts | None = None
     extra: Any = None
     last_is_full: bool = False
+    head: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

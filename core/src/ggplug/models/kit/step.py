@@ -1,9 +1,15 @@
 """What the graphs of all architectures share: a step's inputs, its state and its outputs."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 from math import inf
+from typing import TYPE_CHECKING
 
 from ggplug.graph import Builder, Counts, DType, Extent, Graph, RecurrentState, Tensor, ops
+
+if TYPE_CHECKING:
+    from ggplug.models.kit.cache import LayerCache
 
 PAGE_SIZE = 32
 MICRO_BATCH = 512
@@ -132,7 +138,7 @@ class StepGraph:
 class _Shared:
     pools: dict[int | None, Pool] = field(default_factory=dict)
     slots: int = 0
-    branches: dict[str, "Step"] = field(default_factory=dict)
+    branches: dict[str, Step] = field(default_factory=dict)
 
 
 class Step(Builder):
@@ -145,10 +151,13 @@ class Step(Builder):
         self.settings = settings
         self.outputs: dict[str, Tensor] = {}
         self.short_length: float = inf
+        self.residual: Tensor | None = None
+        """What the last layer gave, once `unembed` has taken it."""
+        self.caches: list[LayerCache] = []
         self._shared = shared or _Shared()
         self.pool(None)
 
-    def branch(self, name: str) -> "Step":
+    def branch(self, name: str) -> Step:
         """A further graph over the same weights and state, which is run on its own."""
         self._shared.branches[name] = Step(self.settings, f"{name}.", self._shared)
         return self._shared.branches[name]
@@ -181,10 +190,9 @@ class Step(Builder):
         return RecurrentState(self.state_name(name), self._shared.slots, size)
 
     @property
-    def slot_addresses(self) -> tuple[Tensor, ...]:
+    def slot_addresses(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """The last arguments of an op with recurrent state."""
-        drafts = (TOKEN_SLOTS,) if self.settings.draft_slots else ()
-        return POSITIONS, SEQUENCES, SLOT_TABLE, *drafts
+        return POSITIONS, SEQUENCES, SLOT_TABLE, TOKEN_SLOTS if self.settings.draft_slots else None
 
     def output_logits(self, logits: Tensor, candidates: int = CANDIDATES) -> None:
         """Names the logits, and what a sampler needs of them, so that few values leave a device."""

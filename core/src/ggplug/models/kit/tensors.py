@@ -33,6 +33,7 @@ _NAMES = {
     **{f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")},
 }
 _EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
+_HEAD = "mtp."
 _CHUNK_ROWS = 512
 
 
@@ -100,8 +101,8 @@ class Tensors:
         return name in self._weights
 
     def untaken(self) -> list[str]:
-        """Old checkpoints also hold RoPE's frequencies, which their settings give."""
-        names = self._weights.keys() - self._taken
+        """Less RoPE's frequencies, which the settings give, and a head, which changes no text."""
+        names = (name for name in self._weights.keys() - self._taken if not name.startswith(_HEAD))
         return sorted(name for name in names if not name.endswith("rotary_emb.inv_freq"))
 
     def take(self, name: str, size: tuple[int, ...], *, packed: bool = False) -> Weight:
@@ -169,13 +170,15 @@ def _experts(tensors: Tensors, prefix: str, part: str, size: tuple[int, ...]) ->
 
 
 def _text_model(weights: Mapping[str, Weight]) -> dict[str, Weight]:
-    """Under the names of a text-only model, without other senses and multi-token prediction."""
+    """Under the names of a text-only model, without other senses."""
     multimodal = any("language_model." in name for name in weights)
+    prefixes = r"^language_model\.|(?<=^model\.)language_model\.|^model\.(?=mtp\.)"
     return {
-        re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", name): weight
+        re.sub(prefixes, "", name): weight
         for name, weight in weights.items()
-        if ("language_model." in name or name == _OUTPUT or not multimodal)
-        and not name.startswith(("mtp.", "model.mtp."))
+        if not multimodal
+        or name == _OUTPUT
+        or re.search(r"language_model\.|^(model\.)?mtp\.", name)
     }
 
 
