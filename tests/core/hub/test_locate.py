@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from huggingface_hub import constants
 
+import ggplug
 from ggplug.convert import convert
 from ggplug.errors import HubError, InputError, ModelError
 from ggplug.formats.gguf_reader import read_gguf
@@ -15,6 +16,7 @@ from ggplug.hub.locate import cache_folder, fetch_safetensors, locate_model, rea
 from support.llama_programs import run_llama
 from support.mock_hub import MockHub
 from support.safetensors_folder import save_folder, tiny_tensors
+from support.speculating import speaking
 
 GGUF_FILES = [
     "m-Q4_K_M.gguf",
@@ -314,3 +316,23 @@ def test_a_cached_draft_gives_way_to_the_model_and_a_cached_namesake_works_offli
     assert locate_model(hf="a/m").read_text() == "model"
     hub.stop()
     assert [locate_model(hf=name).read_text() for name in ("a/m", "a/legal")] == ["model", "legal"]
+
+
+def test_a_repositorys_head_is_fetched_once_with_the_model(hub, tmp_path):
+    model, head = (speaking(tmp_path, name).read_bytes() for name in ("gemma4", "gemma4-assistant"))
+    files = {"m-Q4_K_M.gguf": model, "mtp-m-Q8_0.gguf": head, "mtp-m-BF16.gguf": b"too large"}
+    hub.repositories |= {"a/headed": files, "a/bare": {"m-Q4_K_M.gguf": model}}
+
+    def branches(name, **settings):
+        with ggplug.load(hf=name, device="cpu", **settings) as loaded:
+            return list(loaded._runner.step.others)
+
+    assert branches("a/headed", speculation="ngram") == []
+    assert len(hub.downloads) == 1
+    for _ in range(2):
+        assert (branches("a/headed"), branches("a/bare")) == (["head"], [])
+        hub.refusals["/"] = (500, {})
+    with pytest.raises(HubError, match="500"):
+        branches("a/bare", speculation="mtp")
+    hub.refusals.clear()
+    assert branches("a/bare", draft_hf="a/headed:mtp-m-Q8_0.gguf") == ["head"]

@@ -8,12 +8,16 @@ from random import Random
 import numpy as np
 import pytest
 
+import ggplug
+from ggplug.api.load import load_parts
 from ggplug.backend import Scratch
 from ggplug.backend.discovery import Catalog, Plugin
 from ggplug.engine.scoring import score
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug_cuda._kernels import cache_folder
+from support import speculating
+from support.speculating import PROMPTS, Guesser, outcomes, small, texts_of
 from support.tiny_model import SHAPE
 
 
@@ -142,3 +146,26 @@ def test_a_first_load_compiles_every_kernel_under_one_bar(
     )
     load(progress=True).close()
     assert capsys.readouterr().err == ""
+
+
+def test_a_step_that_verifies_a_draft_is_one_replay(backend, tmp_path):
+    path, options = (
+        small(tmp_path, "qwen35", head=True),
+        {"max_tokens": 12, "temperature": 0, "logprobs": None},
+    )
+    settings = Settings(
+        device=backend.name, context=128, micro_batch=8, speculation="mtp", draft_max=3
+    )
+    with ggplug.load(path, device="cpu", speculation="none") as plain:
+        expected = outcomes(plain, PROMPTS[2:], **options)[0]
+    catalog = Catalog([Plugin(backend.name, "", backend)], {})
+    with ggplug.Model(*load_parts(path, None, settings, catalog, progress=False)) as model:
+        runner, runs = model._runner, []
+        speculating.eager(model).drafters.insert(0, Guesser(texts_of(expected, PROMPTS[2:])))
+        run, counters = runner.program.run, device_of(runner).counters
+        runner.program.run = lambda *arguments: runs.append(arguments[2:]) or run(*arguments)
+        before = counters()["replays"]
+        found, drafted, accepted = outcomes(model, PROMPTS[2:], **options)
+        assert (found, set(runs)) == (expected, {(), ("head",)})
+        assert 0 < accepted < drafted
+        assert counters()["replays"] - before == len(runs)

@@ -5,6 +5,7 @@ from random import Random
 import numpy as np
 import pytest
 
+import ggplug
 from ggplug.backend import DeviceLost
 from ggplug.backend.discovery import Catalog, discover
 from ggplug.engine.scoring import score
@@ -16,6 +17,7 @@ from ggplug_conformance.scenario import Run, graph_of
 from ggplug_wgpu import Tuning
 from plugins.wgpu.fixtures import results
 from support.operands import floats, weight
+from support.speculating import Guesser, eager, outcomes, small, texts_of
 from support.tiny_model import SHAPE
 
 X = {floats(64): np.ones((3, 64), np.float32)}
@@ -134,3 +136,17 @@ def test_a_lost_device_raises_and_still_closes(gpu):
     device.close()
     assert device.allocated() == 0
     assert results(gpu(), ops.Scale(floats(64), 2.0), X)[0].sum() == 2 * 3 * 64
+
+
+def test_drafts_leave_a_recurrent_models_text_as_it_was(adapter, tmp_path):
+    path, options = (
+        small(tmp_path, "qwen35", head=True),
+        {"max_tokens": 12, "temperature": 0, "logprobs": None},
+    )
+    with ggplug.load(path, device="cpu", speculation="none") as plain:
+        expected = outcomes(plain, **options)[0]
+    with ggplug.load(path, device="vulkan:0", speculation="mtp", draft_max=4) as model:
+        eager(model).drafters.insert(0, Guesser(texts_of(expected)))
+        found, drafted, accepted = outcomes(model, **options)
+        assert (found, model.devices) == (expected, ("vulkan:0",))
+        assert 0 < accepted < drafted

@@ -10,11 +10,14 @@ from typing import Any
 from ggplug.api.model import Model
 from ggplug.backend.discovery import Catalog, discover
 from ggplug.chat.lazy import LazyText
+from ggplug.engine.drafting import Drafters
 from ggplug.engine.runner import Runner
 from ggplug.engine.settings import LayerCount, Settings
 from ggplug.engine.startup import plan_model
+from ggplug.errors import InputError
 from ggplug.formats.gguf_reader import GgufFile
-from ggplug.hub.locate import read_model
+from ggplug.hub.locate import read_head, read_model
+from ggplug.models import can_have_head, has_head, is_only_head
 from ggplug.scheduler.pool import DevicePool
 
 
@@ -34,6 +37,13 @@ def load(
     cpu_moe: bool = False,
     n_cpu_moe: int | None = None,
     stream_from: int | None = None,
+    speculation: str | Sequence[str] | bool = "auto",
+    draft: str | os.PathLike[str] | None = None,
+    draft_hf: str | None = None,
+    draft_device: str | None = None,
+    draft_gpu_layers: LayerCount = "auto",
+    draft_max: int = Settings.draft_max,
+    draft_min_confidence: float = 0.0,
     progress: bool = False,
     **options: Any,
 ) -> Model:
@@ -59,6 +69,13 @@ def load(
         n_cpu_moe: The number of first layers whose experts stay on the CPU.
         stream_from: The fewest tokens in a step for which the CPU's weights are sent to the GPU,
             or 0 for never. By default it is measured.
+        speculation: `auto`, `none`, or some of `ngram`, `draft` and `mtp`.
+        draft: A smaller model with the same vocabulary, or the file of a prediction head.
+        draft_hf: In place of `draft`, a hub repository.
+        draft_device: `device` for the draft model. By default, the same.
+        draft_gpu_layers: `gpu_layers` for the draft model.
+        draft_max: The most tokens in a draft.
+        draft_min_confidence: A draft stops at a token that is less likely to be accepted.
         progress: Whether to show downloads, conversions and the compiling of kernels on stderr.
         options: The plugins' own options, such as `threads`.
     """
@@ -95,12 +112,39 @@ def load_parts(
         finally:
             has_devices.set()
         file, text = early.result() if early else read()
-        planned = plan_model(file, settings, pool)
+        planned = plan_model(
+            file, settings, pool, read_drafters(file, hf, settings, progress=progress)
+        )
         beside.submit(text.prepare)
         return text, planned.load(progress=progress)
 
 
+def read_drafters(
+    file: GgufFile, hf: str | None, settings: Settings, *, progress: bool
+) -> Drafters:
+    """The model's head and its draft model, as far as the settings want them."""
+    wanted, given = settings.drafters, None
+    if wanted & {"draft", "mtp"} and (settings.draft or settings.draft_hf):
+        given = read_model(settings.draft, settings.draft_hf, progress=progress)
+    if given and is_only_head(given):
+        return Drafters(head=given, is_head_required=True)
+    head, is_required = None, "mtp" in settings.required_drafters
+    if "mtp" in wanted and has_head(file):
+        head = file
+    elif "mtp" in wanted and hf and can_have_head(file):
+        head = read_head(hf, file, insist=is_required, progress=progress)
+    if is_required and not head:
+        raise InputError(
+            "--spec-type mtp needs a prediction head, which the model lacks; give one with -md"
+        )
+    return Drafters(head, given if "draft" in wanted else None, is_required)
+
+
 def select_devices(settings: Settings, catalog: Catalog) -> None:
     """Raises if one that the settings name is missing."""
-    for names in (settings.device, *(settings.override_tensor or {}).values()):
+    for names in (
+        settings.device,
+        settings.draft_device or settings.device,
+        *(settings.override_tensor or {}).values(),
+    ):
         catalog.select(names)

@@ -27,6 +27,7 @@ from ggplug.engine.kv_cache import CacheKey
 from ggplug.engine.runner import Runner
 from ggplug.engine.sampling import Sampler, Sampling, file_defaults
 from ggplug.engine.scoring import score
+from ggplug.engine.speculation.speculator import Speculator
 from ggplug.errors import InputError, ModelError, PromptTooLong, TemplateError
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ class Model:
     def __init__(self, text: LazyText, runner: Runner) -> None:
         self._text = text
         self._runner = runner
-        self._driver = Driver(runner)
+        self._driver = Driver(runner, Speculator(runner) if runner.speculation else None)
         self._grammar_tokens: dict[frozenset[int], LLTokenizer] = {}
         self._grammar_lock = threading.Lock()
 
@@ -240,7 +241,8 @@ class Model:
             raise InputError(f"cache_salt must be a string, not {cache_salt!r:.60}")
         key = CacheKey(scope=cache_salt if cache_prompt else object())
         text = ReplyText(stream, ReplyParser(markup), stop_tokens)
-        generation = Generation(prompt_sequence(prompt, key), sampler, limit, text)
+        sequence = prompt_sequence(prompt, key)
+        generation = Generation(sequence, sampler, limit, text, shares_cache=cache_prompt)
         return Reply(self._driver, generation)
 
     def _limit(self, prompt: list[int], max_tokens: int | None) -> int:

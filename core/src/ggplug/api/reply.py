@@ -53,6 +53,16 @@ class Reply:
         return len(self._generation.tokens)
 
     @property
+    def drafted_tokens(self) -> int:
+        """How many guesses at its tokens the model has verified."""
+        return self._generation.drafted_tokens
+
+    @property
+    def accepted_tokens(self) -> int:
+        """How many of those were right, and each saved a step."""
+        return self._generation.accepted_tokens
+
+    @property
     def prompt_seconds(self) -> float:
         """The time taken by the steps up to the first token."""
         return self._generation.prompt_seconds

@@ -73,7 +73,7 @@ class Grammar:
         _require_affordable(source)
         limits = LLParserLimits(verbose_errors=False)
         self._matcher = LLMatcher(tokens, source, log_level=0, limits=limits)
-        self._size = tokens.vocab_size
+        self._tokens, self._size = tokens, tokens.vocab_size
         self.allowed()
 
     def allowed(self) -> NDArray[np.intp]:
@@ -85,3 +85,11 @@ class Grammar:
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
+
+    def forced_after(self, draft: list[int]) -> list[int]:
+        """Tokens that spell the text that must follow the draft, if any must."""
+        matcher = self._matcher.deep_copy()
+        if draft and matcher.try_consume_tokens(draft) < len(draft):
+            return []
+        text = matcher.compute_ff_bytes().decode(errors="ignore")
+        return self._tokens.greedy_tokenize(text) if text else []

@@ -24,11 +24,12 @@ def show(reply: Reply, max_tokens: int | None) -> None:
             print(flush=True)
     if reply.finish_reason == "length" and reply.completion_tokens != max_tokens:
         note("note: the reply ends here because the context (-c) is full")
-    computed = reply.prompt_tokens - reply.cached_tokens
+    computed, drafted = reply.prompt_tokens - reply.cached_tokens, reply.drafted_tokens
     note(
         f"prompt: {reply.prompt_tokens:,} tokens ({reply.cached_tokens:,} cached)"
         f"{_rate(computed, reply.prompt_seconds)}; reply: {reply.completion_tokens:,} tokens"
         f"{_rate(reply.completion_tokens - 1, reply.generation_seconds)}"
+        + (f"; drafts: {reply.accepted_tokens:,} of {drafted:,} right" if drafted else "")
     )
 
 

@@ -69,18 +69,23 @@ def add_source_arguments(
 
 
 def add_model_arguments(
-    parser: ArgumentParser, *, sweep: bool = False, required: bool = True
+    parser: ArgumentParser, *, sweep: bool = False, required: bool = True, speculates: bool = False
 ) -> None:
     """All that loading a model takes. Call it after adding the command's own flags."""
+    if not speculates:
+        parser.set_defaults(speculation="none")
     add_source_arguments(parser, sweep=sweep, required=required)
     add = parser.add_argument_group("loading").add_argument
     own_syntax: dict[str, dict[str, Any]] = {
         "gpu_layers": valued(layer_count, sweep, "all|auto|N"),
+        "draft_gpu_layers": valued(layer_count, sweep, "all|auto|N"),
+        "draft": {"metavar": "PATH"},
         "tensor_split": valued(proportions, sweep, "N/N/..." if sweep else "N,N,..."),
         "override_tensor": {"action": _Joined, **valued(overrides, sweep, "PATTERN=DEVICE")},
     }
     for field, declared in declarations(Settings):
-        if not declared.flags:
+        is_for_drafts = field.name == "speculation" or field.name.startswith("draft")
+        if not declared.flags or (is_for_drafts and not speculates):
             continue
         syntax = valued(declared.kind, sweep, "NAME" if declared.kind is str else "N")
         if declared.kind is bool:

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from ggplug.api.load import read_drafters
 from ggplug.cli import options
 from ggplug.measure.plan import Record, describe
 from ggplug.terminal import print_columns
@@ -16,11 +17,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--json", action="store_true", help="print the plan as JSON")
     add("-np", "--parallel", type=int, metavar="N", help="sequences that are held at once (4)")
-    options.add_model_arguments(parser)
+    options.add_model_arguments(parser, speculates=True)
 
 
 def main(args: Namespace) -> None:
-    plan = describe(*options.prepare(args, sequences=args.parallel))
+    file, settings, catalog = options.prepare(args, sequences=args.parallel)
+    drafters = read_drafters(file, args.hf_repo, settings, progress=True)
+    plan = describe(file, settings, catalog, drafters)
     if args.json:
         print(json.dumps(plan, indent=2))
         return
@@ -31,6 +34,9 @@ def main(args: Namespace) -> None:
         "pipeline": _pipeline(plan["pipeline"]),
         "streaming": _streaming(plan["streaming"]),
         "cache": _cache(plan["cache"]),
+        "draft model": (
+            f"{_size(device['total_bytes'])} on {device['name']}" for device in plan["draft"] or ()
+        ),
         "fusions": _fusions(plan["fusions"]),
         "fallbacks": (
             f"{fallback['count']} × {fallback['op']} on {fallback['device']}, "

@@ -38,7 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         meaning = f"{declared.help} ({default})"
         add(*declared.flags, dest=name, type=declared.kind, metavar="N", help=meaning)
     add("-s", "--seed", type=int, default=-1, metavar="N", help="-1 draws one (-1)")
-    options.add_model_arguments(parser)
+    options.add_model_arguments(parser, speculates=True)
 
 
 def add_template_arguments(parser: ArgumentParser) -> None:

@@ -37,7 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("-a", "--alias", metavar="NAME", help="the model's name in the API")
     add("--metrics", action="store_true", help="accepted for llama.cpp's sake; it is always on")
     add_template_arguments(parser)
-    options.add_model_arguments(parser)
+    options.add_model_arguments(parser, speculates=True)
 
 
 def main(args: Namespace) -> None:

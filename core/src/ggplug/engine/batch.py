@@ -88,7 +88,6 @@ def slot_inputs(batch: abc.Sequence[Chunk]) -> dict[Tensor, Array]:
 
 def _embeddings(step: StepGraph, tokens: list[int], owners: list[Sequence]) -> dict[Tensor, Array]:
     tensor = step.main.input("embeddings")
-    assert tensor
     rows = np.zeros((len(tokens), tensor.width), np.float32)
     for row, token, owner in zip(rows, tokens, owners, strict=True):
         if token < 0:

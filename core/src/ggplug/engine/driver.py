@@ -12,6 +12,7 @@ from functools import partial
 from ggplug.engine.generation import Generation
 from ggplug.engine.loop import Loop
 from ggplug.engine.runner import Runner
+from ggplug.engine.speculation.speculator import Speculator
 from ggplug.engine.waking import wake
 from ggplug.errors import DeviceLost
 
@@ -28,11 +29,11 @@ class Status:
 
 
 class Driver:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, speculator: Speculator | None = None) -> None:
         self._runner = runner
         self._generations: list[Generation] = []  # The oldest comes first.
         self._sweep_at = 0
-        self._loop = Loop(runner)
+        self._loop = Loop(runner, speculator)
         self._lost: DeviceLost | None = None
         self._lock = threading.RLock()  # Unlike the condition's, its `with` is safe from Ctrl-C.
         self._changed = threading.Condition(self._lock)

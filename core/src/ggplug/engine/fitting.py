@@ -23,6 +23,8 @@ from ggplug.scheduler.machine import Machine
 from ggplug.scheduler.pool import DevicePool
 
 SMALL_MICRO_BATCH = 32
+# Each takes as much memory as a sequence's recurrent state: 50 MB in a model of 9B.
+DRAFT_SLOTS = 7
 
 ModelFit = Fit[StepGraph]
 
@@ -34,7 +36,10 @@ def machine_for(settings: Settings, pool: DevicePool) -> Machine:
 def step_graph(model: Checkpoint, settings: Settings, context: int) -> StepGraph:
     types = DType.parse(settings.cache_type_k), DType.parse(settings.cache_type_v)
     tokens = min(settings.most_tokens, context)
-    return build_step(model, StepSettings(pages_for(context), *types, settings.sequences, tokens))
+    slots = min(settings.draft_max, DRAFT_SLOTS) if settings.drafters else 0
+    return build_step(
+        model, StepSettings(pages_for(context), *types, settings.sequences, tokens, slots)
+    )
 
 
 def fit(

@@ -57,6 +57,7 @@ class Generation(Job):
         text: ReplyText | None = None,
         *,
         keeps_sequence: bool = False,
+        shares_cache: bool = True,
     ) -> None:
         """Without `text`, it gives only ids. With `keeps_sequence`, the caller releases that."""
         super().__init__(sequence, sampler.wanted, 1)
@@ -64,6 +65,9 @@ class Generation(Job):
         self._limit = limit
         self._text = text
         self._keeps_sequence = keeps_sequence
+        self.shares_cache = shares_cache
+        """Whether later replies may be in its scope."""
+        self._failure: Exception | None = None
         self._stop_tokens = text.stop_tokens if text else ()
         self._undecoded: deque[tuple[int, list[tuple[int, float]]]] = deque()
 
@@ -76,7 +80,7 @@ class Generation(Job):
         self.has_ended_turn = False
         self.tokens: list[int] = []
         self.prompt_tokens = len(sequence.tokens)
-        self.cached_tokens = 0
+        self.cached_tokens = self.drafted_tokens = self.accepted_tokens = 0
         self.prompt_seconds = self.generation_seconds = 0.0
         if not limit:
             self.finish_reason = "length"
@@ -86,6 +90,10 @@ class Generation(Job):
     def is_decoding(self) -> bool:
         return bool(self.tokens) and len(self.sequence.tokens) - self.sequence.cached == 1
 
+    @property
+    def tokens_left(self) -> int:
+        return self._limit - len(self.tokens)
+
     def add_time(self, seconds: float) -> None:
         if self.tokens:
             self.generation_seconds += seconds
@@ -93,11 +101,25 @@ class Generation(Job):
             self.prompt_seconds += seconds
 
     def accept(self, chunk: Chunk, outputs: Mapping[Tensor, Array], row: int) -> int:
-        if chunk.outputs and not self.is_over:
-            self._sample(outputs, row)
-        return 0
+        """Samples each row as plain decoding would, for as long as the draft guessed the same."""
+        kept = 0
+        while chunk.outputs and self.needs_steps:
+            try:
+                token = self._sample(outputs, row + kept)
+            except (
+                Exception
+            ) as error:  # The tokens before it are still told, and may end the reply.
+                self._failure = error
+                self._stop_sampling()
+                break
+            if not self.needs_steps or kept == len(chunk.draft) or token != chunk.draft[kept]:
+                break
+            kept += 1
+        self.drafted_tokens += len(chunk.draft)
+        self.accepted_tokens += kept
+        return kept
 
-    def _sample(self, outputs: Mapping[Tensor, Array], row: int) -> None:
+    def _sample(self, outputs: Mapping[Tensor, Array], row: int) -> int:
         step = self.sampler.step
         require_finite([outputs[step.log_sum_exp].item(row)], step.graph)
         token = self.sampler.choose(outputs, self.sequence.tokens, row)
@@ -108,6 +130,7 @@ class Generation(Job):
         self.tokens.append(token)
         if token in self._stop_tokens or len(self.tokens) == self._limit:
             self._stop_sampling()
+        return token
 
     def report(self) -> None:
         """Turns its new tokens into deltas."""
@@ -119,9 +142,14 @@ class Generation(Job):
                 self.deltas += _deltas(self._text, None if ends_turn else token, logprobs, is_last)
             is_stopped = ends_turn or bool(self._text and self._text.stream.stopped)
             if is_last or is_stopped:
+                # One step may have gone past a stop string.
+                del self.tokens[len(self.tokens) - len(self._undecoded) :]
+                self.accepted_tokens = max(self.accepted_tokens - len(self._undecoded), 0)
                 self.has_ended_turn = ends_turn
                 self.finish_reason = "stop" if is_stopped else "length"
                 self.end()
+        if self._failure and not self.is_over:
+            self.end(self._failure)
 
     def end(self, error: Exception | None = None) -> None:
         """Takes no lock, so the garbage collector or a signal handler may call it."""

@@ -14,6 +14,7 @@ from ggplug.engine.batch import Chunk
 from ggplug.engine.job import Job
 from ggplug.engine.kv_cache import Sequence
 from ggplug.engine.runner import Runner
+from ggplug.engine.speculation.speculator import Speculator
 from ggplug.errors import Error
 from ggplug.graph import Extent
 
@@ -32,8 +33,8 @@ class _PendingStep:
 
 
 class Loop:
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, runner: Runner, speculator: Speculator | None = None) -> None:
+        self._runner, self._speculator = runner, speculator
         self._pending: deque[_PendingStep] = deque()
         self.admitted: dict[Sequence, Job] = {}
         """The jobs whose sequences fit in the cache together."""
@@ -50,15 +51,20 @@ class Loop:
             self._accept(step, started)
             # The device works while the text is made, unless it does its work inside `run`.
             if not isinstance(step.ticket, Finished) and step.feeds_back:
+                accepted = time.perf_counter()
                 self._run(self._schedule(queue()))
+                for job in step.chunks:
+                    job.add_time(time.perf_counter() - accepted)
         for job in queue():
             _isolated(job, job.report)
 
     def abandon_pending(self) -> None:
         self._pending.clear()
+        if self._speculator:
+            self._speculator.clear()
 
     def _schedule(self, queue: Iterable[Job]) -> list[Chunk]:
-        """A token for each job that decodes, and then a share of the prompts."""
+        """A token for each job that decodes, and then a share of the prompts, or else drafts."""
         runner = self._runner
         candidates = [job for job in queue if job.needs_steps][: runner.step.sequences]
         for job in candidates:
@@ -73,7 +79,8 @@ class Loop:
                 for sequence, job in self.admitted.items()
             )
         ordered = sorted(self.admitted.values(), key=lambda job: not job.is_decoding)
-        return runner.micro_batch({job.sequence: job.outputs for job in ordered}, budget)
+        batch = runner.micro_batch({job.sequence: job.outputs for job in ordered}, budget)
+        return self._speculator.extended(batch, self.admitted) if self._speculator else batch
 
     def _run(self, batch: list[Chunk]) -> bool:
         """Queues the batch on the devices, unless it is empty."""
@@ -83,7 +90,12 @@ class Loop:
         wanted = {tensor for job, chunk in chunks.items() if chunk.outputs for tensor in job.wanted}
         for job, chunk in chunks.items():
             job.queued(chunk)
-        self._pending.append(_PendingStep(self._runner.queue(batch, wanted, self.admitted), chunks))
+        started, speculator = time.perf_counter(), self._speculator
+        wanted.update(speculator.wanted if speculator else ())
+        ticket = self._runner.queue(batch, wanted, self.admitted)
+        if speculator and isinstance(ticket, Finished):
+            speculator.timed(batch, time.perf_counter() - started)
+        self._pending.append(_PendingStep(ticket, chunks))
         return True
 
     def _accept(self, step: _PendingStep, started: float) -> None:
@@ -91,7 +103,11 @@ class Loop:
         seconds = time.perf_counter() - started
         for job, chunk in step.chunks.items():
             job.add_time(seconds)
-            _isolated(job, partial(job.accept, chunk, outputs, row))
+            kept = _isolated(job, partial(job.accept, chunk, outputs, row)) or 0
+            if chunk.draft:
+                self._runner.cache.commit(chunk.sequence, chunk.stop + kept)
+            if self._speculator and chunk.outputs:
+                self._speculator.verified(job, outputs, row + kept)
             row += chunk.outputs
 
     def _admit(self, candidates: list[Job], prompt_tokens: int) -> None:
@@ -109,12 +125,13 @@ class Loop:
         self.admitted = admitted
 
 
-def _isolated(job: Job, work: Callable[[], object]) -> None:
+def _isolated(job: Job, work: Callable[[], int | None]) -> int | None:
     """Does one job's own work, whose failure ends no other."""
     try:
-        work()
+        return work()
     except Exception as error:
         job.end(error)
+        return None
     except BaseException:
         # Its sampler and its parser cannot go back.
         job.end(Error("the reply was interrupted in the middle of a token"))

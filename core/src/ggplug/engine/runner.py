@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Self
 
 from ggplug.backend import Device, Ticket
@@ -18,6 +19,17 @@ from ggplug.scheduler.pipeline import Pipeline
 from ggplug.scheduler.pool import DevicePool
 
 
+@dataclass(frozen=True)
+class Speculation:
+    """What a model was loaded to draft with, beside a head among its own graphs."""
+
+    most_tokens: int
+    least_confidence: float = 0.0
+    lookup: bool = True
+    draft: "Runner | None" = None
+    is_on_gpu: bool = False
+
+
 class Runner:
     """A loaded model that takes and gives token ids. Threads and its pool's models take turns."""
 
@@ -30,12 +42,14 @@ class Runner:
         pool: DevicePool,
         owned: ExitStack,
         pipeline: Pipeline | None = None,
+        speculation: Speculation | None = None,
     ) -> None:
         self.program = program
         self.step = step
         self.context = context
         self.devices = devices
         self._pipeline = pipeline
+        self.speculation = speculation
         self.vocabulary = step.logits.width
         self.cache = Cache(step)
         self.depth = len(devices) + 1

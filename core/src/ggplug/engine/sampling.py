@@ -124,7 +124,7 @@ class Sampler:
     ) -> None:
         self.step = step
         self._settings = settings
-        self._grammar = grammar
+        self.grammar = grammar
         self._random = random.Random(None if settings.seed is None else int(settings.seed))
         self._top_k = 1 if settings.temperature == 0 else settings.top_k or step.logits.width
         self._suppressed = list(suppressed)
@@ -146,8 +146,8 @@ class Sampler:
         step, k = self.step, self._candidates
         if self._reads_row:
             logits = self._adjusted(outputs[step.logits][row], history)
-            if self._grammar:
-                allowed = self._grammar.allowed()
+            if self.grammar:
+                allowed = self.grammar.allowed()
                 ids = allowed[_largest(logits[allowed], k)]
             else:
                 ids = _largest(logits, k)
@@ -158,8 +158,8 @@ class Sampler:
             ids, ranked = ids[kept[: self._top_k]], ranked[kept[: self._top_k]]
         rank = self._draw(ranked) if self._top_k > 1 else 0
         token = int(ids[rank])
-        if self._grammar:
-            self._grammar.accept(token)
+        if self.grammar:
+            self.grammar.accept(token)
         return token
 
     def logprobs(

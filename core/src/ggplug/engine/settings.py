@@ -1,5 +1,6 @@
 """How a model is to be loaded, as the user gave it."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,11 +12,17 @@ from ggplug.engine.checks import require_integer, require_number
 from ggplug.engine.options import check_options, option
 from ggplug.errors import InputError
 from ggplug.models.kit.checkpoint import MAX_SIZE
-from ggplug.models.kit.step import MICRO_BATCH
+from ggplug.models.kit.step import MAX_DRAFT, MICRO_BATCH
 
 CACHE_TYPES = tuple(dtype.name.lower() for dtype in graph.CACHE_TYPES)
 MAX_MICRO_BATCH = MAX_SEQUENCES = 2**16
 MAX_PROPORTION = 10**15
+
+DRAFT_TOKENS = 15
+DRAFTERS = ("ngram", "draft", "mtp")
+_LONGER_NAMES = {"draft-simple": "draft", "draft-mtp": "mtp"} | dict.fromkeys(
+    ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache"), "ngram"
+)
 
 LayerCount = int | Literal["auto", "all"]
 
@@ -52,6 +59,27 @@ def _check_overrides(overrides: object) -> None:
             re.compile(pattern)
         except re.error as error:
             raise InputError(f"the pattern '{pattern}' of -ot is not valid: {error}") from None
+
+
+def _check_path(path: object) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"the draft model (-md) must be a path, not {path!r:.60}")
+
+
+def _named_drafters(names: object) -> set[str]:
+    """llama.cpp's longer names count too."""
+    listed = names.split(",") if isinstance(names, str) else ["none"] if names is False else names
+    if not (isinstance(listed, Sequence) and all(isinstance(name, str) for name in listed)):
+        raise InputError(
+            f"speculation takes none, or some of {', '.join(DRAFTERS)}, not {names!r:.60}"
+        )
+    named = {_LONGER_NAMES.get(name, name) for name in map(str.strip, listed)} - {"none"}
+    if unknown := named.difference(DRAFTERS):
+        raise InputError(
+            f"ggplug has no speculation (--spec-type) named {min(unknown)!r:.60}; give none, or "
+            f"some of {', '.join(DRAFTERS)}"
+        )
+    return named
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,9 +163,75 @@ class Settings:
         span=(0, inf),
         called="--stream-from",
     )
+    speculation: str | Sequence[str] | bool = option(
+        "auto",
+        "--spec-type",
+        help=f"none, or a comma list of {', '.join(DRAFTERS)} (auto: all that the model has)",
+    )
+    draft: str | os.PathLike[str] | None = option(
+        None,
+        "-md",
+        "--model-draft",
+        "--spec-draft-model",
+        help="a smaller model with the same vocabulary, or a prediction head's file",
+        kind=str,
+        check=_check_path,
+    )
+    draft_hf: str | None = option(
+        None,
+        *("-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf"),
+        help="the same from the hub, as REPO[:QUANT]",
+        kind=str,
+    )
+    draft_device: str | None = option(
+        None,
+        *("-devd", "--device-draft", "--spec-draft-device"),
+        help="where the draft model runs (as -dev)",
+        kind=str,
+        check=_check_device,
+    )
+    draft_gpu_layers: LayerCount = option(
+        "auto",
+        *("-ngld", "--gpu-layers-draft", "--n-gpu-layers-draft", "--spec-draft-ngl"),
+        help="-ngl for the draft model (auto)",
+        check=_check_layer_count,
+    )
+    draft_max: int = option(
+        DRAFT_TOKENS,
+        *("--spec-draft-n-max", "--draft-max"),
+        help=f"the most tokens in a draft ({DRAFT_TOKENS}), which never has over {MAX_DRAFT}",
+        span=(0, inf),
+        called="--spec-draft-n-max",
+    )
+    draft_min_confidence: float = option(
+        0.0,
+        *("--spec-draft-p-min", "--draft-p-min"),
+        help="a draft stops at a token that is less likely to be accepted (0)",
+        span=(0, 1),
+        called="--spec-draft-p-min",
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.draft and self.draft_hf:
+            raise InputError("give one draft model: a path (-md) or a hub repository (-hfd)")
+        if "draft" in self.required_drafters and not (self.draft or self.draft_hf):
+            raise InputError("--spec-type draft needs a draft model; give -md or -hfd")
+
+    @property
+    def drafters(self) -> set[str]:
+        """Those to use, where the model has them."""
+        named = set(DRAFTERS) if self._speculates_freely else _named_drafters(self.speculation)
+        return named if self.draft_max else set()
+
+    @property
+    def required_drafters(self) -> set[str]:
+        """Those that the user named, and so must not be left out in silence."""
+        return self.drafters - set(DRAFTERS if self._speculates_freely else ())
+
+    @property
+    def _speculates_freely(self) -> bool:
+        return self.speculation is True or self.speculation == "auto"
 
     @property
     def most_tokens(self) -> int:

@@ -5,19 +5,29 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import chain
 
+from ggplug.backend import DeviceKind
 from ggplug.backend._reference import ReferenceBackend
 from ggplug.backend.discovery import Catalog
+from ggplug.engine.drafting import (
+    Drafters,
+    cannot_go_back,
+    draft_settings,
+    require_same_vocabulary,
+    with_head,
+)
 from ggplug.engine.fitting import ModelFit, fit, layout_flags, machine_for, refusal
-from ggplug.engine.runner import Runner
+from ggplug.engine.runner import Runner, Speculation
 from ggplug.engine.settings import Settings
 from ggplug.errors import OutOfMemory
 from ggplug.formats.gguf_reader import GgufFile
 from ggplug.formats.reencode import original
 from ggplug.graph import Extent, Weight
-from ggplug.models import open_checkpoint
+from ggplug.models import Checkpoint, open_checkpoint
+from ggplug.models.kit.step import MAX_DRAFT
 from ggplug.scheduler import Plan, Program
 from ggplug.scheduler.machine import Machine
 from ggplug.scheduler.pipeline import Pipeline
@@ -38,6 +48,7 @@ class Planned:
     settings: Settings
     machine: Machine
     fit: ModelFit
+    draft: "Planned | None" = None
 
     @property
     def pipeline(self) -> Pipeline | None:
@@ -54,29 +65,91 @@ class Planned:
             devices = self.machine.devices(plan.shares)
             program = Program(plan, devices, pool.dispatcher, progress=progress)
             owned.enter_context(program)
-            used, step = {name: devices[name] for name in plan.shares}, self.fit.step
-            context = self.fit.context
-            return Runner(program, step, context, used, pool, owned.pop_all(), self.pipeline)
+            draft = owned.enter_context(self.draft.load(progress=progress)) if self.draft else None
+            used = {name: devices[name] for name in plan.shares}
+            ways = self.pipeline, self._speculation(draft)
+            return Runner(
+                program, self.fit.step, self.fit.context, used, pool, owned.pop_all(), *ways
+            )
+
+    def _speculation(self, draft: Runner | None) -> Speculation | None:
+        settings, lookup = self.settings, "ngram" in self.settings.drafters
+        if not (lookup or draft or self.fit.step.others):
+            return None
+        kinds = {self.machine.choices[name].info.kind for name in self.fit.layout.layers}
+        is_on_gpu = kinds == {DeviceKind.GPU} and not self.fit.layout.spill.experts
+        most = min(settings.draft_max, MAX_DRAFT)
+        return Speculation(most, settings.draft_min_confidence, lookup, draft, is_on_gpu)
 
 
 def start_runner(
     file: GgufFile, settings: Settings, catalog: Catalog, *, progress: bool = False
 ) -> Runner:
-    """Plans and loads a model that has its devices to itself."""
+    """Plans and loads a model that has its devices to itself, with no head and no draft model."""
     with DevicePool(catalog) as pool:
         return plan_model(file, settings, pool).load(progress=progress)
 
 
-def plan_model(file: GgufFile, settings: Settings, pool: DevicePool) -> Planned:
+def plan_model(
+    file: GgufFile, settings: Settings, pool: DevicePool, drafters: Drafters | None = None
+) -> Planned:
     """Call this, and then `load`, inside `with pool`."""
-    model, machine = open_checkpoint(file), machine_for(settings, pool)
+    drafters, machine = drafters or Drafters(), machine_for(settings, pool)
+    model = with_head(file, drafters, settings)
+    if drafters.draft:
+        require_same_vocabulary(file, drafters.draft)
     if settings.device == "auto" and len(machine.choices) == 1:
         causes = " ".join(map(str, pool.catalog.problems())) or "install ggplug-cpu."
         log.warning("only the slow NumPy reference is available: %s", causes)
-    refit = partial(fit, model, machine=machine)
-    if (chosen := refit(settings)).shortages:
-        raise OutOfMemory("\n".join([refusal(chosen, settings, refit), *_plan_notes(chosen.plan)]))
+    small = drafters.draft and open_checkpoint(drafters.draft)
 
+    @cache
+    def draft_at(context: int, micro_batch: int | None) -> Planned:
+        assert small
+        own = replace(
+            draft_settings(settings), context=min(context, small.context), micro_batch=micro_batch
+        )
+        own_machine = machine_for(own, pool)
+        return Planned(own, own_machine, fit(small, own, own_machine))
+
+    def refit(changed: Settings) -> ModelFit:
+        def companions(context: int) -> list[Plan]:
+            return [draft_at(context, changed.micro_batch).fit.plan] if small else []
+
+        return fit(model, changed, machine, companions)
+
+    chosen = refit(settings)
+    draft = draft_at(chosen.context, settings.micro_batch) if small else None
+    planned = Planned(settings, machine, chosen, draft)
+    if plainer := _plainer(planned, drafters):
+        return plan_model(file, plainer[0], pool, plainer[1])
+    if chosen.shortages:
+        raise OutOfMemory("\n".join([refusal(chosen, settings, refit), *_plan_notes(chosen.plan)]))
+    _warn(planned, model)
+    return planned
+
+
+def _plainer(planned: Planned, drafters: Drafters) -> tuple[Settings, Drafters] | None:
+    """What to plan with in its place, if its speculation would do more harm than good."""
+    settings, step = planned.settings, planned.fit.step
+    off = replace(settings, speculation="none"), Drafters()
+    if not settings.drafters:
+        return None
+    if cause := cannot_go_back(step, planned.machine):
+        log.warning("speculation is off: %s", cause)
+        return off
+    if planned.draft and (cause := cannot_go_back(planned.draft.fit.step, planned.draft.machine)):
+        log.warning("the draft model is not used: %s", cause)
+        return settings, replace(drafters, draft=None)
+    was_asked_for = settings.required_drafters or drafters.draft or drafters.is_head_required
+    if planned.fit.shortages and (step.slots or step.others) and not was_asked_for:
+        log.warning("speculation is off, to save the memory that it takes")
+        return off
+    return None
+
+
+def _warn(planned: Planned, model: Checkpoint) -> None:
+    settings, machine, chosen = planned.settings, planned.machine, planned.fit
     if chosen.context > model.context:
         log.warning("the model was trained on %d positions, not %d", model.context, chosen.context)
     spill = chosen.layout.spill
@@ -87,7 +160,8 @@ def plan_model(file: GgufFile, settings: Settings, pool: DevicePool) -> Planned:
         log.warning("to fit, part of the model is on %s, as with %s", machine.host, flags)
     for line in _idle_settings(settings, chosen, machine.host):
         log.warning("%s", line)
-    return Planned(settings, machine, chosen)
+    if (settings.draft or settings.draft_hf) and not (planned.draft or chosen.step.others):
+        log.warning("-md and -hfd have no effect, since speculation with them is off")
 
 
 def _idle_settings(settings: Settings, chosen: ModelFit, host: str) -> Iterator[str]:
@@ -120,7 +194,8 @@ def reencoded(plan: Plan) -> list[dict[str, str | int]]:
 
 
 def _plan_notes(plan: Plan) -> Iterator[str]:
-    refused = [placed for placed in plan.placed if placed.refusal not in (None, LESS_TRAFFIC)]
+    nodes = chain(plan.placed, *(branch.placed for branch in plan.branches.values()))
+    refused = [placed for placed in nodes if placed.refusal not in (None, LESS_TRAFFIC)]
     for name in dict.fromkeys(placed.preferred for placed in refused):
         for line in fallback_lines(placed for placed in refused if placed.preferred == name):
             yield f"{name} does not run all of this model: {line}"

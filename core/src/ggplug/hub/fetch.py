@@ -8,7 +8,7 @@ from ggplug.errors import HubError
 from ggplug.formats.safetensors_reader import INDEX_FILE, SINGLE_FILE, indexed_files
 from ggplug.formats.shards import shard_names
 from ggplug.hub.repository import Repository, download
-from ggplug.hub.repository_files import DEFAULT_QUANT, gguf_models, nearest_to_default
+from ggplug.hub.repository_files import DEFAULT_QUANT, gguf_models, head_file, nearest_to_default
 
 # What a conversion reads besides config.json and the weights.
 _TEXT_FILES = (
@@ -48,6 +48,12 @@ def fetch_model(
         "after the colon, give the type or the whole name of one of these:"
         + "".join(f"\n  {model}" for model in matches or models)
     )
+
+
+def fetch_head(repository: Repository, model: str, progress: bool) -> Path | None:
+    """`model` is the name of the file that it goes with."""
+    shards = shard_names(head) if (head := head_file(repository.files, model)) else []
+    return next(iter([download(repository, shard, progress=progress) for shard in shards]), None)
 
 
 def _has_safetensors(repository: Repository) -> bool:

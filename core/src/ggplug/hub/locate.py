@@ -56,6 +56,38 @@ def read_model(
     return read_gguf(again)
 
 
+def read_head(hf: str, model: GgufFile, *, insist: bool, progress: bool = False) -> GgufFile | None:
+    """The prediction head that the repository keeps in a file of its own, if it does.
+
+    The hub is asked once, or again if the user will `insist` on a head.
+    """
+    name, record = hf.partition(":")[0], _record(hf, "head")
+    with _naming_file_errors():
+        path = _recorded_model(record)
+        if not path and (insist or not record.exists() or record.stat().st_size):
+            from ggplug.hub.fetch import fetch_head
+            from ggplug.hub.repository import list_repository
+
+            with _locked(record.parent):
+                try:
+                    path = fetch_head(list_repository(name), model.paths[0].name, progress)
+                except HubError as error:
+                    if insist:
+                        raise
+                    notice = (
+                        "going on without a prediction head; --spec-type ngram,mtp asks again: %s"
+                    )
+                    logging.getLogger("ggplug").warning(notice, error)
+                _write_record(record, path or "")
+    try:
+        return read_gguf(path) if path else None
+    except ModelError as error:
+        if insist:
+            raise
+        logging.getLogger("ggplug").warning("going on without a prediction head: %s", error)
+        return None
+
+
 def fetch_safetensors(repo: str, *, progress: bool = False) -> Path:
     """Downloads what `convert` needs of a repository, and gives the folder."""
     from ggplug.hub.fetch import fetch_folder
@@ -94,8 +126,7 @@ def _from_folder(folder: Path, progress: bool) -> Path:
 
 def _from_hub(source: str, progress: bool, afresh: bool = False) -> Path:
     name, _, quant = source.partition(":")
-    entry = cache_folder() / "hub" / _checked_name(name).replace("/", "--")
-    record = entry / f"{quote(quant.upper(), safe='') or 'default'}.path"
+    entry = (record := _record(source, "path")).parent
     with _naming_file_errors():
         cached = None if afresh else _recorded_model(record)
         # An earlier release could choose a draft, and only the repository's list can tell.
@@ -115,10 +146,21 @@ def _from_hub(source: str, progress: bool, afresh: bool = False) -> Path:
             return cached
         with _locked(entry):
             model = fetch_model(repository, quant, entry, progress, afresh)
-            partial = record.with_suffix(".partial")
-            partial.write_bytes(os.fsencode(model))
-            partial.replace(record)
+            _write_record(record, model)
     return model
+
+
+def _record(source: str, kind: str) -> Path:
+    """The file that holds the path of what was fetched for REPO[:QUANT]."""
+    name, _, quant = source.partition(":")
+    entry = cache_folder() / "hub" / _checked_name(name).replace("/", "--")
+    return entry / f"{quote(quant.upper(), safe='') or 'default'}.{kind}"
+
+
+def _write_record(record: Path, path: Path | str) -> None:
+    partial = record.with_suffix(".partial")
+    partial.write_bytes(os.fsencode(path))
+    partial.replace(record)
 
 
 def _recorded_model(record: Path) -> Path | None:

@@ -17,6 +17,7 @@ _DRAFT = re.compile(
     rf"|[._-]{_WORD}(-[0-9]{{5}}-of-[0-9]{{5}})?\.gguf\Z|[._-](?!mtp){_WORD}[._-][^/]*\Z",
     re.IGNORECASE,
 )
+_HEAD = re.compile(r"(?<![a-z])mtp(?![a-z])", re.IGNORECASE)
 _TYPE = re.compile(
     r"(?<![a-z0-9])(?:[IT]?Q(?P<bits>[1-8])_(?:K_)?(?P<size>[a-z01]+)|(?:B|MX|NV)?FP?(?P<float>4|16|32))"
     r"(?![a-z0-9])",
@@ -57,8 +58,20 @@ def gguf_models(files: Iterable[str], quant: str | None = None) -> list[str]:
 
 
 def nearest_to_default(models: Sequence[str]) -> list[str]:
-    """Those whose size is nearest to Q4_K_M's, as a ratio."""
-    distances = [abs(log(_bits(model) / _bits(DEFAULT_QUANT))) for model in models]
+    return _nearest(models, DEFAULT_QUANT)
+
+
+def head_file(files: Iterable[str], model: str) -> str | None:
+    """The first file of the prediction head whose type is nearest to the model's."""
+    firsts = sorted({shard_names(file)[0] for file in files if file.endswith(".gguf")})
+    heads = [file for file in firsts if may_be_draft(file) and _HEAD.search(file)]
+    heads = [file for file in heads if file.rpartition("/")[2] != model]
+    return next(iter(_nearest(heads, model if _bits(model) < inf else DEFAULT_QUANT)), None)
+
+
+def _nearest(models: Sequence[str], wanted: str) -> list[str]:
+    """Those whose size is nearest to that type's, as a ratio."""
+    distances = [abs(log(_bits(model) / _bits(wanted))) for model in models]
     return [model for model, far in zip(models, distances, strict=True) if far == min(distances)]
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ggplug.backend.discovery import Catalog
+from ggplug.engine.drafting import Drafters
 from ggplug.engine.fitting import ModelFit
 from ggplug.engine.settings import Settings
 from ggplug.engine.startup import plan_model, reencoded
@@ -23,11 +24,14 @@ SAMPLE_PROMPT = 2048
 Record = dict[str, Any]
 
 
-def describe(file: GgufFile, settings: Settings, catalog: Catalog) -> Record:
+def describe(
+    file: GgufFile, settings: Settings, catalog: Catalog, drafters: Drafters | None = None
+) -> Record:
     """The plan that loading would make now, as docs/placement.md lists it."""
     with DevicePool(catalog) as pool:
-        planned = plan_model(file, settings, pool)
+        planned = plan_model(file, settings, pool, drafters)
         machine, fit, plan = planned.machine, planned.fit, planned.fit.plan
+        draft = planned.draft
         fused = Counter(
             (placed.device, placed.node.op.name)
             for placed in plan.placed
@@ -44,6 +48,9 @@ def describe(file: GgufFile, settings: Settings, catalog: Catalog) -> Record:
             "micro_batch": plan.limits[Extent.TOKENS],
             "layers": len(fit.layout.layers) - 1,
             "devices": [_device(name, fit, machine) for name in plan.shares],
+            "head": "head" in plan.branches,
+            "draft": draft
+            and [_device(name, draft.fit, draft.machine) for name in draft.fit.plan.shares],
             "crossings": _crossings(plan.stages),
             "pipeline": _pipeline(fit, planned.pipeline),
             "streaming": _streaming(plan, machine),

@@ -10,6 +10,7 @@ from ggplug.models.kit.step import Step, StepGraph, StepSettings
 from ggplug.models.registry import architectures, built_in_architectures, find_architecture
 
 __all__ = [
+    "Checkpoint",
     "StepGraph",
     "StepSettings",
     "architectures",

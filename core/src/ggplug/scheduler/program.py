@@ -123,7 +123,13 @@ class Program:
         if not branch and self.plan.stream_from and live[Extent.TOKENS] >= self.plan.stream_from:
             return self._dispatch(self._streaming, call)
         # No step can follow one that only decodes, and waking a thread would add to each token.
-        is_alone = len(route) == 1 or live[Extent.TOKENS] == live.get(Extent.SEQUENCES)
+        # The same goes for one that verifies drafts, whose every row gives outputs.
+        tokens, most_outputs = live[Extent.TOKENS], self.plan.limits.get(Extent.OUTPUTS, 0)
+        is_last = (
+            tokens == live.get(Extent.SEQUENCES)
+            or tokens == live.get(Extent.OUTPUTS) != most_outputs
+        )
+        is_alone = len(route) == 1 or is_last
         if is_alone and self._dispatcher.is_idle():
             return self._run_here(route, call)
         return self._dispatch(route, call)

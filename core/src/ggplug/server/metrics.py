@@ -28,6 +28,8 @@ class Metrics:
         self._prompt = counter("prompt_tokens", "Tokens of prompts")
         self._cached = counter("cached_tokens", "Tokens of prompts that came from the cache")
         self._completion = counter("completion_tokens", "Generated tokens")
+        self._drafted = counter("drafted_tokens", "Guesses at tokens that were verified")
+        self._accepted = counter("accepted_tokens", "Guesses at tokens that were right")
         self.first_token = Histogram(
             "ggplug_time_to_first_token_seconds",
             "From a request's arrival to the start of its reply",
@@ -49,3 +51,5 @@ class Metrics:
             self._prompt.inc(reply.prompt_tokens)
             self._cached.inc(reply.cached_tokens)
             self._completion.inc(reply.completion_tokens)
+            self._drafted.inc(reply.drafted_tokens)
+            self._accepted.inc(reply.accepted_tokens)

@@ -108,6 +108,8 @@ class Answer:
             "prompt_tokens_details": {
                 "cached_tokens": sum(reply.cached_tokens for reply in self.replies)
             },
+            "drafted_tokens": sum(reply.drafted_tokens for reply in self.replies),
+            "accepted_tokens": sum(reply.accepted_tokens for reply in self.replies),
         }
 
 

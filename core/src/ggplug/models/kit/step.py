@@ -17,6 +17,8 @@ MICRO_BATCH = 512
 MAX_OUTPUT_ROWS = 128
 # Enough for the usual top-k settings; beyond it the sampler reads the whole row.
 CANDIDATES = 64
+# A sequence's small pools have one page to spare for what it has reserved.
+MAX_DRAFT = 23
 
 TOKENS = Tensor("tokens", DType.I32, Extent.TOKENS)
 # 1 in a row that is a token, and 0 in one that is given as an embedding.
@@ -75,8 +77,8 @@ class NamedGraph:
     graph: Graph
     outputs: dict[str, Tensor]
 
-    def input(self, name: str) -> Tensor | None:
-        return next((tensor for tensor in self.graph.inputs if tensor.name == name), None)
+    def input(self, name: str) -> Tensor:
+        return next(tensor for tensor in self.graph.inputs if tensor.name == name)
 
 
 @dataclass(frozen=True)
