@@ -1,4 +1,4 @@
-"""Seeded weights and activations, ordinary and awkward."""
+"""Seeded weights and activations: ordinary values and edge cases."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -55,20 +55,21 @@ class Draw:
     _serial: Iterator[int] = field(default_factory=count)
 
     def rows(self, rows: int, width: int, pattern: Pattern = "normal") -> Array:
-        """Activations. Each row has a size of its own, within f16's range but for `overflow`."""
+        """Activations. Each row has its own magnitude, within f16's range except in `overflow`."""
         rng = self.rng
         x = rng.standard_normal((rows, width)) * rng.uniform(0.5, 2, (rows, 1))
         row, column = np.ogrid[:rows, :width]
         match pattern:
             case "even":
-                # No value is small or large, so that even a lone token shows each column.
+                # All magnitudes are similar, so that a lost column shows even with one token.
                 x = np.sign(x) * rng.uniform(0.8, 1, x.shape)
             case "wide":
                 x *= _WIDE
             case "outliers":
                 x[:, rng.integers(width, size=3)] *= 200
             case "overflow":
-                # One value, as in real models. Every third row has none, and must keep its digits.
+                # One huge value in a row, as in real models. Every third row has none, and must
+                # keep its precision.
                 own = np.flatnonzero(row % 3 != 2)
                 sizes = np.geomspace(70_000, 10**6, len(own)) * rng.choice((-1, 1), len(own))
                 x[own, rng.integers(width, size=len(own))] = sizes
@@ -89,7 +90,7 @@ class Draw:
         return x.astype(np.float32)
 
     def matrix(self, dtype: DType, rows: int, width: int, pattern: Pattern = "normal") -> Weight:
-        """A weight that keeps activations near their size."""
+        """A weight whose outputs have about the magnitude of its inputs."""
         gain = _WIDE if pattern == "wide" else 1
         data = random_rows(dtype, (rows, width), self.rng, gain * width**-0.5)
         blocks = data.reshape(rows, -1, dtype.block_bytes)
@@ -112,7 +113,7 @@ class Draw:
         return Weight(f"vector{next(self._serial)}", dtype, (width,), data.tobytes())
 
     def norm(self, width: int, pattern: Pattern) -> Weight:
-        """A norm's weight that leaves the pattern's activations what they are meant to be."""
+        """A norm's weight. For `overflow` it is large, so the normed values still overflow f16."""
         weight = self.vector(width)
         if pattern == "overflow":
             return Weight.from_floats(weight.name, 20_000 * weight.floats())

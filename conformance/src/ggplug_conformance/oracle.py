@@ -34,8 +34,8 @@ from ggplug_conformance.scenario import Arrays, Run, Wrong, require
 from ggplug_conformance.ties import PLAIN_TYPES, doubt
 
 SIGMAS = 6
-# A few nudged answers settle nearly every case. A miss gets more rounds of them, for as long as
-# bad luck in estimating σ could explain it.
+# A few nudged answers decide nearly every case. A result outside the tolerance gets more rounds of
+# them, for as long as a poor estimate of σ could explain it.
 NUDGES_PER_ROUND = 3
 MAX_ROUNDS = 16
 BEYOND_DOUBT = 100
@@ -49,14 +49,14 @@ RELATIVE_NUDGE = {
     Precision.INT8: 2.0**-11,
 }
 SMALLEST_NORMAL_F16 = 2.0**-14
-# Rounding to a step errs by 0.29 steps. Taking a weight type's offset out in float doubles that.
+# Rounding has an RMS error of 0.29 steps. Subtracting a weight type's offset in float doubles that.
 INT8_NUDGE_STEPS = 0.6
 INT8_BLOCK = 256
 CACHE_PRECISION = {DType.F32: Precision.F32, DType.F16: Precision.F16}
 # An encoder's input may be off by as much as an output may, and a little more.
 TIE_NUDGES = 8
 
-# Up to here all weights stay unpacked from one run to the next.
+# Up to this many values in all, the weights stay unpacked from one run to the next.
 MAX_UNPACKED_VALUES = 2**23
 
 PrecisionOf = Callable[[Node], Precision]
@@ -160,7 +160,7 @@ def _input_nudge_size(op: Primitive, x: Array, precision: Precision) -> Array:
         return _nudge_size(x, precision)
     rows = x.reshape(-1, op.weight.shape[2]) if isinstance(op, ExpertMatmul) else x
     step = _block_peaks(rows, INT8_BLOCK).reshape(x.shape) / 127
-    # What rounds to zero loses no more than itself.
+    # A value that rounds to zero has an error no larger than the value.
     return np.minimum(INT8_NUDGE_STEPS * step, 2 * np.abs(x))  # type: ignore[no-any-return]
 
 
@@ -204,7 +204,7 @@ class _World:
         KVWrite.reference(arrays, k, v, *addresses)
 
     def _stored(self, x: Array, dtype: DType, writer: Precision, reader: Precision) -> Array:
-        """What a reader gets for (positions, heads, size), after both have rounded it."""
+        """(positions, heads, size) as read back, after the writer's and the reader's rounding."""
         if dtype in PLAIN_TYPES:
             coarsest = _coarsest((CACHE_PRECISION[dtype], writer, reader))
             return self._nudged(x, lambda: _nudge_size(x, coarsest))
@@ -214,7 +214,7 @@ class _World:
         # A K-quant's value is a difference, whose terms are as large as its run's largest.
         run = DType.Q8_0.block_size  # A K-quant has a scale for each run of that length.
         terms = _block_peaks(kept, run) if dtype.block_size > run else kept
-        if reader is Precision.F32:  # What rounds is each position's sum, and not its values.
+        if reader is Precision.F32:  # At F32, the rounding is in the sums, not the values.
             read = self._nudged(kept, lambda: _nudge_size(terms, reader))
         else:
             # Few values are distinct, and equal ones round alike. So a hash of each gives its sign.
@@ -248,7 +248,7 @@ def _coarsest(precisions: Iterable[Precision]) -> Precision:
 def _evaluate(
     runs: Sequence[Run], precision_of: PrecisionOf, rngs: Sequence[np.random.Generator | None]
 ) -> list[list[Arrays]]:
-    """Each world's outputs of each run. The worlds move together, to unpack a weight once."""
+    """Each evaluation's outputs for each run. They run in lockstep, to unpack a weight once."""
     worlds = [_World(rng, {}, {}) for rng in rngs]
     outputs: list[list[Arrays]] = [[] for _ in worlds]
     nodes = dict.fromkeys(node for run in runs for node in run.graph.nodes)

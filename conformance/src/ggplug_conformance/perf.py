@@ -1,4 +1,4 @@
-"""Times a scenario's subject, against the bytes and operations that it cannot do without."""
+"""Times a scenario's subject, and gives rates from the bytes and operations that it requires."""
 
 from dataclasses import dataclass
 from statistics import median

@@ -27,7 +27,7 @@ class Rig:
     """The runs' graphs, each compiled for its largest run, with their state shared.
 
     With `exact`, each tensor has an arena of just its size, so a memory checker sees an overrun.
-    With `audit`, every allocation is held to its footprint.
+    With `audit`, every allocation must match its `footprint`.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""What a case asks of a device, and the two ways in which the answer can fall short."""
+"""The runs that a case makes on a device, and the errors for unsupported and wrong results."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Scenario:
-    """Runs that share their caches. `subject` is on trial; other graphs fill or read the caches."""
+    """Runs that share their caches. `subject` is under test; other graphs fill or read them."""
 
     subject: Graph
     runs: tuple[Run, ...]

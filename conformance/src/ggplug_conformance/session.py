@@ -29,7 +29,7 @@ class Request:
 
 
 class Session:
-    """Keeps one device open, and takes a new one after a failure, which may have harmed it."""
+    """Keeps one device open, and reopens it after a failure, which may have corrupted it."""
 
     def __init__(self, request: Request, plugins: Sequence[Plugin] | None = None) -> None:
         plugins = discover() if plugins is None else plugins
@@ -57,7 +57,7 @@ class Session:
             failure = Result(id, Outcome.WRONG, str(wrong))
         except (Exception, SystemExit):
             failure = Result(id, Outcome.CRASHED, traceback.format_exc(limit=-4).strip())
-        with suppress(Exception):  # The failure in hand says more than one that follows from it.
+        with suppress(Exception):  # The first failure says more than one that follows from it.
             self.close()
         return failure
 

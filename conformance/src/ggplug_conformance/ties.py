@@ -1,8 +1,9 @@
 """Where a cache's encoder may round either way.
 
-A device's input to the encoder differs from the oracle's in its last bits, and it may divide by
-multiplying. Near a tie, that moves a value by a whole step, or changes a block's scale. Anywhere
-else the stored value is exact. The oracle allows for the ties alone, and the cases avoid them.
+A device's input to the encoder differs from the oracle's in its last bits, and it may multiply by a
+reciprocal instead of dividing. Near a tie, that moves a value by a whole step, or changes a block's
+scale. Anywhere else the stored value is exact. The oracle allows for the ties alone, and the cases
+avoid them.
 """
 
 import numpy as np
@@ -40,6 +41,6 @@ def settled(dtype: DType, x: Array, rng: np.random.Generator) -> Array:
 
 
 def _sizes(x: Array) -> Array:
-    """A rotation gives a small value the rounding error of its head's typical one."""
+    """Magnitudes, raised to the head's RMS: a rotation spreads rounding error over the head."""
     sizes: Array = np.maximum(np.abs(x), np.sqrt(np.mean(x * x, axis=2, keepdims=True)))
     return sizes

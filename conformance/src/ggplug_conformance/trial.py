@@ -1,4 +1,4 @@
-"""A case, the device that it is tried on, and the usual way to try a scenario."""
+"""Cases, the device under test, and the standard way to check a scenario on it."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -20,7 +20,7 @@ from ggplug_conformance.scenario import Arrays, Scenario, Unsupported, Wrong, li
 
 @dataclass(frozen=True)
 class Finding:
-    """What a case that passed has to add. `error` is the largest share of a tolerance used."""
+    """The details of a case that passed. `error` is the largest share of a tolerance used."""
 
     precision: Precision | None = None
     error: float | None = None
@@ -51,7 +51,7 @@ class Trial:
         )
 
     def check(self, scenario: Scenario) -> Finding:
-        """Plays the scenario in fresh memory of exact size, then in planned and poisoned memory."""
+        """Runs the scenario in fresh memory of exact size, then in planned memory full of NaN."""
         self.require_claimed(scenario)
         with Rig(self.device, scenario.checked, exact=True) as rig:
             fresh = rig.play()
@@ -67,7 +67,8 @@ class Trial:
         return Finding(self.device.offer(scenario.subject.nodes[0]).precision, error, speed)
 
     def check_placed(self, scenario: Scenario) -> Finding:
-        """Plays one graph as core would, in pieces or on the reference where the device refuses.
+        """Runs one graph as core would: nodes that the device refuses are decomposed, or run on the
+        reference. A wrong result always fails, but a pass needs every node on the device.
 
         It can be wrong with any share of the nodes on the device, but passes only with all.
         """
@@ -101,7 +102,7 @@ class Case:
 
 @dataclass(frozen=True)
 class OpCase:
-    """A case that is only data, so that contracts can borrow it."""
+    """A case that only builds a scenario, so that contract cases can reuse it."""
 
     id: str
     quick: bool

@@ -55,7 +55,7 @@ class Worker:
             return Result(id, outcome, str(error))
 
     def close(self) -> None:
-        """Lets the child end by itself, and raises if it does not end well."""
+        """Waits for the child to exit, and raises if it hangs or its status is not zero."""
         child, self._child = self._child, None
         if child:
             child.finish(max(self._timeout, MIN_START_SECONDS))
@@ -82,7 +82,8 @@ class _Child:
                 stdout=subprocess.PIPE,
                 stderr=self._log,
                 bufsize=0,
-                # On the oracle's small products, BLAS threads only spin against the device's own.
+                # The oracle's products are small: BLAS threads would only slow the device's
+                # threads.
                 env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
             )
             self._owned = owned.pop_all()
@@ -129,7 +130,7 @@ class _Child:
         return _Died(outcome, f"{cause}\n{output}".strip())
 
     def _output(self) -> str:
-        """What the child printed since the last call: a driver's words, or a sanitizer's."""
+        """The child's output since the last call, such as a driver's or a sanitizer's messages."""
         self._log.seek(self._read)
         output = self._log.read()
         self._read += len(output)

@@ -38,7 +38,7 @@ class WorkerPool:
             yield result
 
     def close(self) -> None:
-        """Waits for the cases that are running, and raises if a worker does not end well."""
+        """Waits for the cases that are running, and raises if a worker does not exit cleanly."""
         self._closing.set()
         self._threads.shutdown(cancel_futures=True)
         workers = [self._idle.get() for _ in range(self._idle.qsize())]

@@ -22,7 +22,7 @@ TIERS = ("quick", "full")
 
 @cache
 def op_cases() -> tuple[OpCase, ...]:
-    # Contracts borrow an op's last quick case, which should be a small one.
+    # Contract cases reuse an op's last quick case, which should be a small one.
     families = (sizes, rows, matrices, caches, experts, recurrent)
     found = [case for family in families for case in family.cases()]
     return tuple(sorted(found, key=lambda case: case.op))

@@ -29,7 +29,7 @@ QUICK_SIZES = {
     (Q4_K, Q4_K): 100,
     (DType.Q5_K, DType.Q5_0): 128,
 }
-# Query heads for each of the cache's, by head size.
+# Query heads per KV head, by head size.
 GROUPS = dict(zip(HEAD_SIZES, (3, 1, 2, 7, 4, 8, 5), strict=True))
 
 # Sequences, by the positions that each has cached and the tokens that the step adds to it.
@@ -56,7 +56,7 @@ def attention(
     """The heads' sinks run from −`sinks` to `sinks`."""
     lengths = [a + b for a, b in zip(past, new, strict=True)]
     if values == "normal" and max(lengths) > 256:
-        values = "mild"  # Near-equal shares, so that one position too many or too few shows.
+        values = "mild"  # Near-equal attention weights expose one position too many or too few.
     pages = Pages(draw, types, lengths, heads, size, value_size or size, recent=recent)
     scores = draw.rng.permutation(np.linspace(sinks, -sinks, heads * group))
     extra = pages.recent | ({"sinks": Weight.from_floats("sinks", scores)} if sinks else {})
@@ -73,7 +73,7 @@ def attention(
 def _written(
     pages: Pages, subject: Graph, past: Sequence[int], new: Sequence[int], values: str
 ) -> Scenario:
-    # The past comes through a graph of its own, whose names make it a different one. So the
+    # A separate graph, made distinct by its input names, writes the past positions. So the
     # subject's rows past the live count keep their NaN, and the addresses of cached positions.
     filler = pages.writer("past_")
     everything = pages.first([a + b for a, b in zip(past, new, strict=True)])
@@ -162,7 +162,7 @@ def copy_pages(draw: Draw, types: Types, size: int, value_size: int = 0) -> Scen
 
 def cases() -> Iterator[OpCase]:
     yield from _argument_cases()
-    # Contracts borrow an op's last quick case, and floats are the quickest to judge.
+    # Contract cases reuse an op's last quick case, and floats are the quickest to check.
     for types in product(CACHE_TYPES[::-1], CACHE_TYPES[::-1]):
         yield from _pair_cases(types)
         if set(types) <= set(PLAIN_TYPES):
@@ -290,7 +290,7 @@ def _argument_cases() -> Iterator[OpCase]:
             rope = {"size": size, "recent": True, **_rotations(types, size), **batch}
             yield case(quick and batch is RAGGED, rope_kv_write, types, **rope, norms="qk")
 
-    # Floats hide nothing of the rotations.
+    # An F32 cache has no quantization error that could hide a wrong rotation.
     exact = (F32, F32)
     yield case(True, rope_kv_write, exact, size=80, pairs=13, magnitude=1.35, **RAGGED)
     for size, hadamards in ((64, (64, 0)), (96, (0, 32)), (256, (128, 64)), (80, (16, 2))):

@@ -44,7 +44,7 @@ Samples = Sequence[OpCase]
 def _claimed(trial: Trial, samples: Samples, *, each_type: bool = False) -> list[Scenario]:
     """A scenario that the device claims of each op, or of each op and type."""
     found: dict[tuple[str, ...], Scenario] = {}
-    for sample in reversed(samples):  # The first cases are the smallest, and would show least.
+    for sample in reversed(samples):  # The first cases are too small to show much.
         key = tuple(sample.id.split("/")[: 1 + each_type])
         if key not in found and sample.op in trial.device.ops:
             scenario = sample.build(Draw(trial.rng))
@@ -127,7 +127,7 @@ def _varied(run: Run) -> Run:
         if tensor.dtype is DType.F32:
             inputs[tensor] = np.roll(array, 1) / -2
         elif not run.graph.states:
-            # A row of experts may repeat none.
+            # A row of expert ids must have no duplicates.
             inputs[tensor] = array[::-1, ::-1].copy() if tensor.row_shape else array // 2
     return Run(run.graph, inputs)
 
@@ -314,7 +314,7 @@ def tied(trial: Trial, dtype: DType) -> Finding:
 
 
 def reuse(trial: Trial, dtype: DType) -> Finding:
-    """Fused ops in a chain get slots that others have left, and leave alone what is read later."""
+    """Chained fused ops are right in reused slots, and overwrite nothing that is read later."""
     draw, g, x = Draw(trial.rng), Builder(), floats("x", 256)
     for hidden in (512, 256):
         gate, up = (draw.matrix(dtype, hidden, 256) for _ in range(2))

@@ -41,7 +41,7 @@ def weighted_sum(
 def _choices(
     draw: Draw, experts: int, top: int, routing: Routing
 ) -> tuple[Tensor, Callable[[int], Arrays]]:
-    """The tensor of ids, and what gives its rows."""
+    """The tensor of expert ids, and a function that draws its values for a row count."""
     ids = Tensor("ids", DType.I32, Extent.TOKENS, (top,))
     favour: Array = np.zeros(experts)
     if routing == "skewed":  # Every token wants the last expert, and none wants every third.

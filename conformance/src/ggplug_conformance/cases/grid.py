@@ -32,7 +32,7 @@ def case(quick: bool, build: Callable[..., Scenario], types: Any, **arguments: A
 
 
 def _spelled(value: Any) -> str:
-    """Needs no quoting in a shell."""
+    """The value as text that needs no quoting in a shell."""
     if isinstance(value, range):
         return f"{value[0]}..{value[-1]}"
     if isinstance(value, tuple):

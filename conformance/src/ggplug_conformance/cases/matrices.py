@@ -10,8 +10,8 @@ from ggplug_conformance.draw import SPIKE_SPACING, Draw, Pattern, floats, indice
 from ggplug_conformance.scenario import Arrays, Scenario, graph_of
 from ggplug_conformance.trial import OpCase
 
-# (rows, width) from SmolLM2-135M, Llama 3.2 1B, Llama 2 7B and Qwen3 8B. The two longest keep their
-# width and give up rows, which spares the oracle's memory.
+# (rows, width) from SmolLM2-135M, Llama 3.2 1B, Llama 2 7B and Qwen3 8B. The two widest have fewer
+# rows than in the model, to save the oracle's memory.
 REAL_SHAPES = ((1536, 576), (576, 1536), (2048, 2048), (256, 11_008), (256, 12_288))
 # One type of each family, for what does not depend on how a block is unpacked.
 USUAL_TYPES = (DType.F32, DType.F16, DType.Q8_0, DType.Q4_K)

@@ -38,7 +38,7 @@ WINDOW = 9
 # The tokens that each step adds to two sequences, and the rows whose logits it wants. The first
 # sequence crosses a page's edge while it decodes.
 STEPS = (((19, 0), 0), ((12, 7), 5), ((1, 1), 2), ((1, 0), 1), ((1, 3), 1))
-# A coarse cache is read only from a token's second page on.
+# A cache below eight bits is read only by tokens past the first page.
 LONGER_STEPS = (((0, PAGE_SIZE - 3), 0), *STEPS)
 # As in a server: a full micro-batch of prompts, a long one that ends inside the next, and decoding.
 CROWD = 20
@@ -48,7 +48,7 @@ LARGE_STEPS = (
     ((1,) * (CROWD + 1), CROWD + 1),
 )
 LARGE_PAGES = 64
-# Enough that each window, and a coarse cache's twin, has a pool and a table of its own.
+# Enough that each sliding window, and the F16 `recent` cache, has its own pool and page table.
 PAGES = 12
 MISTRAL_LIKE = {"llama.attention.sliding_window": WINDOW, "llama.rope.dimension_count": 32}
 
@@ -73,7 +73,7 @@ def model(
         window=shape.window and WINDOW,
         tied_output=shape.tied_output or architecture in ("qwen2", "qwen3"),
     )
-    if weights == "F32":  # No block has to divide a row, and the oracle's time goes by the weights.
+    if weights == "F32":  # F32 needs no whole blocks, and smaller weights speed up the oracle.
         experts = shape.experts and replace(shape.experts, feed_forward=64)
         shape = replace(shape, width=128, feed_forward=64, experts=experts)
     with TemporaryDirectory() as folder:

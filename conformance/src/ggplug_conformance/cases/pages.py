@@ -19,7 +19,7 @@ Types = tuple[DType, DType]
 
 
 class PageTable:
-    """Pages dealt at random, `held` to each sequence, from a pool of `pages`."""
+    """Assigns `held` random pages to each sequence, from a pool of `pages`."""
 
     def __init__(self, draw: Draw, tensor: Tensor, held: Array, pages: int) -> None:
         self._rng, self.tensor = draw.rng, tensor
@@ -55,7 +55,7 @@ def interleaved(draw: Draw, starts: Sequence[int], counts: Sequence[int]) -> Arr
 
 
 class Pages:
-    """A cache for sequences of these lengths. With `recent`, it has an F16 twin."""
+    """A cache for sequences of these lengths. `recent` adds an F16 cache for the recent page."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Pages:
         return self.tokens([0] * len(counts), counts)
 
     def writer(self, prefix: str = "") -> Graph:
-        """Gives the twin values of its own, so that a read from the wrong cache shows."""
+        """Writes different values to the recent cache, so that reading the wrong cache fails."""
 
         def write(cache: KVCache, table: Tensor, prefix: str) -> Op:
             k, v = (replace(tensor, name=prefix + tensor.name) for tensor in (self.k, self.v))
@@ -165,7 +165,7 @@ class Pages:
 
 class FarPages(Pages):
     """Sequences whose cached positions begin at `start`, in pages at both ends of a pool of over
-    `pool`. Both are powers of two, so an index that loses its high bits meets another."""
+    `pool`. Both are powers of two, so an index that loses its high bits collides with another."""
 
     def __init__(
         self, draw: Draw, types: Types, lengths: Sequence[int], size: int, start: int, pool: int

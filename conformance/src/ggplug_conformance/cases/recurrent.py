@@ -19,7 +19,8 @@ ADDRESSES = (POSITIONS, SEQUENCES, SLOT_TABLE)
 
 
 class Span(NamedTuple):
-    """One sequence's share of a step, its row of the slot table, and its first tokens' slots."""
+    """One sequence's tokens in a step, and its row of the slot table. `kept` has the slots that
+    save the state after each of its first tokens."""
 
     position: int
     tokens: int

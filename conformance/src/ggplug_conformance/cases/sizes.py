@@ -62,8 +62,8 @@ def _far_pages(draw: Draw, types: Types, start: int, pool: int) -> FarPages:
 
 
 def _prefill_and_decode(pages: FarPages, writer: Graph) -> Scenario:
-    """All sequences decode a token, and then the last reads a prompt. A window spares the oracle
-    the positions before `start`."""
+    """All sequences decode a token, and then the last prefills a prompt. A sliding window lets the
+    oracle skip the positions before `start`."""
     decode = pages.tokens([WINDOW - 1] * MANY, [1] * MANY)
     prefill = pages.tokens([WINDOW] * MANY, [0] * (MANY - 1) + [MICRO_BATCH])
     reader = pages.reader(window=WINDOW)
@@ -79,7 +79,7 @@ def cases() -> Iterator[OpCase]:
     for dtype in WEIGHT_TYPES:
         yield from _matrix_cases(dtype)
     for types in ((DType.F16,) * 2, (DType.Q8_0,) * 2, (F32,) * 2):
-        # The pages of a context of 262,144, and more than 16 bits of them.
+        # The pages of a context of 262,144, and page numbers that need more than 16 bits.
         for pool in (2**13, 2**16) if types == caches.USUAL else (2**13,):
             quick = pool == 2**13 and types == caches.USUAL
             for build in (kv_write, rope_kv_write, attention):
@@ -120,7 +120,7 @@ def _matrix_cases(dtype: DType) -> Iterator[OpCase]:
     overflow = {"t": (1, 4, 5, 29, 70), "values": "overflow"}
     for quick, batch in ((dtype in (F32, DType.Q4_K), {"t": TOKENS}), (is_usual, overflow)):
         yield case(quick, matrices.matmul, dtype, n=19, k=width, **batch)
-        # Where one input outweighs the rest, a few outputs do not show their row's scale.
+        # When one input dominates, the oracle needs more outputs to estimate the row's scale.
         few = 17 if batch is overflow else 5
         if is_usual:
             quick = quick and dtype in (F32, DType.F16, DType.Q4_K)

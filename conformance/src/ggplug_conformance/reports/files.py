@@ -38,7 +38,7 @@ def write(paths: dict[str, Path], reports: Sequence[Report]) -> None:
 
 
 class Journal:
-    """Keeps the JSON report up with a run, so that whatever ends the run loses no result."""
+    """Saves the JSON report after each case, so that an interrupted run loses no result."""
 
     def __init__(self, paths: dict[str, Path], empty: Report) -> None:
         path = paths.get("json")

@@ -11,7 +11,7 @@ from ggplug_conformance.reports.results import Outcome, Report, Result
 
 
 class _Markup(str):
-    """Text that `_tag` made. Any other is escaped, so a plugin's words cannot become markup."""
+    """HTML made by `_tag`. Other strings are escaped, so a plugin's text cannot become markup."""
 
 
 def _tag(name: str, *content: str | Iterable[str], **attributes: str) -> _Markup:

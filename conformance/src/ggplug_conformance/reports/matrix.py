@@ -56,7 +56,7 @@ LEGEND = (
 
 
 def merge(reports: Sequence[Report]) -> tuple[list[Row], list[Column]]:
-    """Where reports on one subject share a case, its worst outcome stands."""
+    """If several reports on one subject have the same case, its worst outcome is kept."""
     columns = [
         _column(subject, [report for report in reports if report.subject == subject])
         for subject in dict.fromkeys(report.subject for report in reports)

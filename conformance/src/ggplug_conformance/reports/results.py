@@ -1,4 +1,4 @@
-"""What came of a run, and its JSON form."""
+"""The results of a run, and their JSON form."""
 
 import json
 import platform

@@ -1,7 +1,7 @@
-"""What a chat template may spend, and what each operation open to it costs.
+"""Limits on a chat template's work and memory, and the cost of each allowed operation.
 
-Time and memory cannot be taken back from a running C function, so an operation whose result can be
-far larger than its arguments is priced before it runs.
+A running C function cannot be interrupted, so an operation whose result can be far larger than its
+arguments is charged before it runs.
 """
 
 import re
@@ -40,7 +40,7 @@ class Budget:
             raise TemplateError("the chat template does too much work; it may loop without end")
 
     def reserve(self, size: int) -> None:
-        """Pay for making or reading a value of this size."""
+        """Charges for making or reading a value of this size."""
         if size > self._max_size:
             raise TemplateError(
                 f"the chat template makes a value over the limit of {self._max_size:,} characters"
@@ -55,7 +55,7 @@ class Budget:
             )
 
     def weigh(self, value: object) -> int:
-        """Pay for reading all of `value`, with shared parts once for each use. Gives its size."""
+        """Charges for reading all of `value`, and gives its size. Shared parts count each time."""
         size, level = 0, [value]
         for _ in range(MAX_DEPTH):
             below: list[object] = []

@@ -20,7 +20,7 @@ except ImportError:
         "JSON schemas and tools need llguidance; install the server extra, ggplug[server]"
     ) from None
 
-# The digests of the latest grammars that had a trial, each with whether it passed.
+# The digests of the latest grammars compiled in a child process, each with whether it passed.
 _verdicts, _MAX_VERDICTS = OrderedDict[bytes, bool](), 4096
 _trials = threading.Semaphore(2)
 
@@ -39,7 +39,8 @@ class _Table:
 
 
 def grammar_tokens(tokenizer: Tokenizer, shown: Collection[int]) -> LLTokenizer:
-    """Grammars see the very text that a reply gets, and can only name the tokens without any."""
+    """The vocabulary for llguidance. Tokens match by the text that they add to a reply; only stop
+    tokens and those without text can be named by id."""
     stops = sorted(tokenizer.stop_tokens)
     if not stops:
         raise ModelError("a grammar needs a token that ends a reply, and this model has none")
@@ -67,7 +68,7 @@ def _require_affordable(source: str) -> None:
 
 
 class Grammar:
-    """One reply's place in its grammar."""
+    """The state of one reply's grammar matcher."""
 
     def __init__(self, tokens: LLTokenizer, source: str) -> None:
         _require_affordable(source)

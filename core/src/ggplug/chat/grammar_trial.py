@@ -1,4 +1,4 @@
-"""Compiles a grammar in a process of its own, before ours is trusted with it.
+"""Compiles a grammar in a child process with limits, before this process compiles it.
 
 A short schema can cost llguidance hours, as by intersecting thirty patterns, and a call that has
 begun cannot be stopped. This file is also that process's program, so it imports little.
@@ -12,7 +12,7 @@ from contextlib import suppress
 
 SECONDS = 5
 MEMORY_BYTES = 1 << 30
-# Less than a thread of ours has, so that what passes here has room to spare there.
+# Smaller than the parent's thread stacks, so that a grammar that passes here fits there.
 STACK_BYTES = 4 << 20
 
 

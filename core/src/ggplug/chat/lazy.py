@@ -27,7 +27,7 @@ class LazyText:
         return Tokenizer(self.metadata)
 
     def template(self, source: str | None = None) -> ChatTemplate:
-        """That of the Jinja source, or the model's own. The latest is kept."""
+        """The template for this Jinja source, or the model's own. The latest one is cached."""
         from ggplug.chat.template import ChatTemplate, template_source
 
         if source is None and (source := template_source(self.metadata)) is None:
@@ -38,7 +38,7 @@ class LazyText:
         return template
 
     def prepare(self) -> None:
-        """Builds both ahead. A model can run without them, so a fault waits for their first use."""
+        """Builds both early. A model can run without them, so errors are raised at first use."""
         from ggplug.chat.template import template_source
 
         with suppress(Error):

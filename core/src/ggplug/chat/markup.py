@@ -1,4 +1,4 @@
-"""How model families mark reasoning and tool calls, and which way a template takes."""
+"""How model families mark reasoning and tool calls, and which markup a template uses."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class CallFormat:
 
 
 _FINAL = "<|channel|>final<|message|>"
-# Reasoning in channels, each under what a template that uses it must mention.
+# Reasoning in channels, keyed by the marker that identifies a template that uses it.
 _CHANNELS = {
     "<|channel>": Thinking("<|channel>thought", "<channel|>"),  # Gemma 4
     _FINAL: Thinking(

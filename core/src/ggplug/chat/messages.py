@@ -1,4 +1,4 @@
-"""Messages and tools as OpenAI's API has them, checked and put as templates expect them."""
+"""Checks messages and tools in OpenAI's format, and converts them to what templates expect."""
 
 import json
 import re
@@ -34,7 +34,7 @@ class Calls:
 
 
 def for_template(messages: Sequence[Json]) -> Sequence[Json]:
-    """What is malformed in other ways is left for the template's own checks."""
+    """Normalizes roles, reasoning and tool calls. The template's checks catch other errors."""
     if not isinstance(messages, list | tuple):
         return messages
     return [

@@ -1,7 +1,7 @@
-"""Splits a reply's text into reasoning, answer and tool calls, however the tokens fall.
+"""Splits a reply's text into reasoning, answer and tool calls, wherever token boundaries are.
 
-A grammar holds calls to their format, so this only has to find their edges. The reading is a
-generator that yields whenever it needs more text.
+A grammar enforces the format of calls, so this only has to find where they start and end. The
+parser is a generator that yields whenever it needs more text.
 """
 
 import json
@@ -29,7 +29,7 @@ class ReplyParser:
         self._reading = self._reply()
 
     def push(self, text: str, is_last: bool = False) -> list[Delta]:
-        """What is now certain. With the last text, that is all the rest."""
+        """The deltas that later text cannot change. With `is_last`, all the remaining ones."""
         self._text, self._is_last, self._deltas = self._text + text, is_last, []
         next(self._reading, None)
         return self._deltas
@@ -71,7 +71,7 @@ class ReplyParser:
         elif format_.start:
             yield from self._until(format_.end, add, is_due=True)
         else:
-            # Only the end of the reply tells the closing brace from the arguments' own.
+            # The call's closing brace is known to be the last only when the reply ends.
             while True:
                 add(self._cut(len(self._text.rstrip(_HALF_CHARACTER).removesuffix(format_.end))))
                 yield

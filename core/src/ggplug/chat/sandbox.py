@@ -183,7 +183,7 @@ def _metered_filter(name: str, function: Callable[..., Any], price: Price) -> Ca
 
 
 class _Meter(NodeTransformer):
-    """Makes a template pay for the work that passes through none of the sandbox's hooks."""
+    """Inserts budget charges for the work that passes through none of the sandbox's hooks."""
 
     def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         if isinstance(node, nodes.For | nodes.Macro | nodes.CallBlock | nodes.Block):

@@ -1,4 +1,4 @@
-"""Chat templates for a file that has none, by the marks that its vocabulary has."""
+"""Fallback chat templates for a file that has none, chosen by the tokens in its vocabulary."""
 
 from ggplug.tokenizer.tokenizer import Tokenizer
 

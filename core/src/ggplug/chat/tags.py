@@ -11,8 +11,8 @@ from ggplug.errors import InputError
 
 PARAMETER_START, PARAMETER_END = "<parameter={}>\n", "\n</parameter>\n"
 
-_MOST_REFERENCES = 8  # A value that takes more to explain is left to JSON.
-_NULLS = ("null", "None")  # Templates write Python's.
+_MOST_REFERENCES = 8  # A value that needs more `$ref`s resolved is written as JSON.
+_NULLS = ("null", "None")  # Templates write Python's `None`.
 _LIMITS = ("pattern", "format", "minLength", "maxLength", "allOf", "oneOf", "not", "if")
 
 
@@ -35,14 +35,14 @@ class Parameter:
         return json.dumps(None if text in self.nulls else text, ensure_ascii=False)
 
     def start_of_json(self, text: str) -> str:
-        """What is certain of the JSON of a value that starts with this text."""
+        """The JSON prefix that is certain for a value that starts with this text."""
         if not self.is_bare:
             return text
         return "" if any(null.startswith(text) for null in self.nulls) else self.as_json(text)[:-1]
 
 
 def parameters(tool: Tool) -> dict[str, Parameter]:
-    # Each parameter's schema is compiled alone, so it takes along the whole that it may refer to.
+    # Each parameter's schema is compiled alone, so it embeds the tool's whole schema for `$ref`s.
     whole = _moved(tool.parameters)
     root = {"$defs": {"tool": whole}}
     forms = list(_alternatives(whole, root, set()))
@@ -109,7 +109,7 @@ def _alternatives(schema: Json, root: Json, seen: set[str]) -> Iterator[Json]:
 
 
 def _moved(schema: Any) -> Any:
-    """The schema, with its references as they are once it stands at $defs/tool."""
+    """The schema, with its references rewritten for its new place at $defs/tool."""
     if isinstance(schema, list | tuple):
         return list(map(_moved, schema))
     if not isinstance(schema, Mapping):

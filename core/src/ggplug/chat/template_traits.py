@@ -67,7 +67,7 @@ class Traits:
         answer = {"role": "assistant", "content": _ANSWER}
         for key in REASONING_KEYS:
             prompt = self._tried(_user("Hello"), with_reasoning(answer, key, _THOUGHT)) or ""
-            if re.search(f"(?<!['\"]){_THOUGHT}", prompt):  # In quotes, it printed the parts.
+            if re.search(f"(?<!['\"]){_THOUGHT}", prompt):  # If quoted, it is in a printed list.
                 return key, prompt
         return None, ""
 

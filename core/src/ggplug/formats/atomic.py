@@ -22,7 +22,7 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f"ggplug-{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
-            with suppress(OSError):  # Where files cannot be locked, none is taken for litter.
+            with suppress(OSError):  # Where locking fails, no file is deleted as a leftover.
                 _claim(file)
             yield partial
             if sys.platform == "win32":
@@ -33,7 +33,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def _claim(file: BinaryIO) -> None:
-    """Fails if another process has. On Windows, a file that is open cannot be deleted anyway."""
+    """Locks the file, or fails if it is locked. Windows cannot delete an open file anyway."""
     if sys.platform != "win32":
         import fcntl
 

@@ -253,7 +253,7 @@ class _Cursor:
         return struct.unpack("<" + code, self._bytes(struct.calcsize("<" + code)))[0]
 
     def _string_array(self, count: int) -> list[str]:
-        """A vocabulary is most of the time spent, so it is read in long runs where it can be."""
+        """The vocabulary takes most of the time, so strings are read in bulk where possible."""
         self._strings += count
         if self._strings > MAX_STRINGS:
             raise ModelError(

@@ -19,7 +19,7 @@ _TOP_IQ_SCALE = 31
 
 
 def symmetric(levels: int) -> Fit:
-    """So many levels, from minus a group's peak to its peak."""
+    """`levels` evenly spaced levels, from minus a group's peak to its peak."""
 
     def fit(values: Floats) -> tuple[Floats, Floats]:
         peak = np.abs(values).max(axis=0)

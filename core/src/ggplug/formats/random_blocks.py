@@ -15,7 +15,8 @@ from ggplug.graph import DType, Weight
 
 @dataclass(frozen=True)
 class _Scales:
-    """The byte offsets of a block's scale and minimum, and the minimum that centres scale one."""
+    """The byte offsets of a block's scale and minimum, and the minimum that gives a mean of zero
+    when the scale is one."""
 
     scale_at: int = 0
     minimum_at: int | None = None

@@ -16,13 +16,13 @@ from ggplug.graph import DType, Weight
 
 _Encoder = Callable[[NDArray[np.float32]], NDArray[np.uint8]]
 
-# Each type goes to the smallest one that adds little to its own error. docs/files.md has figures.
+# Each type maps to the smallest native type that adds little error. docs/files.md has figures.
 _ENCODERS: dict[DType, tuple[DType, _Encoder]] = {
     DType.TQ1_0: (DType.Q2_K, partial(q2_k, fit=symmetric(3), top=1)),
     DType.TQ2_0: (DType.Q2_K, partial(q2_k, fit=symmetric(3), top=1)),
     DType.IQ1_S: (DType.Q2_K, partial(q2_k, fit=shifted_ternary, top=15)),
     DType.IQ1_M: (DType.Q2_K, partial(q2_k, fit=shifted_ternary, top=15)),
-    # IQ2's magnitudes are as 8, 25 and 43: close to 3, 9 and 15, or to 6, 18 and 31.
+    # IQ2's magnitudes are in the ratio 8:25:43, which is close to 3:9:15 and to 6:18:31.
     DType.IQ2_XXS: (DType.Q4_K, partial(q4_k, fit=symmetric(16))),
     # These have a scale for each 16 values. Types with one for 32 round the weights anew, without
     # the importance matrix, and so spoil the few that matter most.

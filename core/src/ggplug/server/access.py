@@ -1,4 +1,4 @@
-"""Who may use the server: by the name that they reach it under, their page, and their key."""
+"""Who may use the server: checks of the Host header, the Origin header and the API key."""
 
 import secrets
 import socket
@@ -20,7 +20,7 @@ _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.contai
 
 @dataclass(frozen=True)
 class Access:
-    """This machine's own names and pages are always admitted. The others are patterns with `*`."""
+    """Local hosts and origins are always allowed. `hosts` and `origins` are patterns with `*`."""
 
     api_keys: Sequence[str] = ()
     hosts: Sequence[str] = ()
@@ -29,7 +29,7 @@ class Access:
     def client(self, request: Request) -> str:
         """Tells one client from another: by its key, or else by its address."""
         if not self.api_keys:
-            # A proxy's header can only part clients further, so forging it gains nothing.
+            # X-Forwarded-For only subdivides an address's clients, so forging it gains nothing.
             address = request.client.host if request.client else None
             return repr((address, request.headers.getlist("x-forwarded-for")))
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -42,10 +42,11 @@ class Access:
         raise Refusal("give the API key, as Authorization: Bearer KEY", 401, "invalid_api_key")
 
     def guarded(self, app: ASGIApp) -> ASGIApp:
-        """Any web page can send a request to this machine, and can make its own name lead here.
+        """Refuses foreign origins and hosts. Any web page can send a request to this machine, and
+        can point its own name here (DNS rebinding).
 
-        Starlette's CORS middleware only keeps the answer from such a page, and its check of hosts
-        knows no IPv6. So refusing is done here, and it answers the pages that are left.
+        Starlette's CORS middleware only hides the response from such a page, and its host check
+        lacks IPv6. So requests are refused here, and the middleware serves the origins that pass.
         """
         everything = ["*"]
         app = CORSMiddleware(
@@ -87,5 +88,5 @@ def _is_local(name: str) -> bool:
 
 
 def _matches(text: str, patterns: Sequence[str]) -> bool:
-    # The brackets of an IPv6 address are no set of characters.
+    # The brackets of an IPv6 address must not be read as a character class.
     return any(fnmatchcase(text.lower(), each.lower().replace("[", "[[]")) for each in patterns)

@@ -24,7 +24,7 @@ from ggplug.server.requests import Body, ChatBody, CompletionBody, Served
 from ggplug.server.responses import Answer
 
 _QUICK_BODY_BYTES = 32 << 10  # Checking a longer one on the event loop would hold up the streams.
-# Longer ones take turns, since each busy thread makes the engine wait longer for the interpreter.
+# Longer bodies go one at a time, since each busy thread makes the engine wait longer for the GIL.
 _HEAVY_BODY_BYTES = 256 << 10
 
 log = logging.getLogger("ggplug")
@@ -55,7 +55,7 @@ class _Routes:
         self._starting = 0
         self._unfinished: list[Reply] = []
         self._bodies, self._heavy_turn = Bodies(), asyncio.Lock()
-        # These may wait seconds for a grammar's trial, and must not use up the others' threads.
+        # A grammar's trial compilation may take seconds, and must not fill the default pool.
         self._grammar_threads = ThreadPoolExecutor(max_replies)
         self._watchers: set[asyncio.Task[None]] = set()
         self._metrics = Metrics(served.model)
@@ -149,7 +149,7 @@ class _Routes:
             )
         self._starting += body.size
         try:
-            # Templates, tokenizers and grammars can take a while, and other streams must flow.
+            # Templates, tokenizers and grammars can be slow, and must not block other streams.
             threads = self._grammar_threads if body.has_grammar else None
             loop = asyncio.get_running_loop()
             replies = await loop.run_in_executor(threads, body.start, self._served, client)
@@ -157,11 +157,11 @@ class _Routes:
             self._starting -= body.size
         self._unfinished += replies
         for reply in replies:
-            reply.run_ahead()  # A client that does not read must not keep its places.
+            reply.run_ahead()  # A client that stops reading must not stay in the batch.
         return replies
 
     async def _close_afterwards(self, request: Request, replies: Sequence[Reply]) -> None:
-        """ASGI tells of a client that left and of a response that is complete in the same way."""
+        """Closes the replies on `http.disconnect`, which ASGI also sends after a full response."""
         try:
             while (await request.receive())["type"] != "http.disconnect":
                 pass

@@ -17,7 +17,7 @@ MAX_VALUES, MAX_CONTAINERS = 600_000, 1 << 17
 
 
 class Bodies:
-    """Counts the bytes of all the bodies that are in hand."""
+    """Counts the bytes of all the request bodies that are in memory."""
 
     def __init__(self) -> None:
         self._held = 0

@@ -14,7 +14,7 @@ _LOOKS = 10
 
 
 class Connection(HttpToolsProtocol):
-    """A request must arrive whole in `timeout` seconds, and what is sent must move within them."""
+    """A request must arrive whole in `timeout` seconds, and a response may stall no longer."""
 
     timeout: float = TIMEOUT_SECONDS
 

@@ -1,4 +1,4 @@
-"""Any failure, in the shape that OpenAI's clients read."""
+"""Converts any exception to the error format that OpenAI's clients read."""
 
 import json
 from typing import Any

@@ -22,7 +22,7 @@ log = logging.getLogger("ggplug")
 
 @dataclass(frozen=True)
 class Answer:
-    """The answer to one request. `on_start` is called as each reply says its first thing."""
+    """The response to one request. `on_start` is called at each reply's first delta."""
 
     model: str
     body: Body
@@ -52,7 +52,7 @@ class Answer:
                 nothing: Json = {"delta": {}} if self._is_chat else {"text": ""}
                 yield _event(self._envelope([_choice(index, nothing, reply.finish_reason)]))
         except Exception as error:
-            # The status has gone out, and clients look for an error in each event.
+            # The HTTP status is already sent, but clients look for an error in each event.
             log.error("a request failed: %s", error, exc_info=not isinstance(error, Error))
             yield _event(describe(error)[1])
             return
@@ -159,5 +159,5 @@ def _spelling(logprob: Logprob) -> str:
 
 
 def _characters(logprob: Logprob) -> int:
-    """Those that start in the token."""
+    """The number of characters that start in the token."""
     return sum(byte & 0xC0 != 0x80 for byte in logprob.piece)

@@ -38,14 +38,14 @@ class Bpe(ABC):
     """Loading a whole vocabulary into the library would delay the first reply by up to a second.
 
     Only tokens that occur in a text can affect its ids, so the first short texts each get a model
-    of just those. The whole is loaded once that has stopped being cheaper.
+    of just those. The whole vocabulary is loaded once that has stopped being cheaper.
     """
 
     adds_bos = False
     adds_space = False
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        # What the library does not know, no text can turn into.
+        # Control and unknown tokens are withheld from the library, so no text encodes to them.
         self._ids = vocabulary.ids.copy()
         for text in vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN):
             del self._ids[text]
@@ -64,7 +64,7 @@ class Bpe(ABC):
         return [encoded.ids for batch in batches for encoded in model.encode_batch_fast(batch)]
 
     def load_whole(self) -> tokenizers.Tokenizer:
-        """No other Python thread runs meanwhile."""
+        """Loads the whole vocabulary. No other Python thread runs meanwhile."""
         self._whole = self._whole or self._model(self._ids)
         return self._whole
 
@@ -180,7 +180,7 @@ KINDS: dict[str, Callable[[Metadata, Vocabulary], Bpe]] = {
 
 
 def _read_merges(metadata: Metadata, ids: Ids) -> list[str]:
-    """A sample shows if the merges belong to these tokens. A stray one is merely never used."""
+    """Checks a sample of the merges against the tokens. Any other bad merge is never used."""
     merges = metadata.strings("tokenizer.ggml.merges")
     for merge in merges[:: len(merges) // _MERGES_CHECKED + 1]:
         if merge.count(" ") != 1:

@@ -4,7 +4,7 @@ from typing import Any
 
 from ggplug.formats.metadata import Metadata
 
-# Vocabularies that a token at a known id gives away, for files that name no pre-tokenizer.
+# For files that name no pre-tokenizer: a token at a known id identifies the vocabulary.
 _PRE_TOKENIZERS = {(128_009, "<|eot_id|>"): "llama-bpe", (151_644, "<|im_start|>"): "qwen2"}
 
 

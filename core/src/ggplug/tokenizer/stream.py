@@ -56,7 +56,7 @@ class TextStream:
         text = self._held + self._decoder.decode(data, final)
         if not self._stop:
             return text
-        # Going by where a stop string ends makes the result independent of how tokens fall.
+        # Taking the stop string that ends first makes the result independent of token boundaries.
         found = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
         if found:
             self.stopped = True

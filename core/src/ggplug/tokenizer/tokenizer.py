@@ -18,7 +18,7 @@ Part = str | int
 
 _SLICE = 1 << 14
 _USUAL_CHARACTERS_PER_TOKEN = 6
-# The library takes up to 250 bytes for each, however few tokens they make.
+# The library takes up to 250 bytes for each character, however few tokens they make.
 MAX_CHARACTERS, MAX_CHARACTERS_PER_POSITION = 1 << 20, 12
 
 
@@ -80,7 +80,7 @@ class Tokenizer:
         return self._encode(parts, True, self._chat_spaces_every_text, context)
 
     def load_whole(self) -> None:
-        """Does now what the first long text would hold up all other threads for."""
+        """Loads the whole vocabulary now, so that the first long text blocks no other thread."""
         self._bpe.load_whole()
 
     def knows(self, text: str) -> bool:
@@ -143,7 +143,7 @@ class Tokenizer:
         return ids
 
     def _refuse_far_too_long(self, texts: Sequence[str], context: float) -> None:
-        """A megabyte takes the library a second and 250 MB."""
+        """Encodes in slices to stop early: a megabyte takes the library a second and 250 MB."""
         size, count = sum(map(len, texts)), 0
         if size <= max(_USUAL_CHARACTERS_PER_TOKEN * context, _SLICE):
             return

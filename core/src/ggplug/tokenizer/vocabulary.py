@@ -33,7 +33,7 @@ _STOP_EXCEPTIONS = {
     **dict.fromkeys(("<end_of_turn>", "<turn|>"), "</s>"),  # To Gemma it is an HTML tag.
 }
 _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-# Control tokens that mark reasoning and tool calls inside a reply, which needs them to be read.
+# Control tokens that mark reasoning and tool calls. They stay in a reply's text for its parser.
 GEMMA4_MARKUP = (
     *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
     *("<|tool_response>", "<tool_response|>", '<|"|>'),

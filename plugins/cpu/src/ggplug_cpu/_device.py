@@ -121,7 +121,7 @@ class CpuDevice(Device):
         return _best_rate(lambda: self._kernels.spin(self.pool(), precision is Precision.F32))
 
     def pool(self) -> Any:
-        """The threads, started at first use, and again after a fork has left them behind."""
+        """The thread pool, started at first use, and again in the child after a fork."""
         if self._pool_process != os.getpid():
             self._pool = lib.ggplug_pool_create(self._threads)
             if not self._pool:

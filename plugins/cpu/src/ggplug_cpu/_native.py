@@ -61,7 +61,7 @@ def _total_memory() -> int:
 
 
 class Block:
-    """Zeroed memory. It goes at `close`, or after that with the last reference to `pointer`."""
+    """Zeroed memory. It is freed at `close`, or later if a reference to `pointer` remains."""
 
     def __init__(self, nbytes: int, *, dense: bool) -> None:
         size = max(nbytes, 1)

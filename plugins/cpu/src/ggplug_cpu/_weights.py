@@ -15,7 +15,7 @@ from ggplug_cpu._native import Block, ffi
 ALIGNMENT = 64
 # Small enough that a piece is still in cache when it is repacked.
 PIECE_BYTES = 1 << 20
-# A thread fills this much in order, so that two seldom fault in the same huge page.
+# Each thread fills this many contiguous bytes, so that two seldom fault in the same huge page.
 RUN_BYTES = 16 << 20
 
 
@@ -66,12 +66,12 @@ class Weights:
         def store(run: Sequence[_Piece], memory: Any = self._block.pointer) -> None:
             if filed := self._in_files(run):
                 spare = ffi.new("uint8_t[]", max(nbytes for *_, nbytes in filed))
-                # One call leaves the GIL to the thread that builds the tokenizer meanwhile.
+                # One long native call releases the GIL for the thread that builds the tokenizer.
                 if kernels.load(filed, len(filed), spare):
                     for weight in {piece.weight for piece in run}:
-                        weight.read(0, 0)  # Fails if the path has led to another file.
+                        weight.read(0, 0)  # Fails if the path now names another file.
                     return
-            # `read` takes every source, and names the cause if a file fails.
+            # `Weight.read` handles every kind of source, and reports why a file cannot be read.
             for weight, offset, rows in run:
                 data = ffi.from_buffer("uint8_t[]", weight.read(rows.start, rows.stop))
                 kernels.repack(self.matrix(weight, offset), data, len(rows))

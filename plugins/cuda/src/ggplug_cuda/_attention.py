@@ -1,4 +1,4 @@
-"""Lowers the ops that turn heads, or that use a cache."""
+"""Lowers RoPE, and the ops that use a KV cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,18 +11,19 @@ from ggplug_cuda._scope import Scope
 from ggplug_cuda._settings import Feature
 from ggplug_cuda._steps import ARRIVAL_COUNTERS, Address, Area, Launch, ceil_div, module, round_up
 
-# Up to this many tokens for each sequence that a step can hold, and in all, a token has blocks of
-# its own.
+# The decode kernel, in which each token has its own blocks, takes up to this many tokens for each
+# sequence that a step can hold, and in all.
 DECODE_TOKENS_PER_SEQUENCE, DECODE_TOKENS = 4, 128
 DECODE_WARPS = 8
 # The blocks that fit a multiprocessor.
 DECODE_BLOCKS, PREFILL_BLOCKS = 2, 3
-# A shorter share of the cache costs more to merge than it saves.
+# Splitting the cache into shorter parts costs more to merge than it saves.
 LEAST_STAGES = 2
 MAX_SPLITS = 64
-# Warps and slabs. The first that fits in shared memory is taken.
+# (warps, slabs of 16 positions). The first that fits in shared memory is taken.
 PREFILL_SHAPES = ((4, 4), (4, 2), (4, 1), (2, 1), (1, 1))
-# The most that a lane's registers hold without spilling: runs of a value, and those times slabs.
+# The most that a lane's registers hold without spilling: 32-value runs of a value head, and those
+# runs times slabs.
 MAX_VALUE_RUNS, MAX_RUN_SLABS = 8, 16
 
 # As in the kernels.
@@ -183,7 +184,7 @@ def _window(op: ops.Attention) -> int:
 
 
 def _evenly(count: int, most: int) -> int:
-    """The size of the fewest equal parts."""
+    """The part size that splits `count` evenly into the fewest parts of at most `most`."""
     return ceil_div(count, ceil_div(count, most))
 
 

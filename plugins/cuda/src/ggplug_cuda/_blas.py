@@ -22,9 +22,9 @@ STATUS_ALLOC_FAILED = 3
 class Product:
     """y = x · weightsᵀ + bias + residual. All is in C order, by address.
 
-    x is (tokens, width) and the weights (rows, width), in f16 at that precision and else in f32.
-    y and the residual are f32, with rows `stride` values apart. With `twin`, a second product
-    follows in the same call, whose weights and y are these many bytes further on.
+    x is (tokens, width) and the weights (rows, width), in f16 at that precision and else in f32. y
+    and the residual are f32, with rows `stride` values apart. With `twin`, the call is a batch of
+    two products, and `twin` has the byte offsets of the second one's weights and y.
     """
 
     precision: Precision

@@ -1,4 +1,4 @@
-"""Measures what the card can read and multiply."""
+"""Measures the card's peak memory bandwidth and arithmetic rate."""
 
 from collections.abc import Sequence
 
@@ -7,12 +7,12 @@ from ggplug_cuda._queue import Queue, nowhere
 from ggplug_cuda._steps import THREADS, Address, Gemm, Launch, Step, module
 
 ROUNDS = 5
-# Past the cache, and within the card's reserve.
+# Larger than the L2 cache, and within the card's reserve.
 SWEEP_BYTES = 256 << 20
 SWEEPS = 4
 GEMM_SIZE = 4096
 SPIN_ROUNDS = 20_000
-# As f16 and as f32 it is an ordinary number. A card runs faster on zeros.
+# A fill byte that makes an ordinary number in both f16 and f32. A card runs faster on zeros.
 FILLING = 0x3B
 
 
@@ -27,7 +27,7 @@ def read_bandwidth(queue: Queue) -> float:
 
 
 def peak_rate(queue: Queue, precision: Precision) -> float | None:
-    """In int8, the tensor cores' on registers alone. In floats, cuBLAS's on a large product."""
+    """For int8, the tensor cores' rate on registers alone. For floats, a large cuBLAS GEMM's."""
     card, size = queue.gpu.card, GEMM_SIZE
     if precision is Precision.BF16 or (precision is Precision.TF32 and card.architecture < 80):
         return None

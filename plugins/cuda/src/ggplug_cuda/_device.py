@@ -51,7 +51,7 @@ from ggplug_cuda._upload import Uploader
 if TYPE_CHECKING:
     from ggplug_cuda._driver import Gpu
 
-# Then doubling. There is a graph for each, so their number grows with the limit's logarithm.
+# Larger capacities double. Each has a graph, so their number grows with the limit's logarithm.
 SMALL_CAPACITIES = (1, 4, 16)
 
 
@@ -310,7 +310,7 @@ def _block_sizes(thing: WeightSet | State | Scratch) -> list[int]:
 
 
 def _outline(node: Node) -> str:
-    """All that lowering reads of it. A string is quick to hash again."""
+    """A cache key: all that lowering reads of the node. It is a string, whose hash is cached."""
     return repr((node.op.name, node.op.arguments(_operand_outline)))
 
 

@@ -35,7 +35,7 @@ def find_cards() -> list[Card]:
 
 @cache
 def _start_driver() -> None:
-    """The slow part of a start, in calls that let Python run. Later ones meet any failure again."""
+    """Does the slow part of start-up without the GIL. Later calls report any failure."""
     library, count = ctypes.CDLL(DRIVER_LIBRARY), ctypes.c_int()
     library.cuInit(0)
     library.cuDeviceGetCount(ctypes.byref(count))

@@ -49,7 +49,7 @@ def list_cards(install: str) -> list[Card]:
 
 @contextmanager
 def _using(ordinal: int) -> Iterator[None]:
-    """The current device belongs to a thread, and the caller's other libraries rely on theirs."""
+    """Selects the device for this thread, then restores the context that other libraries use."""
     earlier = driver.ctxGetCurrent()
     runtime.setDevice(ordinal)
     try:
@@ -152,7 +152,7 @@ class Gpu:
             runtime.free(address)
 
     def pin(self, nbytes: int) -> Array:
-        """Host bytes that copies need not wait for, and that kernels see at the same address."""
+        """Pinned host memory: copies are asynchronous, and kernels see it at the same address."""
         try:
             with self._current():
                 address = runtime.hostAlloc(nbytes, runtime.hostAllocMapped)
@@ -272,7 +272,7 @@ class Gpu:
         return launch
 
     def multiplier(self, product: Product, stream: int) -> Callable[[], None]:
-        """A call that queues the product. It must have been made once before it is captured."""
+        """A call that queues the product. It must have run once before it is captured."""
         return partial(self._multiply, product, stream)
 
     def close(self) -> None:

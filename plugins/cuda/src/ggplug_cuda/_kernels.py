@@ -47,7 +47,7 @@ def cache_folder() -> Path:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """Another process sees the old file or the new one."""
+    """Writes atomically: another process sees the old file or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         Path(folder, path.name).write_bytes(data)
@@ -78,8 +78,8 @@ class Kernels:
 
 
 def images(gpu: "Gpu", modules: Sequence[Module], report: Report) -> dict[Module, bytes]:
-    """Machine code from the disk. What that lacks is compiled side by side, and counted in
-    `report`."""
+    """Each module's machine code, from the disk cache. Missing ones are compiled in parallel, with
+    progress sent to `report`."""
     found = {module: image for module in modules if (image := _stored(image_path(gpu, module)))}
     if missing := [module for module in modules if module not in found]:
         report(0, len(missing))

@@ -7,7 +7,8 @@ from ggplug_cuda._steps import ALIGNMENT, Address, ceil_div, round_up
 
 RUN = 32
 PAGE_SIZE = 32
-# A run's bytes in the planes `low`, `high` and `scales`, and eight runs' in `supers`.
+# The bytes for a run of 32 values in the planes `low`, `high` and `scales`, and for eight runs in
+# `supers`.
 PLANE_BYTES = {
     DType.F32: (128, 0, 0, 0),
     DType.F16: (64, 0, 0, 0),

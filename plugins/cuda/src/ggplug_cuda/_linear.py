@@ -1,4 +1,4 @@
-"""Describes the ops that multiply by a matrix alike, and chooses a path for each product."""
+"""Gives all matrix-product ops one description, and chooses a path for each product."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ LINEAR_OPS = (
     *(ops.ExpertMatmul, ops.ExpertGlu),
 )
 
-# The default crossovers, in rows.
+# The default row counts at which a product moves to another path.
 MATVEC_ROWS = 4
 F32_MATVEC_ROWS = 16
 FEW_ROWS = 32
@@ -114,7 +114,7 @@ class Linear:
         return f"{shapes} {self.precision}, {self.tokens}x{self.choices} {self.x.rows}"
 
     def paths(self) -> list[Path]:
-        """Those that can run it."""
+        """The paths that can run this product."""
         matvec = [Path.MATVEC] * (self.staged_bytes(1) <= self.scope.card.shared_bytes)
         able = matvec + TILES.get(self.precision, []) + [Path.BLAS] * (not self.ids)
         return list(filter(self.scope.settings.allows, able))

@@ -49,7 +49,7 @@ OPS = {
 REDUCTION_CHUNK = 4096
 # Kernels count in 32 bits, with room to round up.
 MAX_COUNT = 2**30
-# The rest are what registers, shared memory and the buffers for uploads hold.
+# These limits come from the sizes of registers, shared memory and the upload buffers.
 MAX_WIDTH = 2**20
 MAX_HEAD_SIZE = 512
 MAX_DELTA_KEY_SIZE = 256

@@ -33,9 +33,9 @@ from ggplug_cuda._steps import (
     round_up,
 )
 
-# In a multiprocessor. A block with fewer pairs would leave some of them idle.
+# Warp schedulers in a multiprocessor. A block with fewer pairs of rows would leave some idle.
 SCHEDULERS = 4
-# A shorter share of the width costs more to merge than it saves.
+# Splitting the width into shorter parts costs more to merge than it saves.
 LEAST_SPLIT_STEPS = 4
 UNPACKED_BYTES = 64 << 20
 
@@ -114,9 +114,9 @@ def _matvec(linear: Linear) -> Iterator[Step]:
     rounds = ceil_div(linear.tokens * linear.choices, tokens)
     for group in _launches(linear, most_types=2):
         depth, resident = _matvec_shape(linear, group, tokens)
-        # Siblings end together if they share the blocks as they share the bytes.
+        # The matrices finish together if each gets blocks in proportion to its bytes.
         sizes = [sum(weight.nbytes for weight in projection.weights) for projection in group]
-        # Taking every place is faster than leaving some for the next kernel to start early in.
+        # Full occupancy is faster than leaving room for the next kernel to start early.
         spare = max(card.multiprocessors * resident // rounds - len(group), 0)
         blocks = [
             min(1 + spare * size // sum(sizes), ceil_div(projection.pairs, SCHEDULERS))
@@ -140,7 +140,7 @@ def _matvec_shape(linear: Linear, group: Sequence[Projection], tokens: int) -> t
 
 
 def _depth(group: Sequence[Projection]) -> int:
-    """The runs of two rows that fit half of 128 registers."""
+    """How many runs of each of two rows fit in half of a thread's 128 registers."""
     widest = max(sum(PLANE_BYTES[projection.dtype][:2]) for projection in group)
     return 4 if widest <= 24 else 2 if widest <= 32 else 1
 
@@ -148,7 +148,8 @@ def _depth(group: Sequence[Projection]) -> int:
 def _prepare(
     linear: Linear, form: Form, tiles: int, size: int, order: Address | None = None
 ) -> tuple[Launch, Address, Address | None]:
-    """For `tiles` of `size` tokens: the launch, its rows, and in f16 what it divided each by."""
+    """The launch that prepares the input for `tiles` tiles of `size` tokens, the address of its
+    result, and in f16 the address of each row's divisor."""
     row_runs = round_up(runs(linear.width), STEP_RUNS if form is Form.DEALT else 1)
     prepared = linear.scope.take(tiles * size * row_runs * RUN_BYTES[form])
     scales = linear.scope.take(4 * tiles * size) if form in (Form.F16, Form.DEALT) else None
@@ -173,7 +174,7 @@ def _prepare(
 def _tile_inputs(
     linear: Linear, form: Form, size: int
 ) -> tuple[list[Launch], tuple[Address | None, ...], int]:
-    """The launches that come before tiles of `size` tokens, what they write, and the tiles."""
+    """The launches that prepare tiles of `size` tokens, their outputs, and the tile count."""
     choices = linear.tokens * linear.choices
     launches, tiles, groups, order = [], ceil_div(choices, size), None, None
     if linear.ids:
@@ -253,7 +254,8 @@ def _f16_tiles(linear: Linear) -> Iterator[Step]:
         blocks = [ceil_div(projection.pairs, 8 * shape.warps) for projection in group]
         whole = sum(blocks) * tiles
         busy = sum(blocks) if linear.x.rows is Extent.OUTPUTS else whole
-        # Blocks take the first places that come free, so a grid that leaves some is uneven.
+        # Blocks go to whichever multiprocessor has room first, so a grid below full occupancy loads
+        # them unevenly.
         splits = min(shape.resident * card.multiprocessors // busy, steps // LEAST_SPLIT_STEPS)
         partials = None
         if splits > 1 and whole <= ARRIVAL_COUNTERS:
@@ -318,7 +320,7 @@ def _blas(linear: Linear) -> Iterator[Step]:
 
 
 def _twins(projections: Sequence[Projection]) -> Iterator[Sequence[Projection]]:
-    """Neighbours of one size and with no addend go to cuBLAS in pairs."""
+    """Adjacent projections of one size and with no addend go to cuBLAS in pairs."""
     for (_, has_addend), alike in groupby(
         projections, lambda projection: (projection.rows, any(projection.addends))
     ):

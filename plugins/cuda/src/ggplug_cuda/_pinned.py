@@ -12,7 +12,7 @@ from ggplug.graph import Array, Extent, Tensor
 from ggplug_cuda._queue import EXTENTS, Call, Queue, quietly
 from ggplug_cuda._steps import ALIGNMENT, THREADS, module, round_up
 
-# Buffers double from the first size to the second, and then grow by it.
+# Buffer sizes double from MIN_BYTES to STEP_BYTES, and then grow by STEP_BYTES.
 MIN_BYTES, STEP_BYTES = 1 << 16, 16 << 20
 # A buffer starts with the kernels' `Step` struct, and then the flag that it points to.
 STEP = struct.Struct("4iQ")
@@ -24,7 +24,7 @@ COPY, MAX_COPIES = struct.Struct("3Q"), 16
 
 
 class Transfer(NamedTuple):
-    """What one run carries. While decoding, it is the same for run after run."""
+    """The tensors that one run copies in and out. In decoding, it is the same for every run."""
 
     live: dict[Extent, int]
     inputs: Sequence[Tensor]
@@ -32,7 +32,7 @@ class Transfer(NamedTuple):
     locate: Callable[[Tensor], int]
 
     def offsets(self) -> list[int]:
-        """Of each tensor, and of the end."""
+        """The offset in the buffer of each tensor, and of the end."""
         sizes = (
             round_up(tensor.nbytes(self.live), ALIGNMENT)
             for tensor in (*self.inputs, *self.outputs)
@@ -41,7 +41,7 @@ class Transfer(NamedTuple):
 
 
 class Buffer:
-    """`event` follows the card's last use of it."""
+    """A pinned buffer. `event` is recorded after the card's last use of it."""
 
     def __init__(self, queue: Queue, nbytes: int) -> None:
         self._queue, self._gpu = queue, queue.gpu
@@ -52,7 +52,7 @@ class Buffer:
         self._transfer: Transfer | None = None
 
     def arrange(self, transfer: Transfer) -> bool:
-        """Whether it fits."""
+        """Lays the buffer out for the transfer. Returns False if that does not fit."""
         if transfer == self._transfer:
             return True
         *offsets, end = transfer.offsets()

@@ -20,13 +20,13 @@ def plan_path(card: Card) -> Path:
 
 
 def read_plan(card: Card) -> dict[str, str]:
-    """A plan that cannot be read is as good as none."""
+    """The stored choices, or none if the plan is missing or cannot be read."""
     path, remedy = plan_path(card), "run `ggplug tune` again"
     try:
         plan = json.loads(path.read_bytes())
         if plan["version"] == VERSION:
             choices = {name: _settings.Path(path).value for name, path in plan["choices"].items()}
-            if plan["kernels"] != sources_hash():  # Every path is right, if no longer the fastest.
+            if plan["kernels"] != sources_hash():  # Its paths still work, but may be slower.
                 log.warning("the tuning plan %s was timed on other kernels; %s", path, remedy)
             return choices
         problem = "has an unknown version"

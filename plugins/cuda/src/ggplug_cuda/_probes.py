@@ -9,7 +9,7 @@ from ggplug.graph import Array, Builder, DType, Extent, Graph, KVCache, Tensor, 
 from ggplug_cuda._layout import PAGE_SIZE
 from ggplug_cuda._settings import Feature, Path
 
-# Wide and long enough that blocks share a row of weights, and a sequence's cache.
+# Large enough that a row of weights, and a sequence's cache, are each split between blocks.
 WIDTH, HIDDEN, POSITIONS = 1024, 256, 530
 HEAD_SIZE, GROUP, EXPERTS = 128, 2, 3
 # Where a block has its f16 scales, and values for them that keep weights near 1/32.

@@ -59,11 +59,11 @@ class Queue:
             self._owned = self._owned.pop_all()
 
     def defer(self, release: Callable[..., None], *arguments: Any) -> None:
-        """Calls it at `close`, which must get through a lost device too."""
+        """Calls `release` at `close`. Errors are ignored, since the device may be lost."""
         self._owned.callback(quietly, release, *arguments)
 
     def reserve(self, nbytes: int) -> int:
-        """Memory that lasts until `close`, and that plans leave to the card's reserve."""
+        """Memory that lasts until `close`. It comes from the card's reserve, not from a plan."""
         address = self.gpu.allocate(nbytes)
         self.defer(self.gpu.release, address)
         return address
@@ -120,7 +120,7 @@ class Queue:
             return [gpu.seconds(*ends) for ends in pairwise(events)]
 
     def drain(self) -> None:
-        """Waits for all that is queued. Its failures are the tickets' to report."""
+        """Waits for all that is queued. Errors are ignored here, since tickets report them."""
         quietly(self.gpu.synchronize, self.stream)
 
     def close(self) -> None:

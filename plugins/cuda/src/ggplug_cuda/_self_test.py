@@ -21,7 +21,7 @@ from ggplug_cuda._steps import Module
 if TYPE_CHECKING:
     from ggplug_cuda._driver import Gpu
 
-# CUDA itself tells only which of its versions a driver speaks.
+# CUDA reports only the CUDA version that a driver supports, not the driver's release.
 DRIVER_RELEASE = Path("/sys/module/nvidia/version")
 
 log = logging.getLogger("ggplug")

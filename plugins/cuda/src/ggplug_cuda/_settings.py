@@ -26,8 +26,8 @@ class Path(StrEnum):
 
 
 class Feature(StrEnum):
-    """What the plugin can do without. That leaves `matvec` and attention in f32, one launch at a
-    time. A feature comes after those that it builds on."""
+    """An optional fast path. Without any, the plugin runs `matvec` and attention in f32, one launch
+    at a time. A feature is listed after those that it builds on."""
 
     F16_TILES = "f16_tiles"
     WGMMA = "wgmma"

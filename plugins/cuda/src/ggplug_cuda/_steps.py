@@ -9,7 +9,7 @@ from ggplug.graph import Operand, Tensor
 
 ALIGNMENT = 256
 THREADS = 256
-# For kernels whose blocks share a result. Each counts those that have finished.
+# For kernels that split one result between blocks. Each counter counts the finished blocks.
 ARRIVAL_COUNTERS = 1 << 14
 
 
@@ -47,7 +47,8 @@ def module(name: str, **macros: int | str) -> Module:
 @dataclass(frozen=True)
 class Launch:
     """An argument is an int, a float, a `Pointer`, an `Extent` for its `Rows`, or a tuple for a
-    struct of these. The kernel reads the `early` tensors before it waits for the one before."""
+    struct of these. The kernel reads the `early` tensors before it waits for the previous
+    kernel."""
 
     module: Module
     kernel: str

@@ -76,7 +76,8 @@ class Tickets:
     def _relay(
         self, value: Array | Pending, tensor: Tensor, live: Counts, target: int
     ) -> Ticket | None:
-        """Copies an output that is still on its way from where it will land, and gives its ticket.
+        """If `value` is an unfinished run's output, queues its copy from that run's pinned buffer
+        to `target`, and returns that run's ticket.
 
         It cannot stay in its slot, which the runs in between and this run's inputs may overwrite.
         """
@@ -95,7 +96,7 @@ class Tickets:
     def _take(self, transfer: Transfer) -> Buffer:
         if self._spare:
             buffer = self._spare.pop()
-            # Another thread may have collected it just before it was relayed from.
+            # A relay may still be reading it, if another thread freed it just as that was queued.
             self._gpu.wait(buffer.event)
             if buffer.arrange(transfer):
                 return buffer
@@ -110,7 +111,7 @@ class Tickets:
 
 
 class _Ticket(Ticket):
-    """`views` are where the outputs land in `buffer`, which is this run's until it is finished."""
+    """`views` are the outputs' places in `buffer`, which this run owns until it is finished."""
 
     def __init__(
         self,

@@ -48,7 +48,7 @@ def tune(device: Tunable, nodes: Sequence[Node], report: Callable[[str], None]) 
     for node in nodes:
         if not isinstance(node.op, LINEAR_OPS) or not device.offer(node):
             continue
-        # Few of a prompt's rows give logits, so the times of many would mislead.
+        # Few of a prompt's rows need logits, so timing large row counts would mislead.
         most = FEW_ROWS if node.outputs[0].rows is Extent.OUTPUTS else MAX_TOKENS
         scopes = (
             device.scope(dict.fromkeys(Extent, capacity)) for capacity in device.capacities(most)

@@ -18,7 +18,7 @@ from ggplug_cuda._steps import THREADS, Address, Launch, ceil_div, module
 PIECE_BYTES = 4 << 20
 # One thread reads a cached file at a tenth of the rate of the bus.
 READERS = min(os.cpu_count() or 1, 8)
-# The others are being copied from.
+# One for each reader, and four more for the copies in flight.
 BUFFERS = READERS + 4
 
 

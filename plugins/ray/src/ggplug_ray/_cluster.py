@@ -23,7 +23,7 @@ _lock = threading.RLock()
 
 @dataclass(frozen=True)
 class Offer:
-    """A node's device, which has this name there, and the actor that is to hold it."""
+    """A device on a node: its name on that node, and the actor that will open it."""
 
     link: Link
     name: str

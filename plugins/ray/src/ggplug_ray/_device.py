@@ -172,7 +172,7 @@ class _Executable(Executable):
             total <= BUNDLE_BYTES,
         )
         run = Run(self.device.session, self.number, counts, values, [*outputs.values()], is_bundled)
-        # Ray holds the call back until what it is fed is there, and moves that itself.
+        # Ray delays the call until the `fed` objects are ready, and transfers them itself.
         send = partial(self.device.send, "run", pickle.dumps(tuple(run)), *fed)
         if is_bundled:
             reply = send()
@@ -202,7 +202,7 @@ class _Ticket(Ticket):
 
     def result(self) -> Mapping[Tensor, Array]:
         if self._bundle is None:
-            # Ray fails this run if one of those failed, and the error to give is the first.
+            # Ray fails this run if a source run failed, so raise the source's error first.
             for source in self.sources:
                 source.result()
             self._bundle, self.sources = self.device.fetch(self.reply), ()

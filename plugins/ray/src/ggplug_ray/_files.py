@@ -23,7 +23,7 @@ Span = tuple[int, int]
 
 @dataclass(frozen=True)
 class Stamp:
-    """Equal stamps are of one file on one machine, so there is nothing to compare."""
+    """Equal stamps mean the same file on the same machine, so no hashing is needed."""
 
     size: int
     identity: tuple[str, int]
@@ -94,7 +94,7 @@ def pack(value: Any, sources: Mapping[Weight, FileRange | Sent]) -> bytes:
 
 
 def by_file(weights: Iterable[Weight]) -> dict[str, dict[Weight, Span]]:
-    """The weights in files, be they among these or what one of these is computed from."""
+    """The file-backed weights by path, including those that computed weights are made from."""
     found: dict[str, dict[Weight, Span]] = {}
 
     def note(weight: Weight) -> Any:
@@ -107,7 +107,7 @@ def by_file(weights: Iterable[Weight]) -> dict[str, dict[Weight, Span]]:
 
 
 def _pickle(value: Any, reduced: Callable[[Weight], Any]) -> bytes:
-    """Only pickle can walk into a computed weight, whose fields are its maker's own."""
+    """Pickles with a hook on each `Weight`, which also finds those inside computed weights."""
 
     class Pickler(pickle.Pickler):
         def reducer_override(self, value: Any) -> Any:

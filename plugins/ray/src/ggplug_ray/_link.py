@@ -25,9 +25,9 @@ _ACTOR: Any = ray.remote(**_OPTIONS)(Worker)
 
 
 class Link:
-    """Its constructor returns at once, so that many workers can start together.
+    """A connection to one actor. The constructor does not wait, so workers can start together.
 
-    Once its worker has started it joins `peers`, which are all watched while any is waited for.
+    Once its worker has started it joins `peers`. A wait for any peer checks that all are alive.
     """
 
     def __init__(self, node: Mapping[str, Any], peers: set["Link"]) -> None:
@@ -67,7 +67,7 @@ class Link:
         return self.get(self.send(method, *arguments))
 
     def get(self, reference: Any, feeders: Collection["Link"] = ()) -> Any:
-        """Waits for a result of this worker, whose queue may be waiting for the `feeders`."""
+        """Waits for this worker's result, and watches the `feeders` that produce its inputs."""
         while True:
             self._require_alive()
             try:

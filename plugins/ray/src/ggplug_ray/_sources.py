@@ -18,7 +18,7 @@ log = logging.getLogger("ggplug")
 
 
 class Sources:
-    """A weight keeps its source once it has one, since a device finds its weights by value."""
+    """A weight's source never changes once chosen, since a device looks weights up by equality."""
 
     def __init__(
         self, device: str, link: Link, folder: str | None, reader: Callable[[], Link]
@@ -51,7 +51,7 @@ class Sources:
     def _fault(
         self, path: str, copy: str, theirs: _files.Stamp | None, spans: Sequence[_files.Span]
     ) -> str | None:
-        """Why the worker's copy will not do. Every byte that it would load is compared."""
+        """Why the worker's copy is unusable, or None. Every byte that it would load is compared."""
         link, ours = self._link, _files.stamp(path)
         if theirs is None:
             return f"has no {copy}"

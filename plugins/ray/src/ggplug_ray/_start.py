@@ -20,7 +20,7 @@ from ggplug_ray._settings import AUTO, LOCAL
 
 CONNECT_SECONDS = 5
 _LOCAL_CONFIG = {
-    # The workers are the program, and no background to it.
+    # The workers do the main work, so they run at normal priority.
     "worker_niceness": 0,
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
@@ -31,7 +31,7 @@ _LOCAL_CONFIG = {
 
 
 def connect(address: str) -> None:
-    """Ray ends what it starts with the starting thread, so that is one which never ends."""
+    """Connects on a thread that never exits, since Ray's processes die with their parent thread."""
     connected: Future[None] = Future()
 
     def keep() -> None:
@@ -60,7 +60,7 @@ def connect(address: str) -> None:
 
 @contextmanager
 def without_reporting() -> Iterator[None]:
-    """A node that starts in here reports to no one, and asks no cloud about itself."""
+    """A node started in this block sends no usage reports and queries no cloud metadata."""
     with (
         patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0"),
         # With the dashboard and the reports off, this process still probes metadata addresses.
@@ -74,7 +74,7 @@ def without_reporting() -> Iterator[None]:
 
 def _connect(address: str) -> None:
     with (
-        # It prints to stdout, which is the reply's. A device's own error says the same.
+        # It prints to stdout, where the reply goes. The device raises the same errors anyway.
         patch("ray._private.worker.listen_error_messages"),
         # Under `uv run`, Ray would upload the current folder, models and all.
         patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),

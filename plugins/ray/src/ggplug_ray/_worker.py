@@ -1,4 +1,4 @@
-"""What runs in an actor. Devices and all that they hand out stay here, and travel as numbers."""
+"""What runs in an actor. Devices and handles stay here; the driver refers to them by number."""
 
 import pickle
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from ggplug_ray import _files
 class Run(NamedTuple):
     """A step, in built-in types, since anything else takes Ray several times as long to pack.
 
-    An input is its bytes, or its offset in the next of the objects that the call is fed.
+    An input is its bytes, or its offset in the next of the call's `fed` objects.
     """
 
     session: int
@@ -38,7 +38,7 @@ def versions() -> str:
 
 
 class Worker:
-    """Ray calls it in order on one thread, but for `ping`. Each `open` starts a session."""
+    """Ray runs calls in order on one thread, except `ping`. Each `open` starts a session."""
 
     def __init__(self) -> None:
         self._sessions: dict[int, _Session] = {}
@@ -63,7 +63,7 @@ class Worker:
         return (getattr(own, method, None) or getattr(own.device, method))(*arguments)
 
     def run(self, request: bytes, *fed: Any) -> Any:
-        """Gives the outputs in one bundle, or else nothing and then each as an object."""
+        """Returns the outputs joined as bytes, or else empty bytes and then each as an object."""
         run, rest = Run(*pickle.loads(request)), iter(fed)
         part, executable = self._sessions[run.session].held(run.executable)
         live = {Extent(name): rows for name, rows in run.live.items()}
@@ -91,7 +91,7 @@ class Worker:
 
 @dataclass
 class _Session:
-    """The device's methods whose arguments or results cannot travel as they are."""
+    """Wraps the device's methods whose arguments or results cannot be sent between processes."""
 
     device: Device
     _held: dict[int, tuple[Part | None, Any]] = field(default_factory=dict)

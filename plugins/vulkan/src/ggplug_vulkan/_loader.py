@@ -140,7 +140,8 @@ def _describe(vulkan: Any, handle: ctypes.c_void_p) -> PhysicalDevice:
 
 
 def usable_memory(kind: Kind, properties: bytes, budgets: bytes) -> Memory:
-    """A card's largest heap of its own. Any other GPU has the host's memory, within its heaps."""
+    """A card's largest device-local heap. An integrated GPU is also limited by the host's free
+    memory, and a software one has the host's memory."""
     if kind is Kind.SOFTWARE:
         return host_memory()
     heaps = []

@@ -1,6 +1,6 @@
 """A compiled part. Commands can be submitted only once, so each run encodes the next one's.
 
-Only its first submission waits encoded, and the others are encoded while earlier ones run. A long
+Only the first submission is encoded ahead; the others are encoded while earlier ones run. A long
 prefill has thousands, and Metal loses the device at 4,096 command buffers that are not submitted.
 """
 
@@ -19,7 +19,7 @@ from ggplug_wgpu._queue import ALIGNMENT, BindGroups, Queue, Run, Submission, re
 from ggplug_wgpu.lowering import launches, workspace_parts
 from ggplug_wgpu.lowering.site import Site
 
-# The kinds of step whose dispatches are remembered.
+# How many distinct steps have their dispatches cached.
 RECORDINGS = 64
 # Steps up to this position share a recording, since making one takes as long as several steps.
 SHALLOW = 255

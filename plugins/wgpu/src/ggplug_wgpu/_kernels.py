@@ -47,7 +47,7 @@ def read_file(name: str) -> str:
 
 @dataclass(frozen=True)
 class Launch:
-    """A kernel over a line of workgroups. `work` is their time, counted in multiply-adds.
+    """A kernel over a 1-D grid of workgroups. `work` estimates its time, in multiply-adds.
 
     `arguments` has the kernel's bindings and parameters by name. Those left out are empty or zero.
     """
@@ -59,7 +59,7 @@ class Launch:
 
 
 class Signature:
-    """What a kernel takes."""
+    """A kernel's bindings and parameters, parsed from its source."""
 
     def __init__(self, source: str) -> None:
         found = _BINDING.findall(source)

@@ -1,7 +1,6 @@
 """How weights and state lie in buffers: as rows, cut into shards that each fit one binding.
 
-A matrix's rows are its own, a vector is one row, a cache's rows are its pages, and those of a
-recurrent state its slots.
+A row here is a matrix's row, a whole vector, a page of a cache, or a slot of recurrent state.
 """
 
 from dataclasses import dataclass
@@ -118,7 +117,7 @@ def repack(weight: Weight, first: int, rows: Array) -> None:
         return
     blocks, at = data.reshape(len(rows), -1, weight.dtype.block_bytes), 0
     for start, stop in fields:
-        # As single items, the fields of all the blocks move in one loop.
+        # Viewing each field as one item lets NumPy copy it for all blocks in one loop.
         item, end = f"V{stop - start}", at + blocks.shape[1] * (stop - start)
         rows[:, at:end].view(item)[:] = blocks[..., start:stop].view(item)[..., 0]
         at = end

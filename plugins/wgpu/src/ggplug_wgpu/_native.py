@@ -187,7 +187,7 @@ class Gpu:
         return View(self._made(made, lib.wgpuBufferRelease), 0, nbytes)
 
     def layout(self, writable: dict[int, bool]) -> Handle:
-        """Of a bind group, from each binding's number and whether it is written."""
+        """A bind group layout, from each binding's number and whether it is written."""
         entries = ffi.new("WGPUBindGroupLayoutEntry[]", len(writable))
         kinds = (lib.WGPUBufferBindingType_ReadOnlyStorage, lib.WGPUBufferBindingType_Storage)
         for entry, (number, writes) in zip(entries, writable.items(), strict=True):
@@ -284,13 +284,13 @@ class Gpu:
             return int(lib.wgpuQueueSubmitForIndex(self._queue, 1, listed))
 
     def wait(self, submission: int | None = None) -> None:
-        """Until that submission has ended, or all of them."""
+        """Waits until that submission has ended, or all of them."""
         if self._lost is None:
             last = ffi.NULL if submission is None else ffi.new("WGPUSubmissionIndex *", submission)
             lib.wgpuDevicePoll(self._device, True, last)
 
     def write(self, target: View, data: Array) -> None:
-        """Through a staging buffer, ahead of the next submission."""
+        """Writes through a staging buffer, ahead of the next submission."""
         start = target.buffer.pointer, target.offset
         lib.wgpuQueueWriteBuffer(self._queue, *start, ffi.from_buffer(data), data.nbytes)
 
@@ -308,7 +308,7 @@ class Gpu:
         ends: dict[Handle, int] = {}
         for view in views:
             ends[view.buffer] = max(ends.get(view.buffer, 0), view.offset + view.nbytes)
-        # A submission that meets a mapped buffer ends the process, so even an interrupt unmaps.
+        # Submitting while a buffer is mapped ends the process, so unmap even on an interrupt.
         with ExitStack() as mapped:
             for buffer, end in ends.items():
                 mapped.callback(lib.wgpuBufferUnmap, buffer.pointer)

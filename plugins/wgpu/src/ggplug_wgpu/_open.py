@@ -1,4 +1,4 @@
-"""The way in. Importing wgpu takes half a second, so it waits until a call needs it."""
+"""Lists and opens adapters. Importing wgpu takes half a second, so it is imported at first use."""
 
 from ggplug.backend import Device
 from ggplug_wgpu._settings import Adapter, Api, Settings

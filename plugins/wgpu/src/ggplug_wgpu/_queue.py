@@ -13,9 +13,9 @@ from ggplug_wgpu._kernels import Kernel, Launch, Signature
 from ggplug_wgpu._native import STORAGE, Dispatch, Gpu, Handle, View
 from ggplug_wgpu._settings import Adapter, Settings
 
-# No adapter asks for more at the start of a binding.
+# No adapter requires a larger alignment for a binding's offset.
 ALIGNMENT = 256
-# When timed, each has a pass of its own, which takes up to three of Metal's 4,096 command buffers.
+# A timed dispatch has its own pass, which takes up to three of Metal's 4,096 command buffers.
 SUBMISSION_DISPATCHES = 1024
 COUNTERS = ("pipelines", "bind_groups", "submissions", "dispatches", "runs", "runs_encoded_ahead")
 
@@ -160,7 +160,7 @@ class Run(Ticket):
         return self._outputs
 
     def fetch(self) -> None:
-        """Waits only if there are results to lose."""
+        """Copies the outputs to the host. It does not wait if there are none left to copy."""
         if self._views:
             arrays = self._queue.gpu.read(list(self._views.values()))
             for tensor, data in zip(self._views, arrays, strict=True):

@@ -74,7 +74,7 @@ def _fault(device: WgpuDevice, features: frozenset[Feature]) -> str | None:
 
 
 def _probes(many: int) -> Iterator[tuple[Graph, dict[Tensor, Array]]]:
-    """A mat-vec, a GEMM on bytes and one on f16, and attention, which between them use it all."""
+    """A mat-vec, an int8 GEMM, an f16 GEMM and attention, which together use every feature."""
     rng = np.random.default_rng(0)
     blocks = rng.integers(256, size=(WIDTH * WIDTH // 32, DType.Q8_0.block_bytes), dtype=np.uint8)
     blocks[:, :2] = np.array([1e-3], np.float16).view(np.uint8)

@@ -43,7 +43,7 @@ class Tile:
     thread_tokens: int = 8
 
     depth: int = 2
-    """The runs of 32 values that are in workgroup memory at once, where they are bytes."""
+    """The runs of 32 values that are in workgroup memory at once, for int8 products."""
 
     @property
     def threads(self) -> int:
@@ -67,13 +67,13 @@ class Tuning:
     """Up to this many tokens take the mat-vec, and more the GEMM."""
 
     gemm_tiles: tuple[Tile, ...] = (Tile(),)
-    """From the largest down. A product takes the first of which it has enough to fill the GPU."""
+    """Largest first. A product takes the first that gives enough workgroups to fill the GPU."""
 
     busy_groups: int = 512
     """The workgroups of 128 threads that fill the GPU."""
 
     submission_work: int = 2**35
-    """The multiply-adds in one submission, which must end well before a driver's watchdog bites."""
+    """The multiply-adds in one submission, which must end well before the driver's timeout."""
 
     @property
     def busy_threads(self) -> int:
@@ -100,7 +100,7 @@ class Settings:
     """Larger tensors are sharded. Kernels count bytes in 32 bits."""
 
     grid_width: int = 65_535
-    """Dispatches of more workgroups are folded."""
+    """Dispatches of more workgroups are folded into two dimensions."""
 
     upload_bytes: int = 2**24
     """The part of a weight that is in the host's memory at one time."""

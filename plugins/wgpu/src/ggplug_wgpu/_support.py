@@ -43,7 +43,8 @@ OPS = {
     "top_k": ("x", "k"),
     "weighted_sum": ("x", "shares"),
 }
-# Kernels count rows in 32 bits, and one before a shard must wrap to beyond it.
+# Kernels count rows in 32 bits. Subtracting a shard's first row from an earlier row must wrap to a
+# number past the shard's end.
 MAX_ROWS = 2**30
 
 

@@ -32,12 +32,12 @@ ATTENTION_SHAPES = ((8, 2), (32, 2), (16, 4), (8, 8))
 # attention_lone.wgsl has this many queries, and a thread for each position and 16 values.
 LONE_QUERIES = 4
 LONE_HEAD = 128
-# The splits that a lone token may take to fill the GPU.
+# The most parts into which one token's pages are split to fill the GPU.
 MAX_SPLITS = 64
-# Its registers leave room for this many times fewer threads than fill the GPU.
+# Attention uses many registers, so this many times fewer threads fill the GPU.
 ATTENTION_SHARE = 2
 # A workgroup reads about this many tiles at most. That bounds its time, and keeps it within the
-# 65,535 turns after which lavapipe silently leaves every loop.
+# 65,535 iterations after which lavapipe silently exits every loop.
 GROUP_TILES = 512
 
 _Paged = ops.KVWrite | ops.RopeKVWrite | ops.Attention
@@ -148,12 +148,12 @@ def copy_pages(op: ops.CopyPages, site: Site) -> list[Launch]:
 
 
 def partial_bytes(op: ops.Attention) -> int:
-    """Of one token's result over one share of its pages."""
+    """The size of one token's partial result, over one split of its pages."""
     return op.q.width // op.cache.key_size * (ceil_div(op.cache.value_size, 4) + 1) * VECTOR_BYTES
 
 
 def partial_slots(op: ops.Attention, capacity: Counts, settings: Settings) -> int:
-    """Room for a result of each token, and for all that a lone token can have."""
+    """How many partial results fit: one for each token, or all the splits of a single token."""
     shards = max(len(shard_starts(cache, settings.binding_bytes)) for cache in op.operands(KVCache))
     pages = op.page_table.width
     splits = max(min(pages, MAX_SPLITS), ceil_div(pages * _page_tiles(op.cache), GROUP_TILES))

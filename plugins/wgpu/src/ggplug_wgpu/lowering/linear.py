@@ -22,14 +22,15 @@ TEAM = 32
 STAGE_THREADS = 128
 MATVEC_MATRICES = 3
 MATVEC_TOKENS = 4
-# By whether they are bytes: the size of a staged run, and the runs that a mat-vec stages at once.
+# Keyed by whether activations are int8: the size of a staged run of 32 values, and the runs that a
+# mat-vec stages at once.
 STAGED_BYTES = {True: 48, False: 128}
 STAGED_RUNS = {True: 512, False: 128}
 # Most rows need no more, and with less workgroup memory, more workgroups fit a core.
 NARROW_RUNS = 128
 # The loads of activations that a thread has in flight while it stages.
 STAGING_BATCH = 2
-# The tiles of one workgroup. That bounds its time, and the turns of its loops on lavapipe.
+# The most tiles for one workgroup. That bounds its time, and its loop iterations on lavapipe.
 MATVEC_TILES = 32
 MAX_EXPERTS = 4096
 # A GEMM's thread has so much work in flight that this many times fewer of them fill the GPU.
@@ -50,7 +51,7 @@ class _Product:
     bias: Weight | None = None
     residual: Tensor | None = None
     gate: Activation | None = None
-    """If set, the last product's y is the gate of this one."""
+    """If set, the previous product's y is the gate of this one."""
 
     def ending(self) -> dict[str, Any]:
         if self.gate:
@@ -60,7 +61,7 @@ class _Product:
 
 
 def is_int8(weight: Weight, settings: Settings) -> bool:
-    """Whether its products round the activations to bytes."""
+    """Whether products with this weight round the activations to int8."""
     quantized = len(weight.shape) > 1 and weight.dtype.block_size > 1
     return quantized and Feature.DOTS in settings.features
 
@@ -148,7 +149,7 @@ def _product_kernel(files: str, weight: Weight, site: Site, **constants: int | s
 
 
 def _stacks(products: Sequence[_Product], site: Site) -> list[list[_Product]]:
-    """Siblings of one type that lie whole in one buffer go in one dispatch."""
+    """Groups weights of one type that lie whole in one buffer, so that they share a dispatch."""
     stacks: list[list[_Product]] = []
     open_stacks: dict[Any, list[_Product]] = {}
     for product in products:

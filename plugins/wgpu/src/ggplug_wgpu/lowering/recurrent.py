@@ -1,4 +1,4 @@
-"""The ops that carry a sequence's past in a slot."""
+"""The recurrent ops, which keep each sequence's state in a slot."""
 
 from itertools import product
 from typing import Any

@@ -61,7 +61,7 @@ def workspace(op: ops.LogSumExp | ops.TopK | ops.Route, capacity: Counts) -> lis
 
 
 def _round_widths(width: int, k: int) -> list[int]:
-    """The width of a row as each round of a reduction finds it."""
+    """The width of a row at the start of each round of a reduction."""
     widths = [width]
     while widths[-1] > CHUNK:
         full, rest = divmod(widths[-1], CHUNK)

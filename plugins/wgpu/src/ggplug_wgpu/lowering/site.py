@@ -26,7 +26,7 @@ class Site:
     workspace: Sequence[View]
 
     def view(self, operand: Tensor | Weight) -> View:
-        """Of a tensor or a vector."""
+        """The buffer view of a tensor, or of a weight that is a vector."""
         if isinstance(operand, Tensor):
             return self.tensors[operand]
         return self.shards[operand][0].view
