@@ -207,7 +207,7 @@ def peer_batches(args: Namespace, sizes: Sequence[int]) -> dict[str, Row]:
 def our_start(args: Namespace, model: Path) -> dict[str, Row]:
     """The work of llama-simple: no chat template, greedy sampling and a small context."""
     flags = ("--raw", "-p", QUESTION, "-n", 4, "--temp", 0, "-c", PEER_CONTEXT_STEP)
-    done = ours(args, "run", model, *flags, on=args.on_cuda)
+    done = ours(args, "run", model, *flags, "--spec-type", "none", on=args.on_cuda)
     return {"start": {"seconds": done.seconds_to_output}}
 
 

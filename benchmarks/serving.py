@@ -53,7 +53,7 @@ def model_of(args: argparse.Namespace) -> Path:
 def serving(args: argparse.Namespace, sequences: int, context: int) -> Iterator[int]:
     """The port of a server that has answered once."""
     flags = ("-dev", "cpu", "-t", args.threads, "-np", sequences, "-c", context, "--port", 0)
-    command = [*GGPLUG, "serve", "-m", str(model_of(args)), *map(str, flags)]
+    command = [*GGPLUG, "serve", "-m", str(model_of(args)), "--spec-type", "none", *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         assert server.stderr
         try:

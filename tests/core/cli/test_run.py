@@ -43,7 +43,7 @@ def test_a_model_from_the_hub_answers(cli, smollm2_folder, tmp_path, monkeypatch
 def test_the_reply_goes_to_stdout_and_the_rest_to_stderr(cli, run, model):
     done = cli(*run, "-p", "Hi", "-sys", "Be brief", *GREEDY)
     assert (done.status, done.out) == (0, answer(model, "Hi", system="Be brief") + "\n")
-    assert re.fullmatch(r"device: cpu .*\nprompt: .*; reply: 16 tokens, .* tokens/s\n", done.err)
+    assert re.fullmatch(r"device: cpu .*\nprompt: .*; reply: 16 tokens, .* tokens/s.*\n", done.err)
 
 
 def test_reasoning_goes_to_stderr(cli, tmp_path):
@@ -231,3 +231,26 @@ def test_a_repeated_flag_is_never_dropped_in_silence(cli, tiny_model):
     assert "-p was given twice" in cli.fails("run", "-m", tiny_model, "-p", "a", "-p", "b")
     done = cli("run", "-m", tiny_model, "-p", "a", "-n", 1, "-n", 2)
     assert (len(done.out), "its last value counts" in done.err) == (3, True)
+
+
+def test_a_draft_model_takes_llama_cpps_flags_and_changes_no_text(cli, run, tiny_model):
+    prompt = (*run, "-p", "Hi", "-n", 60, "--temp", 0)
+    flags = (
+        "-md",
+        tiny_model,
+        "-ngld",
+        99,
+        "--draft-max",
+        16,
+        "--draft-min",
+        5,
+        "--spec-draft-p-min",
+        0.1,
+    )
+    plain, drafted = cli(*prompt, "--spec-type", "none"), cli(*prompt, *flags)
+    assert (drafted.status, drafted.out) == (0, plain.out)
+    assert re.search(r"drafts: \d+ of \d+ right", drafted.err)
+    assert "drafts" not in plain.err
+    assert "have no effect" in cli(*prompt, *flags, "--spec-type", "ngram").err
+    assert "draft model" in cli.ok("plan", "-m", tiny_model, "-md", tiny_model)
+    assert "-md" in cli.fails("bench", "-m", tiny_model, "-md", tiny_model)

@@ -21,7 +21,9 @@ def seeded(model, prompt, tokens=20):
 
 @pytest.fixture
 def model(tiny_model):
-    with ggplug.load(tiny_model, device="cpu", threads=1, micro_batch=24, sequences=6) as loaded:
+    """It drafts nothing, so that its steps can be counted."""
+    settings = {"threads": 1, "micro_batch": 24, "sequences": 6, "speculation": "none"}
+    with ggplug.load(tiny_model, device="cpu", **settings) as loaded:
         yield loaded
 
 

@@ -132,7 +132,7 @@ def test_a_chat_computes_only_its_new_turn(model, tiny_model, host_device, monke
     second = model.chat(messages, max_tokens=10, temperature=0)
     assert second.read() == expected
     assert second.cached_tokens == first.prompt_tokens + 9
-    assert sum(computed) == second.prompt_tokens - second.cached_tokens + 9
+    assert sum(computed) == second.prompt_tokens - second.cached_tokens + 9 - second.accepted_tokens
 
 
 @pytest.mark.parametrize("length", [20, 70], ids=["fitting", "overflowing the pages"])

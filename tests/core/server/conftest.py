@@ -25,11 +25,11 @@ def model(tiny_model):
 
 @pytest.fixture
 def own_server(tiny_model):
-    """Starts a server that nothing has used."""
+    """Starts a server that nothing has used. Unless it is given a model, a step is a token."""
     with ExitStack() as stack:
 
         def start(model=None, sequences=1, **options):
-            model = model or load(tiny_model, sequences=sequences)
+            model = model or load(tiny_model, sequences=sequences, speculation="none")
             return stack.enter_context(serving(model, **options))
 
         yield start

@@ -208,3 +208,11 @@ def test_metrics_count_replies_tokens_and_errors(own_server):
         "pages": 8,
     }
     assert {name: server.metric(f"ggplug_{name}") for name in expected} == expected
+
+
+def test_usage_and_metrics_count_drafts(own_server, tiny_model):
+    server = own_server(ggplug.load(tiny_model, device="cpu", threads=1))
+    usages = [server.complete(PROMPT[:40], seed=1, max_tokens=30).usage for _ in range(2)]
+    assert 0 < usages[1].accepted_tokens <= usages[1].drafted_tokens
+    for name in ("drafted_tokens", "accepted_tokens"):
+        assert server.metric(f"ggplug_{name}_total") == sum(getattr(it, name) for it in usages)

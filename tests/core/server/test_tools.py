@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack
+from unittest.mock import Mock
 
 import openai
 import pytest
@@ -170,7 +171,8 @@ def test_messages_tools_calls_and_results_make_no_control_tokens(own_server, tin
         {"role": "assistant", "content": None, "tool_calls": [{"id": text, "function": call}]},
         {"role": "tool", "tool_call_id": text, "content": text},
     ]
+    model._driver.submit = submit = Mock(wraps=model._driver.submit)
     server.chat(messages, tools=[{"type": "function", "function": function}], max_tokens=1)
-    prompt = model._driver._generations[0].sequence.tokens
+    prompt = submit.call_args.args[0].sequence.tokens
     assert (prompt.count(TURN_START), prompt.count(TURN_END)) == (6, 5)
     assert model.detokenize(prompt).count(text) == 6

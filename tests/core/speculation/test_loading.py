@@ -150,6 +150,8 @@ def test_speculation_that_nobody_asked_for_never_keeps_a_model_out(headed):
         assert drafters(model) == []
     with pytest.raises(ggplug.OutOfMemory):
         load_on(cards, headed, speculation="mtp", **fixed)
+    with load_on(cards, headed, context=64) as model:
+        assert (drafters(model), set(model._runner.program.plan.shares)) == ([], {"card:0"})
 
 
 def test_the_fit_leaves_room_for_the_draft(tmp_path):
@@ -186,6 +188,6 @@ def test_a_head_works_with_a_split_model(headed, tmp_path, architecture, placing
         machine(PLENTY, PLENTY), path, draft=head, speculation="mtp", **types, **placing
     ) as model:
         speculator = eager(model)
-        speculator.drafters.insert(0, Guesser(texts_of(expected), right=0.5))
+        speculator.drafters.append(Guesser(texts_of(expected), right=0.5))
         found, _, accepted = outcomes(model, **options)
         assert (found, accepted > 0, len(model.devices) > 1) == (expected, True, True)

@@ -161,7 +161,7 @@ def test_a_step_that_verifies_a_draft_is_one_replay(backend, tmp_path):
     catalog = Catalog([Plugin(backend.name, "", backend)], {})
     with ggplug.Model(*load_parts(path, None, settings, catalog, progress=False)) as model:
         runner, runs = model._runner, []
-        speculating.eager(model).drafters.insert(0, Guesser(texts_of(expected, PROMPTS[2:])))
+        speculating.eager(model).drafters.append(Guesser(texts_of(expected, PROMPTS[2:])))
         run, counters = runner.program.run, device_of(runner).counters
         runner.program.run = lambda *arguments: runs.append(arguments[2:]) or run(*arguments)
         before = counters()["replays"]

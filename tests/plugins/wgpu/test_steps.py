@@ -146,7 +146,7 @@ def test_drafts_leave_a_recurrent_models_text_as_it_was(adapter, tmp_path):
     with ggplug.load(path, device="cpu", speculation="none") as plain:
         expected = outcomes(plain, **options)[0]
     with ggplug.load(path, device="vulkan:0", speculation="mtp", draft_max=4) as model:
-        eager(model).drafters.insert(0, Guesser(texts_of(expected)))
+        eager(model).drafters.append(Guesser(texts_of(expected)))
         found, drafted, accepted = outcomes(model, **options)
         assert (found, model.devices) == (expected, ("vulkan:0",))
         assert 0 < accepted < drafted

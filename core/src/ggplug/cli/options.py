@@ -103,6 +103,10 @@ def add_model_arguments(
     ignored = "accepted for llama.cpp's sake; it is always on"
     add("-fa", "--flash-attn", nargs="?", choices=("on", "auto", "1"), help=ignored)
     add("--jinja", "--no-mmap", action="store_true", help=ignored)
+    if speculates:
+        adapts = "accepted for llama.cpp's sake; a draft is as short as pays"
+        add("--spec-draft-n-min", "--draft-min", type=int, metavar="N", help=adapts)
+        add("--spec-default", action="store_true", help=ignored)
     add_plugin_arguments(parser, sweep=sweep)
 
 

@@ -95,57 +95,70 @@ def plan_model(
 ) -> Planned:
     """Call this, and then `load`, inside `with pool`."""
     drafters, machine = drafters or Drafters(), machine_for(settings, pool)
-    model = with_head(file, drafters, settings)
+    model, small = with_head(file, drafters, settings), None
     if drafters.draft:
         require_same_vocabulary(file, drafters.draft)
+        small = open_checkpoint(drafters.draft)
     if settings.device == "auto" and len(machine.choices) == 1:
         causes = " ".join(map(str, pool.catalog.problems())) or "install ggplug-cpu."
         log.warning("only the slow NumPy reference is available: %s", causes)
-    small = drafters.draft and open_checkpoint(drafters.draft)
 
-    @cache
-    def draft_at(context: int, micro_batch: int | None) -> Planned:
-        assert small
-        own = replace(
-            draft_settings(settings), context=min(context, small.context), micro_batch=micro_batch
+    planned = _fitted(model, small, settings, machine)
+    if planned.draft and (cause := cannot_go_back(planned.draft.fit.step, planned.draft.machine)):
+        log.warning("the draft model is not used: %s", cause)
+        planned = _fitted(model, small := None, settings, machine)
+    was_asked_for = bool(settings.required_drafters or small or drafters.is_head_required)
+    if plain := _better_without_speculation(file, planned, was_asked_for):
+        model, small, planned = open_checkpoint(file), None, plain
+    if planned.fit.shortages:
+        why = refusal(
+            planned.fit, planned.settings, lambda own: _fitted(model, small, own, machine).fit
         )
-        own_machine = machine_for(own, pool)
-        return Planned(own, own_machine, fit(small, own, own_machine))
-
-    def refit(changed: Settings) -> ModelFit:
-        def companions(context: int) -> list[Plan]:
-            return [draft_at(context, changed.micro_batch).fit.plan] if small else []
-
-        return fit(model, changed, machine, companions)
-
-    chosen = refit(settings)
-    draft = draft_at(chosen.context, settings.micro_batch) if small else None
-    planned = Planned(settings, machine, chosen, draft)
-    if plainer := _plainer(planned, drafters):
-        return plan_model(file, plainer[0], pool, plainer[1])
-    if chosen.shortages:
-        raise OutOfMemory("\n".join([refusal(chosen, settings, refit), *_plan_notes(chosen.plan)]))
+        raise OutOfMemory("\n".join([why, *_plan_notes(planned.fit.plan)]))
     _warn(planned, model)
     return planned
 
 
-def _plainer(planned: Planned, drafters: Drafters) -> tuple[Settings, Drafters] | None:
-    """What to plan with in its place, if its speculation would do more harm than good."""
-    settings, step = planned.settings, planned.fit.step
-    off = replace(settings, speculation="none"), Drafters()
-    if not settings.drafters:
+def _fitted(
+    model: Checkpoint, small: Checkpoint | None, settings: Settings, machine: Machine
+) -> Planned:
+    """At each context that is tried, the draft model `small` is fitted first."""
+    if not small:
+        return Planned(settings, machine, fit(model, settings, machine))
+    own = draft_settings(settings)
+    own_machine = machine_for(own, machine.pool)
+
+    @cache
+    def draft_at(context: int) -> ModelFit:
+        return fit(small, replace(own, context=min(context, small.context)), own_machine)
+
+    chosen = fit(model, settings, machine, lambda context: [draft_at(context).plan])
+    return Planned(settings, machine, chosen, Planned(own, own_machine, draft_at(chosen.context)))
+
+
+def _better_without_speculation(
+    file: GgufFile, planned: Planned, was_asked_for: bool
+) -> Planned | None:
+    """A head and a recurrent model's spare slots must not cost the model its device."""
+    step, machine = planned.fit.step, planned.machine
+    if not (step.settings.draft_slots and (step.slots or step.others)):
         return None
-    if cause := cannot_go_back(step, planned.machine):
-        log.warning("speculation is off: %s", cause)
-        return off
-    if planned.draft and (cause := cannot_go_back(planned.draft.fit.step, planned.draft.machine)):
-        log.warning("the draft model is not used: %s", cause)
-        return settings, replace(drafters, draft=None)
-    was_asked_for = settings.required_drafters or drafters.draft or drafters.is_head_required
-    if planned.fit.shortages and (step.slots or step.others) and not was_asked_for:
-        log.warning("speculation is off, to save the memory that it takes")
-        return off
-    return None
+    cause = cannot_go_back(step, machine)
+    if not cause and (was_asked_for or not _is_cramped(planned.fit)):
+        return None
+    plain = _fitted(
+        open_checkpoint(file), None, replace(planned.settings, speculation="none"), machine
+    )
+    if not cause and planned.fit.shortages and plain.fit.shortages:
+        return plain
+    if not (cause or planned.fit.shortages) and _is_cramped(plain.fit):
+        return None
+    log.warning("speculation is off: %s", cause or "the model fits better without its memory")
+    return plain
+
+
+def _is_cramped(chosen: ModelFit) -> bool:
+    return bool(chosen.shortages or chosen.layout.spill.layers or chosen.layout.spill.experts)
 
 
 def _warn(planned: Planned, model: Checkpoint) -> None:
