@@ -318,7 +318,7 @@ def test_a_cached_draft_gives_way_to_the_model_and_a_cached_namesake_works_offli
     assert [locate_model(hf=name).read_text() for name in ("a/m", "a/legal")] == ["model", "legal"]
 
 
-def test_a_repositorys_head_is_fetched_once_with_the_model(hub, tmp_path):
+def test_a_repositorys_head_is_fetched_once_with_the_model(hub, tmp_path, monkeypatch):
     model, head = (speaking(tmp_path, name).read_bytes() for name in ("gemma4", "gemma4-assistant"))
     files = {"m-Q4_K_M.gguf": model, "mtp-m-Q8_0.gguf": head, "mtp-m-BF16.gguf": b"too large"}
     hub.repositories |= {"a/headed": files, "a/bare": {"m-Q4_K_M.gguf": model}}
@@ -329,6 +329,15 @@ def test_a_repositorys_head_is_fetched_once_with_the_model(hub, tmp_path):
 
     assert branches("a/headed", speculation="ngram") == []
     assert len(hub.downloads) == 1
+    with monkeypatch.context() as read_only:
+        read_only.setattr(os, "access", lambda *_: False)
+        assert branches("a/headed") == []
+    hub.refusals["/"] = (500, {})
+    assert branches("a/headed") == []
+    hub.refusals.clear()
+    assert branches("a/headed") == []
+    (failure,) = cache_folder().rglob("*.head-failed")
+    os.utime(failure, (0, 0))
     for _ in range(2):
         assert (branches("a/headed"), branches("a/bare")) == (["head"], [])
         hub.refusals["/"] = (500, {})

@@ -152,6 +152,8 @@ def test_speculation_that_nobody_asked_for_never_keeps_a_model_out(headed):
         load_on(cards, headed, speculation="mtp", **fixed)
     with load_on(cards, headed, context=64) as model:
         assert (drafters(model), set(model._runner.program.plan.shares)) == ([], {"card:0"})
+    with load_on(cards, headed, gpu_layers="all") as model:
+        assert (drafters(model), model.context) == ([], 64)
 
 
 def test_the_fit_leaves_room_for_the_draft(tmp_path):

@@ -193,3 +193,34 @@ def test_ctrl_c_in_a_draft_loses_nothing(made, owner, place, monkeypatch):
             with pytest.raises(KeyboardInterrupt):
                 reply.read()
         assert reply.read() == expected
+
+
+def test_a_long_forced_text_does_not_use_up_the_grammar(tiny_model):
+    schema = {"type": "string", "pattern": "^a{100000}$"}
+    options = {"prompts": [[97]], "json_schema": schema, "ignore_eos": False}
+    with load(tiny_model) as model:
+        found, _, accepted = outcomes(model, **options)
+    assert (found, accepted > 10) == (plain(tiny_model, **options), True)
+
+
+def test_nothing_past_a_stop_string_is_committed(made):
+    path, prompts = made("qwen35"), PROMPTS[:1]
+    options = {"prompts": prompts, "logit_bias": dict.fromkeys(range(97, 123), 20)}
+    whole = plain(path, **options)
+    with load(path) as model:
+        eager(model, [Guesser(texts_of(whole, prompts), right=1)])
+        (turn,) = texts_of(outcomes(model, stop=whole[0][0][9:12], **options)[0], prompts)
+        reply = model.complete([*turn, 97], max_tokens=1)
+        reply.read()
+    assert reply.cached_tokens == len(turn) - 1 <= len(prompts[0]) + 11
+
+
+def test_a_reply_that_is_too_long_for_the_draft_model_leaves_it_to_the_others(made):
+    with load(made("llama"), draft=made("llama", context=32), speculation="draft") as model:
+        eager(model)
+        replies = [
+            model.complete(it, max_tokens=20, temperature=0) for it in (PROMPTS[1], PROMPTS[2])
+        ]
+        for reply in replies:
+            reply.read()
+    assert [it.accepted_tokens > 0 for it in replies] == [False, True]

@@ -23,6 +23,8 @@ except ImportError:
 # The digests of the latest grammars compiled in a child process, each with whether it passed.
 _verdicts, _MAX_VERDICTS = OrderedDict[bytes, bool](), 4096
 _trials = threading.Semaphore(2)
+# No text starts with more different tokens than this.
+_MOST_PREFIXES = 32
 
 
 @dataclass(frozen=True)
@@ -75,22 +77,40 @@ class Grammar:
         limits = LLParserLimits(verbose_errors=False)
         self._matcher = LLMatcher(tokens, source, log_level=0, limits=limits)
         self._tokens, self._size = tokens, tokens.vocab_size
+        self._allowed: NDArray[np.intp] | None = None
         self.allowed()
 
     def allowed(self) -> NDArray[np.intp]:
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if self._matcher.is_error():
-            cause = self._matcher.get_error().partition("\n")[0]
-            raise InputError(f"the schema cannot be enforced: {cause:.300}")
-        return np.flatnonzero(np.unpackbits(mask, count=self._size, bitorder="little"))
+        if self._allowed is None:
+            self._allowed = self._allowed_by(self._matcher)
+        return self._allowed
 
     def accept(self, token: int) -> None:
+        self._allowed = None
         self._matcher.consume_token(token)
 
     def forced_after(self, draft: list[int]) -> list[int]:
-        """Tokens that spell the text that must follow the draft, if any must."""
-        matcher = self._matcher.deep_copy()
-        if draft and matcher.try_consume_tokens(draft) < len(draft):
+        """The tokens that may follow the draft, the longest first, if all start the same text.
+
+        This goes by the mask. llguidance's own forced bytes have no bound on their length, and
+        finding them spends the lexer's budget, which a copy of the matcher shares.
+        """
+        try:
+            if draft:
+                (matcher := self._matcher.deep_copy()).consume_tokens(draft)
+            allowed = self._allowed_by(matcher) if draft else self.allowed()
+        except InputError:  # Sampling reports it, if the reply gets that far.
             return []
-        text = matcher.compute_ff_bytes().decode(errors="ignore")
-        return self._tokens.greedy_tokenize(text) if text else []
+        tokens = allowed.tolist() if len(allowed) <= _MOST_PREFIXES else []
+        if any(map(self._tokens.is_special_token, tokens)):
+            return []
+        pieces = {token: self._tokens.decode_bytes([token]) for token in tokens}
+        tokens.sort(key=lambda token: -len(pieces[token]))
+        return tokens if all(pieces[tokens[0]].startswith(own) for own in pieces.values()) else []
+
+    def _allowed_by(self, matcher: LLMatcher) -> NDArray[np.intp]:
+        mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        if matcher.is_error():
+            cause = matcher.get_error().partition("\n")[0]
+            raise InputError(f"the schema cannot be enforced: {cause:.300}")
+        return np.flatnonzero(np.unpackbits(mask, count=self._size, bitorder="little"))

@@ -2,6 +2,7 @@
 
 import re
 from argparse import (
+    SUPPRESS,
     Action,
     ArgumentError,
     ArgumentParser,
@@ -73,7 +74,9 @@ def add_model_arguments(
 ) -> None:
     """All that loading a model takes. Call it after adding the command's own flags."""
     if not speculates:
-        parser.set_defaults(speculation="none")
+        parser.add_argument(
+            "--spec-type", dest="speculation", choices=["none"], default="none", help=SUPPRESS
+        )
     add_source_arguments(parser, sweep=sweep, required=required)
     add = parser.add_argument_group("loading").add_argument
     own_syntax: dict[str, dict[str, Any]] = {
@@ -84,8 +87,7 @@ def add_model_arguments(
         "override_tensor": {"action": _Joined, **valued(overrides, sweep, "PATTERN=DEVICE")},
     }
     for field, declared in declarations(Settings):
-        is_for_drafts = field.name == "speculation" or field.name.startswith("draft")
-        if not declared.flags or (is_for_drafts and not speculates):
+        if not declared.flags or (declared.for_replies and not speculates):
             continue
         syntax = valued(declared.kind, sweep, "NAME" if declared.kind is str else "N")
         if declared.kind is bool:

@@ -67,7 +67,6 @@ class Generation(Job):
         self._keeps_sequence = keeps_sequence
         self.shares_cache = shares_cache
         """Whether later replies may be in its scope."""
-        self._failure: Exception | None = None
         self._stop_tokens = text.stop_tokens if text else ()
         self._undecoded: deque[tuple[int, list[tuple[int, float]]]] = deque()
 
@@ -102,21 +101,16 @@ class Generation(Job):
 
     def accept(self, chunk: Chunk, outputs: Mapping[Tensor, Array], row: int) -> int:
         """Samples each row as plain decoding would, for as long as the draft guessed the same."""
+        self.drafted_tokens += len(chunk.draft)
         kept = 0
         while chunk.outputs and self.needs_steps:
-            try:
-                token = self._sample(outputs, row + kept)
-            except (
-                Exception
-            ) as error:  # The tokens before it are still told, and may end the reply.
-                self._failure = error
-                self._stop_sampling()
+            token = self._sample(outputs, row + kept)
+            if kept == len(chunk.draft) or token != chunk.draft[kept]:
                 break
-            if not self.needs_steps or kept == len(chunk.draft) or token != chunk.draft[kept]:
-                break
-            kept += 1
-        self.drafted_tokens += len(chunk.draft)
-        self.accepted_tokens += kept
+            self.report()  # Its text may complete a stop string, past which nothing is sampled.
+            if self.needs_steps:
+                kept += 1
+                self.accepted_tokens += 1
         return kept
 
     def _sample(self, outputs: Mapping[Tensor, Array], row: int) -> int:
@@ -142,14 +136,9 @@ class Generation(Job):
                 self.deltas += _deltas(self._text, None if ends_turn else token, logprobs, is_last)
             is_stopped = ends_turn or bool(self._text and self._text.stream.stopped)
             if is_last or is_stopped:
-                # One step may have gone past a stop string.
-                del self.tokens[len(self.tokens) - len(self._undecoded) :]
-                self.accepted_tokens = max(self.accepted_tokens - len(self._undecoded), 0)
                 self.has_ended_turn = ends_turn
                 self.finish_reason = "stop" if is_stopped else "length"
                 self.end()
-        if self._failure and not self.is_over:
-            self.end(self._failure)
 
     def end(self, error: Exception | None = None) -> None:
         """Takes no lock, so the garbage collector or a signal handler may call it."""

@@ -23,6 +23,8 @@ class Declaration:
     """Other names for it in a request."""
     file_key: str | None
     """The key under which a model's file gives a default for it."""
+    for_replies: bool
+    """Whether only commands that generate replies have its flags."""
 
 
 def option(
@@ -35,10 +37,11 @@ def option(
     called: str | None = None,
     aliases: tuple[str, ...] = (),
     file_key: str | None = None,
+    for_replies: bool = False,
 ) -> T:
     """A field of a dataclass whose `__post_init__` calls `check_options`."""
     kind = kind or type(default)
-    declared = Declaration(flags, help, kind, span, check, called, aliases, file_key)
+    declared = Declaration(flags, help, kind, span, check, called, aliases, file_key, for_replies)
     return field(default=default, metadata={Declaration: declared})
 
 

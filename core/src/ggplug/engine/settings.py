@@ -167,6 +167,7 @@ class Settings:
         "auto",
         "--spec-type",
         help=f"none, or a comma list of {', '.join(DRAFTERS)} (auto: all that the model has)",
+        for_replies=True,
     )
     draft: str | os.PathLike[str] | None = option(
         None,
@@ -176,12 +177,14 @@ class Settings:
         help="a smaller model with the same vocabulary, or a prediction head's file",
         kind=str,
         check=_check_path,
+        for_replies=True,
     )
     draft_hf: str | None = option(
         None,
         *("-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf"),
         help="the same from the hub, as REPO[:QUANT]",
         kind=str,
+        for_replies=True,
     )
     draft_device: str | None = option(
         None,
@@ -189,19 +192,22 @@ class Settings:
         help="where the draft model runs (as -dev)",
         kind=str,
         check=_check_device,
+        for_replies=True,
     )
     draft_gpu_layers: LayerCount = option(
         "auto",
         *("-ngld", "--gpu-layers-draft", "--n-gpu-layers-draft", "--spec-draft-ngl"),
         help="-ngl for the draft model (auto)",
         check=_check_layer_count,
+        for_replies=True,
     )
     draft_max: int = option(
         DRAFT_TOKENS,
-        *("--spec-draft-n-max", "--draft-max"),
+        *("--spec-draft-n-max", "--draft-max", "--draft", "--draft-n"),
         help=f"the most tokens in a draft ({DRAFT_TOKENS}), which never has over {MAX_DRAFT}",
         span=(0, inf),
         called="--spec-draft-n-max",
+        for_replies=True,
     )
     draft_min_confidence: float = option(
         0.0,
@@ -209,6 +215,7 @@ class Settings:
         help="a draft stops at a token that is less likely to be accepted (0)",
         span=(0, 1),
         called="--spec-draft-p-min",
+        for_replies=True,
     )
 
     def __post_init__(self) -> None:

@@ -29,6 +29,7 @@ from ggplug.graph import Extent, Weight
 from ggplug.models import Checkpoint, open_checkpoint
 from ggplug.models.kit.step import MAX_DRAFT
 from ggplug.scheduler import Plan, Program
+from ggplug.scheduler.fit import USEFUL_CONTEXT
 from ggplug.scheduler.machine import Machine
 from ggplug.scheduler.pipeline import Pipeline
 from ggplug.scheduler.place import is_experts
@@ -108,7 +109,7 @@ def plan_model(
         log.warning("the draft model is not used: %s", cause)
         planned = _fitted(model, small := None, settings, machine)
     was_asked_for = bool(settings.required_drafters or small or drafters.is_head_required)
-    if plain := _better_without_speculation(file, planned, was_asked_for):
+    if plain := _better_without_speculation(file, planned, model.context, was_asked_for):
         model, small, planned = open_checkpoint(file), None, plain
     if planned.fit.shortages:
         why = refusal(
@@ -137,28 +138,34 @@ def _fitted(
 
 
 def _better_without_speculation(
-    file: GgufFile, planned: Planned, was_asked_for: bool
+    file: GgufFile, planned: Planned, trained_context: int, was_asked_for: bool
 ) -> Planned | None:
-    """A head and a recurrent model's spare slots must not cost the model its device."""
+    """A head and spare recurrent slots must not cost a model its device or a useful context."""
     step, machine = planned.fit.step, planned.machine
     if not (step.settings.draft_slots and (step.slots or step.others)):
         return None
     cause = cannot_go_back(step, machine)
-    if not cause and (was_asked_for or not _is_cramped(planned.fit)):
+    if not cause and (was_asked_for or not _hardships(planned, trained_context)):
         return None
-    plain = _fitted(
-        open_checkpoint(file), None, replace(planned.settings, speculation="none"), machine
-    )
-    if not cause and planned.fit.shortages and plain.fit.shortages:
-        return plain
-    if not (cause or planned.fit.shortages) and _is_cramped(plain.fit):
-        return None
+    off = replace(planned.settings, speculation="none")
+    plain = _fitted(open_checkpoint(file), None, off, machine)
+    if not cause and _hardships(plain, trained_context) >= _hardships(planned, trained_context):
+        # A refusal should name what the model itself needs.
+        return plain if plain.fit.shortages else None
     log.warning("speculation is off: %s", cause or "the model fits better without its memory")
     return plain
 
 
-def _is_cramped(chosen: ModelFit) -> bool:
-    return bool(chosen.shortages or chosen.layout.spill.layers or chosen.layout.spill.experts)
+def _hardships(planned: Planned, trained_context: int) -> tuple[int, ...]:
+    """What the fit had to give up, the worst first, so that a larger tuple is a worse fit."""
+    chosen, spill = planned.fit, planned.fit.layout.spill
+    useful = planned.settings.context or min(USEFUL_CONTEXT, trained_context)
+    lost = (
+        len(chosen.shortages),
+        max(useful - chosen.context, 0),
+        bool(spill.layers or spill.experts),
+    )
+    return lost if any(lost) else ()
 
 
 def _warn(planned: Planned, model: Checkpoint) -> None:

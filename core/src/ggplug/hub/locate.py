@@ -6,6 +6,7 @@ What is cached is found with a few file checks: no network, and none of the heav
 import logging
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,8 @@ from ggplug.hub.repository_files import may_be_draft
 
 # Raise this whenever the cache's layout changes, and migrate the entries.
 _CACHE_VERSION = "v1"
+# A machine that is offline should not wait for the hub at every load, for a head that is optional.
+_RETRY_SECONDS = 24 * 3600
 _REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
@@ -59,33 +62,39 @@ def read_model(
 def read_head(hf: str, model: GgufFile, *, insist: bool, progress: bool = False) -> GgufFile | None:
     """The prediction head that the repository keeps in a file of its own, if it does.
 
-    The hub is asked once, or again if the user will `insist` on a head.
+    Unless the user will `insist` on a head, no failure here keeps the model from loading.
     """
-    name, record = hf.partition(":")[0], _record(hf, "head")
-    with _naming_file_errors():
-        path = _recorded_model(record)
-        if not path and (insist or not record.exists() or record.stat().st_size):
-            from ggplug.hub.fetch import fetch_head
-            from ggplug.hub.repository import list_repository
-
-            with _locked(record.parent):
-                try:
-                    path = fetch_head(list_repository(name), model.paths[0].name, progress)
-                except HubError as error:
-                    if insist:
-                        raise
-                    notice = (
-                        "going on without a prediction head; --spec-type ngram,mtp asks again: %s"
-                    )
-                    logging.getLogger("ggplug").warning(notice, error)
-                _write_record(record, path or "")
     try:
+        with _naming_file_errors():
+            path = _locate_head(hf, model.paths[0].name, insist, progress)
         return read_gguf(path) if path else None
     except ModelError as error:
         if insist:
             raise
         logging.getLogger("ggplug").warning("going on without a prediction head: %s", error)
         return None
+
+
+def _locate_head(source: str, model: str, insist: bool, progress: bool) -> Path | None:
+    """An empty record says that the repository has none."""
+    record, failure = _record(source, "head"), _record(source, "head-failed")
+    if path := _recorded_model(record):
+        return path
+    has_none = record.exists() and not record.stat().st_size
+    has_failed = failure.exists() and time.time() - failure.stat().st_mtime < _RETRY_SECONDS
+    if not insist and (has_none or has_failed or not os.access(record.parent, os.W_OK)):
+        return None
+    from ggplug.hub.fetch import fetch_head
+    from ggplug.hub.repository import list_repository
+
+    with _locked(record.parent):
+        try:
+            path = fetch_head(list_repository(source.partition(":")[0]), model, progress)
+        except HubError:
+            failure.touch()
+            raise
+        _write_record(record, path or "")
+    return path
 
 
 def fetch_safetensors(repo: str, *, progress: bool = False) -> Path:

@@ -70,7 +70,7 @@ class Lookup(Drafter):
         generation = draft.generation
         if not (self._across_replies and generation.shares_cache):
             return
-        # With the prompt's end, which leads into it.
+        # The prompt's last tokens are kept too, so that the reply's start can be matched.
         reply = generation.sequence.tokens[max(generation.prompt_tokens - LONGEST_MATCH, 0) :]
         scope = generation.sequence.key.scope
         index = self._scopes.pop(scope, None) or _Index([], SCOPE_TOKENS)

@@ -30,37 +30,19 @@ class DraftModel(Drafter):
 
     def __init__(self, model: Runner, draft: Runner) -> None:
         self._runner = draft
+        self._most_rows = draft.step.limits[Extent.TOKENS]
         self.cost = _cost(draft.step.graph, model)
         self._sequences: dict[Draft, kv_cache.Sequence] = {}
-        self._reserved: dict[Draft, list[int]] = {}
+        self._uncommitted: dict[Draft, list[int]] = {}
 
     def guess(self, drafts: Sequence[Draft]) -> list[Guess | None]:
         runner, step = self._runner, self._runner.step
-        asked = {self._sequence(draft): draft for draft in drafts}
-        busy = {sequence for sequence in self._sequences.values() if sequence.reserved}
-        while asked and not runner.cache.fit({*asked, *busy}, len(drafts[0].tokens) + 1):
-            asked.popitem()
-        spared, room = {*asked, *busy}, step.limits[Extent.TOKENS]
-        few = min(CATCH_UP_TOKENS, room // 2)
-        while behind := {own: 0 for own in asked if len(own.tokens) - own.cached > few}:
-            runner.queue(runner.micro_batch(behind, room), (), spared).result()
-            # Other replies must not wait for all of a long prompt. A lone one holds up no other,
-            # and its drafts must not depend on what earlier requests have left in the cache.
-            if len(self._sequences) > 1:
-                break
-
-        batch = []
-        for sequence, draft in asked.items():
-            start = max(sequence.reserved, default=sequence.cached)
-            stop = max(start, len(sequence.tokens))
-            if stop - start <= few and len(draft.text) - start <= room:
-                room -= len(draft.text) - start
-                batch.append(Chunk(sequence, start, stop, 1, self._own(draft.text[stop:])))
-                self._reserved[draft] = draft.text[len(sequence.tokens) :]
-        if not batch:
+        admitted, spared = self._admit(drafts)
+        self._catch_up(admitted, spared)
+        if not (batch := self._batch(admitted)):
             return [None] * len(drafts)
         outputs = runner.queue(batch, (step.top_ids, step.top_logits), spared).result()
-        owners = (asked[chunk.sequence] for chunk in batch)
+        owners = (admitted[chunk.sequence] for chunk in batch)
         found = dict(zip(owners, _guesses(step.main, outputs), strict=True))
         return [found.get(draft) for draft in drafts]
 
@@ -74,8 +56,47 @@ class DraftModel(Drafter):
             sequence.release()
 
     def clear(self) -> None:
-        self._sequences, self._reserved = {}, {}
+        self._sequences, self._uncommitted = {}, {}
         self._runner.cache.clear()
+
+    def _admit(
+        self, drafts: Sequence[Draft]
+    ) -> tuple[dict[kv_cache.Sequence, Draft], set[kv_cache.Sequence]]:
+        """Those that fit in the cache, and all the sequences that must keep their pages."""
+        cache, more = self._runner.cache, len(drafts[0].tokens) + 1
+        own = {self._sequence(draft): draft for draft in drafts}
+        admitted = {sequence: own[sequence] for sequence in own if cache.fit([sequence], more)}
+        drafting = {sequence for sequence in self._sequences.values() if sequence.reserved}
+        while admitted and not cache.fit({*admitted, *drafting}, more):
+            admitted.popitem()
+        return admitted, {*admitted, *drafting}
+
+    def _catch_up(
+        self, sequences: Collection[kv_cache.Sequence], spared: Collection[kv_cache.Sequence]
+    ) -> None:
+        """Runs prompts, and long runs of tokens that other drafters have guessed."""
+        runner = self._runner
+        while behind := {own: 0 for own in sequences if self._is_behind(own)}:
+            runner.queue(runner.micro_batch(behind, self._most_rows), (), spared).result()
+            # Other replies must not wait for all of a long prompt. A lone one holds up no other,
+            # and its drafts must not depend on what earlier requests have left in the cache.
+            if len(self._sequences) > 1:
+                break
+
+    def _is_behind(self, sequence: kv_cache.Sequence) -> bool:
+        return len(sequence.tokens) - sequence.cached > min(CATCH_UP_TOKENS, self._most_rows // 2)
+
+    def _batch(self, drafts: Mapping[kv_cache.Sequence, Draft]) -> list[Chunk]:
+        """The tokens of each draft's text that have not been run."""
+        batch, room = [], self._most_rows
+        for sequence, draft in drafts.items():
+            start = max(sequence.reserved, default=sequence.cached)
+            stop, rows = max(start, len(sequence.tokens)), len(draft.text) - start
+            if rows <= room and not self._is_behind(sequence):
+                room -= rows
+                batch.append(Chunk(sequence, start, stop, 1, self._own(draft.text[stop:])))
+                self._uncommitted[draft] = draft.text[len(sequence.tokens) :]
+        return batch
 
     def _sequence(self, draft: Draft) -> kv_cache.Sequence:
         if not (sequence := self._sequences.get(draft)):
@@ -91,8 +112,8 @@ class DraftModel(Drafter):
         end = len(sequence.tokens)
         new = draft.generation.sequence.tokens[end:-1]
         sequence.tokens += self._own(new)
-        for reserved, token in zip(self._reserved.pop(draft, ()), new, strict=False):
-            if reserved != token:
+        for ran, token in zip(self._uncommitted.pop(draft, ()), new, strict=False):
+            if ran != token:
                 break
             end += 1
         self._runner.cache.commit(sequence, end)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from math import inf
 
 from ggplug.engine import kv_cache
 from ggplug.engine.batch import Chunk
@@ -24,6 +25,7 @@ HIGHEST_PRICE = 0.9
 # A costly drafter that does not seem to pay is still asked this often, since a reply can change.
 RETRY_STEPS = 16
 COST_MEMORY = 0.9
+FEW_ROWS = 4
 
 
 class _Draft(Draft):
@@ -34,7 +36,7 @@ class _Draft(Draft):
         self.chances: list[float] = []
         """For each guess, that it and all before it are right."""
         self.opinions: list[list[Guess]] = []
-        """For each position, every guess that was made. The first is the one that was taken."""
+        """For each position, the guess that was taken, and then those that it was combined from."""
 
     @property
     def chance(self) -> float:
@@ -59,6 +61,9 @@ class Speculator:
         knee = GPU_KNEE if self._settings.is_on_gpu else OTHER_KNEE
         self._most_rows = runner.program.plan.limits[Extent.OUTPUTS]
         self._costs = StepCosts(runner.step.graph, self._most_rows, knee)
+        # A recurrent model needs a spare slot for each drafted token of a step.
+        steps = [own.step for own in (runner, self._settings.draft) if own and own.step.slots]
+        self._most_drafted = min([self._most_rows, *(step.settings.draft_slots for step in steps)])
         self._row_seconds = 0.0
         self._drafts: dict[Generation, _Draft] = {}
 
@@ -70,29 +75,17 @@ class Speculator:
         ]
         if not 0 < len(batch) == len(generations) == len(jobs):
             return batch
-        rows, costs, step = len(batch), self._costs.by_rows, self._runner.step
-        room = self._most_rows - rows
-        if step.slots:
-            room = min(room, step.settings.draft_slots)
-        if self._settings.draft and self._settings.draft.step.slots:
-            room = min(room, self._settings.draft.step.settings.draft_slots)
-        rate = rows / costs[rows]
-        row_costs = ((costs[rows + more] - costs[rows]) / more for more in (1, 4) if more <= room)
-        if (price := rate * min(row_costs, default=1 / rate)) > HIGHEST_PRICE:
+        rows = len(batch)
+        room = min(self._most_rows - rows, self._most_drafted)
+        if room < 1 or (price := self._price(rows, room)) > HIGHEST_PRICE:
             return batch
-
         drafts = [self._draft(generation) for generation in generations]
-        spent = self._grow(drafts, room, price, rate)
-        chances = sorted((chance for draft in drafts for chance in draft.chances), reverse=True)
-        expected = list(accumulate(chances, initial=float(rows)))
-        count = max(range(len(expected)), key=lambda n: expected[n] / (costs[rows + n] + spent))
-        least, extended = chances[count - 1] if count else 1.0, []
-        for draft, chunk in zip(drafts, batch, strict=True):
-            tokens = draft.tokens[: sum(chance >= least for chance in draft.chances)]
-            extended.append(
-                replace(chunk, outputs=1 + len(tokens), draft=tokens) if tokens else chunk
-            )
-        return extended
+        drafting_cost = self._grow(drafts, room, price, rows / self._costs.by_rows[rows])
+        lengths = self._best_lengths(drafts, drafting_cost)
+        return [
+            replace(chunk, outputs=1 + length, draft=draft.tokens[:length]) if length else chunk
+            for chunk, draft, length in zip(batch, drafts, lengths, strict=True)
+        ]
 
     def verified(self, generation: Job, outputs: Mapping[Tensor, Array], row: int) -> None:
         """The generation has new tokens, the last of which came from that row."""
@@ -143,8 +136,29 @@ class Speculator:
             self._drafts[generation] = _Draft(generation)
         return self._drafts[generation]
 
+    def _price(self, rows: int, room: int) -> float:
+        """The tokens that plain decoding gives in the time of one more row."""
+        costs = self._costs.by_rows
+        # In a mixture, each further row reads fewer new experts, so a few may pay where one won't.
+        per_row = min(
+            (costs[rows + more] - costs[rows]) / more for more in (1, min(FEW_ROWS, room))
+        )
+        return per_row * rows / costs[rows]
+
+    def _best_lengths(self, drafts: list[_Draft], drafting_cost: float) -> list[int]:
+        """Takes the likeliest guesses of all the drafts, for the most expected tokens per cost."""
+        chances = sorted((chance for draft in drafts for chance in draft.chances), reverse=True)
+        tokens = list(accumulate(chances, initial=float(len(drafts))))
+        costs = self._costs.by_rows[len(drafts) :]
+        count = max(range(len(tokens)), key=lambda n: tokens[n] / (costs[n] + drafting_cost))
+        least_chance = chances[count - 1] if count else inf
+        return [sum(chance >= least_chance for chance in draft.chances) for draft in drafts]
+
     def _grow(self, drafts: list[_Draft], room: int, price: float, rate: float) -> float:
-        """Adds a token to each draft in each round. Returns what the drafters have cost."""
+        """Adds a token to each draft in each round. Returns what the drafters have cost.
+
+        `rate` is the tokens that plain decoding gives for a cost of 1.
+        """
         runner, spent = self._runner, 0.0
         sequences = {draft.generation.sequence for draft in drafts}
         is_roomy = runner.cache.fit(sequences, self._settings.most_tokens)

@@ -17,7 +17,8 @@ MICRO_BATCH = 512
 MAX_OUTPUT_ROWS = 128
 # Enough for the usual top-k settings; beyond it the sampler reads the whole row.
 CANDIDATES = 64
-# A sequence's small pools have one page to spare for what it has reserved.
+# Pools for windows have one page to spare for each sequence. It must hold the longest draft, the
+# token before that, and the 8 tokens that a draft model may catch up on in the same step.
 MAX_DRAFT = 23
 
 TOKENS = Tensor("tokens", DType.I32, Extent.TOKENS)
