@@ -5,6 +5,7 @@ first, as the client sees them.
 """
 
 import argparse
+import itertools
 import json
 import socket
 import subprocess
@@ -68,7 +69,7 @@ PROSE = (
     "Explain the history of",
     "Tell a child about",
 )
-HEAD_ACCEPTANCE, DEPTH = 0.75, 32
+DEPTH = 32
 
 
 @dataclass(frozen=True)
@@ -207,13 +208,15 @@ class ArrangedHead(PredictionHead):
     """Does all of a head's work. A seeded head is never right, so its guesses are replaced."""
 
     text: Sequence[int] = ()
-    random = Random(0)
+    # Exactly three in four, since so few guesses at random would stray far from that.
+    are_wrong = (
+        wrong for turn in itertools.count() for wrong in Random(turn).sample((0, 0, 0, 1), 4)
+    )
 
     def guess(self, drafts: Sequence[Draft]) -> list[Guess | None]:
         super().guess(drafts)
-        wrong = (self.random.random() > HEAD_ACCEPTANCE for _ in drafts)
-        tokens = (self.text[len(draft.text)] ^ next(wrong) for draft in drafts)
-        return [Guess(token, HEAD_ACCEPTANCE, 0) for token in tokens]
+        tokens = (self.text[len(draft.text)] ^ next(self.are_wrong) for draft in drafts)
+        return [Guess(token, 0.75, 0) for token in tokens]
 
 
 def head(args: argparse.Namespace) -> Table:
@@ -254,7 +257,7 @@ def head(args: argparse.Namespace) -> Table:
 def rows(args: argparse.Namespace) -> Table:
     """The ceiling: a step's time by its rows, and the gain if every drafted token were right."""
     counts = (1, 2, 4, 8, 16)
-    yield "model", *(f"{count} rows" for count in counts), "at the int8 peak"
+    yield "rows", *(str(count) for count in counts), "at the int8 peak"
     for path in (large_model(args), synthetic(args, "qwen3.5-9b", "Q4_K_M")):
         with ggplug.load(
             path, device="cpu", threads=args.threads, context=1024, speculation="none"
