@@ -3,8 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ggplug.errors import InputError
 
@@ -15,8 +14,7 @@ Json = Mapping[str, Any]
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
-@dataclass(frozen=True)
-class Tool:
+class Tool(NamedTuple):
     """`strict` refuses a schema that cannot be enforced in full."""
 
     name: str
@@ -24,8 +22,7 @@ class Tool:
     strict: bool = False
 
 
-@dataclass(frozen=True)
-class Calls:
+class Calls(NamedTuple):
     """The tools that a reply may call, whether it must, and whether it may call several."""
 
     tools: tuple[Tool, ...]

@@ -2,8 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ggplug.chat.messages import Json, Tool
 from ggplug.chat.schema_limits import check_schemas
@@ -16,8 +15,7 @@ _NULLS = ("null", "None")  # Templates write Python's `None`.
 _LIMITS = ("pattern", "format", "minLength", "maxLength", "allOf", "oneOf", "not", "if")
 
 
-@dataclass(frozen=True)
-class Parameter:
+class Parameter(NamedTuple):
     """Models write a string as bare text. Any other value is JSON, whose limits can be enforced.
 
     Bare text is one of `choices` if there are any, and stands for null if it is one of `nulls`.

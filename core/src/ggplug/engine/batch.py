@@ -1,8 +1,8 @@
 """A step's share of each sequence, and the arrays that a graph reads for it."""
 
 from collections import abc
-from dataclasses import dataclass
 from math import inf
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,8 +23,7 @@ from ggplug.models.kit.step import (
 )
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     """Positions `start` to `stop` of a sequence, and then a `draft` of the tokens that may follow.
 
     The last `outputs` of all those rows give outputs.

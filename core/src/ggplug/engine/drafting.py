@@ -1,8 +1,9 @@
 """Checks a model's head and its draft model, and what the devices can do for them."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import repeat
+from typing import NamedTuple
 
 from ggplug.engine.fitting import step_graph
 from ggplug.engine.settings import Settings
@@ -18,8 +19,7 @@ _TOKENS, _TYPES, _NORMAL = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type",
 log = logging.getLogger("ggplug")
 
 
-@dataclass(frozen=True)
-class Drafters:
+class Drafters(NamedTuple):
     """The files that a model drafts with. `head` may be its own."""
 
     head: GgufFile | None = None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ggplug.chat.deltas import Delta, Logprob
 from ggplug.engine.batch import Chunk
@@ -27,8 +27,7 @@ if TYPE_CHECKING:
 REWRITTEN_TOKENS = 24
 
 
-@dataclass(frozen=True)
-class ReplyText:
+class ReplyText(NamedTuple):
     """What turns a reply's tokens into deltas, and the tokens that end its turn."""
 
     stream: TextStream

@@ -6,8 +6,8 @@ One thread is in here at a time. `Driver` decides which, and deals with waiting 
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from ggplug.backend import Finished, Ticket
 from ggplug.engine.batch import Chunk
@@ -22,8 +22,7 @@ from ggplug.graph import Extent
 PROMPT_SHARE = 4
 
 
-@dataclass(frozen=True)
-class _PendingStep:
+class _PendingStep(NamedTuple):
     ticket: Ticket
     chunks: dict[Job, Chunk]
 

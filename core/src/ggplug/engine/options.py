@@ -1,16 +1,15 @@
 """Declares an option once, as a field that has its check, its flags and its help."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import Field, dataclass, field, fields
-from typing import Any, TypeVar
+from dataclasses import Field, field, fields
+from typing import Any, NamedTuple, TypeVar
 
 from ggplug.engine.checks import require_integer, require_number
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Declaration:
+class Declaration(NamedTuple):
     flags: tuple[str, ...]
     help: str
     kind: type

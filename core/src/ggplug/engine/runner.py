@@ -4,8 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from ggplug.backend import Device, Ticket
 from ggplug.engine.batch import Chunk, row_inputs, slot_inputs
@@ -19,8 +18,7 @@ from ggplug.scheduler.pipeline import Pipeline
 from ggplug.scheduler.pool import DevicePool
 
 
-@dataclass(frozen=True)
-class Speculation:
+class Speculation(NamedTuple):
     """What a model was loaded to draft with, beside a head among its own graphs."""
 
     most_tokens: int

@@ -5,9 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from itertools import chain
+from typing import NamedTuple
 
 from ggplug.backend import DeviceKind
 from ggplug.backend._reference import ReferenceBackend
@@ -42,8 +43,7 @@ __all__ = ["Planned", "Settings", "plan_model", "reencoded", "start_runner"]
 log = logging.getLogger("ggplug")
 
 
-@dataclass(frozen=True)
-class Planned:
+class Planned(NamedTuple):
     """A model that is fitted to its devices, with nothing loaded yet."""
 
     settings: Settings

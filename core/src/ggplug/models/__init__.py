@@ -7,7 +7,7 @@ from ggplug.formats.gguf_reader import GgufFile
 from ggplug.formats.metadata import Metadata
 from ggplug.models.kit.checkpoint import Checkpoint
 from ggplug.models.kit.step import Step, StepGraph, StepSettings
-from ggplug.models.registry import architectures, built_in_architectures, find_architecture
+from ggplug.models.registry import architectures, find_architecture, named_like
 
 __all__ = [
     "Checkpoint",
@@ -51,8 +51,9 @@ def is_only_head(file: GgufFile) -> bool:
 
 
 def can_have_head(file: GgufFile) -> bool:
-    records = (*built_in_architectures().values(), find_architecture(_architecture(file)))
-    return any(record.head and record.head.of == _architecture(file) for record in records)
+    name = _architecture(file)
+    records = (*named_like(name).values(), find_architecture(name))
+    return any(record.head and record.head.of == name for record in records)
 
 
 def build_step(model: Checkpoint, settings: StepSettings) -> StepGraph:

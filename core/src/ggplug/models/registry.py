@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, lru_cache, partial
 from importlib import import_module
 from importlib.metadata import entry_points
 from pkgutil import iter_modules
@@ -23,9 +23,10 @@ class _Hooks:
 
 
 def find_architecture(name: str) -> Architecture:
-    """Plugins are imported only for a name that is not built in."""
-    if found := built_in_architectures().get(name) or all_architectures().get(name):
-        return found
+    """Imports the files that are named like it, then the other families, and only then plugins."""
+    for known in (partial(named_like, name), built_in_architectures, all_architectures):
+        if found := known().get(name):
+            return found
     raise ModelError(f"unknown architecture {name!r}; ggplug runs {', '.join(architectures())}")
 
 
@@ -34,10 +35,19 @@ def architectures() -> Mapping[str, Architecture]:
     return {name: found for name, found in all_architectures().items() if found.graph}
 
 
-@cache
 def built_in_architectures() -> Mapping[str, Architecture]:
-    modules = iter_modules(families.__path__, f"{families.__name__}.")
-    return _offered_by(*(import_module(module.name) for module in modules))
+    return named_like("")
+
+
+@lru_cache(32)
+def named_like(name: str) -> Mapping[str, Architecture]:
+    """Those of the families whose file's name starts as this one does, or the other way round."""
+    stem, files = (
+        name.replace("-", "_"),
+        (module.name for module in iter_modules(families.__path__)),
+    )
+    alike = (file for file in files if stem.startswith(file) or file.startswith(stem))
+    return _offered_by(*(import_module(f"{families.__name__}.{file}") for file in alike))
 
 
 @cache

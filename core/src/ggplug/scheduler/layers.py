@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from ggplug.backend import Device, WeightSet
 from ggplug.graph import Graph, Node, State, Weight, ops
@@ -35,8 +36,7 @@ class Request:
     weights: Mapping[str, str]
 
 
-@dataclass(frozen=True)
-class Spill:
+class Spill(NamedTuple):
     """What the host holds: so many first layers, the experts of so many, and the embeddings."""
 
     layers: int
@@ -44,8 +44,7 @@ class Spill:
     lookups: bool
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     spill: Spill
     layers: tuple[str, ...]
 

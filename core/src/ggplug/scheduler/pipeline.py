@@ -7,8 +7,8 @@ of s, the time is in proportion to (n / s + idle) Ã— (s + fixed), and least at â
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from math import log2, prod
+from typing import NamedTuple
 
 from ggplug.backend import DeviceKind
 from ggplug.graph import Extent
@@ -23,8 +23,7 @@ FIXED_TOKENS = {DeviceKind.CPU: 8, DeviceKind.GPU: 96, DeviceKind.REMOTE: 32}
 SMALLEST_STEP = 32
 
 
-@dataclass(frozen=True)
-class Pipeline:
+class Pipeline(NamedTuple):
     """`idle` is the other devices' work over the busiest's, and `fixed` a step's cost in tokens."""
 
     idle: float

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from typing import NamedTuple
 
 from ggplug.backend import Device, Support
 from ggplug.errors import DeviceError
@@ -45,8 +46,7 @@ class Preferences:
         return list(dict.fromkeys(pins))
 
 
-@dataclass(frozen=True)
-class Placed:
+class Placed(NamedTuple):
     """A node and its device. If another was `preferred`, `refusal` is why that did not get it."""
 
     node: Node

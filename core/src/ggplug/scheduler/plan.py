@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from ggplug.backend import Device, Part, Scratch, WeightSet
 from ggplug.graph import Counts, Graph, Node, State, Tensor, Weight
@@ -15,8 +16,7 @@ from ggplug.scheduler.traffic import reduce_traffic
 STREAM_BUFFERS = 2
 
 
-@dataclass(frozen=True)
-class Stage:
+class Stage(NamedTuple):
     """A run of nodes on one device, planned for each of its capacities, the smallest first.
 
     With `streamed`, these weights are loaded for each run, and are not in the device's share.
@@ -27,8 +27,7 @@ class Stage:
     streamed: WeightSet | None = None
 
 
-@dataclass(frozen=True)
-class Share:
+class Share(NamedTuple):
     """What one device holds, and the bytes that it says each will take.
 
     `stream_bytes` is the room for streamed weights, which only a long prompt takes up.
@@ -47,8 +46,7 @@ class Share:
         return self.weight_bytes + self.cache_bytes + self.scratch_bytes + self.stream_bytes
 
 
-@dataclass(frozen=True)
-class Crossing:
+class Crossing(NamedTuple):
     """The tensors that the stage at index `target` takes from the one at `source`."""
 
     source: int
@@ -56,8 +54,7 @@ class Crossing:
     tensors: tuple[Tensor, ...]
 
 
-@dataclass(frozen=True)
-class Branch:
+class Branch(NamedTuple):
     """A further graph over the main one's weights and state, such as a prediction head."""
 
     graph: Graph
@@ -147,7 +144,7 @@ def completed(plan: Plan, devices: Mapping[str, Device]) -> Plan:
         )
 
     branches = {
-        name: replace(branch, stages=tuple(map(complete, branch.stages)))
+        name: branch._replace(stages=tuple(map(complete, branch.stages)))
         for name, branch in plan.branches.items()
     }
     whole = replace(plan, stages=tuple(map(complete, plan.stages)), branches=branches)

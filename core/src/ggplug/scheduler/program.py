@@ -30,8 +30,7 @@ class Compiled:
     loading: tuple[float, float] | None = None
 
 
-@dataclass(frozen=True)
-class Observation:
+class Observation(NamedTuple):
     """One stage of one step, from the moment when its inputs were there until its outputs were."""
 
     step: int

@@ -1,15 +1,14 @@
 """Cuts the placed nodes into runs on one device, and finds the tensors that cross between them."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from itertools import groupby, pairwise
+from typing import NamedTuple
 
 from ggplug.graph import Graph, Node, Tensor
 from ggplug.scheduler.place import Placed, matrices
 
 
-@dataclass(frozen=True)
-class Segment:
+class Segment(NamedTuple):
     """A device's run of nodes. The graph's outputs are all that is needed after it."""
 
     device: str

@@ -5,9 +5,10 @@ tokens from which streaming wins.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import ceil, prod
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,8 +23,7 @@ from ggplug.scheduler.program import Program
 PROBE_VALUES, PROBE_TOKENS, PROBE_ROUNDS = 1 << 24, 64, 3
 
 
-@dataclass(frozen=True)
-class Speed:
+class Speed(NamedTuple):
     """Stored bytes that a device loads per second, and products that it makes per second."""
 
     link: float

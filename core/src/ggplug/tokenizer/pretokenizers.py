@@ -1,12 +1,11 @@
 """How each byte-level vocabulary cuts text into words, by its `tokenizer.ggml.pre` name."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ggplug.errors import ModelError
 
 
-@dataclass(frozen=True)
-class PreTokenizer:
+class PreTokenizer(NamedTuple):
     names: tuple[str, ...]
     """The name that `convert` writes, then its aliases."""
     patterns: tuple[str, ...]

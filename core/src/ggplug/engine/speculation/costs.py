@@ -5,6 +5,7 @@ A step reads the weights once and multiplies each row by them, and the two overl
 power of 1 / SHARPNESS, where `read` is 1 unless more rows use more experts.
 """
 
+from collections import Counter
 from math import log
 
 import numpy as np
@@ -52,11 +53,11 @@ class StepCosts:
 
 def bytes_read(graph: Graph, rows: int | Array) -> Array:
     """Of matrices, in a step of so many rows, if each row draws its experts at random."""
-    total = np.zeros(np.shape(rows))
+    by_share: Counter[float] = Counter()
     for node in graph.nodes:
         for matrix in () if isinstance(node.op, ops.Lookup) else matrices(node):
             share = 1.0
             if isinstance(node.op, ops.ExpertMatmul | ops.ExpertGlu):
                 share = node.op.ids.width / matrix.shape[0]
-            total += matrix.nbytes * (1 - (1 - share) ** rows)
-    return total
+            by_share[share] += matrix.nbytes
+    return np.asarray(sum(size * (1 - (1 - share) ** rows) for share, size in by_share.items()))

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from itertools import accumulate
 from math import inf
 
@@ -83,7 +82,7 @@ class Speculator:
         drafting_cost = self._grow(drafts, room, price, rows / self._costs.by_rows[rows])
         lengths = self._best_lengths(drafts, drafting_cost)
         return [
-            replace(chunk, outputs=1 + length, draft=draft.tokens[:length]) if length else chunk
+            chunk._replace(outputs=1 + length, draft=draft.tokens[:length]) if length else chunk
             for chunk, draft, length in zip(batch, drafts, lengths, strict=True)
         ]
 

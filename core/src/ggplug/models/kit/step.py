@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from math import inf
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ggplug.graph import Builder, Counts, DType, Extent, Graph, RecurrentState, Tensor, ops
 
@@ -58,8 +58,7 @@ class StepSettings:
     """Whether a row may be an embedding in place of a token."""
 
 
-@dataclass(frozen=True)
-class Pool:
+class Pool(NamedTuple):
     """Pages that one table hands out, for every cache that the table addresses.
 
     The token at position p needs the pages from that of position p − `reach` to its own, or all of
@@ -71,8 +70,7 @@ class Pool:
     reach: int | None = None
 
 
-@dataclass(frozen=True)
-class NamedGraph:
+class NamedGraph(NamedTuple):
     """A graph, with its outputs by name. An input's name is that of its tensor."""
 
     graph: Graph
@@ -82,8 +80,7 @@ class NamedGraph:
         return next(tensor for tensor in self.graph.inputs if tensor.name == name)
 
 
-@dataclass(frozen=True)
-class StepGraph:
+class StepGraph(NamedTuple):
     """A model's graphs, and the state that they share.
 
     The first of `pools` keeps every position. `slots` is 0 without recurrent state. The other
