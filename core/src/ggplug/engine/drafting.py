@@ -2,8 +2,9 @@
 
 import logging
 from dataclasses import replace
-from itertools import repeat
 from typing import NamedTuple
+
+import numpy as np
 
 from ggplug.engine.fitting import step_graph
 from ggplug.engine.settings import Settings
@@ -13,8 +14,9 @@ from ggplug.graph import ops
 from ggplug.models import Checkpoint, StepGraph, open_checkpoint
 from ggplug.models.kit.step import PAGE_SIZE
 from ggplug.scheduler.machine import Machine
+from ggplug.tokenizer.vocabulary import TokenType, per_token
 
-_TOKENS, _TYPES, _NORMAL = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type", 1
+_TOKENS = "tokenizer.ggml.tokens"
 
 log = logging.getLogger("ggplug")
 
@@ -32,13 +34,13 @@ def with_head(file: GgufFile, drafters: Drafters, settings: Settings) -> Checkpo
     model = open_checkpoint(file)
     if not drafters.head:
         return model
-    step_graph(model, settings, PAGE_SIZE)  # The model's own faults come first.
     try:
         headed = open_checkpoint(file, drafters.head)
         if drafters.head is not file:
             require_same_vocabulary(file, drafters.head)
         step_graph(headed, settings, PAGE_SIZE)
     except (ModelError, InputError) as error:
+        step_graph(model, settings, PAGE_SIZE)  # Raises if the fault is the model's own.
         cause = f"the prediction head in {drafters.head.paths[0].name} cannot be used: {error}"
         if drafters.is_head_required:
             raise ModelError(cause) from None
@@ -94,9 +96,5 @@ def _ordinary_tokens(file: GgufFile) -> dict[int, str] | None:
     if _TOKENS not in file.metadata:
         return None
     tokens = file.metadata.strings(_TOKENS)
-    types = file.metadata.numbers(_TYPES).tolist() if _TYPES in file.metadata else repeat(_NORMAL)
-    return {
-        id: text
-        for id, (text, kind) in enumerate(zip(tokens, types, strict=False))
-        if kind == _NORMAL
-    }
+    types = per_token(file.metadata, "token_type", len(tokens), TokenType.NORMAL)
+    return {id: tokens[id] for id in np.flatnonzero(types == TokenType.NORMAL).tolist()}

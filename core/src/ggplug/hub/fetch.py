@@ -29,9 +29,7 @@ def fetch_model(
     if not (quant or matches):
         matches = nearest_to_default(models)
     if len(matches) == 1:
-        shards = shard_names(matches[0])
-        paths = [download(repository, shard, progress=progress, afresh=afresh) for shard in shards]
-        return paths[0]
+        return _download_shards(repository, matches[0], progress, afresh)
 
     if not models and not _has_safetensors(repository):
         raise HubError(f"{repository.name} holds neither a GGUF model nor a safetensors one")
@@ -52,8 +50,17 @@ def fetch_model(
 
 def fetch_head(repository: Repository, model: str, progress: bool) -> Path | None:
     """`model` is the name of the file that it goes with."""
-    shards = shard_names(head) if (head := head_file(repository.files, model)) else []
-    return next(iter([download(repository, shard, progress=progress) for shard in shards]), None)
+    head = head_file(repository.files, model)
+    return _download_shards(repository, head, progress) if head else None
+
+
+def _download_shards(
+    repository: Repository, file: str, progress: bool, afresh: bool = False
+) -> Path:
+    """Gives the path of the first."""
+    shards = shard_names(file)
+    paths = [download(repository, shard, progress=progress, afresh=afresh) for shard in shards]
+    return paths[0]
 
 
 def _has_safetensors(repository: Repository) -> bool:

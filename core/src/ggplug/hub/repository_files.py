@@ -44,7 +44,7 @@ def may_be_draft(file: str) -> bool:
 
 def gguf_models(files: Iterable[str], quant: str | None = None) -> list[str]:
     """The first file of each GGUF model; given `quant`, of each that has it as a word or name."""
-    firsts = sorted({shard_names(file)[0] for file in files if file.endswith(".gguf")})
+    firsts = _first_shards(files)
     models = [file for file in firsts if not _NOT_A_MODEL.search(file)]
     # A draft goes with a model. Where all have such a word, it is a part of the model's name.
     models = [file for file in models if not may_be_draft(file)] or models
@@ -63,10 +63,14 @@ def nearest_to_default(models: Sequence[str]) -> list[str]:
 
 def head_file(files: Iterable[str], model: str) -> str | None:
     """The first file of the prediction head whose type is nearest to the model's."""
-    firsts = sorted({shard_names(file)[0] for file in files if file.endswith(".gguf")})
+    firsts = _first_shards(files)
     heads = [file for file in firsts if may_be_draft(file) and _HEAD.search(file)]
     heads = [file for file in heads if file.rpartition("/")[2] != model]
     return next(iter(_nearest(heads, model if _bits(model) < inf else DEFAULT_QUANT)), None)
+
+
+def _first_shards(files: Iterable[str]) -> list[str]:
+    return sorted({shard_names(file)[0] for file in files if file.endswith(".gguf")})
 
 
 def _nearest(models: Sequence[str], wanted: str) -> list[str]:

@@ -90,14 +90,12 @@ def make_plan(
     devices: Mapping[str, Device],
     limits: Counts,
     preferences: Preferences | None = None,
-    branches: Mapping[str, Graph] | None = None,
 ) -> Plan:
     """`devices` is in order of preference, and `limits` has the most rows of each extent.
 
     Without `preferences`, the first device gets every node that it takes, whatever must cross.
-    The names of a branch's nodes start with its own name and a dot.
     """
-    return completed(rough_plan(graph, devices, limits, preferences, branches or {}), devices)
+    return completed(rough_plan(graph, devices, limits, preferences, {}), devices)
 
 
 def joined(graph: Graph, branches: Mapping[str, Graph]) -> Graph:
@@ -113,7 +111,10 @@ def rough_plan(
     preferences: Preferences | None,
     branches: Mapping[str, Graph],
 ) -> Plan:
-    """With only the largest capacity, which decides nearly all of the memory."""
+    """With only the largest capacity, which decides nearly all of the memory.
+
+    The names of a branch's nodes start with its own name and a dot.
+    """
     main: list[Placed] = []
     others: dict[str, list[Placed]] = {name: [] for name in branches}
     for each in place(joined(graph, branches), devices, preferences):

@@ -47,12 +47,20 @@ class DraftModel(Drafter):
         return [found.get(draft) for draft in drafts]
 
     def verified(self, draft: Draft, outputs: Mapping[Tensor, Array], row: int) -> None:
-        if sequence := self._sequences.get(draft):
-            self._follow(draft, sequence)
+        if not (sequence := self._sequences.get(draft)):
+            return
+        end = len(sequence.tokens)
+        new = draft.generation.sequence.tokens[end:-1]
+        sequence.tokens += self._own(new)
+        for ran, token in zip(self._uncommitted.pop(draft, ()), new, strict=False):
+            if ran != token:
+                break
+            end += 1
+        self._runner.cache.commit(sequence, end)
+        self._runner.cache.drop_if_stale(sequence)
 
     def forget(self, draft: Draft) -> None:
         if sequence := self._sequences.pop(draft, None):
-            self._follow(draft, sequence)
             sequence.release()
 
     def clear(self) -> None:
@@ -104,20 +112,7 @@ class DraftModel(Drafter):
             sequence = prompt_sequence(self._own(draft.text[: draft.known - 1]), key)
             self._runner.cache.resume(sequence, len(sequence.tokens))
             self._sequences[draft] = sequence
-        elif not draft.tokens:
-            self._follow(draft, sequence)
         return sequence
-
-    def _follow(self, draft: Draft, sequence: kv_cache.Sequence) -> None:
-        end = len(sequence.tokens)
-        new = draft.generation.sequence.tokens[end:-1]
-        sequence.tokens += self._own(new)
-        for ran, token in zip(self._uncommitted.pop(draft, ()), new, strict=False):
-            if ran != token:
-                break
-            end += 1
-        self._runner.cache.commit(sequence, end)
-        self._runner.cache.drop_if_stale(sequence)
 
     def _own(self, tokens: list[int]) -> list[int]:
         """The model's vocabulary may have a few more tokens, and its rows may be embeddings."""
