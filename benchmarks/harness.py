@@ -24,6 +24,7 @@ from statistics import median
 from typing import Any, TypeVar
 
 GGPLUG = (sys.executable, "-m", "ggplug")
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
 LLAMA3_TEMPLATE = (
@@ -233,6 +234,15 @@ def made(args: argparse.Namespace, name: str, make: Callable[[Path], object]) ->
 def small_model(args: argparse.Namespace, dtype: str) -> Path:
     command = (*GGPLUG, "convert", SMALL_MODEL, "--type", dtype)
     return made(args, f"SmolLM2-135M-{dtype}", lambda out: run(*command, out))
+
+
+def large_model(args: argparse.Namespace) -> Path:
+    def make(out: Path) -> None:
+        run(*GGPLUG, "convert", LARGE_MODEL, wide := out.with_suffix(".f16"), "--type", "F16")
+        run(peer_program(args, "llama-quantize"), wide, out, "Q4_K_M")
+        wide.unlink()
+
+    return Path(args.model or made(args, "SmolLM2-1.7B-Q4_K_M", make))
 
 
 def synthetic(args: argparse.Namespace, shape: str, dtype: str) -> Path:

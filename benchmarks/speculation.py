@@ -38,16 +38,14 @@ from harness import (
     Failed,
     Table,
     in_turns,
-    made,
+    large_model,
     new_parser,
     peer_program,
-    run,
     run_stages,
     small_model,
     synthetic,
 )
 
-LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PROMPTS = Path(__file__).with_name("prompts.jsonl")
 PEER_SETTINGS = {
     "plain": (),
@@ -78,15 +76,6 @@ class Answer:
     tokens: int
     first: float
     last: float
-
-
-def large_model(args: argparse.Namespace) -> Path:
-    def make(out: Path) -> None:
-        run(*GGPLUG, "convert", LARGE_MODEL, wide := out.with_suffix(".f16"), "--type", "F16")
-        run(peer_program(args, "llama-quantize"), wide, out, "Q4_K_M")
-        wide.unlink()
-
-    return Path(args.model or made(args, "SmolLM2-1.7B-Q4_K_M", make))
 
 
 @contextmanager

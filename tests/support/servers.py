@@ -14,7 +14,7 @@ import openai
 from ggplug.server.access import Access
 from ggplug.server.app import make_app
 from ggplug.server.listener import listen, make_server, url
-from ggplug.server.requests import Served
+from ggplug.server.served import Served
 
 PATIENCE = 30
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -69,11 +69,10 @@ class Client:
 
 
 @contextmanager
-def serving(model, max_replies=16, template=None, timeout=PATIENCE, **access):
+def serving(model, max_replies=16, template=None, timeout=PATIENCE, served=None, **access):
+    served = served or Served("tiny", model, {"chat_template": template})
     with model, listen("127.0.0.1", 0) as listener:
-        server = make_server(
-            make_app(Served("tiny", model, template), Access(**access), max_replies), timeout
-        )
+        server = make_server(make_app(served, Access(**access), max_replies), timeout)
         client, thread = Client(url(listener), model), Thread(target=server.run, args=([listener],))
         thread.daemon = True
         thread.start()

@@ -73,7 +73,7 @@ def test_what_synth_writes_is_benched_but_takes_no_text(cli, tmp_path, monkeypat
 
 @pytest.mark.parametrize("command", ["run -p a", "inspect", "tokenize -p a", "bench"])
 def test_a_missing_or_wrong_model_is_named(cli, tmp_path, command):
-    assert "-m/--model -hf/--hf-repo is required" in cli.fails(*command.split())
+    assert "-m/--model -hf/-hfr/--hf-repo is required" in cli.fails(*command.split())
     assert "absent.gguf: no such file" in cli.fails(
         *command.split(), "-m", tmp_path / "absent.gguf"
     )

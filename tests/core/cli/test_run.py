@@ -136,7 +136,7 @@ def test_an_empty_file_is_not_answered(cli, run, tmp_path, flag):
         ("-f absent.txt", "absent.txt: No such file"),
         ("-p", "-p needs a value"),
         ("-p two words", "unrecognized arguments: words"),
-        ("-p a -mg 0", "unknown flag -mg"),
+        ("-p a -mx 0", "unknown flag -mx"),
         ("-p a --tem 0", "unknown flag --tem"),
         ("-p a -n ten", "invalid int value: 'ten'"),
         ("-p a -n -3", "-n must be"),

@@ -65,7 +65,7 @@ def test_a_broken_template_stops_the_start(cli, tiny_model, tmp_path):
 @pytest.mark.parametrize("words", [("serve",), ("run", "-p", "Hi", "--json-schema", "{}")])
 def test_the_missing_extra_is_named_before_the_model_is_read(cli, monkeypatch, words):
     monkeypatch.setitem(sys.modules, "llguidance", None)
-    monkeypatch.delitem(sys.modules, "ggplug.chat.grammar", raising=False)
+    monkeypatch.delitem(sys.modules, "ggplug.chat.grammar.matcher", raising=False)
     assert "ggplug[server]" in cli.fails(*words, "-m", "absent")
 
 

@@ -181,3 +181,25 @@ def test_a_message_of_reasoning_alone_is_continued(load, name):
     reply = model.chat(begun, chat_template=template, max_tokens=3, temperature=0)
     assert (reply.read(), bool(reply.reasoning)) == ("", True)
     assert prompt(model, begun) == OPENING  # ChatML has no reasoning.
+
+
+@pytest.mark.parametrize("constraint", [{}, {"regex": "[a-z]{40}"}])
+def test_reasoning_ends_at_its_budget(load, constraint):
+    options = {"chat_template": DROPS_REASONING, "max_tokens": 30, **constraint}
+    reply = load().chat([HELLO], reasoning_budget=5, reasoning_budget_message=" So:", **options)
+    assert (len(reply.read()), reply.reasoning[5:], reply.reasoning_tokens) == (13, " So:", 9)
+    reply = load().chat([HELLO], reasoning_effort="none", **options)
+    assert (len(reply.read()), reply.reasoning) == (22, "")
+
+
+def test_any_effort_turns_thinking_on(load):
+    source = "{{ messages[0].content }}{{ '<think>' if enable_thinking }}"
+    assert prompt(load(), [HELLO], chat_template=source, reasoning_effort="low").endswith("<think>")
+    assert prompt(load(), [HELLO], reasoning_effort="low") == OPENING
+
+
+def test_another_librarys_argument_is_answered_with_ours(load, tiny_model):
+    with pytest.raises(ggplug.InputError, match=r"'stream'; every reply streams.*use temperature"):
+        load().chat([HELLO], stream=True, temprature=0)
+    with pytest.raises(ggplug.InputError, match="'n_ctx'; use context"):
+        ggplug.load(tiny_model, n_ctx=512)

@@ -51,8 +51,23 @@ def row_of(values):
         ({"min_p": 0.3, "temperature": 2}, ODDS**0.5 * [1, 1, 1, 0, 0]),
         ({"presence_penalty": np.log(4)}, ODDS / [4, 1, 1, 1, 1]),
         ({"repeat_penalty": 2}, ODDS ** [2, 1, 1, 1, 1]),
+        # The entropy is 1.39, and the surprises are 0.92, 1.20, 1.90, 2.30 and 3.00.
+        ({"typical_p": 0.2}, [0, 1, 0, 0, 0]),
+        ({"typical_p": 0.2, "temperature": 0}, [0, 1, 0, 0, 0]),
+        ({"typical_p": 0.8}, [40, 30, 15, 0, 0]),
+        ({"xtc_probability": 1, "xtc_threshold": 0.12}, [0, 0, 15, 10, 5]),
+        ({"xtc_probability": 1, "xtc_threshold": 0.12, "temperature": 0}, [0, 0, 1, 0, 0]),
+        (
+            {"xtc_probability": 0.5, "xtc_threshold": 0.2},
+            ODDS * (1 + np.arange(5).clip(0, 1) / 0.6),
+        ),
+        ({"xtc_probability": 1, "xtc_threshold": 0.35}, ODDS),
+        # The whole row's standard deviation is 1,373.
+        ({"top_n_sigma": 1.2 / 1373}, [40, 30, 15, 0, 0]),
+        ({"dry_multiplier": np.log(4), "dry_allowed_length": 1}, ODDS / [4, 1, 1, 1, 1]),
+        ({"logits_processors": [lambda ids, logits: logits * len(ids)]}, ODDS**2),
     ],
-    ids=lambda value: str(value) if isinstance(value, dict) else "",
+    ids=lambda value: str(value).partition("<")[0] if isinstance(value, dict) else "",
 )
 def test_draws_have_the_right_distribution(step, settings, odds):
     sampler = Sampler(Sampling(**NEUTRAL | settings, seed=0), step)
@@ -143,3 +158,35 @@ def test_a_reply_lacks_the_tokens_that_its_file_suppresses(tiny_model, tmp_path)
     other = reply(write_tiny_model(tmp_path / "m.gguf", keys))
     assert other
     assert not other & usual
+
+
+@pytest.mark.parametrize(
+    ("history", "settings", "losses"),
+    [
+        ("abcd abce abc", {}, {"d": 2, "e": 4}),
+        ("abcd abce abc", {"dry_allowed_length": 4}, {"e": 1}),
+        ("abcd abce abc", {"dry_penalty_last_n": 8}, {"e": 2}),
+        ("abcd abce abc", {"dry_sequence_breakers": [" a"]}, {"d": 1, "e": 1}),
+        ("ab:cd ab:c", {}, {}),
+        ("abc: abc", {}, {}),
+    ],
+)
+def test_dry_penalizes_what_would_extend_a_repeat(step, history, settings, losses):
+    settings = Sampling(dry_multiplier=1, dry_base=2, **settings)
+    sampler = Sampler(settings, step, piece=lambda token: bytes([token]))
+    logits = sampler._adjusted(np.zeros(260, np.float32), list(history.encode()))
+    assert {chr(token): -logits[token] for token in np.flatnonzero(logits)} == losses
+
+
+def test_a_processor_sees_each_position_once_and_its_mistakes_are_named(tiny_model):
+    def only_a(ids, logits):
+        seen.append(len(ids))
+        return np.where(np.arange(260) == ord("a"), logits, -np.inf)
+
+    seen = []
+    with ggplug.load(tiny_model, threads=1) as model:
+        reply = model.complete("aaaaaaaa", logits_processors=[only_a], max_tokens=30)
+        assert (reply.read(), seen) == ("a" * 30, list(range(9, 39)))
+        for wrong, cause in ((None, "260 numbers"), (np.full(260, -np.inf), "no token")):
+            with pytest.raises(ggplug.InputError, match=cause):
+                model.complete("a", logits_processors=[lambda *_, own=wrong: own]).read()

@@ -91,7 +91,7 @@ def test_a_context_past_the_models_own_gets_a_notice(tiny_model, caplog):
         ({"micro_batch": 0}, "micro-batch"),
         ({"cache_type_k": "q9"}, "one of f32, f16, bf16, q8_0"),
         ({"sequences": 0}, "number of sequences"),
-        ({"thread": 2}, "unknown option 'thread'"),
+        ({"thread": 2}, "no argument 'thread'; use threads"),
         ({"hf": "a/b"}, "give one model"),
     ],
 )
@@ -164,7 +164,7 @@ def test_none_is_the_cpu_and_a_list_is_refused(tiny_model):
 def test_loading_builds_the_template_and_leaves_its_faults_to_the_first_chat(tmp_path):
     path = write_tiny_model(tmp_path / "sound.gguf", {"tokenizer.chat_template": "chatml"})
     with ggplug.load(path) as model:
-        assert model._text._template is not None
+        assert model._text._compiled.cache_info().currsize
     path = write_tiny_model(tmp_path / "broken.gguf", {"tokenizer.chat_template": "{% if %}"})
     with ggplug.load(path) as model:
         assert model.complete("a", max_tokens=0).read() == ""

@@ -8,7 +8,7 @@ import pytest
 
 import ggplug
 from ggplug.server.body import MAX_BODY_BYTES
-from ggplug.server.requests import CompletionBody
+from ggplug.server.protocols.openai_completions import Completion
 from support.servers import HELLO, Gate, wait_until
 
 GREEDY = {"temperature": 0, "max_tokens": 12}
@@ -30,11 +30,11 @@ BAD_BODIES = [
     ({"prompt": [-1]}, "from 0 to 259, not -1"),
     ({"prompt": [[1], [260]]}, "from 0 to 259, not 260"),
     ({"prompt": [1.5]}, "a token id"),
-    ({"prompt": ["a", 1]}, "token ids"),
+    ({"prompt": ["a", {}]}, "a token id"),
     ({"prompt": []}, "empty"),
     ({"prompt": "\ud800"}, "Unicode"),
     ({"prompt": ["a"] * 17}, "16 prompts at most"),
-    ({"prompt": "a", "echo": True}, "echo is not supported"),
+    ({"prompt": "a", "suffix": "b"}, "cannot fill in a middle"),
     ({"prompt": "a", "logprobs": 21}, "from 0 to 20"),
     ({"messages": None}, "messages: Field required"),
     ({"messages": []}, "messages must be a list"),
@@ -47,7 +47,11 @@ BAD_BODIES = [
     ({"prompt": "a " * 500_000}, "1,000,000 characters, which make far more tokens"),
     ({"messages": [{"role": "user", "content": "a " * 10**6}]}, "the limit is 1,048,576"),
     ({"prompt": "a " * 10**6}, "2,000,000 characters, and the limit is 1,048,576"),
-    ({"n": 2}, "n is not supported"),
+    ({"n": 17}, "16 prompts at most"),
+    ({"mirostat": 2}, "mirostat is not supported"),
+    ({"samplers": ["temperature", "top_k"]}, "always apply in the order"),
+    ({"grammar": "root ::= a"}, "no rule named a"),
+    ({"dry_sequence_breakers": [1]}, "dry_sequence_breakers"),
     ({"temperature": "hot"}, "temperature"),
     ({"temperature": float("nan")}, "temperature"),
     ({"top_p": 10**400}, "top_p"),
@@ -60,7 +64,7 @@ BAD_BODIES = [
     ({"max_tokens": 1.5}, "max_tokens"),
     ({"tools": [1]}, "a tool must be"),
     ({"top_logprobs": 2}, "needs logprobs"),
-    ({"reasoning_effort": "high"}, "no reasoning_effort"),
+    ({"reasoning_effort": "<a>"}, "must be a word"),
     ({"chat_template_kwargs": {"messages": []}}, "may not be named"),
     ({"response_format": {"type": "json_schema"}}, "needs json_schema.schema"),
     (schema(type="thing"), "thing"),
@@ -68,7 +72,7 @@ BAD_BODIES = [
     (schema(type="string", pattern="("), "cannot be enforced"),
     (schema(type="integer", minimum=2, maximum=1), "cannot be enforced"),
     (schema(**{"$ref": "#/$defs/absent"}), "absent"),
-    ({"tools": [TOOL]}, "does not write tool calls as Qwen's or Llama 3's"),
+    ({"tools": [TOOL]}, "no way of calling tools"),
     ({"tools": [TOOL, TOOL]}, "same name"),
     ({"tools": [{"function": {"name": 'a"b'}}]}, "letters, digits"),
     ({"tool_choice": "required"}, "no tools"),
@@ -109,20 +113,20 @@ def test_bodies_that_are_not_read(server, data, status, cause):
 
 
 def test_checking_a_long_body_holds_up_no_other_request(server, monkeypatch):
-    parse, answers = CompletionBody.parse, []
+    parse, answers = Completion.parse, []
 
     def parse_beside_another(data):
         answers.append(server.http.get("/health").status_code)
         return parse(data)
 
-    monkeypatch.setattr(CompletionBody, "parse", parse_beside_another)
+    monkeypatch.setattr(Completion, "parse", parse_beside_another)
     server.complete("a", {"metadata": [[]] * 20_000}, max_tokens=0)
     assert answers == [200]
 
 
 def test_wrong_routes_get_errors_of_the_same_shape(server):
     assert_error(server.http.post("/v1/embeddings"), 404, "POST /v1/embeddings")
-    assert_error(server.http.post("/completions"), 404, "routes are /v1/chat/completions, /v1/")
+    assert_error(server.http.post("/chat"), 404, "routes are /v1/completions, /v1/chat/")
     assert_error(server.http.get("/v1/completions"), 405, "GET /v1/completions")
 
 

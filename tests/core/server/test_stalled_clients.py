@@ -12,7 +12,7 @@ from functools import partial
 import psutil
 import pytest
 
-from ggplug.chat import grammar_trial
+from ggplug.chat.grammar import trial
 from ggplug.server import body
 from support.servers import PATIENCE, serve_command, wait_until
 
@@ -108,7 +108,7 @@ def test_large_bodies_in_hand_are_bounded_and_small_ones_still_pass(own_server, 
 def test_requests_that_wait_for_a_grammars_trial_hold_up_no_other(own_server, monkeypatch):
     server, waiting, tried = own_server(max_replies=64), threading.Event(), []
     monkeypatch.setattr(
-        grammar_trial, "survives", lambda source: tried.append(source) or not waiting.wait(PATIENCE)
+        trial, "survives", lambda source: tried.append(source) or not waiting.wait(PATIENCE)
     )
     schema = {"type": "json_object", "schema": {"const": "never passes its trial"}}
     ask = partial(server.http.post, "/v1/completions")

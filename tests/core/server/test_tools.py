@@ -8,33 +8,12 @@ import openai
 import pytest
 
 import ggplug
+from support import call_templates
 from support.reciting_model import PYTHON_TAG, write_reciting_model
 from support.servers import HELLO, serving
 from support.tiny_model import TURN_END, TURN_START
 
-
-def template(call):
-    """A template in the manner of each family's. `call` writes the function `f`."""
-    return (
-        "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>{% endif %}"
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
-        "{% for it in m.tool_calls or [] %}{% set f = it.function %}" + call + "{% endfor %}"
-        "<|im_end|>{% endfor %}<|im_start|>assistant\n"
-        "{% if enable_thinking is false %}<think></think>{% elif opened %}<think>\n{% endif %}"
-    )
-
-
-TEMPLATES = {
-    "qwen": template(
-        '<tool_call>\n{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}\n'
-        "</tool_call>"
-    ),
-    "tags": template(
-        "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments | items %}"
-        "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
-    ),
-    "llama": template('{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'),
-}
+TEMPLATES = {name: call_templates.TEMPLATES[name] for name in ("qwen", "tags", "llama")}
 CITY = 'Zürich "}</tool_call>'
 ARGUMENTS = {"city": CITY, "days": 2}
 CALLS = [("weather", ARGUMENTS), ("clock", {})]

@@ -160,3 +160,9 @@ def llama_tokenize(tmp_path):
         return json.loads(done.stdout)
 
     return tokenize
+
+
+@pytest.fixture
+def no_trials(monkeypatch):
+    """These tests' grammars are cheap, and a process for each would be most of their time."""
+    monkeypatch.setattr("ggplug.chat.grammar.trial.survives", lambda source: True)

@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 import ggplug
-from ggplug.chat.schema_limits import MAX_DEPTH
+from ggplug.chat.grammar.schema_limits import MAX_DEPTH
 from support.apart import run_apart
 from support.tiny_model import write_tiny_model
 
@@ -140,9 +140,11 @@ def test_the_size_of_schemas_is_bounded(model):
     with pytest.raises(ggplug.InputError, match="200,000 values"):
         model.complete("a", json_schema={"enum": list(range(200_001))})
     # In a tagged format, each of these would carry all the others.
-    wide = {"properties": {f"p{i}": {"$ref": "#"} for i in range(1000)}}
-    with pytest.raises(ggplug.InputError, match="200,000 values"):
-        model.chat(HELLO, tools=[tool(wide)])
+    each = {f"p{i}": {"$ref": "#", "title": f"{i}" * 2000} for i in range(60)}
+    wide = {"properties": each}
+    template = TAGGED.replace("{{ value }}", "{{ value if value is string else value | tojson }}")
+    with pytest.raises(ggplug.InputError, match="4,194,304 characters"):
+        model.chat(HELLO, tools=[function("f", wide, strict=True)], chat_template=template)
 
 
 def test_a_prompts_characters_are_bounded_however_few_tokens_they_make(model):

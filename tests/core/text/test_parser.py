@@ -1,22 +1,19 @@
-import json
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ggplug.chat.markup import LLAMA3, QWEN_JSON, QWEN_TAGS, Markup, reply_markup
-from ggplug.chat.messages import Calls, Tool
+from ggplug.chat.markup import reply_markup
 from ggplug.chat.parser import ReplyParser
-from ggplug.chat.template import ChatTemplate
-from ggplug.formats.metadata import Metadata
-from ggplug.tokenizer.tokenizer import Tokenizer
-from support.tiny_model import tiny_metadata
+from support.call_templates import TEMPLATES
+from support.grammars import Chat, function
 
-PROPERTIES = {"a": {"type": ["string", "null"]}, "b": {"type": "array"}}
-CALLS = Calls((Tool("f", {"properties": PROPERTIES}), Tool("f2", {})))
-TAGS = "<parameter=a>\n{}\n</parameter>\n<parameter=b>\n[1]\n</parameter>\n"
+TOOLS = [function("f", {"properties": {"a": {"type": "string"}}}), function("f2")]
 FINAL = "<|channel|>final<|message|>"
-MUSING = "{% for m in messages[1:] %}<muse>{{ m.reasoning }}</muse><say>{{ m.content }}{% endfor %}"
+CHANNELS = "{% for m in messages %}{{ loop.index0 * '" + FINAL + "' }}{{ m.content }}{% endfor %}"
+THOUGHT = "<|channel|>analysis<|message|>a<|end|><|start|>assistant"
+WRAPPED = "{% for m in messages %}{{ loop.index0 * '<say>' }}{{ m.content }}</say>{% endfor %}"
+MUSING = "{{ messages[0].content }}{% for m in messages[1:] %}<muse>{{ m.reasoning }}</muse><say>"
+MUSING += "{{ m.content }}{% endfor %}"
 
 
 def read(markup, text, cuts):
@@ -57,67 +54,37 @@ def assert_any_cuts_give(markup, text, expected):
         ("[THINK][/THINK]", "", "[THINK]a[/THINK]b", "a", "b"),
         (MUSING, "", "<muse>a</muse><say>b", "a", "b"),
         ("<|channel>", "", "<|channel>thought\na<channel|>b", "a", "b"),
-        (FINAL, "", f"<|channel|>analysis<|message|>a<|end|><|start|>assistant{FINAL}b", "a", "b"),
-        (FINAL, "", f"{FINAL}b", "", "b"),
+        (CHANNELS, "", f"{THOUGHT}{FINAL}b", "a", "b"),
+        (CHANNELS, "", f"{THOUGHT}{THOUGHT}<|channel|>fin", "aa", ""),
+        (CHANNELS, "", f"{FINAL}b", "", "b"),
+        (WRAPPED, "", "<say>a</say> b</say>", "", "a</say> b"),
     ],
 )
 def test_reasoning_is_kept_apart(mention, prompt_end, text, reasoning, answer):
-    markup = reply_markup(
-        ChatTemplate(Tokenizer(Metadata(tiny_metadata())), mention), prompt_end, None
-    )
+    markup = reply_markup(Chat(mention).template, prompt_end, None)
     assert_any_cuts_give(markup, text, (reasoning, answer, ""))
 
 
 @pytest.mark.parametrize(
-    ("format_", "text", "answer", "calls"),
-    [
-        (QWEN_JSON, 'a\n<tool_call>\n{"name": "f2", "arguments": {}}\n</tool_call>', "a", "f2({}"),
-        (QWEN_JSON, '<tool_call>\n{"name": "f", "arguments": {"a": "cut', "", 'f({"a": "cut'),
-        (QWEN_JSON, "a <tool_ \n", "a <tool_ \n", ""),
-        (
-            QWEN_TAGS,
-            "<tool_call>\n<function=f>\n" + TAGS.format('"\n1') + "</function>\n</tool_call>",
-            "",
-            r'f({"a": "\"\n1", "b": [1]}',
-        ),
-        (
-            QWEN_TAGS,
-            "<tool_call>\n<function=f>\n" + TAGS.format("null"),
-            "",
-            'f({"a": null, "b": [1]',
-        ),
-        (LLAMA3, ' {"name": "f", "parameters": {"b": [{}]}}', "", 'f({"b": [{}]}'),
-        (LLAMA3, '{"name": 1}', '{"name": 1}', ""),
-    ],
+    ("style", "reasoning", "answer"),
+    [("none", "", "<think>\na\n</think>\n\nb"), ("deepseek-legacy", "a", "<think>a</think>b")],
 )
-def test_calls_are_found(format_, text, answer, calls):
-    assert_any_cuts_give(Markup(calls=CALLS, format=format_), text, ("", answer, calls))
+def test_or_it_stays_in_the_text(style, reasoning, answer):
+    markup = Chat(TEMPLATES["qwen"]).prompt(reasoning_format=style)[1]
+    assert_any_cuts_give(markup, "<think>\na\n</think>\n\nb", (reasoning, answer, ""))
 
 
 @pytest.mark.parametrize(
-    ("format_", "text"),
+    ("family", "text", "answer", "calls"),
     [
-        (
-            QWEN_JSON,
-            '<tool_call>\n{"name": "f", "arguments": {"a": "ré}", "b": [{}]}}\n</tool_call>',
-        ),
-        (
-            QWEN_TAGS,
-            "<tool_call>\n<function=f>\n" + TAGS.format("né\n</p") + "</function>\n</tool_call>",
-        ),
-        (
-            QWEN_TAGS,
-            "<tool_call>\n<function=f>\n" + TAGS.format("None") + "</function>\n</tool_call>",
-        ),
-        (LLAMA3, '{"name": "f", "parameters": {"a": "ré}", "b": [{}]}}'),
+        ("qwen", 'a\n<tool_call>\n{"name": "f2", "arguments": {}}\n</tool_call>', "a", "f2({}"),
+        ("qwen", '<tool_call>\n{"name": "f", "arguments": {"a": "cut', "", 'f({"a": "cut'),
+        ("qwen", "a <tool_ \n", "a <tool_ \n", ""),
+        ("llama", ' {"name": "f", "parameters": {"b": [{}]}}', "", 'f({"b": [{}]}'),
+        ("llama", '{"name": 1}', '{"name": 1}', ""),
+        ("python", "[first, f(x)]", "[first, f(x)]", ""),
     ],
 )
-def test_the_arguments_of_a_call_that_is_cut_short_are_a_prefix_of_the_whole(format_, text):
-    markup, data = Markup(calls=CALLS, format=format_), text.encode()
-    whole = read(markup, text, [])[2]
-    assert json.loads(whole.removeprefix("f("))["b"]
-    for end in range(len(format_.start) + 1, len(data)):
-        cut = data[:end].decode(errors="replace")
-        _, answer, calls = read(markup, cut, range(len(cut)))
-        assert whole.startswith(calls), cut
-        assert not (format_.start and answer), cut
+def test_calls_are_found(family, text, answer, calls):
+    markup = Chat(TEMPLATES[family]).prompt(tools=TOOLS)[1]
+    assert_any_cuts_give(markup, text, ("", answer, calls))

@@ -83,7 +83,7 @@ REFUSED = {
     ],
     "failed": [
         "{{ range(10**10) }}",
-        "{{ [].append(1) }}",
+        "{{ [].clear() }}",
         "{{ lipsum(10**10) }}",
         "{{ '%9999999999d' is even }}",
         "{% include 'other' %}",

@@ -19,13 +19,13 @@ def test_an_emoji_over_four_tokens(tokenizer):
 def test_a_stop_string_over_three_tokens(tokenizer):
     stream = TextStream(tokenizer, ["END"])
     shown = list(map(stream.push, spelled_in_bytes(tokenizer, "aEEND!")))
-    assert (shown, stream.finish(), stream.stopped) == (["a", "", "E", "", "", ""], "", True)
+    assert (shown, stream.finish(), stream.stopped) == (["a", "", "E", "", "", ""], "", "END")
 
 
 def test_a_reply_that_ends_on_half_a_stop_string(tokenizer):
     stream = TextStream(tokenizer, "END")
     shown = list(map(stream.push, spelled_in_bytes(tokenizer, "aEN🦙")[:-1]))
-    assert ("".join(shown), stream.finish(), stream.stopped) == ("a", "EN\ufffd", False)
+    assert ("".join(shown), stream.finish(), stream.stopped) == ("a", "EN\ufffd", None)
 
 
 def test_only_a_continuation_keeps_sentencepieces_space(tokenizer):
@@ -55,7 +55,7 @@ def test_streamed_equals_unstreamed(tokenizer, mixed_text):
                 break
         stream = TextStream(tokenizer, stop, starts_text=True)
         assert "".join(map(stream.push, ids)) + stream.finish() == expected
-        assert stream.stopped == stopped
+        assert bool(stream.stopped) == stopped
         stops_seen += stopped
     assert 300 < stops_seen < 1200
 

@@ -8,7 +8,8 @@ from dataclasses import fields
 from typing import Any
 
 from ggplug.api.model import Model
-from ggplug.backend.discovery import Catalog, discover
+from ggplug.api.options import require_known
+from ggplug.backend.discovery import Catalog, declared_options, discover
 from ggplug.chat.lazy import LazyText
 from ggplug.engine.drafting import Drafters
 from ggplug.engine.runner import Runner
@@ -79,9 +80,12 @@ def load(
         progress: Whether to show downloads, conversions and the compiling of kernels on stderr.
         options: The plugins' own options, such as `threads`.
     """
-    given = locals()
+    given = dict(locals())
+    plugins = discover()
+    known = [*given, *(option.name for option in declared_options(plugins))]
+    require_known("load", options, [name for name in known if name != "options"])
     settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
-    return Model(*load_parts(path, hf, settings, Catalog(discover(), options), progress=progress))
+    return Model(*load_parts(path, hf, settings, Catalog(plugins, options), progress=progress))
 
 
 def load_parts(

@@ -2,62 +2,30 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ggplug.api.generations import Generations
+from ggplug.api.options import ChatOptions, Json, PromptOptions, ReplyOptions, require_known
 from ggplug.api.reply import Reply
 from ggplug.chat.lazy import LazyText
-from ggplug.chat.markup import (
-    LLAMA3_CALL_TOKEN,
-    Markup,
-    effort_variables,
-    reply_markup,
-)
-from ggplug.chat.messages import Json, allowed_calls, ending, for_template
-from ggplug.chat.parser import ReplyParser
-from ggplug.engine.checks import require_ids, require_integer
+from ggplug.chat.markup import Markup
+from ggplug.engine.checks import require_ids
 from ggplug.engine.driver import Driver, Status
-from ggplug.engine.generation import REWRITTEN_TOKENS, Generation, ReplyText, prompt_sequence
-from ggplug.engine.kv_cache import CacheKey
 from ggplug.engine.runner import Runner
-from ggplug.engine.sampling import Sampler, Sampling, file_defaults
+from ggplug.engine.sampling import SAMPLERS, Sampling
 from ggplug.engine.scoring import score
 from ggplug.engine.speculation.speculator import Speculator
-from ggplug.errors import InputError, ModelError, PromptTooLong, TemplateError
+from ggplug.errors import InputError
 
 if TYPE_CHECKING:
-    from llguidance import LLTokenizer
-
-    from ggplug.chat.grammar import Grammar
-    from ggplug.chat.template import ChatTemplate
     from ggplug.tokenizer.tokenizer import Tokenizer
 
-
-class ReplyOptions(TypedDict, total=False):
-    """What ends or shapes a reply, then the fields of `Sampling`."""
-
-    max_tokens: int | None
-    stop: str | Sequence[str] | None
-    json_schema: Json | None
-    ignore_eos: bool
-    cache_salt: str | None
-    cache_prompt: bool
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    repeat_penalty: float
-    repeat_last_n: int
-    presence_penalty: float
-    frequency_penalty: float
-    logit_bias: Mapping[int, float] | None
-    seed: int | None
-    logprobs: int | None
+_REPLY_OPTIONS = ReplyOptions.__annotations__
 
 
 class Model:
@@ -67,8 +35,7 @@ class Model:
         self._text = text
         self._runner = runner
         self._driver = Driver(runner, Speculator(runner) if runner.speculation else None)
-        self._grammar_tokens: dict[frozenset[int], LLTokenizer] = {}
-        self._grammar_lock = threading.Lock()
+        self._generations = Generations(text, runner)
 
     @property
     def context(self) -> int:
@@ -79,6 +46,20 @@ class Model:
     def devices(self) -> tuple[str, ...]:
         """The names of the devices that run some of the model."""
         return tuple(self._runner.devices)
+
+    @property
+    def chat_template(self) -> str:
+        """The Jinja source that chats are written with."""
+        return self._text.source()
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The samplers' defaults: the file's, or else llama.cpp's."""
+        return {name: getattr(Sampling, name) for name in SAMPLERS} | self._generations.defaults
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes, which may be part of a character. A control token is spelled out."""
+        return self._tokenizer.piece(token, special=True)
 
     def tokenize(self, text: str, *, add_bos: bool = True, special: bool = False) -> list[int]:
         """The text's ids, after a BOS token if `add_bos` and the model wants one.
@@ -104,59 +85,47 @@ class Model:
             sequence.release()
         return logits[0] if last_only else logits
 
-    def chat(
-        self,
-        messages: Sequence[Json],
-        *,
-        tools: Sequence[Json] | None = None,
-        tool_choice: str | Json = "auto",
-        parallel_tool_calls: bool = True,
-        reasoning_effort: str | None = None,
-        continue_final_message: bool | None = None,
-        add_generation_prompt: bool | None = None,
-        chat_template: str | None = None,
-        chat_template_kwargs: Json | None = None,
-        **options: Unpack[ReplyOptions],
-    ) -> Reply:
+    def chat(self, messages: Sequence[Json], **options: Unpack[ChatOptions]) -> Reply:
         """The assistant's next turn. A conversation that goes on reuses its cache.
 
         Messages and tools are as in OpenAI's API. `chat_template` is Jinja source to use in place
         of the model's own. A last message of the assistant's is continued, unless
         `continue_final_message` or `add_generation_prompt` says otherwise.
         """
-        from ggplug.chat.prompt import encode_prompt
+        require_known("chat", options, ChatOptions.__annotations__)
+        prompt, markup = self._chat_prompt(messages, options)
+        own = {name: value for name, value in options.items() if name in _REPLY_OPTIONS}
+        return self._reply(prompt, markup, not markup.continues, own)
 
-        template = self._template(chat_template)
-        calls = allowed_calls(tools, tool_choice, parallel_tool_calls)
-        messages, key = ending(
-            for_template(messages), continue_final_message, add_generation_prompt
-        )
-        if key == "content" and (
-            options.get("json_schema") is not None or (calls and calls.required)
-        ):
-            raise InputError(
-                "a JSON schema or a required tool call needs a new turn, and cannot continue the "
-                "last message; leave that out, or set continue_final_message to false"
-            )
-        variables = chat_template_kwargs or {}
-        if isinstance(variables, Mapping):  # The template refuses anything else.
-            own: dict[str, Any] = {"tools": tools} if calls else {}
-            if key or add_generation_prompt is not None:
-                own["add_generation_prompt"] = bool(add_generation_prompt)
-            variables = {**variables, **own, **effort_variables(template.source, reasoning_effort)}
-        prompt = encode_prompt(template, messages, variables, self.context, key)
-        prompt_end = self.detokenize(prompt[-REWRITTEN_TOKENS:], special=True)
-        markup = reply_markup(template, prompt_end, calls, messages[-1] if key else None)
-        return self._reply(prompt, markup, not key, **options)
+    def chat_prompt(self, messages: Sequence[Json], **options: Unpack[ChatOptions]) -> list[int]:
+        """The ids that `chat` would give the model."""
+        require_known("chat_prompt", options, ChatOptions.__annotations__)
+        return self._chat_prompt(messages, options)[0]
 
     def complete(
         self, prompt: str | Iterable[int], *, special: bool = False, **options: Unpack[ReplyOptions]
     ) -> Reply:
         """The continuation of a text or of ids, with no template. `special` is as in `tokenize`."""
+        require_known("complete", options, _REPLY_OPTIONS)
         if isinstance(prompt, str):
             prompt = self._tokenizer.encode(prompt, special=special, context=self.context)
-        ids = require_ids(prompt)
-        return self._reply(self._runner.checked(ids), Markup(), False, **options)
+        return self._reply(self._runner.checked(require_ids(prompt)), Markup(), False, options)
+
+    def infill(
+        self,
+        prefix: str,
+        suffix: str,
+        *,
+        begun: str = "",
+        files: Mapping[str, str] = MappingProxyType({}),
+        **options: Unpack[ReplyOptions],
+    ) -> Reply:
+        """What stands between two texts, after `begun`. `files` are other texts, by their names."""
+        from ggplug.tokenizer.infill import infill_parts
+
+        require_known("infill", options, _REPLY_OPTIONS)
+        parts = infill_parts(self._tokenizer, prefix, suffix, begun, files)
+        return self.complete(self._tokenizer.encode_parts(parts, self.context), **options)
 
     def status(self) -> Status:
         """How many replies run and wait, and how full the cache is."""
@@ -169,9 +138,9 @@ class Model:
         """
         self._tokenizer.load_whole()
         if self._tokenizer.stop_tokens:
-            self._grammar_table(frozenset())
+            self._generations.grammar_table(frozenset())
         if chat_template is not None:
-            self._template(chat_template)
+            self._text.usable_template(chat_template)
 
     def close(self) -> None:
         """Frees the devices, once any step in progress is over."""
@@ -183,94 +152,15 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @cached_property
+    @property
     def _tokenizer(self) -> Tokenizer:
-        tokenizer = self._text.tokenizer
-        if tokenizer.size != self._runner.vocabulary:
-            raise ModelError(
-                f"the vocabulary has {tokenizer.size:,} tokens, but the embedding has "
-                f"{self._runner.vocabulary:,} rows"
-            )
-        return tokenizer
+        return self._generations.tokenizer
 
-    @cached_property
-    def _sampling_defaults(self) -> dict[str, Any]:
-        return file_defaults(self._text.metadata)
+    def _chat_prompt(self, messages: Sequence[Json], options: Json) -> tuple[list[int], Markup]:
+        from ggplug.chat.prompt import chat_prompt
 
-    def _template(self, source: str | None) -> ChatTemplate:
-        template = self._text.template(source)
-        if template.traits.drops_user:
-            raise TemplateError(
-                f"the chat template {template.source!r:.60} leaves out the user's message; give "
-                "the model's Jinja template with --chat-template-file (chat_template in Python)"
-            )
-        return template
+        own = {name: options[name] for name in PromptOptions.__annotations__ if name in options}
+        return chat_prompt(self._text, self.context, messages, **own)
 
-    def _reply(
-        self,
-        prompt: list[int],
-        markup: Markup,
-        starts_text: bool,
-        /,
-        *,
-        max_tokens: int | None = None,
-        stop: str | Sequence[str] | None = None,
-        json_schema: Json | None = None,
-        ignore_eos: bool = False,
-        cache_salt: str | None = None,
-        cache_prompt: bool = True,
-        **sampling: Any,
-    ) -> Reply:
-        from ggplug.tokenizer.stream import TextStream
-
-        tokenizer, limit = self._tokenizer, self._limit(prompt, max_tokens)
-        # Some vocabularies make control tokens of the markers, and those would leave no text.
-        parts = (part for marker in markup.markers for part in tokenizer.split_controls(marker))
-        shown = frozenset(part for part in parts if isinstance(part, int))
-        stops = [stop] if isinstance(stop, str) else () if stop is None else stop
-        stream = TextStream(tokenizer, stops, starts_text=starts_text, shown=shown)
-        grammar = None
-        if json_schema is not None or markup.calls:
-            if ignore_eos:
-                raise InputError("ignore_eos cannot be used with a JSON schema or tools")
-            grammar = self._grammar(markup, json_schema, shown)
-        step, suppressed = self._runner.step, tokenizer.suppressed_tokens
-        sampler = Sampler(Sampling(**self._sampling_defaults | sampling), step, grammar, suppressed)
-        stop_tokens = () if ignore_eos else tokenizer.stop_tokens
-        if not isinstance(cache_salt, str | None):
-            raise InputError(f"cache_salt must be a string, not {cache_salt!r:.60}")
-        key = CacheKey(scope=cache_salt if cache_prompt else object())
-        text = ReplyText(stream, ReplyParser(markup), stop_tokens)
-        sequence = prompt_sequence(prompt, key)
-        generation = Generation(sequence, sampler, limit, text, shares_cache=cache_prompt)
-        return Reply(self._driver, generation)
-
-    def _limit(self, prompt: list[int], max_tokens: int | None) -> int:
-        room = self.context - len(prompt)
-        if not prompt:
-            raise InputError("the prompt is empty, and this model has no token to start from")
-        if room < 1:
-            raise PromptTooLong(
-                f"the prompt has {len(prompt):,} tokens, which leaves no room for a reply in a "
-                f"context of {self.context:,}; shorten it or raise the context (-c)"
-            )
-        if max_tokens is None:
-            return room
-        require_integer("max_tokens", max_tokens, 0)
-        return min(room, max_tokens)
-
-    def _grammar(self, markup: Markup, schema: Json | None, shown: frozenset[int]) -> Grammar:
-        from ggplug.chat.grammar import Grammar
-        from ggplug.chat.lark import reply_grammar
-
-        call_token = self._tokenizer.control_tokens.get(LLAMA3_CALL_TOKEN)
-        source = reply_grammar(markup, schema, call_token)
-        return Grammar(self._grammar_table(shown), source)
-
-    def _grammar_table(self, shown: frozenset[int]) -> LLTokenizer:
-        from ggplug.chat.grammar import grammar_tokens
-
-        with self._grammar_lock:  # Making the table is slow enough for requests to pile up.
-            if shown not in self._grammar_tokens:
-                self._grammar_tokens[shown] = grammar_tokens(self._tokenizer, shown)
-        return self._grammar_tokens[shown]
+    def _reply(self, prompt: list[int], markup: Markup, starts_text: bool, options: Json) -> Reply:
+        return Reply(self._driver, self._generations.new(prompt, markup, starts_text, **options))

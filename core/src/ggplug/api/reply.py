@@ -1,6 +1,5 @@
 """A reply, as its reader sees it."""
 
-import os
 import weakref
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Literal, Self
@@ -51,6 +50,26 @@ class Reply:
     @property
     def completion_tokens(self) -> int:
         return len(self._generation.tokens)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """How many of those it took to the end of the reasoning."""
+        return self._generation.reasoning_tokens
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended it, if one did."""
+        return self._generation.stop_string
+
+    @property
+    def prompt(self) -> list[int]:
+        """The ids that the model was given."""
+        return self._generation.sequence.tokens[: self.prompt_tokens]
+
+    @property
+    def prompt_logprobs(self) -> list[Logprob]:
+        """If asked for, those of the prompt's tokens but the first. Known with the first delta."""
+        return self._generation.prompt_logprobs
 
     @property
     def drafted_tokens(self) -> int:
@@ -168,8 +187,7 @@ class Reply:
         delta = generation.deltas[0]
         if delta.tool:
             function = {"name": delta.tool, "arguments": ""}
-            id_ = f"call_{os.urandom(12).hex()}"
-            self.tool_calls += [{"id": id_, "type": "function", "function": function}]
+            self.tool_calls += [{"id": delta.call_id, "type": "function", "function": function}]
         # Ctrl-C comes only at a call, so from here on it can neither lose the delta nor double it.
         self.text += delta.text
         self.reasoning += delta.reasoning

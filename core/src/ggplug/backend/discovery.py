@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint, PackageNotFoundError, entry_points, metadata
 from typing import Any
 
 import pluggy
@@ -228,7 +228,7 @@ class Catalog:
             installed = ", ".join(plugin.name for plugin in self.plugins)
             raise Unavailable(
                 f"no installed plugin provides the device {name!r} (installed: {installed})",
-                "Install the plugin for it; `ggplug devices` lists what this machine has.",
+                f"Install {_provider(backend.lower())}; `ggplug devices` lists this machine's.",
             )
         choices = self.devices(next((plugin for plugin in plugins if plugin.backend), plugins[0]))
         for choice in choices:
@@ -236,6 +236,15 @@ class Catalog:
                 return choice
         names = ", ".join(choice.name for choice in choices)
         raise Unavailable(f"there is no device {name!r}", f"Choose one of: {names}.")
+
+
+def _provider(backend: str) -> str:
+    """The package `ggplug` declares an extra for each of its own plugins."""
+    try:
+        extras = metadata("ggplug").get_all("Provides-Extra") or ()
+    except PackageNotFoundError:
+        return f"the plugin for it, as with ggplug[{backend:.40}] if it is one of ggplug's own"
+    return f"the {backend} extra, ggplug[{backend}]" if backend in extras else "the plugin for it"
 
 
 def declared_options(plugins: Iterable[Plugin]) -> list[Option]:

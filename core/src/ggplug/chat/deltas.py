@@ -22,3 +22,5 @@ class Delta:
     tool: str = ""
     arguments: str = ""
     logprob: Logprob | None = None
+    call_id: str = ""
+    """Comes with `tool`."""

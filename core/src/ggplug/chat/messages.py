@@ -1,8 +1,10 @@
 """Checks messages and tools in OpenAI's format, and converts them to what templates expect."""
 
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ggplug.errors import InputError
@@ -26,6 +28,8 @@ class Calls(NamedTuple):
     """The tools that a reply may call, whether it must, and whether it may call several."""
 
     tools: tuple[Tool, ...]
+    offered: tuple[str, ...]
+    """The names of all that the prompt shows."""
     required: bool = False
     parallel: bool = True
 
@@ -71,17 +75,44 @@ def allowed_calls(tools: Sequence[Json] | None, choice: str | Json, parallel: bo
     offered = {tool.name: tool for tool in map(_tool, tools or ())}
     if len(offered) < len(tools or ()):
         raise InputError("two tools have the same name")
+    allowed = offered
+    if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        choice, allowed = _allowed_tools(choice, offered)
     if not isinstance(choice, str):
-        name = _function(choice, "tool_choice")["name"]
-        if name not in offered:
-            raise InputError(f"tool_choice names {name}, which is not among the tools")
-        return Calls((offered[name],), required=True, parallel=False)
+        return Calls((_named(choice, offered),), tuple(offered), required=True, parallel=False)
     if choice not in ("auto", "none", "required"):
         raise InputError(f"tool_choice must be auto, none, required or a tool, not {choice!r:.60}")
-    if not offered and choice == "required":
+    if not allowed and choice == "required":
         raise InputError("tool_choice is required, but there are no tools")
-    allowed = () if choice == "none" else tuple(offered.values())
-    return Calls(allowed, choice == "required", parallel) if offered else None
+    callable_ = () if choice == "none" else tuple(allowed.values())
+    return Calls(callable_, tuple(offered), choice == "required", parallel) if offered else None
+
+
+def new_call_id(written: str | None) -> str:
+    """An id that the model wrote is kept in ours, so that the next prompt spells the same call."""
+    return f"call_{os.urandom(12).hex()}" + (f"_{written}" if written else "")
+
+
+def written_id(call_id: str) -> str:
+    return re.sub("^call_[0-9a-f]{24}_", "", call_id)
+
+
+def joined_text(content: str | Sequence[Mapping[str, str]]) -> str:
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
+def _allowed_tools(choice: Json, offered: Mapping[str, Tool]) -> tuple[Any, dict[str, Tool]]:
+    given = choice.get("allowed_tools", choice)
+    if not (isinstance(given, Mapping) and isinstance(given.get("tools"), list | tuple)):
+        raise InputError('allowed_tools must be {"mode": ..., "tools": [...]}')
+    tools = [_named(tool, offered) for tool in given["tools"]]
+    return given.get("mode", "auto"), {tool.name: tool for tool in tools}
+
+
+def _named(choice: object, offered: Mapping[str, Tool]) -> Tool:
+    if (name := _function(choice, "tool_choice")["name"]) not in offered:
+        raise InputError(f"tool_choice names {name}, which is not among the tools")
+    return offered[name]
 
 
 def _message(given: Json, number: int) -> Json:
@@ -102,13 +133,12 @@ def _message(given: Json, number: int) -> Json:
 
 def _call(call: Json, what: str) -> Json:
     function = _function(call, what)
-    arguments = function.get("arguments") or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"the arguments of {what} are not JSON: {error}") from None
+    arguments = given = function.get("arguments") or {}
+    with suppress(ValueError, RecursionError):
+        arguments = json.loads(given) if isinstance(given, str) else given
     if not isinstance(arguments, Mapping):
-        raise InputError(f"the arguments of {what} must be a JSON object")
+        # A call that was cut short is part of the history too, and templates want an object.
+        arguments = {"invalid_arguments": given}
     return {**call, "function": {**function, "arguments": arguments}}
 
 

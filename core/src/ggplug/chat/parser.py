@@ -1,145 +1,107 @@
 """Splits a reply's text into reasoning, answer and tool calls, wherever token boundaries are.
 
-A grammar enforces the format of calls, so this only has to find where they start and end. The
-parser is a generator that yields whenever it needs more text.
+A grammar enforces the format of calls, so this only has to find where their parts start and end.
 """
 
-import json
-from collections.abc import Callable, Collection, Generator
-from typing import Any, TypeVar
+from typing import Any
 
+from ggplug.chat.cursor import Add, Cursor, Reading
 from ggplug.chat.deltas import Delta
-from ggplug.chat.markup import Markup, Thinking
-from ggplug.chat.messages import Tool
-from ggplug.chat.tags import PARAMETER_END, PARAMETER_START, parameters
-
-T = TypeVar("T")
-Reading = Generator[None, None, T]
-
-# What is left of a character that the end of a reply cut in two.
-_HALF_CHARACTER = "\ufffd"
+from ggplug.chat.markup import Markup
+from ggplug.chat.messages import new_call_id
 
 
 class ReplyParser:
     def __init__(self, markup: Markup) -> None:
         self._markup = markup
-        self._text = ""
-        self._is_last = False
+        self._cursor = Cursor()
         self._deltas: list[Delta] = []
         self._reading = self._reply()
 
     def push(self, text: str, is_last: bool = False) -> list[Delta]:
         """The deltas that later text cannot change. With `is_last`, all the remaining ones."""
-        self._text, self._is_last, self._deltas = self._text + text, is_last, []
+        self._cursor.text += text
+        self._cursor.is_last, self._deltas = is_last, []
         next(self._reading, None)
         return self._deltas
 
     def _reply(self) -> Reading[None]:
-        markup, format_ = self._markup, self._markup.format
-        if markup.thinking:
-            yield from self._reasoning(markup.thinking)
-        tools = markup.calls.tools if markup.calls else ()
-        heads = {head: tool for tool in tools for head in format_.heads_of(tool.name)}
-        if heads and format_.start:
-            while (yield from self._until(format_.start, self._adder("text"), trim=True)):
-                if head := (yield from self._take(heads)):
-                    yield from self._call(heads[head])
-                else:
-                    self._text = ""  # The reply was cut short inside a head.
-                yield from self._skip_space()
-        elif heads and (head := (yield from self._take(heads, after_space=True))):
-            yield from self._call(heads[head])
-        while True:
-            self._adder("text")(self._cut(len(self._text)))
-            yield
+        markup, cursor = self._markup, self._cursor
+        triggers = markup.triggers(follows_text=False) if self._markup.tools else []
+        thinking = [markup.thinking.start] if markup.thinking else []
+        if markup.is_thinking:
+            yield from self._reasoning()
+            thinking = thinking if markup.text_starts else []
+        while options := [*thinking, *markup.text_starts, *triggers]:
+            found = yield from cursor.peek(options, after_space=True)
+            if found in triggers:
+                return (yield from self._calls())
+            if found:
+                cursor.skip(found)
+            elif markup.text_starts and cursor.is_last:
+                begun = cursor.text.lstrip()
+                cursor.text *= not any(option.startswith(begun) for option in options)
+            if found not in thinking:
+                break
+            yield from self._reasoning()
+            # Where each part has a mark of its own, reasoning may come in several.
+            thinking = thinking if markup.text_starts else []
+        return (yield from self._text())
 
-    def _reasoning(self, thinking: Thinking) -> Reading[None]:
-        opening: str | None = thinking.start
-        if not self._markup.is_thinking:
-            openings = [mark for mark in (thinking.start, thinking.skip) if mark]
-            opening = yield from self._take(openings, after_space=True)
-        if opening == thinking.start:
-            yield from self._skip_space()
-            yield from self._until(thinking.end, self._adder("reasoning"), trim=True, is_due=True)
-            yield from self._skip_space()
+    def _reasoning(self) -> Reading[None]:
+        assert self._markup.thinking
+        cursor, (start, end) = self._cursor, self._markup.thinking
+        style = self._markup.reasoning_format
+        # llama.cpp's names for leaving it in the text, with its marks, and for giving it twice.
+        in_text = self._adder("text" if style in ("none", "deepseek-legacy") else None)
+        apart = self._adder("reasoning" if style != "none" else None)
 
-    def _call(self, tool: Tool) -> Reading[None]:
-        format_, add = self._markup.format, self._adder("arguments")
-        self._deltas.append(Delta(tool=tool.name))
-        if format_.tagged:
-            yield from self._tagged_arguments(tool)
-        elif format_.start:
-            yield from self._until(format_.end, add, is_due=True)
-        else:
-            # The call's closing brace is known to be the last only when the reply ends.
-            while True:
-                add(self._cut(len(self._text.rstrip(_HALF_CHARACTER).removesuffix(format_.end))))
+        def add(text: str) -> None:
+            apart(text)
+            in_text(text)
+
+        in_text(start)
+        if style != "none":
+            yield from cursor.skip_space()
+        if (yield from cursor.until([end], add, trim=style != "none", is_due=True)):
+            cursor.skip(end)
+            in_text(end)
+        if style != "none":
+            yield from cursor.skip_space()
+
+    def _text(self) -> Reading[None]:
+        cursor, add, end = self._cursor, self._adder("text"), self._markup.text_end
+        triggers = self._markup.triggers(follows_text=True) if self._markup.tools else []
+        while end or triggers:
+            markers = [*triggers, end] if end else triggers
+            if not (found := (yield from cursor.until(markers, add, trim=bool(triggers)))):
+                return
+            # The end of the text is no marker if more follows, and it may start a trigger.
+            while found == end and not cursor.is_last and cursor.text.strip() == end:
                 yield
-
-    def _tagged_arguments(self, tool: Tool) -> Reading[None]:
-        add, end, known = self._adder("arguments"), self._markup.format.end, parameters(tool)
-        names = {PARAMETER_START.format(name): name for name in known}
-        separator = ""
-        add("{")
-        while (tag := (yield from self._take([*names, end]))) and tag != end:
-            pieces: list[str] = []
-            is_whole = yield from self._until(PARAMETER_END, pieces.append, is_due=True)
-            parameter, text = known[names[tag]], "".join(pieces)
-            value = parameter.as_json(text) if is_whole else parameter.start_of_json(text)
-            add(f"{separator}{json.dumps(names[tag], ensure_ascii=False)}: {value}")
-            separator = ", "
-        if tag:
-            add("}")
-        else:
-            self._text = ""  # The reply was cut short inside a tag.
-
-    def _take(self, options: Collection[str], after_space: bool = False) -> Reading[str | None]:
-        """The option that comes next, if one does."""
+            if (yield from cursor.peek(triggers, after_space=True)):
+                return (yield from self._calls())
+            if cursor.text.strip() == end:
+                return
+            add(cursor.cut(cursor.text.index(found) + 1))
         while True:
-            text = self._text.lstrip() if after_space else self._text
-            if found := next(filter(text.startswith, options), None):
-                self._text = text[len(found) :]
-                return found
-            if self._is_last or not any(option.startswith(text) for option in options):
-                return None
+            add(cursor.cut(len(cursor.text)))
             yield
 
-    def _until(
-        self, marker: str, add: Callable[[str], None], trim: bool = False, is_due: bool = False
-    ) -> Reading[bool]:
-        """Passes on the text before the marker, if `trim` without the space that leads up to it.
+    def _calls(self) -> Reading[None]:
+        from ggplug.chat.call_parser import read_calls
 
-        Where a marker `is_due`, a reply that ends without it was cut short, and only what is
-        certain is passed on.
-        """
-        while (at := self._text.find(marker)) < 0:
-            if self._is_last and not is_due:
-                add(self._cut(len(self._text)))
-                return False
-            text = self._text.rstrip(_HALF_CHARACTER) if self._is_last else self._text
-            starts = range(max(len(text) - len(marker), 0), len(text) + 1)
-            safe = text[: next(start for start in starts if marker.startswith(text[start:]))]
-            add(self._cut(len(safe.rstrip() if trim else safe)))
-            if self._is_last:
-                self._text = ""
-                return False
-            yield
-        before = self._cut(at + len(marker))[:at]
-        add(before.rstrip() if trim else before)
-        return True
+        format_, tools = self._markup.format, self._markup.tools
+        assert format_
 
-    def _skip_space(self) -> Reading[None]:
-        while not self._text.strip() and not self._is_last:
-            yield
-        self._text = self._text.lstrip()
+        def start(name: str, written_id: str | None) -> None:
+            self._deltas.append(Delta(tool=name, call_id=new_call_id(written_id)))
 
-    def _cut(self, length: int) -> str:
-        first, self._text = self._text[:length], self._text[length:]
-        return first
+        yield from read_calls(self._cursor, format_, tools, start, self._adder("arguments"))
 
-    def _adder(self, field: str) -> Callable[[str], None]:
+    def _adder(self, field: str | None) -> Add:
         def add(text: Any) -> None:
-            if text:
+            if text and field:
                 self._deltas.append(Delta(**{field: text}))
 
         return add

@@ -1,13 +1,66 @@
-"""The ids of a chat's prompt, which may end inside its last message."""
+"""A chat's prompt, which may end inside its last message, and what its reply may hold."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from ggplug.chat.markup import thinking_marks
-from ggplug.chat.messages import Json
-from ggplug.chat.template import ChatTemplate, check_message, joined_text
+from ggplug.chat.lazy import LazyText
+from ggplug.chat.markup import Markup, effort_variables, reply_markup
+from ggplug.chat.messages import Json, allowed_calls, ending, for_template, joined_text
+from ggplug.chat.template import ChatTemplate, check_message
+from ggplug.errors import InputError
+
+REASONING_FORMATS = ("auto", "deepseek", "deepseek-legacy", "none")
+_END_TOKENS = 64  # Enough for any mark of reasoning
 
 
-def encode_prompt(
+def chat_prompt(
+    text: LazyText,
+    context: int,
+    messages: Sequence[Json],
+    *,
+    tools: Sequence[Json] | None = None,
+    tool_choice: str | Json = "auto",
+    parallel_tool_calls: bool = True,
+    reasoning_effort: str | None = None,
+    reasoning_budget: int | None = None,
+    reasoning_budget_message: str = "",
+    reasoning_format: str = "auto",
+    continue_final_message: bool | None = None,
+    add_generation_prompt: bool | None = None,
+    chat_template: str | None = None,
+    chat_template_kwargs: Json | None = None,
+) -> tuple[list[int], Markup]:
+    calls = allowed_calls(tools, tool_choice, parallel_tool_calls)
+    template = text.usable_template(chat_template, for_tools=bool(calls))
+    messages, key = ending(for_template(messages), continue_final_message, add_generation_prompt)
+    if reasoning_format not in REASONING_FORMATS:
+        formats = ", ".join(REASONING_FORMATS)
+        raise InputError(f"reasoning_format must be one of {formats}, not {reasoning_format!r:.60}")
+    if not (reasoning_budget is None or type(reasoning_budget) is int):
+        raise InputError(f"reasoning_budget must be a whole number, not {reasoning_budget!r:.60}")
+    if "none" in (
+        effort := "none" if reasoning_budget == 0 else reasoning_effort,
+        reasoning_effort,
+    ):
+        reasoning_budget = 0  # Many templates have no switch for it.
+    variables = chat_template_kwargs or {}
+    if isinstance(variables, Mapping):  # The template refuses anything else.
+        own: dict[str, Any] = {"tools": tools} if calls else {}
+        if key or add_generation_prompt is not None:
+            own["add_generation_prompt"] = bool(add_generation_prompt)
+        variables = {**variables, **own, **effort_variables(template.source, effort)}
+    prompt = _encode(template, messages, variables, context, key)
+    prompt_end = text.tokenizer.decode(prompt[-_END_TOKENS:], special=True)
+    markup = reply_markup(template, prompt_end, calls, messages[-1] if key else None)
+    return prompt, markup._replace(
+        continues=key,
+        reasoning_format=reasoning_format,
+        budget=reasoning_budget if (reasoning_budget or 0) >= 0 else None,
+        budget_message=reasoning_budget_message,
+    )
+
+
+def _encode(
     template: ChatTemplate,
     messages: Sequence[Json],
     variables: Json,
@@ -17,7 +70,7 @@ def encode_prompt(
     """`continues` is the key of the last message's text, if the reply goes on from that."""
     if not continues or messages[-1]["role"] != "assistant":
         return template.encode(messages, variables, context, continues)
-    thinking, text = thinking_marks(template), messages[-1][continues]
+    thinking, text = template.turns.thinking, messages[-1][continues]
     new_turn = messages[:-1], {**variables, "add_generation_prompt": True}, context
     if continues == "content":
         check_message(messages[-1], len(messages))
@@ -31,4 +84,4 @@ def encode_prompt(
         return template.encode(*new_turn)
     else:
         begun = f"\n{text}"
-    return template.encode_with_reasoning(*new_turn, (thinking.start, thinking.end), begun)
+    return template.encode_with_reasoning(*new_turn, thinking, begun)

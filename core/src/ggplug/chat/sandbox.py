@@ -138,6 +138,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             budget.spend(len(result))
         return result
 
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Kimi's templates keep a queue. A list that grows is weighed at each call.
+        is_queue = type(obj) is list and attr in ("append", "pop")
+        return is_queue or super().is_safe_attribute(obj, attr, value)
+
     def getitem(self, obj: Any, argument: Any) -> Any:
         _budget.get().weigh(argument)
         return super().getitem(obj, argument)

@@ -2,19 +2,28 @@
 
 import json
 import re
+import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cached_property, partial
 from itertools import groupby
 from math import inf
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
+from ggplug.chat import adapt
+from ggplug.chat.messages import joined_text
+from ggplug.chat.probes import TAG, Turns
 from ggplug.chat.stand_in_templates import CHATML
-from ggplug.chat.template_traits import TAG, Traits, with_reasoning
+from ggplug.chat.template_traits import Traits
+from ggplug.chat.tool_formats import unwritten
 from ggplug.errors import InputError, TemplateError
 from ggplug.formats.metadata import Metadata
 from ggplug.tokenizer.tokenizer import Part, Tokenizer, check_length, check_text
+
+if TYPE_CHECKING:
+    from ggplug.chat.tool_formats.description import CallFormat
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -26,9 +35,10 @@ _TOKEN_VARIABLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "paddin
 _STAND_INS = range(0x20000, 0x2A6D7)
 
 
-def template_source(metadata: Metadata) -> str | None:
-    """The file's chat template, if it has one."""
-    source = metadata.text("tokenizer.chat_template", "")
+def template_source(metadata: Metadata, for_tools: bool = False) -> str | None:
+    """The file's chat template, if it has one. Some have a second for chats with tools."""
+    source = metadata.text("tokenizer.chat_template.tool_use", "") if for_tools else ""
+    source = source or metadata.text("tokenizer.chat_template", "")
     return CHATML if source == "chatml" else source if source.strip() else None
 
 
@@ -42,7 +52,18 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self.source = source
         self._template = compile_template(source)
-        self.traits = Traits(lambda variables: self._render(variables, ()))
+        self.traits = Traits(partial(self._tried, self._render_as_given))
+        self.turns = Turns(source, partial(self._tried, self._render_adapted), self._until_stop)
+
+    @cached_property
+    def call_format(self) -> "CallFormat | None":
+        """How its model calls tools, if the template shows that."""
+        from ggplug.chat.tool_formats.choose import call_format
+
+        if not ((form := self.traits.call_form) or unwritten.known_writer(self.source)):
+            return None
+        found = call_format(self.source, self.turns)
+        return found._replace(next=None) if found and form and not form.takes_several else found
 
     def render(self, messages: Messages, variables: Mapping[str, Any] = _NO_VARIABLES) -> str:
         """The prompt for the next reply. It cannot tell control tokens from a message's text."""
@@ -121,26 +142,32 @@ class ChatTemplate:
         end: str | None = None,
     ) -> tuple[dict[str, Any], list[str]]:
         inputs, strings = _checked(messages, variables)
-        own, traits = inputs["messages"], self.traits
         if continues:
-            own[-1][continues] = f"{joined_text(own[-1][continues])}{end}"
-        if own[0]["role"] == "system" and own[1:] and traits.drops_system:
-            system = joined_text(own.pop(0)["content"])
-            own[0]["content"] = f"{system}\n\n{joined_text(own[0]['content'] or '')}"
-        for index, message in enumerate(own):
-            if isinstance(message.get("content"), list | tuple) and not traits.reads_parts:
-                message["content"] = joined_text(message["content"])
-            reasoning = message.get("reasoning_content")
-            if reasoning and isinstance(reasoning, str) and (key := traits.reasoning_key):
-                # gpt-oss's template takes a call's content for its reasoning, and refuses both.
-                is_taken = key == "thinking" and message.get("tool_calls") and message["content"]
-                own[index] = message if is_taken else with_reasoning(message, key, reasoning)
+            last = inputs["messages"][-1]
+            last[continues] = f"{joined_text(last[continues])}{end}"
         return inputs, strings
 
     def _render(
         self, inputs: Mapping[str, Any], strings: Sequence[str], end: str | None = None
     ) -> str:
-        """Up to `end`, if that is given."""
+        """Up to `end`, if that is given. The markers that this adds count as the template's."""
+        tools, traits = inputs.get("tools"), self.traits
+        if _are_tools(tools) and traits.needs_whole_tools:
+            inputs = {**inputs, "tools": adapt.whole_tools(tools)}
+        if _are_tools(tools) and not traits.shows_tools and self.call_format:
+            messages = adapt.with_tools_described(inputs["messages"], tools, self.call_format)
+            inputs = {**inputs, "messages": messages}
+        prompt = self._render_adapted(inputs, strings)
+        if end and end not in prompt:
+            raise TemplateError("the chat template leaves out the text that is to be continued")
+        return prompt.partition(end)[0] if end else prompt
+
+    def _render_adapted(self, inputs: Mapping[str, Any], strings: Sequence[str]) -> str:
+        write_calls = unwritten.known_writer(self.source) or unwritten.hermes
+        messages = adapt.adapted_messages(inputs["messages"], self.traits, write_calls)
+        return self._render_as_given({**inputs, "messages": messages}, strings)
+
+    def _render_as_given(self, inputs: Mapping[str, Any], strings: Sequence[str]) -> str:
         from ggplug.chat.budget import Budget
         from ggplug.chat.sandbox import render_template
 
@@ -149,14 +176,34 @@ class ChatTemplate:
             for name, role in _TOKEN_VARIABLES.items()
         }
         budget = Budget(sum(map(len, strings)), len(strings), len(inputs["messages"]))
-        prompt = render_template(self._template, {**defaults, **inputs}, budget)
+        if ".append(" in self.source or ".pop(" in self.source:
+            inputs = _copied(inputs, str)  # They may be rendered again.
+        prompt = render_template(
+            self._template, {**defaults, **self._aliases(inputs), **inputs}, budget
+        )
         try:
             check_text(prompt)
         except InputError:
             raise TemplateError("the chat template writes text that is not Unicode") from None
-        if end and end not in prompt:
-            raise TemplateError("the chat template leaves out the text that is to be continued")
-        return prompt.partition(end)[0] if end else prompt
+        return prompt
+
+    def _aliases(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """FireFunction's template has variables of its own for the tools and the date."""
+        if "functools[" not in self.source:
+            return {}
+        offered = json.dumps(inputs.get("tools") or [], indent=2, ensure_ascii=False)
+        return {"functions": offered, "datetime": time.strftime("%b %d %Y")}
+
+    def _until_stop(self, text: str) -> str:
+        found = (at for stop in self._tokenizer.stop_spellings if (at := text.find(stop)) >= 0)
+        return text[: min(found, default=len(text))]
+
+    @staticmethod
+    def _tried(render: Callable[[Any, Sequence[str]], str], inputs: Any) -> str | None:
+        for tools in (None, ()):  # A template for tools may fail without a list of them.
+            with suppress(TemplateError):
+                return render({"tools": tools} | inputs, ())
+        return None
 
 
 class _Disguise:
@@ -196,8 +243,13 @@ class _Disguise:
         return text
 
 
-def joined_text(content: str | Sequence[Mapping[str, str]]) -> str:
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+def _are_tools(tools: Any) -> TypeGuard[Sequence[Mapping[str, Any]]]:
+    """Template variables may give that name to anything."""
+    return (
+        isinstance(tools, list | tuple)
+        and bool(tools)
+        and all(isinstance(tool, Mapping) and "function" in tool for tool in tools)
+    )
 
 
 def _controls(parts: Sequence[Part]) -> list[Part]:

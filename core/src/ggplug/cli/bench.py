@@ -5,8 +5,9 @@ A comma list sweeps its flag. Devices that work together are joined with a slash
 
 import csv
 import json
+import re
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from math import prod
@@ -44,8 +45,16 @@ def add_case_arguments(parser: ArgumentParser, generated: int) -> None:
     add, counts = parser.add_argument, options.valued(int, sweep=True, metavar="N")
     add("-p", "--n-prompt", **counts, help=f"tokens of prompt to read; 0 for no test ({PROMPT})")
     add("-n", "--n-gen", **counts, help=f"tokens to generate; 0 for no test ({generated})")
+    both = "a prompt and then a reply, as one test; may repeat"
+    add("-pg", type=_pair, action="append", metavar="N,N", help=both)
     add("-d", "--n-depth", **counts, help="tokens in the cache beforehand (0)")
     add("-np", "--parallel", **counts, help="sequences that run together (1)")
+
+
+def _pair(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"(\d+),(\d+)", text)):
+        raise ArgumentTypeError(f"it takes two whole numbers, as in 512,128, not {text!r}")
+    return int(found[1]), int(found[2])
 
 
 def cases(args: Namespace, generated: int) -> list[bench.Case]:
@@ -54,7 +63,9 @@ def cases(args: Namespace, generated: int) -> list[bench.Case]:
         bench.Case(n_prompt, n_gen, depth, parallel)
         for parallel in args.parallel or [1]
         for depth in args.n_depth or [0]
-        for n_prompt, n_gen in [(n, 0) for n in prompts] + [(0, n) for n in replies]
+        for n_prompt, n_gen in [(n, 0) for n in prompts]
+        + [(0, n) for n in replies]
+        + (args.pg or [])
         if n_prompt or n_gen
     ]
     if not found:
@@ -73,7 +84,8 @@ def prepare(args: Namespace, tests: Sequence[bench.Case]) -> tuple[GgufFile, Set
 def main(args: Namespace) -> None:
     require_integer("the number of repetitions (-r)", args.repetitions, 1)
     tests = cases(args, GENERATED)
-    args.n_prompt = args.n_gen = args.n_depth = args.parallel = None  # These need no new load.
+    # These need no new load.
+    args.n_prompt = args.n_gen = args.pg = args.n_depth = args.parallel = None
     args.device = [names.replace("/", ",") for names in args.device or ["auto"]]
 
     rows: list[Row] = []
@@ -172,6 +184,10 @@ def _print_json(rows: Sequence[Row]) -> None:
     print(json.dumps(rows, indent=2))
 
 
+def _print_lines(rows: Sequence[Row]) -> None:
+    print(*map(json.dumps, rows), sep="\n")
+
+
 def _print_csv(rows: Sequence[Row]) -> None:
     nested = ("options", "samples_ts", "token_ms", "counters")
     flat = [
@@ -187,4 +203,4 @@ def _print_csv(rows: Sequence[Row]) -> None:
     writer.writerows(flat)
 
 
-_FORMATS = {"md": _print_markdown, "json": _print_json, "csv": _print_csv}
+_FORMATS = {"md": _print_markdown, "json": _print_json, "jsonl": _print_lines, "csv": _print_csv}

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib import import_module
+from itertools import chain
 
 from ggplug.api.reply import Reply
 from ggplug.errors import InputError, PromptTooLong
@@ -33,15 +34,21 @@ def show(reply: Reply, max_tokens: int | None) -> None:
     )
 
 
-def chat(answer: Answer, opening: Messages, context: int, max_tokens: int | None) -> int:
-    """Answers each line of stdin. `opening` starts every prompt, and is never left out.
+def chat(
+    answer: Answer,
+    opening: Messages,
+    context: int,
+    max_tokens: int | None,
+    first: str | None = None,
+) -> int:
+    """Answers `first`, then each line of stdin. `opening` starts every prompt, and always stays.
 
     Gives the exit status, which tells a script if one of its lines was refused.
     """
     longest_prompt = context - min(context // 4, max_tokens or context)
     history: Messages = []
     status = 0
-    for line in _lines():
+    for line in chain([first] if first else [], _lines()):
         if line == "/exit":
             break
         if line == "/clear":

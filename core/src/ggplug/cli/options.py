@@ -1,5 +1,6 @@
 """The flags that commands share, and the engine's objects that they stand for."""
 
+import os
 import re
 from argparse import (
     SUPPRESS,
@@ -28,12 +29,14 @@ from ggplug.engine.options import declarations
 from ggplug.engine.runner import Runner
 from ggplug.engine.settings import LayerCount, Settings
 from ggplug.engine.startup import start_runner
+from ggplug.errors import InputError
 from ggplug.formats.gguf_reader import GgufFile
 from ggplug.hub import locate
 from ggplug.models.kit.step import MICRO_BATCH
 from ggplug.terminal import note
 
 _PLUGIN = "plugin:"
+_MOST_SWEPT = 1000
 
 
 def valued(kind: Callable[[str], Any], sweep: bool, metavar: str | None = None) -> dict[str, Any]:
@@ -41,11 +44,28 @@ def valued(kind: Callable[[str], Any], sweep: bool, metavar: str | None = None) 
     if not sweep:
         return {"type": kind, "metavar": metavar}
 
+    is_count = kind in (int, layer_count)
+
     def values(text: str) -> list[Any]:
-        return [kind(item) for item in text.split(",")]
+        items = text.split(",")
+        return [kind(own) for item in items for own in (_range(item) if is_count else [item])]
 
     values.__name__ = kind.__name__  # argparse's errors name it
     return {"type": values, "metavar": metavar, "action": "extend"}
+
+
+def _range(text: str) -> list[str]:
+    """llama-bench's first-last, first-last+step and first-last*factor."""
+    if not (found := re.fullmatch(r"(\d+)-(\d+)(?:\+(\d+)|\*(\d+))?", text)):
+        return [text]
+    values, last = [int(found[1])], int(found[2])
+    while (
+        value := values[-1] * int(found[4]) if found[4] else values[-1] + int(found[3] or 1)
+    ) <= last:
+        if len(values) == _MOST_SWEPT:
+            raise ArgumentTypeError(f"the range {text} has more than {_MOST_SWEPT} values")
+        values.append(value)
+    return list(map(str, values))
 
 
 def combinations(args: Namespace) -> Iterator[Namespace]:
@@ -66,7 +86,26 @@ def add_source_arguments(
     else:
         path["action"] = name["action"] = Once
     add("-m", "--model", **path, help="a GGUF file or a safetensors folder")
-    add("-hf", "--hf-repo", **name, help="a model on the Hugging Face hub")
+    add("-hf", "-hfr", "--hf-repo", **name, help="a model on the Hugging Face hub")
+    add = parser.add_argument
+    add("-hff", "--hf-file", metavar="NAME", help="the repository's file, in place of :QUANT")
+    hub: Any = partial(add, action=_SetVariable)
+    hub("-hft", "--hf-token", dest="HF_TOKEN", metavar="TOKEN", help="for a private repository")
+    hub("--offline", dest="HF_HUB_OFFLINE", nargs=0, help="use only what is downloaded")
+
+
+class _SetVariable(Action):
+    """The hub's client reads its settings from the environment, when it is first imported."""
+
+    def __call__(self, parser: ArgumentParser, args: Namespace, value: Any, *_: Any) -> None:
+        os.environ[self.dest] = value or "1"
+
+
+def hub_name(args: Namespace) -> str | None:
+    if args.hf_file and not args.hf_repo:
+        raise InputError("--hf-file needs its repository; give -hf")
+    name: str | None = args.hf_repo
+    return f"{name.partition(':')[0]}:{args.hf_file}" if name and args.hf_file else name
 
 
 def add_model_arguments(
@@ -102,13 +141,6 @@ def add_model_arguments(
     never = "append_const" if sweep else "store_const"
     add("--no-op-offload", action=never, dest="stream_from", const=0, help="the same with 0")
     add("-b", "--batch-size", **valued(int, sweep, "N"), help="a cap on -ub")
-    ignored = "accepted for llama.cpp's sake; it is always on"
-    add("-fa", "--flash-attn", nargs="?", choices=("on", "auto", "1"), help=ignored)
-    add("--jinja", "--no-mmap", action="store_true", help=ignored)
-    if speculates:
-        adapts = "accepted for llama.cpp's sake; a draft is as short as pays"
-        add("--spec-draft-n-min", "--draft-min", type=int, metavar="N", help=adapts)
-        add("--spec-default", action="store_true", help=ignored)
     add_plugin_arguments(parser, sweep=sweep)
 
 
@@ -212,7 +244,7 @@ def _first_of_each(rules: Sequence[tuple[str, str]]) -> dict[str, str] | None:
 
 
 def read_model(args: Namespace) -> GgufFile:
-    return locate.read_model(args.model, args.hf_repo, progress=True)
+    return locate.read_model(args.model, hub_name(args), progress=True)
 
 
 def prepare(args: Namespace, sequences: int | None = None) -> tuple[GgufFile, Settings, Catalog]:
@@ -230,7 +262,7 @@ def start(file: GgufFile, chosen: Settings, plugins: Catalog) -> Runner:
 def start_model(args: Namespace, sequences: int | None = None) -> Model:
     """Both at once, for a model with its tokenizer and template."""
     chosen, plugins = settings(args, sequences), catalog(args)
-    text, runner = load_parts(args.model, args.hf_repo, chosen, plugins, progress=True)
+    text, runner = load_parts(args.model, hub_name(args), chosen, plugins, progress=True)
     return Model(text, _announced(runner, plugins))
 
 

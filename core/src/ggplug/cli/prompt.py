@@ -13,12 +13,12 @@ from ggplug.terminal import note
 _ESCAPE = re.compile(rb"""\\([nrt'"\\]|x[0-9a-fA-F]{2})""")
 
 
-def read_prompt(text: str | None, files: Sequence[str]) -> str | None:
+def read_prompt(text: str | None, files: Sequence[str], chats: bool = False) -> str | None:
     """The text and then the files, with an empty line between them. None if there are neither."""
     if text is None and not files:
         return None
     # Reading it unasked would take the lines of a shell loop that runs ggplug.
-    if not {"-", "/dev/stdin"}.intersection(files) and _has_piped_input():
+    if not (chats or {"-", "/dev/stdin"}.intersection(files)) and _has_piped_input():
         note("note: stdin is not read; add -f - to make it a part of the prompt")
     return "\n\n".join([*([text] if text else []), *map(read_text, files)])
 

@@ -1,17 +1,16 @@
-"""Serves a model behind OpenAI's API."""
+"""Serves a model behind the APIs of OpenAI, Anthropic and llama-server."""
 
 import gc
 import signal
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from importlib.util import find_spec
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
-from ggplug.cli import options
+from ggplug.cli import options, reply_flags
 from ggplug.cli.files import read_text
-from ggplug.cli.run import add_template_arguments
 from ggplug.engine.checks import require_integer, require_number
 from ggplug.errors import InputError
 from ggplug.terminal import note
@@ -30,13 +29,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--max-queue", type=int, default=128, metavar="N", help="more that may wait (%(default)s)")
     several: dict[str, Any] = {"action": "append", "default": []}
     add("--api-key", **several, metavar="KEY", help="for all but /health; one for each client")
+    add("--api-key-file", **several, metavar="FILE", help="more keys, one a line")
+    add("--ssl-cert-file", metavar="FILE", help="a certificate in PEM, to serve HTTPS")
+    add("--ssl-key-file", metavar="FILE", help="its private key")
     lists: dict[str, Any] = {"action": "extend", "default": [], "type": _comma_list}
     add("--allowed-hosts", **lists, metavar="NAME,...", help="other names of the server, with *")
     add("--cors-origins", **lists, metavar="URL,...", help="other sites whose pages may use it")
     add("-to", "--timeout", type=float, default=30, metavar="S", help="for a stalled client (30)")
     add("-a", "--alias", metavar="NAME", help="the model's name in the API")
-    add("--metrics", action="store_true", help="accepted for llama.cpp's sake; it is always on")
-    add_template_arguments(parser)
+    add("--cache-prompt", action=BooleanOptionalAction, default=True, help="reuse cached pages")
+    reply_flags.add_arguments(parser)
     options.add_model_arguments(parser, speculates=True)
 
 
@@ -45,31 +47,34 @@ def main(args: Namespace) -> None:
         raise InputError(f"serving needs {missing[0]}; install the server extra, ggplug[server]")
     from ggplug.server.access import Access
     from ggplug.server.app import make_app
-    from ggplug.server.listener import listen, make_server, url
-    from ggplug.server.requests import Served
+    from ggplug.server.listener import check_certificate, listen, make_server, url
+    from ggplug.server.served import Served
 
     require_integer("-np", args.parallel, 1)
     require_integer("--max-queue", args.max_queue, 0)
     require_number("--timeout", args.timeout, 0.1, 10**6)
-    keys = args.api_key
-    if not all(key.isascii() and key.isprintable() and key == key.strip() != "" for key in keys):
-        raise InputError("--api-key must be ASCII text that is not empty, with no space around it")
-    template = None if args.chat_template_file is None else read_text(args.chat_template_file)
+    keys, certificate = _keys(args), args.ssl_cert_file
+    if certificate is not None or args.ssl_key_file is not None:
+        check_certificate(certificate or "", args.ssl_key_file)
+    chat_defaults = reply_flags.chat_options(args)
+    defaults = reply_flags.reply_options(args) | {"cache_prompt": args.cache_prompt}
     name = args.alias or args.hf_repo or Path(args.model).absolute().name.removesuffix(".gguf")
 
     with (
         listen(args.host, args.port) as listener,  # A port in use should not cost a download.
         options.start_model(args, sequences=args.parallel) as model,
     ):
-        model.warm_up(template)
-        served = Served(name, model, template, args.chat_template_kwargs or {})
+        model.warm_up(chat_defaults.get("chat_template"))
+        trial: Any = defaults | {"max_tokens": 0}  # A wrong default would fail every request.
+        model.complete([0], **trial)
+        served = Served(name, model, chat_defaults, defaults, args.parallel)
         # Behind a proxy or in a container, the server cannot know its own name.
         is_exposed = not ip_address(listener.getsockname()[0]).is_loopback
         hosts = [*args.allowed_hosts, args.host] if args.allowed_hosts or not is_exposed else ["*"]
         app = make_app(
             served, Access(keys, hosts, args.cors_origins), args.parallel + args.max_queue
         )
-        server = make_server(app, args.timeout)
+        server = make_server(app, args.timeout, certificate, args.ssl_key_file)
         if is_exposed and not keys:
             note("note: anyone who reaches this address can use the model; see --api-key")
         # Once it has finished, uvicorn passes the signal on, and by default that would kill.
@@ -78,8 +83,20 @@ def main(args: Namespace) -> None:
         gc.freeze()
         gc.set_threshold(_YOUNG_OBJECTS)
         sys.setswitchinterval(_SWITCH_SECONDS)
-        note(f"listening on {url(listener)}")
+        note(f"listening on {url(listener, 'https' if certificate else 'http')}")
         server.run([listener])
+
+
+def _keys(args: Namespace) -> list[str]:
+    keys = [key for given in args.api_key for key in given.split(",")]
+    for path in args.api_key_file:
+        lines = [line.strip() for line in read_text(path).splitlines()]
+        if not (own := [line for line in lines if line and not line.startswith("#")]):
+            raise InputError(f"{path} holds no key")
+        keys += own
+    if not all(key.isascii() and key.isprintable() and key == key.strip() != "" for key in keys):
+        raise InputError("--api-key must be ASCII text that is not empty, with no space around it")
+    return keys
 
 
 def _comma_list(text: str) -> list[str]:

@@ -14,6 +14,8 @@ from ggplug.tokenizer.vocabulary import BYTE_TOKEN, GEMMA4_MARKUP, MAX_TOKENS, S
 
 Json = dict[str, Any]
 
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+
 # Some models leave such tokens unmarked, which would let a user's text produce them.
 _CONTROL_LOOKING = re.compile(r"<[|｜].*[|｜]>|<pad>|<mask>|<unused\d+>")
 _SAMPLING_KEYS = {
@@ -242,7 +244,10 @@ def _chat_template(folder: Path, settings: Json) -> dict[str, str]:
     else:
         source = (_read(folder / "chat_template.json") | settings).get("chat_template") or ""
     if isinstance(source, str):
-        return {"tokenizer.chat_template": source} if source else {}
+        own = {"tokenizer.chat_template": source} if source else {}
+        if (path := folder / TOOL_TEMPLATE_FILE).is_file():
+            own["tokenizer.chat_template.tool_use"] = path.read_text(encoding="utf-8-sig")
+        return own
     return {
         f"tokenizer.chat_template.{entry['name']}".removesuffix(".default"): str(entry["template"])
         for entry in source

@@ -76,13 +76,14 @@ class Generation(Job):
         """Whether a background thread generates it even while no one reads."""
         self.finish_reason: Literal["stop", "length"] | None = None
         self.has_ended_turn = False
+        self.stop_string: str | None = None
+        self.prompt_logprobs: list[Logprob] = []
         self.tokens: list[int] = []
         self.prompt_tokens = len(sequence.tokens)
-        self.cached_tokens = self.drafted_tokens = self.accepted_tokens = 0
+        self.cached_tokens = self.reasoning_tokens = self.drafted_tokens = self.accepted_tokens = 0
         self.prompt_seconds = self.generation_seconds = 0.0
         if not limit:
-            self.finish_reason = "length"
-            self.end()
+            self._end_without_tokens()
 
     @property
     def is_decoding(self) -> bool:
@@ -132,8 +133,12 @@ class Generation(Job):
             ends_turn = token in self._stop_tokens
             is_last = ends_turn or len(self.tokens) - len(self._undecoded) == self._limit
             if self._text:
-                self.deltas += _deltas(self._text, None if ends_turn else token, logprobs, is_last)
-            is_stopped = ends_turn or bool(self._text and self._text.stream.stopped)
+                deltas = _deltas(self._text, None if ends_turn else token, logprobs, is_last)
+                if any(delta.reasoning for delta in deltas):
+                    self.reasoning_tokens = len(self.tokens) - len(self._undecoded)
+                self.stop_string = self._text.stream.stopped
+                self.deltas += deltas
+            is_stopped = ends_turn or bool(self.stop_string)
             if is_last or is_stopped:
                 self.has_ended_turn = ends_turn
                 self.finish_reason = "stop" if is_stopped else "length"
@@ -145,10 +150,46 @@ class Generation(Job):
         super().end(error)
         wake([self.waiter])
 
+    def _end_without_tokens(self) -> None:
+        self.finish_reason = "length"
+        self.end()
+
     def _stop_sampling(self) -> None:
         self.needs_steps = False
         if not self._keeps_sequence:
             self.sequence.release()
+
+
+class ScoredGeneration(Generation):
+    """It also gives the log-probabilities of its prompt, and so finds none of that in the cache."""
+
+    def __init__(
+        self, sequence: Sequence, sampler: Sampler, limit: int, text: ReplyText, **options: bool
+    ) -> None:
+        super().__init__(sequence, sampler, max(limit, 1), text, **options)
+        self._limit, self._stream = limit, text.stream
+        self.outputs, self.wanted = self.prompt_tokens, (*self.wanted, sampler.step.logits)
+
+    def accept(self, chunk: Chunk, outputs: Mapping[Tensor, Array], row: int) -> int:
+        if self.tokens or not chunk.outputs:
+            return super().accept(chunk, outputs, row)
+        step, first = self.sampler.step, chunk.stop - chunk.outputs + 1
+        require_finite(outputs[step.log_sum_exp][row : row + chunk.outputs, 0].tolist(), step.graph)
+        tokens = self.sequence.tokens[first : chunk.stop + 1]
+        for own, token in enumerate(tokens, row):
+            logprobs = self.sampler.logprobs(outputs, token, own, is_given=True)
+            self.prompt_logprobs.append(_logprob(self._stream, logprobs))
+        self.outputs -= len(tokens)
+        if chunk.stop == self.prompt_tokens and not self._limit:
+            self._end_without_tokens()
+        elif chunk.stop == self.prompt_tokens:
+            self._sample(outputs, row + chunk.outputs - 1)
+        return chunk.outputs - 1
+
+
+def _logprob(stream: TextStream, logprobs: list[tuple[int, float]]) -> Logprob:
+    own, *likeliest = (Logprob(id, stream.spelling(id), value) for id, value in logprobs)
+    return replace(own, likeliest=tuple(likeliest))
 
 
 def _deltas(
@@ -157,11 +198,10 @@ def _deltas(
     """`token` is None at the end of the turn."""
     stream = text.stream
     piece = "" if token is None else stream.push(token)
-    if is_last := is_last or stream.stopped:
+    if is_last := is_last or bool(stream.stopped):
         piece += stream.finish()
     deltas = text.parser.push(piece, is_last)
     if logprobs and token is not None:
-        chosen, *likeliest = (Logprob(id, stream.spelling(id), value) for id, value in logprobs)
         deltas = deltas or [Delta()]
-        deltas[0] = replace(deltas[0], logprob=replace(chosen, likeliest=tuple(likeliest)))
+        deltas[0] = replace(deltas[0], logprob=_logprob(stream, logprobs))
     return deltas

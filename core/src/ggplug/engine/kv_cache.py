@@ -298,6 +298,13 @@ class Cache:
         self._sequences.move_to_end(sequence)
 
 
+def will_share(donor: Sequence, sequence: Sequence, limit: int) -> bool:
+    """Whether the donor has yet to compute the sequence's next page, which ends before `limit`."""
+    end = page_start(sequence.cached) + PAGE_SIZE
+    is_ahead = donor.key == sequence.key and donor.cached < end <= min(limit, len(donor.tokens))
+    return is_ahead and _shared_prefix(donor.tokens, sequence.tokens, end) == end
+
+
 def _shared_prefix(one: list[int], other: list[int], limit: int) -> int:
     for start in range(0, limit, PAGE_SIZE):
         stop = min(start + PAGE_SIZE, limit)

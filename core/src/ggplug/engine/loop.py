@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ggplug.backend import Finished, Ticket
 from ggplug.engine.batch import Chunk
 from ggplug.engine.job import Job
-from ggplug.engine.kv_cache import Sequence
+from ggplug.engine.kv_cache import Sequence, will_share
 from ggplug.engine.runner import Runner
 from ggplug.engine.speculation.speculator import Speculator
 from ggplug.errors import Error
@@ -110,15 +110,20 @@ class Loop:
             row += chunk.outputs
 
     def _admit(self, candidates: list[Job], prompt_tokens: int) -> None:
-        """Takes the oldest that fit. The others wait, and may lose their pages meanwhile."""
-        cache = self._runner.cache
+        """Takes the oldest that fit, but for those whose next page an older one will compute.
+
+        The others wait, and may lose their pages meanwhile.
+        """
+        cache, admitted = self._runner.cache, dict[Sequence, Job]()
         for job in candidates:
+            sequence = job.sequence
             if prompt_tokens > 0 and not job.is_decoding:
                 # Looking again before each chunk finds what an earlier prompt has just computed.
-                sequence = job.sequence
-                cache.resume(sequence, len(sequence.tokens) - job.outputs)
+                cache.resume(sequence, limit := len(sequence.tokens) - job.outputs)
+                if any(will_share(earlier, sequence, limit) for earlier in admitted):
+                    continue
                 prompt_tokens -= len(sequence.tokens) - sequence.cached
-        admitted = {job.sequence: job for job in candidates}
+            admitted[sequence] = job
         while not cache.fit(admitted):
             admitted.popitem()
         self.admitted = admitted

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import random
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from math import inf, log
 from typing import TYPE_CHECKING, Any
@@ -19,9 +20,16 @@ from ggplug.graph import Array, Tensor
 from ggplug.models import StepGraph
 
 if TYPE_CHECKING:
-    from ggplug.chat.grammar import Grammar
+    from ggplug.chat.grammar.matcher import Grammar
+    from ggplug.chat.reasoning_budget import ReasoningBudget
+
+LogitsProcessor = Callable[[Array, Array], Array]
+"""Takes the ids so far and the next token's logits, and gives logits."""
 
 MAX_LOGPROBS = 20
+BANNED = -1000
+"""The lowest bias."""
+MAX_BREAKERS, MAX_BREAKER_LENGTH = 64, 40
 _FILE_PREFIX = "general.sampling."
 _COLDEST = 1e-200  # No float32 overflows a float64 when divided by this.
 
@@ -30,14 +38,30 @@ def _check_bias(biases: object) -> None:
     if not isinstance(biases, Mapping):
         raise InputError("logit_bias must map token ids to numbers")
     for bias in biases.values():
-        require_number("a logit_bias", bias, -1000, 1000)
+        require_number("a logit_bias", bias, BANNED, -BANNED)
+
+
+def _check_breakers(breakers: object) -> None:
+    is_list = isinstance(breakers, list | tuple) and len(breakers) <= MAX_BREAKERS
+    texts = breakers if isinstance(breakers, list | tuple) else ()
+    if not (is_list and all(isinstance(t, str) and len(t) <= MAX_BREAKER_LENGTH for t in texts)):
+        raise InputError(
+            f"dry_sequence_breakers must be a list of at most {MAX_BREAKERS} strings, of "
+            f"{MAX_BREAKER_LENGTH} characters at most"
+        )
+
+
+def _check_processors(processors: object) -> None:
+    if not (isinstance(processors, Sequence) and all(map(callable, processors))):
+        raise InputError("logits_processors must be a list of functions of (ids, logits)")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """Applied as: bias, penalties, grammar, top-k, top-p, min-p, temperature.
+    """Applied as: bias, processors, penalties, DRY, grammar, top-n-sigma, top-k, typical, top-p,
+    min-p, XTC, temperature.
 
-    A field that has flags is also a flag of `run`, and a field of the server's requests.
+    A field that has flags is also a flag of `run` and `serve`, and a field of requests.
     """
 
     temperature: float = option(
@@ -51,6 +75,18 @@ class Sampling:
     top_k: int = option(40, "--top-k", help="0 turns it off", span=(0, inf), file_key="top_k")
     top_p: float = option(0.95, "--top-p", help="1 turns it off", span=(0, 1), file_key="top_p")
     min_p: float = option(0.05, "--min-p", help="0 turns it off", span=(0, 1), file_key="min_p")
+    typical_p: float = option(
+        1.0, "--typical", "--typical-p", help="1 turns it off", span=(0, 1), aliases=("typ_p",)
+    )
+    top_n_sigma: float = option(
+        -1.0, "--top-nsigma", "--top-n-sigma", help="0 or less turns it off", span=(-1000, 1000)
+    )
+    xtc_probability: float = option(
+        0.0, "--xtc-probability", help="0 turns it off", span=(0, 1), file_key="xtc_probability"
+    )
+    xtc_threshold: float = option(
+        0.1, "--xtc-threshold", help="over 0.5 turns it off", span=(0, 1), file_key="xtc_threshold"
+    )
     repeat_penalty: float = option(
         1.0,
         "--repeat-penalty",
@@ -72,6 +108,16 @@ class Sampling:
     frequency_penalty: float = option(
         0.0, "--frequency-penalty", help="0 turns it off", span=(-1000, 1000)
     )
+    dry_multiplier: float = option(0.0, "--dry-multiplier", help="0 turns it off", span=(0, 1000))
+    dry_base: float = option(1.75, "--dry-base", help="below 1 turns it off", span=(0, 1000))
+    dry_allowed_length: int = option(
+        2, "--dry-allowed-length", help="the shortest repeat that DRY penalizes", span=(0, 1024)
+    )
+    dry_penalty_last_n: int = option(
+        64, "--dry-penalty-last-n", help="the tokens that DRY sees; -1 is all", span=(-1, inf)
+    )
+    dry_sequence_breakers: Sequence[str] = option(("\n", ":", '"', "*"), check=_check_breakers)
+    logits_processors: Sequence[LogitsProcessor] | None = option(None, check=_check_processors)
     logit_bias: Mapping[int, float] | None = option(None, check=_check_bias)
     seed: int | None = option(None, kind=int, span=(0, inf))
     logprobs: int | None = option(
@@ -85,12 +131,16 @@ class Sampling:
 SAMPLERS = {field.name: declared for field, declared in declarations(Sampling) if declared.flags}
 # Other engines' samplers, each with the value that turns it off. A request for one is refused.
 LACKING_SAMPLERS = {
-    **dict.fromkeys(("typical_p", "tfs_z"), 1),
-    **dict.fromkeys(
-        ("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a"), 0
-    ),
-    "top_n_sigma": -1,
+    "tfs_z": 1,
+    "mirostat": 0,
+    "dynatemp_range": 0,
+    "top_a": 0,
+    "adaptive_target": -1,
 }
+SAMPLER_ORDER = (
+    *("penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc"),
+    "temperature",
+)
 _FILE_KEYS = {declared.file_key: name for name, declared in SAMPLERS.items()}
 
 
@@ -121,12 +171,26 @@ class Sampler:
         step: StepGraph,
         grammar: Grammar | None = None,
         suppressed: Collection[int] = (),
+        *,
+        piece: Callable[[int], bytes] = lambda token: b"",
+        budget: ReasoningBudget | None = None,
     ) -> None:
+        """`piece` gives a token's text, for DRY's breakers."""
         self.step = step
         self._settings = settings
-        self.grammar = grammar
+        self.grammar, self._budget = grammar, budget
         self._random = random.Random(None if settings.seed is None else int(settings.seed))
-        self._top_k = 1 if settings.temperature == 0 else settings.top_k or step.logits.width
+        # These two may drop the likeliest token, so that even a temperature of 0 needs the others.
+        drops_best = settings.typical_p < 1 or settings.xtc_probability > 0
+        is_greedy = settings.temperature == 0 and not drops_best
+        self._top_k = 1 if is_greedy else settings.top_k or step.logits.width
+        self._sigmas = 0 if is_greedy else max(settings.top_n_sigma, 0)
+        self._dry = None
+        if settings.dry_multiplier and settings.dry_base >= 1 and settings.dry_penalty_last_n:
+            from ggplug.engine.dry import Dry
+
+            own = settings.dry_multiplier, settings.dry_base, settings.dry_allowed_length
+            self._dry = Dry(*own, settings.dry_sequence_breakers, piece)
         self._suppressed = list(suppressed)
         self._candidates = self._top_k + len(suppressed)
         bias = settings.logit_bias or {}
@@ -134,8 +198,10 @@ class Sampler:
             require_integer("a token id in logit_bias", token, 0, step.logits.width - 1)
         self._bias = np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
         penalties = (settings.repeat_penalty, settings.presence_penalty, settings.frequency_penalty)
-        self._is_adjusted = bool(bias) or penalties != (1, 0, 0)
-        device_ranks = not (self._is_adjusted or grammar) and self._candidates <= step.top_ids.width
+        self._is_adjusted = bool(bias or settings.logits_processors or self._dry)
+        self._is_adjusted |= penalties != (1, 0, 0)
+        is_plain = not (self._is_adjusted or grammar or budget or self._sigmas)
+        device_ranks = is_plain and self._candidates <= step.top_ids.width
         self._reads_row = not device_ranks
         self.wanted: tuple[Tensor, ...] = () if device_ranks else (step.logits,)
         """The outputs that `choose` and `logprobs` need, beside the log-sum-exp."""
@@ -143,29 +209,44 @@ class Sampler:
             self.wanted += (step.top_ids, step.top_logits)
 
     def choose(self, outputs: Mapping[Tensor, Array], history: list[int], row: int = 0) -> int:
+        token = self._budget.forced() if self._budget else None
+        if token is None:
+            ids, ranked = self._ranked(outputs, history, row)
+            token = int(ids[self._draw(ranked) if self._top_k > 1 else 0])
+        for follower in (self.grammar, self._budget):
+            if follower:
+                follower.accept(token)
+        return token
+
+    def _ranked(
+        self, outputs: Mapping[Tensor, Array], history: list[int], row: int
+    ) -> tuple[Array, Array]:
+        """The candidates' ids and logits, the likeliest first."""
         step, k = self.step, self._candidates
         if self._reads_row:
             logits = self._adjusted(outputs[step.logits][row], history)
-            if self.grammar:
-                allowed = self.grammar.allowed()
-                ids = allowed[_largest(logits[allowed], k)]
-            else:
-                ids = _largest(logits, k)
+            allowed = self.grammar.allowed() if self.grammar else None
+            own = logits if allowed is None else logits[allowed]
+            ids = _largest(own, k) if allowed is None else allowed[_largest(own, k)]
+            if not np.isfinite(logits[ids[0]]):
+                raise InputError("the logits processors leave no token to choose")
+            if self._sigmas:
+                least = logits[ids[0]] - self._sigmas * own[np.isfinite(own)].std(dtype=np.float64)
+                ids = ids[logits[ids] >= least]
             ranked = logits[ids]
         else:
             ids, ranked = outputs[step.top_ids][row, :k], outputs[step.top_logits][row, :k]
         if self._suppressed and len(kept := np.flatnonzero(~np.isin(ids, self._suppressed))):
             ids, ranked = ids[kept[: self._top_k]], ranked[kept[: self._top_k]]
-        rank = self._draw(ranked) if self._top_k > 1 else 0
-        token = int(ids[rank])
-        if self.grammar:
-            self.grammar.accept(token)
-        return token
+        return ids, ranked
 
     def logprobs(
-        self, outputs: Mapping[Tensor, Array], token: int, row: int
+        self, outputs: Mapping[Tensor, Array], token: int, row: int, is_given: bool = False
     ) -> list[tuple[int, float]]:
-        """The chosen token, then the likeliest, with their log-probabilities; if asked for."""
+        """The token, then the likeliest, with their log-probabilities; if asked for.
+
+        For a token that `is_given` and was not chosen, the outputs must have the logits.
+        """
         step, count = self.step, self._settings.logprobs
         if count is None:
             return []
@@ -175,7 +256,8 @@ class Sampler:
                 outputs[tensor][row].tolist() for tensor in (step.top_ids, step.top_logits)
             )
             best = list(zip(ids, logits, strict=True))
-        chosen = float(outputs[step.logits][row, token]) if self._reads_row else dict(best)[token]
+        has_row = self._reads_row or is_given
+        chosen = float(outputs[step.logits][row, token]) if has_row else dict(best)[token]
         total = outputs[step.log_sum_exp][row].item()
         return [(id, min(logit - total, 0.0)) for id, logit in [(token, chosen), *best[:count]]]
 
@@ -184,29 +266,64 @@ class Sampler:
             return logits
         settings, logits = self._settings, logits.copy()
         logits[self._bias[0]] += self._bias[1]
-        window = len(history) if settings.repeat_last_n < 0 else settings.repeat_last_n
-        seen, counts = np.unique(
-            np.array(history[-window:] if window else [], np.intp), return_counts=True
-        )
+        for processor in settings.logits_processors or ():
+            logits = _processed(processor, history, logits)
+        recent = np.array(_last(history, settings.repeat_last_n), np.intp)
+        seen, counts = np.unique(recent[recent >= 0], return_counts=True)
         penalty, old = settings.repeat_penalty, logits[seen]
         logits[seen] = np.where(old > 0, old / penalty, old * penalty)
         logits[seen] -= settings.presence_penalty + settings.frequency_penalty * counts
+        if self._dry:
+            self._dry.penalize(logits, _last(history, settings.dry_penalty_last_n))
         return logits
 
     def _draw(self, ranked: Array) -> int:
-        """The rank of a token. Each filter keeps the first `kept` of the ranking.
-
-        A step leaves the processor's caches cold, so each call of NumPy counts.
-        """
+        """The rank of a token. A step leaves the processor's caches cold, so each call counts."""
         settings = self._settings
         gaps = np.subtract(ranked[0], ranked, dtype=np.float64)
+        if settings.typical_p == 1:
+            return self._draw_by(gaps)
+        ranks = _typical(gaps, settings.typical_p)
+        return int(ranks[self._draw_by(gaps[ranks] - gaps[ranks[0]])])
+
+    def _draw_by(self, gaps: Array) -> int:
+        """`gaps` are below the best logit. Each filter keeps the ranks from `first` to `kept`."""
+        settings, first = self._settings, 0
         kept = gaps.searchsorted(-log(settings.min_p) if settings.min_p else inf, "right")
         if kept == 1:
             return 0
         mass = np.exp(-gaps).cumsum()
         kept = min(kept, mass.searchsorted(settings.top_p * mass[-1]) + 1)
-        tempered = np.exp(gaps[:kept] / -max(settings.temperature, _COLDEST)).cumsum()
-        return int(tempered.searchsorted(self._random.random() * tempered[-1]))
+        if settings.xtc_probability and self._random.random() < settings.xtc_probability:
+            likely = np.exp(-gaps[:kept]) >= settings.xtc_threshold * mass[kept - 1]
+            first = max(int(likely.sum()) - 1, 0) if settings.xtc_threshold <= 0.5 else 0
+            gaps = gaps - gaps[first]
+        tempered = np.exp(gaps[first:kept] / -max(settings.temperature, _COLDEST)).cumsum()
+        return first + int(tempered.searchsorted(self._random.random() * tempered[-1]))
+
+
+def _last(history: list[int], count: int) -> list[int]:
+    return history if count < 0 else history[max(len(history) - count, 0) :]
+
+
+def _processed(processor: LogitsProcessor, history: list[int], logits: Array) -> Array:
+    given = processor(np.array(history), logits)
+    with suppress(TypeError, ValueError):
+        result = np.array(given, np.float32)
+        if result.shape == logits.shape and (result < inf).all():
+            return result
+    raise InputError(
+        f"a logits processor must return {len(logits):,} numbers, none of them NaN or +inf"
+    )
+
+
+def _typical(gaps: Array, mass: float) -> Array:
+    """The ranks whose surprise is nearest to the entropy, until they have over that mass."""
+    gaps = gaps[np.isfinite(gaps)]
+    surprises = gaps + log(np.exp(-gaps).sum())
+    chances = np.exp(-surprises)
+    order = np.argsort(abs(surprises - chances @ surprises), kind="stable")
+    return np.sort(order[: chances[order].cumsum().searchsorted(mass, "right") + 1])
 
 
 def _largest(logits: Array, k: int) -> Array:

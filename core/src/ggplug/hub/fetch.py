@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ggplug.convert.convert import DEFAULT_TYPE, TYPES, VOCABULARY_FILES, convert, parse_type
 from ggplug.convert.recipe import read_recipe
+from ggplug.convert.vocabulary import TOOL_TEMPLATE_FILE
 from ggplug.errors import HubError
 from ggplug.formats.safetensors_reader import INDEX_FILE, SINGLE_FILE, indexed_files
 from ggplug.formats.shards import shard_names
@@ -17,6 +18,7 @@ _TEXT_FILES = (
     "generation_config.json",
     "special_tokens_map.json",
     "tokenizer_config.json",
+    TOOL_TEMPLATE_FILE,
     *VOCABULARY_FILES,
 )
 

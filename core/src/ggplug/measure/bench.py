@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -30,7 +30,7 @@ LATENCY_PERCENTILES = {"min": 0, "p50": 50, "p99": 99, "max": 100}
 
 @dataclass(frozen=True)
 class Case:
-    """Each of `n_parallel` sequences has `n_depth` tokens cached, and reads or generates more."""
+    """Each of `n_parallel` sequences has `n_depth` tokens cached, and reads and generates more."""
 
     n_prompt: int = 0
     n_gen: int = 0
@@ -42,14 +42,14 @@ class Case:
         require_integer("the tokens to generate (-n)", self.n_gen, 0)
         require_integer("the depth (-d)", self.n_depth, 0)
         require_integer("the number of sequences (-np)", self.n_parallel, 1)
-        if bool(self.n_prompt) == bool(self.n_gen):
-            raise InputError("a test either reads a prompt or generates")
+        if not (self.n_prompt or self.n_gen):
+            raise InputError("a test reads a prompt, generates, or does both")
 
     @property
     def name(self) -> str:
         """As llama-bench spells it."""
         return (
-            (f"pp{self.n_prompt}" if self.n_prompt else f"tg{self.n_gen}")
+            "+".join(f"{kind}{n}" for kind, n in (("pp", self.n_prompt), ("tg", self.n_gen)) if n)
             + (f" @ d{self.n_depth}" if self.n_depth else "")
             + (f" x{self.n_parallel}" if self.n_parallel > 1 else "")
         )
@@ -87,7 +87,8 @@ def measure(runner: Runner, case: Case, repetitions: int) -> Result:
     tokens = case.n_parallel * (case.n_prompt + case.n_gen)
     rates = [tokens / run[-1] for run in runs]
     runs_per_second, work = fmean(rates) / tokens, _work(runner, case)
-    steps = 1e3 * np.diff(runs, prepend=0)
+    is_mixed = bool(case.n_prompt and case.n_gen)
+    steps = 1e3 * np.diff(runs, prepend=0)[:, int(is_mixed) :]
     spread = {
         name: float(np.percentile(steps, percent)) for name, percent in LATENCY_PERCENTILES.items()
     }
@@ -98,7 +99,7 @@ def measure(runner: Runner, case: Case, repetitions: int) -> Result:
         ttft_ms=1e3 * fmean(run[0] for run in runs),
         peak_memory_bytes=peak_memory(),
         gop_s=work.operations * runs_per_second / 1e9,
-        gb_s=work.nbytes * runs_per_second / 1e9 if case.n_gen else None,
+        gb_s=work.nbytes * runs_per_second / 1e9 if not case.n_prompt else None,
         token_ms=spread if case.n_gen else None,
         counters={
             name: own for name, device in runner.devices.items() if (own := dict(device.counters()))
@@ -122,7 +123,7 @@ def prepared(runner: Runner, case: Case) -> Iterator[Callable[[], Callable[[], l
         for _ in range(case.n_parallel)
     ]
 
-    def ready(steps: int = case.n_gen or 1) -> Callable[[], list[float]]:
+    def ready(steps: int = case.n_gen + bool(case.n_prompt)) -> Callable[[], list[float]]:
         for sequence in sequences:
             del sequence.tokens[case.n_depth :]
             sequence.cached = min(sequence.cached, case.n_depth)
@@ -164,6 +165,10 @@ def _generate(runner: Runner, sequences: Sequence[kv_cache.Sequence], steps: int
 
 def _work(runner: Runner, case: Case) -> Work:
     """The bytes that generating reads, and the products with weight matrices."""
+    if case.n_prompt and case.n_gen:
+        read = _work(runner, replace(case, n_gen=0))
+        rest = _work(runner, replace(case, n_prompt=0, n_depth=case.n_depth + case.n_prompt))
+        return Work(read.nbytes + rest.nbytes, read.operations + rest.operations)
     steps, each = case.n_gen or 1, np.arange(case.n_parallel)
     live = {Extent.TOKENS: case.n_parallel * (case.n_prompt or 1), Extent.OUTPUTS: case.n_parallel}
     # Each step reads the cache anew, as the tokens of different sequences do.

@@ -32,14 +32,13 @@ class Access:
             # X-Forwarded-For only subdivides an address's clients, so forging it gains nothing.
             address = request.client.host if request.client else None
             return repr((address, request.headers.getlist("x-forwarded-for")))
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        given = [request.headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
         for number, key in enumerate(self.api_keys):
-            if (
-                secrets.compare_digest(given.encode("latin-1"), key.encode())
-                and scheme.lower() == "bearer"
-            ):
+            if any(secrets.compare_digest(own.encode("latin-1"), key.encode()) for own in given):
                 return f"key {number}"
-        raise Refusal("give the API key, as Authorization: Bearer KEY", 401, "invalid_api_key")
+        message = "give the API key, as Authorization: Bearer KEY or as x-api-key: KEY"
+        raise Refusal(message, 401, "invalid_api_key")
 
     def guarded(self, app: ASGIApp) -> ASGIApp:
         """Refuses foreign origins and hosts. Any web page can send a request to this machine, and
@@ -55,7 +54,7 @@ class Access:
 
         async def guard(scope: Scope, receive: Receive, send: Send) -> None:
             refusal = self._refusal(Headers(scope=scope))
-            await (error_response(refusal) if refusal else app)(scope, receive, send)
+            await (error_response(refusal, scope["path"]) if refusal else app)(scope, receive, send)
 
         return guard
 

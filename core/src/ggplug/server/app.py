@@ -1,11 +1,13 @@
 """The routes, and the limits on what they take."""
 
 import asyncio
+import json
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import asynccontextmanager, nullcontext
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -20,9 +22,32 @@ from ggplug.server.access import Access
 from ggplug.server.body import Bodies
 from ggplug.server.errors import Refusal, error_response
 from ggplug.server.metrics import Metrics
-from ggplug.server.requests import Body, ChatBody, CompletionBody, Served
-from ggplug.server.responses import Answer
+from ggplug.server.protocols import anthropic_messages, llama_server, openai_responses
+from ggplug.server.protocols import request as protocol
+from ggplug.server.protocols.exchange import Exchange
+from ggplug.server.protocols.openai_chat import ChatCompletion
+from ggplug.server.protocols.openai_completions import Completion
+from ggplug.server.served import Served
 
+B = TypeVar("B", bound=protocol.Body)
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+# Each also answers after /v1.
+_GENERATING: dict[str, type[protocol.Request]] = {
+    "/chat/completions": ChatCompletion,
+    "/responses": openai_responses.Responses,
+    "/messages": anthropic_messages.Messages,
+    "/completion": llama_server.Completion,
+    "/infill": llama_server.Infill,
+}
+_COMPUTING: dict[str, tuple[type[protocol.Body], Callable[[Any, Served, str], Any]]] = {
+    "/chat/completions/input_tokens": (ChatCompletion, openai_responses.input_tokens),
+    "/responses/input_tokens": (openai_responses.Responses, openai_responses.input_tokens),
+    "/messages/count_tokens": (anthropic_messages.Messages, anthropic_messages.count_tokens),
+    "/tokenize": (llama_server.Tokenize, llama_server.tokenize),
+    "/detokenize": (llama_server.Detokenize, llama_server.detokenize),
+    "/apply-template": (ChatCompletion, llama_server.apply_template),
+}
 _QUICK_BODY_BYTES = 32 << 10  # Checking a longer one on the event loop would hold up the streams.
 # Longer bodies go one at a time, since each busy thread makes the engine wait longer for the GIL.
 _HEAVY_BODY_BYTES = 256 << 10
@@ -34,12 +59,18 @@ def make_app(served: Served, access: Access, max_replies: int) -> ASGIApp:
     """`max_replies` counts those that run and those that wait."""
     routes = _Routes(served, access, max_replies)
     app = FastAPI(openapi_url=None)
-    app.post("/v1/chat/completions")(routes.chat)
-    app.post("/v1/completions")(routes.completions)
-    app.get("/v1/models")(routes.models)
-    app.get("/v1/models/{name:path}")(routes.model)
-    app.api_route("/health", methods=["GET", "HEAD"])(routes.health)
-    app.get("/metrics")(routes.metrics)
+    app.post("/v1/completions")(routes.generating(Completion))
+    app.post("/completions")(routes.generating(llama_server.Completion))
+    for prefix in ("/v1", ""):
+        for path, request in _GENERATING.items():
+            app.post(prefix + path)(routes.generating(request))
+        for path, (body, compute) in _COMPUTING.items():
+            app.post(prefix + path)(routes.computing(body, compute))
+        app.get(f"{prefix}/models")(routes.models)
+        app.get(f"{prefix}/models/{{name:path}}")(routes.model)
+        app.get(f"{prefix}/props")(routes.props)
+        app.api_route(f"{prefix}/health", methods=["GET", "HEAD"])(routes.health)
+        app.get(f"{prefix}/metrics")(routes.metrics)
     for kind in (Error, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, routes.fail)
     return access.guarded(app)
@@ -65,13 +96,26 @@ class _Routes:
             "object": "model",
             "created": started,
             "owned_by": "ggplug",
+            "meta": {"n_ctx": served.model.context},
         }
 
-    async def chat(self, request: Request) -> Response:
-        return await self._answer(request, ChatBody)
+    def generating(self, kind: type[protocol.Request]) -> Endpoint:
+        async def endpoint(request: Request) -> Response:
+            return await self._answer(request, kind)
 
-    async def completions(self, request: Request) -> Response:
-        return await self._answer(request, CompletionBody)
+        return endpoint
+
+    def computing(self, kind: type[B], compute: Callable[[B, Served, str], Any]) -> Endpoint:
+        async def endpoint(request: Request) -> Response:
+            client = self._access.client(request)
+            async with self._body(request, kind) as body:
+                return await asyncio.to_thread(lambda: _json(compute(body, self._served, client)))
+
+        return endpoint
+
+    async def props(self, request: Request) -> Response:
+        self._access.client(request)
+        return _json(llama_server.props(self._served))
 
     async def models(self, request: Request) -> Response:
         self._access.client(request)
@@ -97,24 +141,22 @@ class _Routes:
             headers = error.headers
             message = f"{error.detail}: {request.method} {request.url.path}"
             if error.status_code == 404:
-                message += (
-                    f"; the routes are {', '.join(route.path for route in request.app.routes)}"
-                )
+                paths = (route.path for route in request.app.routes if route.path.startswith("/v1"))
+                message += f"; the routes are {', '.join(paths)}"
             error = Refusal(message.replace(":path}", "}"), error.status_code)
         elif isinstance(error, ClientDisconnect):
             error = Refusal("the body was cut short")
         elif not isinstance(error, Error):
             headers = {"Connection": "close"}  # uvicorn logs the traceback, and then hangs up.
-        response = error_response(error)
+        response = error_response(error, request.url.path)
         response.headers.update(headers or {})
         self._metrics.errors.labels(response.status_code).inc()
         if response.status_code >= 500:
             log.error("a request failed: %s", error)
         return response
 
-    async def _answer(self, request: Request, kind: type[Body]) -> Response:
-        arrived = time.perf_counter()
-        client = self._access.client(request)
+    @asynccontextmanager
+    async def _body(self, request: Request, kind: type[B]) -> AsyncIterator[B]:
         async with (
             self._bodies.read(request) as data,
             self._heavy_turn if len(data) > _HEAVY_BODY_BYTES else nullcontext(),
@@ -122,6 +164,12 @@ class _Routes:
             is_quick = len(data) <= _QUICK_BODY_BYTES
             body = kind.parse(data) if is_quick else await asyncio.to_thread(kind.parse, data)
             data.clear()
+            yield body
+
+    async def _answer(self, request: Request, kind: type[protocol.Request]) -> Response:
+        arrived = time.perf_counter()
+        client = self._access.client(request)
+        async with self._body(request, kind) as body:
             replies = await self._start(body, client)
         watcher = asyncio.create_task(self._close_afterwards(request, replies))
         self._watchers.add(watcher)  # The loop itself keeps no task alive.
@@ -130,17 +178,17 @@ class _Routes:
         def on_start() -> None:
             self._metrics.first_token.observe(time.perf_counter() - arrived)
 
-        answer = Answer(self._served.name, body, replies, on_start)
+        exchange = Exchange(self._served, client, replies, body.n, on_start)
         if not body.stream:
-            return JSONResponse(await answer.whole())
+            return _json(await body.whole(exchange))
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(answer.events(), 200, headers, "text/event-stream")
+        return StreamingResponse(_events(body, exchange), 200, headers, "text/event-stream")
 
-    async def _start(self, body: Body, client: str) -> list[Reply]:
+    async def _start(self, body: protocol.Request, client: str) -> list[Reply]:
         most = self._max_replies
         if body.size > most:
             raise Refusal(
-                f"a request may have {most} prompts at most (--max-queue)", param="prompt"
+                f"a request may have {most} prompts at most, times n (--max-queue)", param="prompt"
             )
         self._unfinished = [reply for reply in self._unfinished if not reply.is_generated]
         if self._starting + len(self._unfinished) + body.size > most:
@@ -169,3 +217,17 @@ class _Routes:
             for reply in replies:
                 reply.close()
             self._metrics.count(replies)
+
+
+def _json(value: Any) -> Response:
+    """In ASCII, which can carry a lone surrogate that a request's field brought."""
+    return Response(json.dumps(value), media_type="application/json")
+
+
+async def _events(body: protocol.Request, exchange: Exchange) -> AsyncIterator[str]:
+    try:
+        async for event in body.events(exchange):
+            yield event
+    except Exception as error:
+        log.error("a request failed: %s", error, exc_info=not isinstance(error, Error))
+        yield body.failure(error)

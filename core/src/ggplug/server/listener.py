@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import socket
+import ssl
 from types import FrameType
 
 import uvicorn
@@ -29,12 +30,27 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def url(listener: socket.socket) -> str:
+def url(listener: socket.socket, scheme: str = "http") -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
-def make_server(app: ASGIApp, timeout: float = TIMEOUT_SECONDS) -> uvicorn.Server:
+def check_certificate(certificate: str, key: str | None) -> None:
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise InputError(
+            f"--ssl-cert-file and --ssl-key-file must be a certificate and its key, in PEM and "
+            f"without a password: {error.strerror or error}"
+        ) from None
+
+
+def make_server(
+    app: ASGIApp,
+    timeout: float = TIMEOUT_SECONDS,
+    certificate: str | None = None,
+    key: str | None = None,
+) -> uvicorn.Server:
     """On SIGTERM or SIGINT it takes no more requests, and finishes those that it has."""
     config = uvicorn.Config(
         app,
@@ -43,6 +59,8 @@ def make_server(app: ASGIApp, timeout: float = TIMEOUT_SECONDS) -> uvicorn.Serve
         access_log=False,
         lifespan="off",
         ws="none",
+        ssl_certfile=certificate,
+        ssl_keyfile=key,
         proxy_headers=False,  # With them, a client could pass for another and share its cache.
     )
     config.timeout_keep_alive = _KEEP_ALIVE_SECONDS

@@ -32,8 +32,8 @@ class TextStream:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._drops_space = starts_text and tokenizer.adds_space
         self._held = ""
-        self.stopped = False
-        """Whether a stop string has appeared. Nothing more is returned after that."""
+        self.stopped: str | None = None
+        """The stop string that has appeared. Nothing more is returned after that."""
 
     def push(self, token: int) -> str:
         """The text that is now safe to show."""
@@ -59,8 +59,9 @@ class TextStream:
         # Taking the stop string that ends first makes the result independent of token boundaries.
         found = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped = True
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stopped = text[start:end]
+            return text[:start]
         safe = len(text) if final else self._start_of_possible_stop(text)
         self._held = text[safe:]
         return text[:safe]

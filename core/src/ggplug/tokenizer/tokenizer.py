@@ -53,6 +53,7 @@ class Tokenizer:
         """The token that starts every text, or None where the model wants none."""
         self.stop_tokens = vocabulary.stop_tokens
         """Every token that ends a reply."""
+        self.stop_spellings = vocabulary.stop_spellings
         suppressed = metadata.numbers("tokenizer.ggml.suppress_tokens", np.empty(0))
         self.suppressed_tokens = frozenset(
             int(token) for token in suppressed.flat if 0 <= token < self.size
@@ -86,6 +87,17 @@ class Tokenizer:
     def knows(self, text: str) -> bool:
         """Whether it is the spelling of one token."""
         return text in self._vocabulary.ids
+
+    def mark(self, roles: Iterable[str], spellings: Iterable[str]) -> int | None:
+        """The token that the file names for one of the roles, or else one with such a spelling."""
+        vocabulary = self._vocabulary
+        found = (*map(vocabulary.roles.get, roles), *map(vocabulary.ids.get, spellings))
+        return next((token for token in found if token is not None), None)
+
+    def encode_parts(self, parts: Sequence[Part], context: float = inf) -> list[int]:
+        """The ids of texts that stay text, between tokens."""
+        check_length(sum(len(part) for part in parts if isinstance(part, str)), context)
+        return self._encode(parts, True, True, context)
 
     def split_controls(self, text: str) -> list[Part]:
         return _split(text, self.control_tokens)

@@ -33,6 +33,7 @@ _STOP_EXCEPTIONS = {
     **dict.fromkeys(("<end_of_turn>", "<turn|>"), "</s>"),  # To Gemma it is an HTML tag.
 }
 _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_INFILL_ROLES = ("fim_pre", "fim_suf", "fim_mid", "prefix", "suffix", "middle")
 # Control tokens that mark reasoning and tool calls. They stay in a reply's text for its parser.
 GEMMA4_MARKUP = (
     *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
@@ -61,6 +62,8 @@ class Vocabulary:
     roles: dict[str, int]
     """The ids that the file names, by the word in their key: "bos", "eos", "unknown" and so on."""
     stop_tokens: frozenset[int]
+    stop_spellings: frozenset[str]
+    """Those of the stop tokens, and those of other models' that are no token here."""
     shown: frozenset[int]
     """The control tokens that are spelled out in a reply."""
     stripping: frozenset[int]
@@ -109,7 +112,9 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         special = np.isin(types, (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN))
         stripping = frozenset(np.flatnonzero(special).tolist())
         stripping -= ids_of(("<unk>", "<s>", "<|endoftext|>"))
-    return Vocabulary(tokens, ids, types, roles, stop_tokens, shown, stripping, longest)
+    foreign = (text for text in _STOP_SPELLINGS if text not in ids)
+    spellings = frozenset([*(tokens[id_] for id_ in stop_tokens), *foreign]) - {""}
+    return Vocabulary(tokens, ids, types, roles, stop_tokens, spellings, shown, stripping, longest)
 
 
 def per_token(metadata: Metadata, name: str, size: int, default: float) -> NDArray[Any]:
@@ -134,11 +139,13 @@ def _roles(metadata: Metadata, size: int) -> dict[str, int]:
     roles = {}
     if metadata.text("tokenizer.ggml.model") == "llama":
         roles = {role: id_ for role, id_ in _SENTENCEPIECE_ROLES.items() if id_ < size}
-    for role in ("bos", "unknown", "padding", *_STOP_ROLES):
+    for role in ("bos", "unknown", "padding", *_STOP_ROLES, *_INFILL_ROLES):
         key = f"tokenizer.ggml.{role}_token_id"
         # Some converters write -1, as an unsigned number, for "none".
         if key in metadata and (id_ := metadata.integer(key)) not in (-1, 2**32 - 1):
             if not 0 <= id_ < size:
+                if role in _INFILL_ROLES:  # Some converters wrote another model's.
+                    continue
                 raise damaged(f"{key} is {id_}, but there are only {size:,} tokens")
             roles[role] = id_
     return roles

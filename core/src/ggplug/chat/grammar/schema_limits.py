@@ -6,8 +6,8 @@ the process.
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
-from urllib.parse import unquote
 
+from ggplug.chat.tool_formats.parameters import referred
 from ggplug.errors import InputError
 
 MAX_NESTING = 640
@@ -42,7 +42,7 @@ def _check_depth(root: Any) -> None:
     """A reference back to a schema that is being measured adds nothing, as in llguidance."""
 
     def below(value: Any) -> Iterator[Any]:
-        found = (_target(root, value), *_children(value))
+        found = (referred(root, value), *_children(value))
         return (child for child in found if isinstance(child, Mapping | list | tuple))
 
     depths, path = {id(root): 0}, [(root, below(root))]
@@ -58,20 +58,6 @@ def _check_depth(root: Any) -> None:
         elif id(child) not in depths:
             depths[id(child)] = 0
             path.append((child, below(child)))
-
-
-def _target(root: Any, value: Any) -> Any:
-    pointer = value.get("$ref") if isinstance(value, Mapping) else None
-    if not isinstance(pointer, str):
-        return None
-    target = root
-    for part in unquote(pointer).partition("#")[2].split("/")[1:]:
-        key = part.replace("~1", "/").replace("~0", "~")
-        if isinstance(target, list | tuple) and key.isdecimal() and len(key) < 9:
-            target = target[int(key)] if int(key) < len(target) else None
-        else:
-            target = target.get(key) if isinstance(target, Mapping) else None
-    return target
 
 
 def _keys(value: Any) -> Iterable[Any]:

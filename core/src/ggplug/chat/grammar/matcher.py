@@ -1,15 +1,20 @@
 """Which tokens a grammar allows next, by llguidance."""
 
+import re
 import threading
 from collections import OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass
 from hashlib import sha256
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggplug.chat import grammar_trial
+from ggplug.chat.grammar import trial
+from ggplug.chat.grammar.lark import Source
+from ggplug.chat.grammar.reply import Constraint, reply_grammar
+from ggplug.chat.markup import Markup
 from ggplug.errors import InputError, ModelError
 from ggplug.tokenizer.tokenizer import Tokenizer
 
@@ -17,7 +22,7 @@ try:
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 except ImportError:
     raise InputError(
-        "JSON schemas and tools need llguidance; install the server extra, ggplug[server]"
+        "JSON schemas, grammars and tools need llguidance; install the server extra, ggplug[server]"
     ) from None
 
 # The digests of the latest grammars compiled in a child process, each with whether it passed.
@@ -58,25 +63,34 @@ def _require_affordable(source: str) -> None:
     if (passed := _verdicts.get(digest)) is None:
         with _trials:  # Another request may have tried the same one meanwhile.
             if (passed := _verdicts.get(digest)) is None:
-                passed = _verdicts[digest] = grammar_trial.survives(source)
+                passed = _verdicts[digest] = trial.survives(source)
                 if len(_verdicts) > _MAX_VERDICTS:
                     _verdicts.popitem(last=False)
     if not passed:
         raise InputError(
-            f"the schema cannot be enforced: compiling it may take {grammar_trial.SECONDS} s, "
-            f"{grammar_trial.MEMORY_BYTES >> 20:,} MiB and a stack of "
-            f"{grammar_trial.STACK_BYTES >> 20} MiB at most; simplify its patterns"
+            f"the schema or grammar cannot be enforced: compiling it may take {trial.SECONDS} s, "
+            f"{trial.MEMORY_BYTES >> 20:,} MiB and a stack of "
+            f"{trial.STACK_BYTES >> 20} MiB at most; simplify its patterns"
         )
+
+
+def check_constraint(**constraint: Any) -> None:
+    """Raises what a reply that is held to it would, with no need of a model."""
+    source = reply_grammar(Markup(), Constraint(**constraint))
+    _require_affordable(source.text)
+    if error := LLMatcher.validate_grammar(source.text):
+        raise InputError(_explained(error, source.owners))
 
 
 class Grammar:
     """The state of one reply's grammar matcher."""
 
-    def __init__(self, tokens: LLTokenizer, source: str) -> None:
-        _require_affordable(source)
+    def __init__(self, tokens: LLTokenizer, source: Source) -> None:
+        _require_affordable(source.text)
         limits = LLParserLimits(verbose_errors=False)
-        self._matcher = LLMatcher(tokens, source, log_level=0, limits=limits)
+        self._matcher = LLMatcher(tokens, source.text, log_level=0, limits=limits)
         self._tokens, self._size = tokens, tokens.vocab_size
+        self._owners = source.owners
         self._allowed: NDArray[np.intp] | None = None
         self.allowed()
 
@@ -111,6 +125,19 @@ class Grammar:
     def _allowed_by(self, matcher: LLMatcher) -> NDArray[np.intp]:
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         if matcher.is_error():
-            cause = matcher.get_error().partition("\n")[0]
-            raise InputError(f"the schema cannot be enforced: {cause:.300}")
+            raise InputError(_explained(matcher.get_error(), self._owners))
         return np.flatnonzero(np.unpackbits(mask, count=self._size, bitorder="little"))
+
+
+def _explained(error: str, owners: tuple[str, ...]) -> str:
+    """llguidance's error in the request's own terms, without the lines of our grammar."""
+    at = re.match(r"at (\d+)\(\d+\): (?:failed to compile JSON schema: )?", error)
+    owner = owners[min(int(at[1]), len(owners)) - 1] if at else "the schema or grammar"
+    cause = re.sub(r"at \d+\(\d+\): ", "", error[at.end() if at else 0 :])
+    if found := re.search(r"regex parse error:\n *(.*)\n(?s:.*?)\nerror: (.*)", cause):
+        cause = f"its pattern {found[1]:.100} is not supported: {found[2]}"
+    elif found := re.match(r"Unimplemented keys: \[(.*)\]", cause):
+        cause = f"the keyword {found[1].replace(chr(34), '')} is not supported"
+    elif cause.startswith("oneOf"):
+        cause = "the keyword oneOf is supported only where its choices cannot overlap; use anyOf"
+    return f"{owner} cannot be enforced: {cause.partition(chr(10))[0]:.300}"

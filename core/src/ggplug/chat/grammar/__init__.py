@@ -1,0 +1,1 @@
+"""Holds a reply to a JSON schema, a grammar or the format of its tool calls."""

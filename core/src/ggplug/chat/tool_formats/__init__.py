@@ -1,0 +1,1 @@
+"""How models write tool calls. Most formats are derived from the template; the others are files."""

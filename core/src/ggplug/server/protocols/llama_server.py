@@ -1,0 +1,150 @@
+"""The routes that llama-server has in formats of its own."""
+
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+from pydantic import Field
+
+from ggplug.api.model import Model
+from ggplug.api.reply import Reply
+from ggplug.server.errors import Refusal
+from ggplug.server.protocols.exchange import Exchange, Json, event, logprob_entries, timings
+from ggplug.server.protocols.openai_chat import ChatCompletion
+from ggplug.server.protocols.openai_completions import Prompts, mixed_ids
+from ggplug.server.protocols.request import Body, Strict
+from ggplug.server.served import Served
+
+
+class Completion(Prompts):
+    n_probs: int = 0
+    return_tokens: bool = False
+
+    def logprob_count(self) -> int | None:
+        return self.n_probs or None
+
+    async def whole(self, exchange: Exchange) -> Json | list[Json]:
+        await exchange.read()
+        results = [
+            self._result(exchange, index)
+            | {"content": reply.text, "tokens": reply.tokens if self.return_tokens else []}
+            | self._probabilities(reply.logprobs)
+            for index, reply in enumerate(exchange.replies)
+        ]
+        return results if results[1:] else results[0]
+
+    async def events(self, exchange: Exchange) -> AsyncIterator[str]:
+        for index, reply in enumerate(exchange.replies):
+            sent = 0
+            async for delta in exchange.deltas(reply):
+                tokens = reply.tokens[sent:]
+                sent += len(tokens)
+                fields = {"index": index, "content": delta.text, "tokens": tokens, "stop": False}
+                yield event(fields | self._probabilities([delta.logprob] if delta.logprob else []))
+            rest = {"content": "", "tokens": reply.tokens[sent:]}
+            yield event(self._result(exchange, index) | rest)
+
+    def _probabilities(self, logprobs: Any) -> Json:
+        entries = logprob_entries(logprobs, with_ids=True)
+        return {"completion_probabilities": entries} if self.n_probs else {}
+
+    def _result(self, exchange: Exchange, index: int) -> Json:
+        served, reply = exchange.served, exchange.replies[index]
+        is_cut = reply.finish_reason == "length"
+        length = reply.prompt_tokens + reply.completion_tokens
+        settings = served.model.sampling | self.options(served, exchange.client)
+        return {
+            "index": index,
+            "stop": True,
+            "model": served.name,
+            "prompt": served.model.detokenize(reply.prompt, special=True),
+            "generation_settings": _settings(settings, served.model),
+            "stop_type": "limit" if is_cut else "word" if reply.stop_string else "eos",
+            "stopping_word": reply.stop_string or "",
+            "truncated": is_cut and length >= served.model.context,
+            "tokens_predicted": reply.completion_tokens,
+            "tokens_evaluated": reply.prompt_tokens,
+            "tokens_cached": reply.cached_tokens,
+            "timings": timings(reply),
+        }
+
+
+class _File(Strict):
+    text: str
+    filename: str = "file"
+
+
+class Infill(Completion):
+    """Here `prompt` is the start of the middle."""
+
+    prompt: str = ""
+    input_prefix: str = ""
+    input_suffix: str = ""
+    input_extra: list[_File] = Field([], max_length=4096, fail_fast=True)
+
+    def maker(self, model: Model, prompt: Any) -> Callable[..., Reply]:
+        files: dict[str, str] = {}
+        for chunk in self.input_extra:  # Editors send several pieces of one file.
+            files[chunk.filename] = files.get(chunk.filename, "") + chunk.text
+        texts = self.input_prefix, self.input_suffix
+        return partial(model.infill, *texts, begun=prompt, files=files)
+
+
+class Tokenize(Body):
+    content: str | list[Any] = ""
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class Detokenize(Body):
+    tokens: list[int] = Field([], fail_fast=True)
+
+
+def tokenize(body: Tokenize, served: Served, client: str) -> Json:
+    parts = [body.content] if isinstance(body.content, str) else body.content
+    ids = mixed_ids(served.model, parts, body.add_special, body.parse_special)
+    if not all(type(token) is int for token in ids):
+        raise Refusal("content must be a text, or a list of texts and ids", param="content")
+    if not body.with_pieces:
+        return {"tokens": ids}
+    return {"tokens": [{"id": id_, "piece": _piece(served.model.piece(id_))} for id_ in ids]}
+
+
+def detokenize(body: Detokenize, served: Served, client: str) -> Json:
+    return {"content": served.model.detokenize(body.tokens, special=True)}
+
+
+def apply_template(body: ChatCompletion, served: Served, client: str) -> Json:
+    """Without the BOS token, which `/completion` adds."""
+    ids, bos = body.prompt_ids(served, client), served.model.tokenize("")
+    return {"prompt": served.model.detokenize(ids[len(bos) :], special=True)}
+
+
+def props(served: Served) -> Json:
+    model = served.model
+    settings = _settings(model.sampling | dict(served.defaults), model)
+    return {
+        "default_generation_settings": {"n_ctx": model.context, "params": settings},
+        "total_slots": served.slots,
+        "model_alias": served.name,
+        "model_path": served.name,  # Clients show it, and need not learn this machine's folders.
+        "chat_template": served.chat_defaults.get("chat_template") or model.chat_template,
+        "modalities": {"vision": False, "audio": False},
+        "build_info": f"ggplug {version('ggplug-core')}",
+        "is_sleeping": False,
+    }
+
+
+def _settings(options: Json, model: Model) -> Json:
+    limit, seed = options.get("max_tokens", -1), options.get("seed")
+    shown = {name: options[name] for name in model.sampling} | {"stop": options.get("stop", [])}
+    return shown | {"n_predict": limit, "max_tokens": limit, "seed": -1 if seed is None else seed}
+
+
+def _piece(data: bytes) -> str | list[int]:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return list(data)
