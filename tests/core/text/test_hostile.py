@@ -9,6 +9,7 @@ import pytest
 import ggplug
 from ggplug.chat.grammar.schema_limits import MAX_DEPTH
 from support.apart import run_apart
+from support.grammars import function
 from support.tiny_model import write_tiny_model
 
 HELLO = [{"role": "user", "content": "Hello"}]

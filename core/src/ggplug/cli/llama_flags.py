@@ -56,6 +56,7 @@ _TABLE = {
         --mirostat-lr= --mirostat-ent= --dynatemp-exp= --adaptive-decay= --no-penalize-nl
         --mmproj-auto --mmproj-offload --no-mmproj-offload -mmdev= --mmproj-device=
         --image-min-tokens= --image-max-tokens= --mtmd-batch-max-tokens= --video-*= --tts-*=
+        --tts-use-guide-tokens
         --embd-normalize= --lora-init-without-apply --control-vector-layer-range==
         -gaw= --grp-attn-w= --no-reasoning-preserve --models-max= --models-memory-margin=
         --spec-default -lcs= -lcd= --lookup-cache-*= --spec-ngram-*= --spec-replace==
@@ -65,11 +66,10 @@ _TABLE = {
     """,
     _refused("choose devices with -dev", "0"): "-mg= --main-gpu=",
     _refused("use -ot ffn=cpu", "0"): "-ncffn= --n-cpu-ffn=",
-    _refused("use --no-op-offload or --stream-from", "0"): "-nopo=",
     _refused("install ggplug[ray], and use its devices"): "--rpc=",
     _refused("run `ggplug devices`"): "--list-devices",
     _refused("run `ggplug --version`"): "--version",
-    _refused("use --help"): "--usage --completion-bash",
+    _refused("use --help"): "--usage --completion-bash --license",
     _refused("converted models are in ggplug's cache folder"): "-cl --cache-list",
     _refused("download the file, and give it with -m"): "-mu= --model-url= -dr= --docker-repo=",
     _refused("give any one shard with -m"): "--ple= --shard=",
@@ -105,7 +105,8 @@ _TABLE = {
     """,
     _refused("ggplug reads only text so far"): """
         -mm= --mmproj= -mmu= --mmproj-url= --image= --audio= --video= --media-path=
-        --media-allow-private-urls
+        --media-allow-private-urls -hfv= -hfrv= --hf-repo-v= -hffv= --hf-file-v= -mv=
+        --model-vocoder=
     """,
     _refused("merge it into the model first"): """
         --lora= --lora-scaled= --control-vector= --control-vector-scaled=

@@ -138,8 +138,11 @@ def add_model_arguments(
             help=declared.help,
             **own_syntax.get(field.name, syntax),
         )
-    never = "append_const" if sweep else "store_const"
-    add("--no-op-offload", action=never, dest="stream_from", const=0, help="the same with 0")
+    never: dict[str, Any] = {"action": "store_const", "const": 0}
+    if sweep:  # llama-bench's takes 0, 1 or both.
+        never = {"action": "extend", "nargs": "?", "const": [0], "metavar": "0,1"}
+        never["type"] = lambda text: [0 if is_on else None for is_on in switches(text)]
+    add("--no-op-offload", "-nopo", **never, dest="stream_from", help="the same with 0")
     add("-b", "--batch-size", **valued(int, sweep, "N"), help="a cap on -ub")
     add_plugin_arguments(parser, sweep=sweep)
 
