@@ -354,7 +354,8 @@ class FootprintOfTheStoredSize(Arena):
 @caught_by("contract/footprint")
 class LeaksOnEveryRun(Arena):
     def execute(self, executable, node, live):
-        self._hold(None, 64)
+        with self._ledger.taking(64):
+            pass
         super().execute(executable, node, live)
 
 
@@ -391,9 +392,10 @@ class LeaksWhatItDoesNotCount(Arena):
 
 @caught_by("contract/out_of_memory", "crashed")
 class RaisesMemoryError(Arena):
-    def _require_room(self, thing):
-        if self.footprint(thing) > 2**34:
+    def load(self, weights):
+        if self.footprint(weights) > 2**34:
             raise MemoryError
+        return super().load(weights)
 
 
 @caught_by("contract/supports", "crashed")

@@ -55,9 +55,9 @@ class ArenaDevice(ReferenceDevice):
     def allocate(self, spec):
         if not isinstance(spec, Scratch):
             return super().allocate(spec)
-        self._require_room(spec)
-        arenas = [np.full(size, 0xFF, np.uint8) for size in spec.arenas]
-        return self._hold(arenas, sum(arena.nbytes for arena in arenas))
+        with self._ledger.taking(self.footprint(spec)) as held:
+            held.value = [np.full(size, 0xFF, np.uint8) for size in spec.arenas]
+        return held
 
     def compile(self, part, bindings):
         return _InArenas(self, part, bindings)

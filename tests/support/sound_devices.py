@@ -60,7 +60,9 @@ class Arena(ReferenceDevice):
             return super().allocate(spec)
         if sum(spec.arenas) > 2**34:
             raise OutOfMemory("the arenas are too large")
-        return self._hold([np.zeros(size, np.uint8) for size in spec.arenas], sum(spec.arenas))
+        with self._ledger.taking(sum(spec.arenas)) as held:
+            held.value = [np.zeros(size, np.uint8) for size in spec.arenas]
+        return held
 
     def compile(self, part, bindings):
         return InArenas(self, part, bindings)

@@ -4,7 +4,7 @@ Each node is judged on the inputs that the device itself gave it. So rounding do
 the layers, and the last node is held to as tight a tolerance as the first.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -38,7 +38,13 @@ class Verdict:
     text: str
 
 
-def steps_of(step: StepGraph, tokens: Sequence[int], decode: int, micro_batch: int) -> list[Run]:
+def steps_of(
+    step: StepGraph,
+    tokens: Sequence[int],
+    decode: int,
+    micro_batch: int,
+    outputs: int = MAX_OUTPUT_ROWS,
+) -> list[Run]:
     """One sequence: micro-batches of prefill, then its last `decode` tokens one at a time."""
     prefill = max(len(tokens) - decode, 0)
     # Near ties may swap the top ids, so those are judged only on the device's own logits.
@@ -48,7 +54,7 @@ def steps_of(step: StepGraph, tokens: Sequence[int], decode: int, micro_batch: i
     runs = []
     edges = [*range(0, prefill, micro_batch), *range(prefill, len(tokens) + 1)]
     for start, stop in pairwise(edges):
-        wanted = range(start, stop)[-MAX_OUTPUT_ROWS:]
+        wanted = range(start, stop)[-min(outputs, MAX_OUTPUT_ROWS) :]
         inputs: dict[Tensor, ArrayLike] = {
             TOKENS: tokens[start:stop],
             POSITIONS: range(start, stop),
@@ -67,9 +73,12 @@ def steps_of(step: StepGraph, tokens: Sequence[int], decode: int, micro_batch: i
 
 
 def first_divergence(
-    runs: Sequence[Run], devices: Mapping[str, Device], rng: np.random.Generator
+    runs: Sequence[Run],
+    devices: Mapping[str, Device],
+    rng: np.random.Generator,
+    report: Callable[[int, int], None] = lambda done, total: None,
 ) -> Verdict:
-    """`devices` is in order of preference."""
+    """`devices` is in order of preference. `report` is told how many nodes have been judged."""
     plan = make_plan(runs[0].graph, devices, limits_of(runs))
     homes = {placed.node: placed.device for placed in plan.placed}
     precisions = {node: devices[name].offer(node).precision for node, name in homes.items()}
@@ -79,9 +88,11 @@ def first_divergence(
         with Program(make_plan(graph, devices, limits_of(runs)), devices) as program:
             return [{**run.inputs, **program.run(copied(run.inputs)).result()} for run in runs]
 
+    report(0, len(nodes) + 1)
     exposed = play(Graph(nodes, tuple(tensor for node in nodes for tensor in node.outputs)))
     errors = {}
     for index, node in enumerate(nodes):
+        report(index, len(nodes) + 1)
         users = (
             earlier
             for earlier in nodes[:index]
@@ -110,6 +121,7 @@ def first_divergence(
             "every node is right while all results are kept, but the logits diverge when they are "
             f"not; suspect reused slots, or fusion across nodes\n    {wrong}",
         )
+    report(len(nodes) + 1, len(nodes) + 1)
     closest, first = max(errors, key=errors.__getitem__), next(iter(devices))
     return Verdict(
         False,

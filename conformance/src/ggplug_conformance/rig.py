@@ -19,7 +19,7 @@ from ggplug.backend import (
     WeightSet,
 )
 from ggplug.graph import Array, Graph, State, Tensor
-from ggplug.scheduler import make_plan, scratch_for
+from ggplug.scheduler import make_plan, scratch_for, variant_for
 from ggplug_conformance.scenario import Arrays, Run, limits_of, require
 
 
@@ -47,12 +47,8 @@ class Rig:
         wanted: Collection[Tensor] | None = None,
     ) -> Ticket:
         """Starts a run at the smallest capacity that holds it, as core does."""
-        live = run.live
-        executable = next(
-            executable
-            for part, executable in self._compiled[run.graph]
-            if all(live[extent] <= part.capacity[extent] for extent in live)
-        )
+        live, (parts, executables) = run.live, self._compiled[run.graph]
+        executable = executables[variant_for(parts, live, run.inputs)]
         # Copies keep a device that writes to its inputs from changing what the oracle reads.
         inputs = (
             {tensor: run.inputs[tensor].copy() for tensor in run.inputs}
@@ -72,7 +68,7 @@ class Rig:
     def __exit__(self, *exception: object) -> None:
         self._owned.close()
 
-    def _compile(self, graph: Graph, exact: bool) -> list[tuple[Part, Executable]]:
+    def _compile(self, graph: Graph, exact: bool) -> tuple[Sequence[Part], list[Executable]]:
         device = self._device
         limits = limits_of([run for run in self._runs if run.graph == graph])
         plan = make_plan(graph, {"device": device}, limits)
@@ -87,8 +83,8 @@ class Rig:
             {cache: self._caches[cache] for cache in share.caches},
             self._take(scratch_for(parts), device.allocate),
         )
-        return [
-            (each, self._take(each, lambda part: device.compile(part, bindings))) for each in parts
+        return parts, [
+            self._take(own, lambda part: device.compile(part, bindings)) for own in parts
         ]
 
     def _take(self, thing: WeightSet | State | Scratch | Part, make: Callable[[Any], Any]) -> Any:

@@ -5,7 +5,7 @@ import traceback
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,13 @@ import numpy as np
 from ggplug.backend import Device, Option
 from ggplug.backend.discovery import Catalog, Plugin, discover
 from ggplug_conformance.cases import all_cases
+from ggplug_conformance.reach import reach
 from ggplug_conformance.reports.results import Outcome, Result, Subject
 from ggplug_conformance.scenario import Unsupported, Wrong
 from ggplug_conformance.trial import Finding, Trial
+
+REACH = "reach"
+"""Asked like a case's id, so that the device stays in its worker. The answer is the detail."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class Session:
         rng = np.random.default_rng([self._request.seed, zlib.crc32(id.encode())])
         try:
             self._device = self._device or self._choice.open()
+            if id == REACH:
+                return Result(id, Outcome.PASSED, reach(self._device))
             trial = Trial(self._choice, self._device, rng, self._request.perf)
             return _passed(id, all_cases()[id].run(trial) or Finding())
         except Unsupported as reason:
@@ -59,12 +65,17 @@ class Session:
             failure = Result(id, Outcome.CRASHED, traceback.format_exc(limit=-4).strip())
         with suppress(Exception):  # The first failure says more than one that follows from it.
             self.close()
-        return failure
+        return with_rule(failure)
 
     def close(self) -> None:
         device, self._device = self._device, None
         if device is not None:
             device.close()
+
+
+def with_rule(failure: Result) -> Result:
+    rule = getattr(all_cases().get(failure.id), "rule", "")
+    return replace(failure, detail=f"{failure.detail}\nthe rule: {rule}") if rule else failure
 
 
 def _flags(option: Option, given: Mapping[str, Any]) -> list[str]:

@@ -39,7 +39,12 @@ class Trial:
             if (reason := self.device.offer(node).refusal) is not None:
                 own = node in scenario.subject.nodes
                 return reason if own else f"the check needs {node.op.name}, and {reason}"
-        return None
+        return self._excess(scenario)
+
+    def _excess(self, scenario: Scenario) -> str | None:
+        needed, limits = limits_of(scenario.runs), self.device.limits
+        over = (extent for extent in limits if needed[extent] > limits[extent])
+        return next((f"it takes {limits[extent]:,} {extent} a step" for extent in over), None)
 
     def require_claimed(self, scenario: Scenario) -> None:
         if (reason := self.refusal(scenario)) is not None:
@@ -72,6 +77,8 @@ class Trial:
 
         It can be wrong with any share of the nodes on the device, but passes only with all.
         """
+        if excess := self._excess(scenario):
+            raise Unsupported(excess)
         with closing(ReferenceDevice()) as reference:
             devices = {"the device": self.device, "the reference": reference}
             plan = make_plan(scenario.subject, devices, limits_of(scenario.runs))
@@ -98,6 +105,8 @@ class Case:
     id: str
     quick: bool
     run: Callable[[Trial], Finding | None]
+    rule: str = ""
+    """The promise that a failure breaks, where its id does not say that."""
 
 
 @dataclass(frozen=True)

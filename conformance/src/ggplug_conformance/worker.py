@@ -19,7 +19,7 @@ from typing import Any
 from ggplug.errors import DeviceError, Error
 from ggplug.terminal import note
 from ggplug_conformance.reports.results import Outcome, Result, Subject
-from ggplug_conformance.session import Request, Session
+from ggplug_conformance.session import Request, Session, with_rule
 
 DEFAULT_TIMEOUT = 120
 # Starting Python and a driver can take far longer than a case.
@@ -52,7 +52,7 @@ class Worker:
         except DeviceError as error:
             self._child = None
             outcome = error.outcome if isinstance(error, _Died) else Outcome.CRASHED
-            return Result(id, outcome, str(error))
+            return with_rule(Result(id, outcome, str(error)))
 
     def close(self) -> None:
         """Waits for the child to exit, and raises if it hangs or its status is not zero."""
@@ -125,7 +125,9 @@ class _Child:
             self._process.wait()
 
     def _death(self, outcome: Outcome, cause: str) -> _Died:
-        output = _OWN_FRAMES.sub("", self._output())[:MAX_DETAIL_CHARACTERS]
+        output = _OWN_FRAMES.sub("", self._output())
+        if len(output) > MAX_DETAIL_CHARACTERS:
+            output = output[:MAX_DETAIL_CHARACTERS].rsplit(maxsplit=1)[0] + " …"
         self.kill()
         return _Died(outcome, f"{cause}\n{output}".strip())
 

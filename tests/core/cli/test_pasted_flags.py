@@ -121,3 +121,14 @@ def test_bench_takes_ranges_and_a_prompt_with_a_reply(cli, tiny_model):
     flags = ["-p", "2-9*2", "-n", "0", "-pg", "16,4", "-r", "1", "-o", "jsonl"]
     rows = map(json.loads, cli.ok("bench", "-m", tiny_model, *flags).splitlines())
     assert [row["test"] for row in rows] == ["pp2", "pp4", "pp8", "pp16+tg4"]
+
+
+def test_llama_servers_variables_do_not_leave_it_open(cli, serve, tiny_model, monkeypatch):
+    def visit(client):
+        assert client.http.get("/props").status_code == 401
+        assert client.chat(max_tokens=1).choices
+
+    monkeypatch.setenv("LLAMA_API_KEY", "key")
+    assert serve(["serve", "-m", tiny_model], visit).status == 0
+    monkeypatch.setenv("LLAMA_ARG_SSL_KEY_FILE", "key.pem")
+    assert "LLAMA_ARG_SSL_KEY_FILE" in cli.fails("serve", "-m", tiny_model)

@@ -54,6 +54,7 @@ def row_of(values):
         # The entropy is 1.39, and the surprises are 0.92, 1.20, 1.90, 2.30 and 3.00.
         ({"typical_p": 0.2}, [0, 1, 0, 0, 0]),
         ({"typical_p": 0.2, "temperature": 0}, [0, 1, 0, 0, 0]),
+        ({"samplers": "top_p;temperature;xtc", "top_k": 1, "top_p": 0.8}, [40, 30, 15, 0, 0]),
         ({"typical_p": 0.8}, [40, 30, 15, 0, 0]),
         ({"xtc_probability": 1, "xtc_threshold": 0.12}, [0, 0, 15, 10, 5]),
         ({"xtc_probability": 1, "xtc_threshold": 0.12, "temperature": 0}, [0, 0, 1, 0, 0]),

@@ -117,6 +117,10 @@ def test_anthropics_structured_output_and_errors(server):
             with pytest.raises(anthropic.BadRequestError, match=cause) as raised:
                 client.create(**options | {"messages": [{"role": "user", "content": content}]})
             assert raised.value.body["type"] == "error"
+        result = {"type": "tool_result", "tool_use_id": "a", "content": [image]}
+        options |= {"system": "x-anthropic-billing-header: 1\nBe kind"}
+        client.create(**options | {"messages": [{"role": "user", "content": [result]}]})
+        assert "system\nBe kind<|im_end|><|im_start|>tool\n[The result has" in server.prompts[-1]
     with claude(server, "wrong") as client, pytest.raises(anthropic.AuthenticationError) as raised:
         client.create(**options)
     assert raised.value.body["error"]["type"] == "authentication_error"

@@ -7,8 +7,9 @@ import pytest
 
 import ggplug
 from ggplug.server.store import Store
+from support.reciting_model import write_reciting_model
 from support.servers import HELLO
-from support.tiny_model import BOS, tiny_metadata, write_tiny_model
+from support.tiny_model import BOS, TURN_END, only, tiny_metadata, write_tiny_model
 
 GREEDY = {"temperature": 0, "max_tokens": 6}
 LONG = "the quick brown fox jumps over the lazy dog, " * 3
@@ -46,6 +47,23 @@ def test_echo_gives_the_log_likelihoods_of_the_logits(server, model, max_tokens)
         assert values[: len(own)] == pytest.approx(own, abs=1e-4)
         best = [max(top.values()) for top in choice.logprobs.top_logprobs[1 : len(ids)]]
         assert best == pytest.approx(expected[:-1].max(axis=1), abs=1e-4)
+
+
+def test_a_scored_prompt_has_one_more_entry_even_if_the_model_ends_there(own_server, tmp_path):
+    server = own_server(ggplug.load(write_tiny_model(tmp_path / "m.gguf", tensors=only(TURN_END))))
+    options = {"echo": True, "logprobs": 1, "max_tokens": 1}
+    tokens = server.complete([97, 98], **options).choices[0].logprobs.tokens
+    (chunk,) = server.complete([97, 98], stream=True, **options)
+    assert tokens == chunk.choices[0].logprobs.tokens == ["a", "b", "<|im_end|>"]
+
+
+def test_what_editors_ask_for(own_server, tmp_path):
+    write_reciting_model(path := tmp_path / "m.gguf", {"code": "first\n    second\n  third\nlast"})
+    server, body = own_server(ggplug.load(path)), {"prompt": LONG, "samplers": ["top_k", "infill"]}
+    assert post(server, "/completion", n_predict=0, **body)["content"] == ""
+    fields = ["content", "timings/cache_n", "absent/key"]
+    answer = post(server, "/completion", n_indent=4, response_fields=fields, **body)
+    assert answer == {"content": "first\n    second\n  ", "timings/cache_n": 135}
 
 
 def test_an_echo_streams_as_it_comes_whole(server, model):

@@ -58,7 +58,7 @@ BAD_BODIES = [
     ({"max_tokens": -2}, "max_tokens"),
     ({"stop": ["a"] * 65}, "at most 64"),
     ({"logit_bias": {"260": 1}}, "from 0 to 259"),
-    ({"logit_bias": {"a": 1}}, "logit_bias"),
+    ({"logit_bias": [1]}, "logit_bias"),
     ({"logit_bias": {"1": "a"}}, "logit_bias"),
     ({"stop": [1]}, "stop.0: Input should be a valid string"),
     ({"max_tokens": 1.5}, "max_tokens"),

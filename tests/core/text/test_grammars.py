@@ -1,5 +1,7 @@
 """What the grammars of schemas, GBNF and regular expressions let a model write."""
 
+import re
+
 import pytest
 
 import ggplug
@@ -76,6 +78,40 @@ def test_bare_text_is_another_type_only_where_the_schema_has_that():
     assert arguments("tags", {}, values, False) == values
 
 
+@pytest.mark.parametrize("family", ["tags", "qwen"])
+@pytest.mark.parametrize(
+    ("parameters", "allowed", "refused"),
+    [
+        ({"oneOf": [{"properties": {"a": {"const": n}}} for n in (1, 2)]}, "12", "3"),
+        ({"allOf": [{"properties": {"b": TEXT}}, {"properties": {"a": {"const": 1}}}]}, "1", "2"),
+        ({"properties": {"b": TEXT}, "anyOf": [{"properties": {"a": {"const": 1}}}]}, "1", "2"),
+        (
+            {"properties": {"a": INTEGER | {"anyOf": [{"maximum": 1}, {"not": {}}]}}},
+            "1",
+            ["2", "[]"],
+        ),
+        (
+            {"properties": {"a": {"type": "number", "maximum": 1e308, "nullable": True}}},
+            ["null"],
+            [],
+        ),
+        ({"additionalProperties": INTEGER | {"maximum": 1}}, "1", "2"),
+    ],
+)
+def test_combined_schemas_keep_all_their_parts(family, parameters, allowed, refused):
+    found = arguments(family, None, [*allowed, *refused], False, parameters)
+    assert [text for text, value in found.items() if value is not REFUSED] == list(allowed)
+
+
+def test_a_grammar_that_one_character_decides_gets_terminals():
+    def has_terminals(grammar):
+        source = Chat("{{ messages }}").start({"grammar": grammar})._source.text
+        return bool(re.search(r"(?m)^r\d+: .*T\d+", source))
+
+    assert has_terminals(NESTED)
+    assert not has_terminals(NESTED.replace('"[" ws', '"[" ws list?'))
+
+
 def test_a_strict_text_with_limits_is_quoted():
     values = {'"b"': "b", '"bb"': REFUSED}
     assert arguments("tags", TEXT | {"maxLength": 1}, values, True) == values
@@ -135,6 +171,13 @@ ws     ::= | " " | "\n" [ \t]{0,2}
         ({"grammar": 'root ::= "(" root ")" | ("a" | "ab") "bc"'}, ["(abc)", "abbc"], ["(abc"]),
         ({"grammar": 'root ::= [a-z]+ "s" | "(" root ")"'}, ["((cats))"], ["(cat)"]),
         ({"grammar": NESTED}, ['["a\\n",\n  [true ], tr]', '""'], ['["a",]', '"\n"', "[]  "]),
+        ({"grammar": 'root ::= [a-z]+ | "not " root | "(" root ")"'}, ["not (a)", "no"], ["no a"]),
+        (
+            {"grammar": 'root ::= [a-z]+ end\nend ::= "s" | "s(" root ")"'},
+            ["cats", "as(is)"],
+            ["a"],
+        ),
+        ({"regex": ".{1,10}"}, ["abc"], ["<think>a"]),
         ({"regex": r"^\d{2}/\w+\$$"}, ["12/ab$"], ["12/ab", "x12/a$"]),
     ],
 )

@@ -185,7 +185,7 @@ def test_a_later_system_message_and_a_call_that_was_cut_short_reach_the_model(na
     chat, cut = Chat(SOURCES[name]), calling([("find", '{"text": "cut sho')])
     result = {"role": "tool", "tool_call_id": "abcdefgh0", "content": "Failed"}
     rules = [{"role": role, "content": f"Rule {n}"} for n, role in enumerate(["system"] * 3)]
-    messages = [*rules[:2], *HELLO, cut, result, {"role": "assistant", "content": "Hi"}]
+    messages = [*rules[:2], *HELLO, cut, result, *HELLO, {"role": "assistant", "content": "Hi"}]
     text = chat.tokenizer.decode(chat.prompt([*messages, rules[2], *HELLO], tools=TOOLS)[0])
     assert all(word in text for word in ("Rule 0", "Rule 1", "Rule 2", "cut sho"))
 

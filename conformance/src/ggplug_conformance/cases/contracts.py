@@ -31,7 +31,7 @@ from ggplug.graph import (
 )
 from ggplug_conformance.cases import recurrent
 from ggplug_conformance.cases.grid import WEIGHT_TYPES
-from ggplug_conformance.cases.leaks import require_level
+from ggplug_conformance.cases.leaks import require_estimated, require_level
 from ggplug_conformance.cases.pages import Pages
 from ggplug_conformance.draw import Draw, floats, indices
 from ggplug_conformance.rig import Rig, copied
@@ -39,6 +39,8 @@ from ggplug_conformance.scenario import Run, Scenario, Unsupported, graph_of, re
 from ggplug_conformance.trial import Case, Finding, OpCase, Trial, identical
 
 Samples = Sequence[OpCase]
+
+_ESTIMATED_WIDTH = 4096
 
 
 def _claimed(trial: Trial, samples: Samples, *, each_type: bool = False) -> list[Scenario]:
@@ -56,6 +58,7 @@ def _claimed(trial: Trial, samples: Samples, *, each_type: bool = False) -> list
 
 
 def claims(trial: Trial, samples: Samples) -> None:
+    """A device claims at least one op."""
     scenarios = (
         sample.build(Draw(trial.rng)) for sample in samples if sample.op in trial.device.ops
     )
@@ -65,7 +68,7 @@ def claims(trial: Trial, samples: Samples) -> None:
 
 
 def supports(trial: Trial, samples: Samples) -> None:
-    """It answers for any type, with a reason for a refusal, and neither reads nor allocates."""
+    """`supports` answers for any type, gives reasons, and neither reads nor allocates."""
     device, before = trial.device, trial.device.allocated()
     # A K-quant's case has widths that every type's blocks divide.
     for sample in {(sample.op, "/q4_k" in sample.id): sample for sample in samples}.values():
@@ -242,7 +245,7 @@ def _enormous(trial: Trial) -> list[Node]:
 
 
 def close(trial: Trial, samples: Samples) -> None:
-    """It finishes queued runs, frees everything, may be repeated, and spares other devices."""
+    """`close` finishes queued runs, frees everything, may be repeated, and spares other devices."""
     scenarios, device = _claimed(trial, samples), trial.choice.open()
     try:
         rigs = [(scenario, Rig(device, scenario.checked)) for scenario in scenarios]
@@ -266,6 +269,20 @@ def leaks(trial: Trial, samples: Samples) -> None:
     require_level(trial, max(repeatable, key=lambda each: len(each.checked)))
 
 
+def estimate(trial: Trial) -> None:
+    """A footprint that is an estimate is near to what the process really takes, runs included."""
+    if not trial.device.footprint_is_estimate:
+        return None  # Then `footprint` holds it to the byte.
+    draw, x = Draw(trial.rng), floats("x", _ESTIMATED_WIDTH)
+    for dtype in WEIGHT_TYPES:
+        shape = _ESTIMATED_WIDTH, _ESTIMATED_WIDTH
+        if trial.device.offer(graph_of(ops.Matmul(x, Weight("", dtype, shape, b""))).nodes[0]):
+            weights = (draw.matrix(dtype, rows, shape[1]) for rows in (32, shape[0]))
+            small, large = (draw.replays(graph_of(ops.Matmul(x, own)), (1,)) for own in weights)
+            return require_estimated(trial, small, large)
+    raise Unsupported("it claims no matmul to measure")
+
+
 def state(trial: Trial) -> Finding:
     """Two caches of one shape stay apart, and outlast other allocations between their steps."""
     draw, types = Draw(trial.rng), (DType.F16, DType.F16)
@@ -281,7 +298,7 @@ def state(trial: Trial) -> Finding:
 
 
 def slots(trial: Trial) -> Finding:
-    """The same for recurrent state."""
+    """Two recurrent states stay apart, and outlast other allocations between their steps."""
     draw = Draw(trial.rng)
     first, second = (
         recurrent.causal_conv(draw, DType.F32, 64, t=(5, 1, 2), name=name)
@@ -348,10 +365,16 @@ def cases(op_cases: Samples) -> Iterator[Case]:
     samples = [case for case in op_cases if case.quick]
     general = (claims, supports, footprint, replay, tickets, pending, wanted, threads)
     for contract in (*general, out_of_memory, close, leaks):
-        yield Case(f"contract/{contract.__name__}", True, partial(contract, samples=samples))
-    yield Case("contract/state", True, state)
-    yield Case("contract/slots", True, slots)
+        yield _case(contract, samples=samples)
+    yield from map(_case, (state, slots, estimate))
     for dtype in WEIGHT_TYPES:
         name, usual = dtype.name.lower(), dtype in (DType.F32, DType.Q4_K)
-        yield Case(f"contract/tied/{name}", True, partial(tied, dtype=dtype))
-        yield Case(f"contract/reuse/{name}", usual, partial(reuse, dtype=dtype))
+        yield _case(tied, f"/{name}", dtype=dtype)
+        yield _case(reuse, f"/{name}", usual, dtype=dtype)
+
+
+def _case(
+    contract: Callable[..., Finding | None], detail: str = "", quick: bool = True, **given: Any
+) -> Case:
+    id = f"contract/{contract.__name__}{detail}"
+    return Case(id, quick, partial(contract, **given), str(contract.__doc__))

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import psutil
 
+from ggplug.backend import ESTIMATE_SLACK
 from ggplug_conformance.rig import Rig
 from ggplug_conformance.scenario import Scenario, Wrong
 from ggplug_conformance.trial import Trial
 
 # Caches and allocators grow at first, and then level off. A leak grows in every round.
 ROUNDS, OPENINGS, RUNS = 5, 3, 200
-LEAKED_BYTES = 1 << 20
+LEAKED_BYTES, UNESTIMATED_BYTES = 1 << 20, 16 << 20
 
 
 class Holdings(NamedTuple):
@@ -38,6 +39,18 @@ def require_level(trial: Trial, scenario: Scenario) -> None:
                 rig.queue(each).result()
 
         _require_level(f"{RUNS} runs of changing sizes were made", run)
+
+
+def require_estimated(trial: Trial, small: Scenario, large: Scenario) -> None:
+    """The small one goes first, so that what a runtime takes once is not counted."""
+    with Rig(trial.device, small.checked) as rig:
+        rig.play()
+    before, counted = _holdings().bytes, trial.device.allocated()
+    with Rig(trial.device, large.checked) as rig:
+        rig.play()
+        taken, estimated = _holdings().bytes - before, trial.device.allocated() - counted
+    if taken > ESTIMATE_SLACK * estimated + UNESTIMATED_BYTES:
+        raise Wrong(f"a matmul took {taken:,} bytes of the process; footprint said {estimated:,}")
 
 
 def _require_level(what: str, work: Callable[[], None]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -38,6 +39,8 @@ WINDOW = 9
 # The tokens that each step adds to two sequences, and the rows whose logits it wants. The first
 # sequence crosses a page's edge while it decodes.
 STEPS = (((19, 0), 0), ((12, 7), 5), ((1, 1), 2), ((1, 0), 1), ((1, 3), 1))
+# For a device that takes one sequence, and few rows.
+SINGLE_STEPS = (*[((8,), 0)] * 3, ((7,), 1), ((1,), 1), ((1,), 1), ((3,), 1))
 # A cache below eight bits is read only by tokens past the first page.
 LONGER_STEPS = (((0, PAGE_SIZE - 3), 0), *STEPS)
 # As in a server: a full micro-batch of prompts, a long one that ends inside the next, and decoding.
@@ -65,6 +68,7 @@ def model(
     cache: Types,
     extra: Mapping[str, Any],
     large: bool,
+    single: bool,
 ) -> Finding:
     draw, shape = Draw(trial.rng), TINY_SHAPES[architecture]
     shape = replace(
@@ -86,6 +90,7 @@ def model(
         graph = with_choices(replace(step.graph, outputs=(step.logits,)))
         is_coarse = any(dtype.block_size > 1 for dtype in cache)
         steps: Steps = LARGE_STEPS if large else LONGER_STEPS if is_coarse else STEPS
+        steps = SINGLE_STEPS if single else steps
         return trial.check_placed(Scenario(graph, tuple(_runs(draw, step, graph, steps))))
 
 
@@ -117,15 +122,16 @@ def _case(
     cache: Types | None = None,
     window: bool = False,
     large: bool = False,
+    single: bool = False,
 ) -> Case:
     id = f"model/{architecture}/{weights}" + ",window" * window + ",large" * large
+    id += ",single" * single
     id += f",cache={cache[0].name}+{cache[1].name}" if cache else ""
     # With F32 throughout, the tolerance is at its tightest.
     plain = DType.F32 if weights == "F32" else DType.F16
     types, extra = cache or (plain, plain), MISTRAL_LIKE if window else {}
-    return Case(
-        id.lower(), quick, lambda trial: model(trial, architecture, weights, types, extra, large)
-    )
+    run = partial(model, architecture=architecture, weights=weights, cache=types, extra=extra)
+    return Case(id.lower(), quick, partial(run, large=large, single=single))
 
 
 def cases() -> Iterator[Case]:
@@ -136,6 +142,7 @@ def cases() -> Iterator[Case]:
             yield _case(quick, architecture, weights)
         yield _case(architecture == "llama", architecture, "F32", coarse)
         yield _case(architecture == "llama", architecture, "F32", large=True)
+        yield _case(architecture == "llama", architecture, "F32", single=True)
     yield _case(False, "llama", "Q4_K_M", large=True)
     for weights in ("F32", "Q4_K_M"):
         yield _case(weights == "F32", "llama", weights, window=True)

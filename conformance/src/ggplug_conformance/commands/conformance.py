@@ -15,12 +15,12 @@ from time import monotonic
 from ggplug.cli.options import add_plugin_arguments, plugin_options
 from ggplug.engine.checks import require_integer, require_number
 from ggplug.errors import InputError
-from ggplug.terminal import note, one_line
+from ggplug.terminal import note, one_line, printable
 from ggplug_conformance.cases import TIERS, select
 from ggplug_conformance.reports import files
 from ggplug_conformance.reports.results import Outcome, Report, Result, tally
 from ggplug_conformance.reports.terminal import failure_text, print_summary
-from ggplug_conformance.session import Request, Session, repeat_command
+from ggplug_conformance.session import REACH, Request, Session, repeat_command
 from ggplug_conformance.worker import DEFAULT_TIMEOUT, Worker
 from ggplug_conformance.worker_pool import WorkerPool
 
@@ -81,6 +81,9 @@ def main(args: Namespace) -> int:
                 found[result.id] = result
                 journal.add(result)
             print_summary([found[id] for id in ids])
+            if not args.k:
+                empty = replace(empty, reach=_reach(runner))
+                print(printable(empty.reach))
         partial = False
     finally:
         results = tuple(found[id] for id in ids if id in found)
@@ -98,6 +101,15 @@ def _runner(args: Namespace, request: Request, jobs: int) -> Session | Worker | 
     if args.in_process:
         return Session(request, args.plugins)
     return WorkerPool(request, args.timeout, jobs) if jobs > 1 else Worker(request, args.timeout)
+
+
+def _reach(runner: Session | Worker | WorkerPool) -> str:
+    found = next(runner.run_all([REACH])) if isinstance(runner, WorkerPool) else runner.run(REACH)
+    return (
+        f"Its claims could not be surveyed: {found.detail}"
+        if found.outcome.failed
+        else found.detail
+    )
 
 
 def _run(

@@ -5,11 +5,13 @@ from contextlib import ExitStack, closing
 
 import numpy as np
 
+from ggplug._progress import progress_bar
 from ggplug.cli import options
 from ggplug.engine.checks import require_integer
 from ggplug.errors import InputError
-from ggplug.graph import DType
+from ggplug.graph import DType, Extent
 from ggplug.models import StepSettings, build_step, open_checkpoint
+from ggplug.models.kit.checkpoint import MAX_SIZE
 from ggplug.models.kit.step import MICRO_BATCH, pages_for
 from ggplug.terminal import note, printable
 from ggplug_conformance.divergence import first_divergence, steps_of
@@ -39,14 +41,21 @@ def main(args: Namespace) -> int:
         raise InputError("the prompt needs at least one token, and only ones that the model has")
     types = DType.parse(settings.cache_type_k), DType.parse(settings.cache_type_v)
     step = build_step(model, StepSettings(pages_for(len(tokens)), *types, 1, settings.most_tokens))
-    runs = steps_of(step, tokens, args.decode, settings.most_tokens)
-
     choices = catalog.candidates(settings.device)
-    note(f"{len(tokens):,} tokens in {len(runs)} steps on {next(iter(choices))}")
     with ExitStack() as owned:
         devices = {
             name: owned.enter_context(closing(choice.open())) for name, choice in choices.items()
         }
-        verdict = first_divergence(runs, devices, rng)
+        most, outputs = (
+            min(
+                settings.most_tokens,
+                *(own.limits.get(extent, MAX_SIZE) for own in devices.values()),
+            )
+            for extent in (Extent.TOKENS, Extent.OUTPUTS)
+        )
+        runs = steps_of(step, tokens, args.decode, most, outputs)
+        note(f"{len(tokens):,} tokens in {len(runs)} steps on {next(iter(choices))}")
+        with progress_bar("Judging nodes", True) as report:
+            verdict = first_divergence(runs, devices, rng, report)
     print(printable(verdict.text))
     return int(verdict.diverged)

@@ -38,6 +38,8 @@ def html_page(reports: Sequence[Report]) -> str:
         "body",
         _tag("h1", "ggplug conformance"),
         _tag("table", devices, _tag("tbody", map(_device, columns))),
+        *(_failures(column) for column in columns),
+        *(_reach(report) for report in reports if report.reach),
         _tag("p", LEGEND, " Open a cell for its cases."),
         _tag(
             "table", _heading("Op", "Type", *(column.subject.title for column in columns)), bodies
@@ -49,6 +51,17 @@ def html_page(reports: Sequence[Report]) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>ggplug conformance</title><style>\n{style}</style></head>{body}</html>\n"
     )
+
+
+def _failures(column: Column) -> list[_Markup]:
+    failed = [own for cell in column.cells.values() for own in cell.results if own.command]
+    heading = _tag("h2", f"Failures of {column.subject.title}")
+    return [heading, _tag("ul", map(_case, failed))] if failed else []
+
+
+def _reach(report: Report) -> list[_Markup]:
+    heading = _tag("h2", f"What {report.subject.title} runs")
+    return [heading, _tag("ul", (_tag("li", line) for line in report.reach.splitlines()))]
 
 
 def _heading(*titles: str) -> _Markup:

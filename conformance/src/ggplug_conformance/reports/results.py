@@ -92,6 +92,8 @@ class Report:
     seed: int
     results: tuple[Result, ...]
     partial: bool = False
+    reach: str = ""
+    """Which models the device's claims cover, and what it lacks for more."""
 
     def to_json(self, lines: Iterable[str] | None = None) -> str:
         """With one case on each line, so that two reports can be compared with diff. `lines` are

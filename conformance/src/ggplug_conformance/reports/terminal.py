@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from textwrap import indent
+from textwrap import indent, shorten
 
 from ggplug.terminal import one_line, print_columns, printable
 from ggplug_conformance.reports.matrix import cells_of
@@ -23,7 +23,10 @@ def print_summary(results: Sequence[Result]) -> None:
         reasons = Counter(
             result.detail for result in cell.results if result.outcome is Outcome.UNSUPPORTED
         )
-        shown = [one_line(reason)[:70] for reason, _ in reasons.most_common(MAX_REASONS)]
+        shown = [
+            shorten(one_line(reason), 90, placeholder=" …")
+            for reason, _ in reasons.most_common(MAX_REASONS)
+        ]
         more = [f"{len(reasons) - MAX_REASONS} more"] if len(reasons) > MAX_REASONS else []
         rows.append((op, tally(cell.results), cell.precisions, "; ".join(shown + more)))
     print_columns(rows)

@@ -38,6 +38,7 @@ class ReplyOptions(TypedDict, total=False):
     dry_allowed_length: int
     dry_penalty_last_n: int
     dry_sequence_breakers: Sequence[str]
+    samplers: str | Sequence[str] | None
     logit_bias: Mapping[int, float] | None
     logits_processors: Sequence[LogitsProcessor] | None
     seed: int | None

@@ -72,6 +72,11 @@ class Reply:
         return self._generation.prompt_logprobs
 
     @property
+    def end_logprob(self) -> Logprob | None:
+        """That of the token that ended the turn, which `logprobs` leaves out."""
+        return self._generation.end_logprob
+
+    @property
     def drafted_tokens(self) -> int:
         """How many guesses at its tokens the model has verified."""
         return self._generation.drafted_tokens

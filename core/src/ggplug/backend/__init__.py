@@ -1,8 +1,13 @@
 """The plugin interface. A backend needs nothing from ggplug but this package and `ggplug.graph`."""
 
+from pathlib import Path
+
+from ggplug.backend._buffer_device import BufferDevice
+from ggplug.backend._compile_cache import cache_folder, compiled_once, part_key
 from ggplug.backend._find import FoundDevice, find_devices
 from ggplug.backend._hooks import hookimpl
 from ggplug.backend._interface import (
+    ESTIMATE_SLACK,
     INTERFACE_VERSION,
     Backend,
     Device,
@@ -16,17 +21,27 @@ from ggplug.backend._interface import (
     Support,
     Ticket,
 )
+from ggplug.backend._ledger import Held, Ledger
 from ggplug.backend._memory import Memory, host_memory
 from ggplug.backend._op_device import OpDevice
 from ggplug.backend._reference import ReferenceDevice
 from ggplug.backend._self_test import find_fault
+from ggplug.backend._views import BLOCK_TYPES, CacheView, View
 from ggplug.backend._work import Bindings, Part, Scratch, Slot, WeightSet
 from ggplug.errors import DeviceError, DeviceLost, InputError, OutOfMemory, Unavailable
 
+INCLUDE_FOLDER = Path(__file__).with_name("include")
+"""Holds ggplug.h, ggplug_ops.h and ggplug_blocks.h."""
+
 __all__ = [
+    "BLOCK_TYPES",
+    "ESTIMATE_SLACK",
+    "INCLUDE_FOLDER",
     "INTERFACE_VERSION",
     "Backend",
     "Bindings",
+    "BufferDevice",
+    "CacheView",
     "Device",
     "DeviceError",
     "DeviceInfo",
@@ -35,7 +50,9 @@ __all__ = [
     "Executable",
     "Finished",
     "FoundDevice",
+    "Held",
     "InputError",
+    "Ledger",
     "Memory",
     "OpDevice",
     "Option",
@@ -49,9 +66,13 @@ __all__ = [
     "Support",
     "Ticket",
     "Unavailable",
+    "View",
     "WeightSet",
+    "cache_folder",
+    "compiled_once",
     "find_devices",
     "find_fault",
     "hookimpl",
     "host_memory",
+    "part_key",
 ]

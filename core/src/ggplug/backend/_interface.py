@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from ggplug.backend._work import Bindings, Part, Scratch, WeightSet
 from ggplug.graph import Array, Counts, Node, State, Tensor
 
 INTERFACE_VERSION = 1
+ESTIMATE_SLACK = 1.25
+"""How many times its estimated footprint a device may really take."""
 
 
 class DeviceKind(StrEnum):
@@ -152,6 +155,13 @@ class Device(ABC):
     """Whether a row's results are the same bit for bit, whatever else is in its step. Only then
     may the clock and earlier replies decide how many tokens are drafted."""
 
+    limits: Counts = MappingProxyType({})
+    """The most rows of each extent that a step may have, where the device has a limit."""
+
+    footprint_is_estimate: bool = False
+    """Whether a runtime allocates on the device's behalf, in this process's memory. `footprint` is
+    then checked against that memory."""
+
     @abstractmethod
     def supports(self, node: Node) -> Support:
         """Whether the device runs this node at every capacity. Never raises."""
@@ -188,6 +198,13 @@ class Device(ABC):
         """The row counts, up to `limit`, to compile for. A run takes the smallest that holds it.
 
         `limit` itself is always used, and is enough where rows past the live count cost nothing.
+        """
+        return (limit,)
+
+    def contexts(self, limit: int) -> Sequence[int]:
+        """The context lengths, up to `limit`, to compile attention for, as with `capacities`.
+
+        A run takes the shortest that holds its positions, and a part's `context` says which it is.
         """
         return (limit,)
 

@@ -36,6 +36,12 @@ def host_memory() -> Memory:
     return Memory(total, free - free // 20, is_host=True)
 
 
+def resident_bytes() -> int:
+    import psutil
+
+    return psutil.Process().memory_info().rss
+
+
 def _group_limits() -> Iterator[int]:
     """A container's, and those of every group above the process, such as a systemd unit."""
     groups = {Path()}

@@ -49,6 +49,8 @@ class Part:
     capacity: Counts
     slots: Mapping[Tensor, Slot]
     workspaces: tuple[Slot, ...]
+    context: int = 0
+    """Its attention reads no position from this on. It is 0 in a part without attention."""
 
 
 @dataclass(frozen=True)

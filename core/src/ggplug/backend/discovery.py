@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import EntryPoint, PackageNotFoundError, entry_points, metadata
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import pluggy
@@ -20,6 +22,7 @@ from ggplug.backend._interface import (
 from ggplug.backend._reference import ReferenceBackend
 from ggplug.errors import Error, InputError, Unavailable
 
+LIBRARY_GROUP = "ggplug.libraries"
 NAME_RULE = "a letter a-z, then a-z, 0-9 and single inner - or _, and not 'auto' or 'none'"
 _NAME = re.compile("[a-z]([-_]?[a-z0-9])*")
 
@@ -56,7 +59,10 @@ class Choice:
 def discover(points: Iterable[EntryPoint] | None = None) -> list[Plugin]:
     """Loads each entry point on its own, so that a broken one costs only itself."""
     plugins: list[Plugin] = []
-    for point in entry_points(group=_hooks.PROJECT) if points is None else points:
+    if points is None:
+        installed = entry_points()
+        points = (*installed.select(group=_hooks.PROJECT), *installed.select(group=LIBRARY_GROUP))
+    for point in points:
         plugin = _load(point)
         twin = next(
             (other for other in plugins if other.backend and other.name == plugin.name), None
@@ -79,13 +85,7 @@ def is_backend_name(name: object) -> bool:
 def _load(point: EntryPoint) -> Plugin:
     plugin = Plugin(point.name, f"{point.dist.name} {point.dist.version}" if point.dist else "?")
     try:
-        manager = pluggy.PluginManager(_hooks.PROJECT)
-        manager.add_hookspecs(_hooks)
-        manager.register(point.load())
-        backends = manager.hook.ggplug_backend()
-        if not backends or not isinstance(backends[0], Backend):
-            raise TypeError("it has no ggplug_backend hook that returns a Backend")
-        backend = backends[0]
+        backend = _library(point) if point.group == LIBRARY_GROUP else _hooked(point)
         if not is_backend_name(backend.name):
             raise TypeError(f"a backend's name must be {NAME_RULE}, but is {backend.name!r}")
         plugin = replace(plugin, name=backend.name)
@@ -102,6 +102,28 @@ def _load(point: EntryPoint) -> Plugin:
     except (Exception, SystemExit) as error:
         return replace(plugin, problem=_broken(plugin.name, "failed to load", error))
     return replace(plugin, backend=backend)
+
+
+def _hooked(point: EntryPoint) -> Backend:
+    manager = pluggy.PluginManager(_hooks.PROJECT)
+    manager.add_hookspecs(_hooks)
+    manager.register(point.load())
+    backends = manager.hook.ggplug_backend()
+    if not backends or not isinstance(backends[0], Backend):
+        raise TypeError("it has no ggplug_backend hook that returns a Backend")
+    return backends[0]
+
+
+def _library(point: EntryPoint) -> Backend:
+    """The entry point is `package:stem`, for a shared library in that package's folder."""
+    from ggplug.backend._c_device import LibraryBackend
+
+    spec = find_spec(point.module)
+    for folder in (spec and spec.submodule_search_locations) or ():
+        for path in sorted(Path(folder).glob(f"{point.attr}.*")):
+            if path.suffix in (".so", ".dylib", ".dll", ".pyd"):
+                return LibraryBackend(point.name, path)
+    raise FileNotFoundError(f"the package {point.module} has no library named {point.attr}")
 
 
 def _broken(name: str, failure: str, error: BaseException) -> Unavailable:

@@ -29,6 +29,8 @@ def adapted_messages(
     if messages[0]["role"] == "system" and messages[1:] and traits.drops_system:
         system = messages.pop(0)
         messages[0]["content"] = _joined(system, messages[0])
+    if any(map(_interrupts, messages, messages[1:])) and traits.wants_turns:
+        messages = list(_with_answered_results(messages))
     if any(map(_calls_in, messages)):
         if form := traits.call_form:
             messages = _with_calls(messages, form)
@@ -92,6 +94,17 @@ def _without_later_system(messages: list[Message]) -> list[Message]:
     for message in kept[1:]:
         message["role"] = "user" if message["role"] == "system" else message["role"]
     return kept
+
+
+def _interrupts(before: Json, message: Json) -> bool:
+    return (before["role"], message["role"]) == ("tool", "user")
+
+
+def _with_answered_results(messages: list[Message]) -> Iterator[Message]:
+    for before, message in zip(messages[:1] + messages, messages, strict=False):
+        if _interrupts(before, message):
+            yield {"role": "assistant", "content": "..."}  # Such templates refuse an empty one.
+        yield message
 
 
 def _calls_in(message: Json) -> Sequence[Json]:

@@ -18,12 +18,12 @@ from ggplug.chat.tool_formats.description import (
     Tags,
 )
 from ggplug.chat.tool_formats.parameters import (
+    ANYTHING,
     FREE_KEY,
-    UNDECLARED,
     WORDS,
     Parameter,
+    Schemas,
     json_type,
-    parameters,
 )
 
 _JSON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -73,7 +73,7 @@ def _any_of(texts: Iterable[str]) -> str:
 
 
 def _tagged(cursor: Cursor, format_: CallFormat, tags: Tags, tool: Tool, add: Add) -> Reading[None]:
-    known = parameters(tool)
+    known, extra = Schemas(tool).parameters()
     ends = _any_of(PLACEHOLDER.split(text)[0] for text in (format_.last, format_.next) if text)
     keys = f"{_any_of(known)}|{FREE_KEY}" if known else FREE_KEY
     lead, close, separator = tags.first, tags.empty, ""
@@ -88,7 +88,7 @@ def _tagged(cursor: Cursor, format_: CallFormat, tags: Tags, tool: Tool, add: Ad
         if (key := found["key"]) is None:
             return add("}")
         add(f"{separator}{_quoted(key)}: ")
-        parameter = known.get(key, UNDECLARED)
+        parameter = known.get(key) or extra or Parameter(ANYTHING)
         is_bare = tags.has_bare_text and parameter.is_bare
         if tags.marks_text:
             is_bare = is_bare and found["assign"] == tags.assign["string"]
@@ -113,7 +113,7 @@ def _bare(cursor: Cursor, parameter: Parameter, end: str, add: Add) -> Reading[b
     if not (yield from cursor.until([end], pieces.append, is_due=True)):
         return False
     text, pieces = "".join(pieces), []
-    with suppress(ValueError, RecursionError):
+    with suppress(ValueError, OverflowError, RecursionError):
         next(_value(rest := Cursor(f"{text} ", is_last=True), PYTHON, pieces.append), None)
         value = json.loads("".join(pieces))
         is_other = json_type(value) in parameter.other_types and text not in parameter.choices

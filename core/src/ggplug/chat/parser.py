@@ -60,7 +60,7 @@ class ReplyParser:
             apart(text)
             in_text(text)
 
-        in_text(start)
+        in_text("" if self._markup.continues else start)
         if style != "none":
             yield from cursor.skip_space()
         if (yield from cursor.until([end], add, trim=style != "none", is_due=True)):

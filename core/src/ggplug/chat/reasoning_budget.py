@@ -27,7 +27,12 @@ class ReasoningBudget:
     def forced(self) -> int | None:
         """The next token, if there is no choice."""
         is_spent = self._is_inside and self._left <= 0 and not self._decoder.getstate()[0]
-        self._is_closing |= is_spent and not self._is_over
+        end = self._thinking.end
+        # A closing mark that the model has begun by itself gets a few tokens more.
+        has_begun = any(self._text.endswith(end[:length]) for length in range(1, len(end)))
+        self._is_closing |= is_spent and not (
+            self._is_over or (has_begun and self._left > -len(end))
+        )
         return self._closing[0] if self._is_closing and self._closing else None
 
     def accept(self, token: int) -> None:

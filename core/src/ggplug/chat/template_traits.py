@@ -72,6 +72,11 @@ class Traits:
         return "AFirstRule" in prompt and "ALaterRule" in prompt
 
     @cached_property
+    def wants_turns(self) -> bool:
+        """Whether it refuses a user's message unless the assistant has answered the last."""
+        return bool(self._tried(USER)) and not self._tried(USER, USER)
+
+    @cached_property
     def reasoning_key(self) -> str | None:
         for key in REASONING_KEYS:
             prompt = self._tried(USER, with_reasoning(_ANSWER, key, THOUGHT))

@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
-from ggplug.engine.sampling import SAMPLER_ORDER
-
 SWITCH = re.compile(r"(?:(?:[01]|on|off|auto|true|false)(?:,|$))+")
 
 
@@ -58,7 +56,7 @@ _TABLE = {
         --image-min-tokens= --image-max-tokens= --mtmd-batch-max-tokens= --video-*= --tts-*=
         --tts-use-guide-tokens
         --embd-normalize= --lora-init-without-apply --control-vector-layer-range==
-        -gaw= --grp-attn-w= --no-reasoning-preserve --models-max= --models-memory-margin=
+        -gaw= --grp-attn-w= --models-max= --models-memory-margin=
         --spec-default -lcs= -lcd= --lookup-cache-*= --spec-ngram-*= --spec-replace==
         -cmoed --cpu-moe-draft --spec-draft-cpu-moe --spec-draft-backend-sampling
         --no-spec-draft-backend-sampling --spec-draft-*= --draft-*= --*-draft= -td= -tbd= -Cd=
@@ -84,16 +82,13 @@ _TABLE = {
     _refused("use --min-p", "1", "1.0"): "--tfs=",
     _refused("use --min-p", "-1", "-1.0"): "--adaptive-target=",
     _refused("use --repeat-penalty"): "--penalize-nl",
-    _refused(
-        f"the order is always {';'.join(SAMPLER_ORDER)}; turn a sampler off by its own flag",
-        ";".join(SAMPLER_ORDER),
-        "edskypmxt",
-    ): "--samplers= --sampler-seq= --sampling-seq=",
     _refused("chats always use a Jinja template; give one with --chat-template-file"): """
         --no-jinja --in-prefix= --in-suffix= --in-prefix-bos
     """,
     _refused("use --reasoning-format none"): "--skip-chat-parsing",
-    _refused("set the template's own variable with --chat-template-kwargs"): "--reasoning-preserve",
+    _refused("set the template's own variable with --chat-template-kwargs"): """
+        --reasoning-preserve --no-reasoning-preserve
+    """,
     _refused("set add_generation_prompt in the request"): "--no-prefill-assistant",
     _refused("a reply's text leaves control tokens out; ask for its ids"): "-sp --special",
     _refused("give /completion a prompt with the marks in that order"): "--spm-infill",

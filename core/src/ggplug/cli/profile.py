@@ -5,9 +5,10 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
+from ggplug._progress import progress_bar
 from ggplug.cli import bench, options
 from ggplug.errors import InputError
-from ggplug.measure.profile import record, summarize
+from ggplug.measure.profile import WHOLE_PART, record, summarize
 from ggplug.measure.trace import trace
 from ggplug.terminal import note, print_columns
 
@@ -28,8 +29,14 @@ def main(args: Namespace) -> None:
     if args.trace and args.trace.exists() and any(map(args.trace.samefile, file.paths)):
         raise InputError(f"the trace would overwrite the model {args.trace}")
     with options.start(file, settings, catalog) as runner:
-        recordings = [record(runner, case) for case in cases]
+        recordings = []
+        for case in cases:
+            with progress_bar(f"Timing {case.name}", True) as report:
+                recordings.append(record(runner, case, report))
         summary = summarize(recordings, runner.devices)
+    rows = (op for test in summary["tests"] for op in test["ops"])
+    for name in dict.fromkeys(op["device"] for op in rows if op["op"] == WHOLE_PART):
+        note(f"note: {name} is timed by whole parts, since its executables lack time_nodes")
     if args.json:
         print(json.dumps(summary, indent=2))
     else:

@@ -10,7 +10,7 @@ from typing import Any
 from ggplug.cli.files import read_text
 from ggplug.cli.prompt import unescaped
 from ggplug.engine.checks import require_integer
-from ggplug.engine.sampling import BANNED, SAMPLERS, Sampling
+from ggplug.engine.sampling import BANNED, RANDOM_SEEDS, SAMPLERS, Sampling
 from ggplug.errors import InputError
 
 
@@ -46,6 +46,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         default = f"the file's, or {getattr(Sampling, name)}"
         meaning = f"{declared.help} ({default})"
         add(*declared.flags, dest=name, type=declared.kind, metavar="N", help=meaning)
+    order = ("--samplers", "--sampler-seq", "--sampling-seq")
+    add(*order, metavar="NAME;...", help="those to use, in their usual order (all)")
     add("--dry-sequence-breaker", **several, metavar="TEXT", help="may repeat; none for no breaker")
     add("-l", "--logit-bias", **several, type=_bias, metavar="ID+N", help="such as 15043-inf")
     add("-s", "--seed", type=int, default=-1, metavar="N", help="-1 draws one (-1)")
@@ -58,7 +60,8 @@ def reply_options(args: Namespace) -> dict[str, Any]:
         own["top_k"] = max(args.top_k, 0)  # Model cards give -1 for "off".
     if breakers := args.dry_sequence_breaker:
         own["dry_sequence_breakers"] = [unescaped(text) for text in breakers if text != "none"]
-    own |= {"seed": None if args.seed == -1 else args.seed, "logit_bias": dict(args.logit_bias)}
+    own |= {"seed": None if args.seed in RANDOM_SEEDS else args.seed, "samplers": args.samplers}
+    own["logit_bias"] = dict(args.logit_bias)
     Sampling(**own)
     # llama.cpp's -1 and -2 both come to "until the context is full".
     require_integer("-n", args.predict, -2)

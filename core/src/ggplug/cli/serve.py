@@ -1,6 +1,8 @@
 """Serves a model behind the APIs of OpenAI, Anthropic and llama-server."""
 
 import gc
+import os
+import re
 import signal
 import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
@@ -11,6 +13,7 @@ from typing import Any
 
 from ggplug.cli import options, reply_flags
 from ggplug.cli.files import read_text
+from ggplug.cli.prompt import unescaped
 from ggplug.engine.checks import require_integer, require_number
 from ggplug.errors import InputError
 from ggplug.terminal import note
@@ -38,6 +41,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("-to", "--timeout", type=float, default=30, metavar="S", help="for a stalled client (30)")
     add("-a", "--alias", metavar="NAME", help="the model's name in the API")
     add("--cache-prompt", action=BooleanOptionalAction, default=True, help="reuse cached pages")
+    add("-e", "--escape", action=BooleanOptionalAction, default=True, help=r"read \n in --stop")
     reply_flags.add_arguments(parser)
     options.add_model_arguments(parser, speculates=True)
 
@@ -56,6 +60,7 @@ def main(args: Namespace) -> None:
     keys, certificate = _keys(args), args.ssl_cert_file
     if certificate is not None or args.ssl_key_file is not None:
         check_certificate(certificate or "", args.ssl_key_file)
+    args.stop = [*map(unescaped, args.stop)] if args.escape else args.stop
     chat_defaults = reply_flags.chat_options(args)
     defaults = reply_flags.reply_options(args) | {"cache_prompt": args.cache_prompt}
     name = args.alias or args.hf_repo or Path(args.model).absolute().name.removesuffix(".gguf")
@@ -88,7 +93,15 @@ def main(args: Namespace) -> None:
 
 
 def _keys(args: Namespace) -> list[str]:
-    keys = [key for given in args.api_key for key in given.split(",")]
+    # llama-server reads its flags from the environment too, and none about access may be lost.
+    if others := sorted(name for name in os.environ if name.startswith("LLAMA_ARG_")):
+        if guards := [name for name in others if re.search("SSL|KEY|CORS|PREFIX", name)]:
+            raise InputError(
+                f"ggplug does not read {', '.join(guards)}; give flags, and unset them"
+            )
+        note(f"note: ggplug does not read {', '.join(others)}; give flags")
+    listed = args.api_key or filter(None, [os.environ.get("LLAMA_API_KEY")])
+    keys = [key for given in listed for key in given.split(",")]
     for path in args.api_key_file:
         lines = [line.strip() for line in read_text(path).splitlines()]
         if not (own := [line for line in lines if line and not line.startswith("#")]):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
+from types import MappingProxyType
 from typing import Any
 
 from ggplug.backend import DeviceKind
@@ -12,14 +13,15 @@ from ggplug.backend._reference import ReferenceBackend
 from ggplug.backend.discovery import Choice
 from ggplug.engine.settings import Settings
 from ggplug.errors import InputError
-from ggplug.graph import DType, Graph, Weight
+from ggplug.graph import Counts, DType, Extent, Graph, Weight
 from ggplug.models import StepGraph, StepSettings, build_step
 from ggplug.models.kit.checkpoint import MAX_SIZE, Checkpoint
-from ggplug.models.kit.step import PAGE_SIZE, pages_for
+from ggplug.models.kit.step import MAX_OUTPUT_ROWS, PAGE_SIZE, pages_for
 from ggplug.scheduler import Plan
 from ggplug.scheduler.fit import Demand, Fit, best_fit
 from ggplug.scheduler.layers import Layout, Request
 from ggplug.scheduler.machine import Machine
+from ggplug.scheduler.plan import shorter_contexts
 from ggplug.scheduler.pool import DevicePool
 
 SMALL_MICRO_BATCH = 32
@@ -33,13 +35,23 @@ def machine_for(settings: Settings, pool: DevicePool) -> Machine:
     return Machine(pool, settings.device, (settings.override_tensor or {}).values())
 
 
-def step_graph(model: Checkpoint, settings: Settings, context: int) -> StepGraph:
-    types = DType.parse(settings.cache_type_k), DType.parse(settings.cache_type_v)
-    tokens = min(settings.most_tokens, context)
-    slots = min(settings.draft_max, DRAFT_SLOTS) if settings.drafters else 0
-    return build_step(
-        model, StepSettings(pages_for(context), *types, settings.sequences, tokens, slots)
+def step_graph(
+    model: Checkpoint, settings: Settings, context: int, limits: Counts = MappingProxyType({})
+) -> StepGraph:
+    def within(extent: Extent, wanted: int) -> int:
+        return min(wanted, limits.get(extent, wanted))
+
+    own = StepSettings(
+        pages_for(context),
+        DType.parse(settings.cache_type_k),
+        DType.parse(settings.cache_type_v),
+        sequences=within(Extent.SEQUENCES, settings.sequences),
+        micro_batch=within(Extent.TOKENS, min(settings.most_tokens, context)),
+        draft_slots=min(settings.draft_max, DRAFT_SLOTS) if settings.drafters else 0,
+        most_outputs=within(Extent.OUTPUTS, MAX_OUTPUT_ROWS),
+        most_sequences=within(Extent.SEQUENCES, MAX_OUTPUT_ROWS),
     )
+    return build_step(model, own)
 
 
 def fit(
@@ -50,7 +62,7 @@ def fit(
 ) -> ModelFit:
     """The best that fits, or else the smallest."""
     demand = Demand(
-        build=partial(step_graph, model, settings),
+        build=partial(step_graph, model, settings, limits=machine.limits()),
         request=partial(_request, settings, machine),
         context=settings.context and int(settings.context),
         trained_context=model.context,
@@ -58,7 +70,16 @@ def fit(
         stream_from=settings.stream_from,
         companions=companions,
     )
-    return best_fit(demand, machine)
+    best = best_fit(demand, machine)
+    if settings.context or best.context == model.context:
+        return best
+    # Free memory differs from load to load, and parts that are cached for one context should serve.
+    devices = machine.devices(best.plan.shares).values()
+    buckets = (size for device in devices for size in shorter_contexts(device, best.context + 1))
+    bucket = max(buckets, default=0)
+    return (
+        best_fit(replace(demand, context=bucket), machine) if bucket > best.context // 4 else best
+    )
 
 
 def refusal(refused: ModelFit, settings: Settings, refit: Callable[[Settings], ModelFit]) -> str:

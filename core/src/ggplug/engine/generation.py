@@ -78,6 +78,7 @@ class Generation(Job):
         self.has_ended_turn = False
         self.stop_string: str | None = None
         self.prompt_logprobs: list[Logprob] = []
+        self.end_logprob: Logprob | None = None
         self.tokens: list[int] = []
         self.prompt_tokens = len(sequence.tokens)
         self.cached_tokens = self.reasoning_tokens = self.drafted_tokens = self.accepted_tokens = 0
@@ -136,6 +137,8 @@ class Generation(Job):
                 deltas = _deltas(self._text, None if ends_turn else token, logprobs, is_last)
                 if any(delta.reasoning for delta in deltas):
                     self.reasoning_tokens = len(self.tokens) - len(self._undecoded)
+                if ends_turn and logprobs:
+                    self.end_logprob = _logprob(self._text.stream, logprobs)
                 self.stop_string = self._text.stream.stopped
                 self.deltas += deltas
             is_stopped = ends_turn or bool(self.stop_string)

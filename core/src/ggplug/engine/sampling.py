@@ -6,7 +6,7 @@ import logging
 import random
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf, log
 from typing import TYPE_CHECKING, Any
 
@@ -27,11 +27,44 @@ LogitsProcessor = Callable[[Array, Array], Array]
 """Takes the ids so far and the next token's logits, and gives logits."""
 
 MAX_LOGPROBS = 20
+RANDOM_SEEDS = (-1, 2**32 - 1)
+"""What llama.cpp's users give for a seed that is drawn."""
 BANNED = -1000
 """The lowest bias."""
 MAX_BREAKERS, MAX_BREAKER_LENGTH = 64, 40
 _FILE_PREFIX = "general.sampling."
 _COLDEST = 1e-200  # No float32 overflows a float64 when divided by this.
+
+
+# In their order, each with its letter in llama.cpp and the fields that turn it off.
+_STAGES: dict[str, tuple[str, dict[str, float]]] = {
+    "penalties": ("e", {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}),
+    "dry": ("d", {"dry_multiplier": 0}),
+    "top_n_sigma": ("s", {"top_n_sigma": -1}),
+    "top_k": ("k", {"top_k": 0}),
+    "typ_p": ("y", {"typical_p": 1}),
+    "top_p": ("p", {"top_p": 1}),
+    "min_p": ("m", {"min_p": 0}),
+    "xtc": ("x", {"xtc_probability": 0}),
+    "temperature": ("t", {"temperature": 1}),
+}
+_STAGE_NAMES = {letter: name for name, (letter, _) in _STAGES.items()} | {
+    "typical_p": "typ_p",
+    "typical": "typ_p",
+    "temp": "temperature",
+    "i": "infill",
+}
+
+
+def _stage_names(given: object) -> list[str]:
+    """From a list, from names between semicolons, or from letters."""
+    if isinstance(given, str):
+        given = given.split(";") if ";" in given or given in _STAGES else list(given)
+    names = [str(own).replace("-", "_") for own in given] if isinstance(given, Sequence) else [""]
+    names = [_STAGE_NAMES.get(name, name) for name in names]
+    if not {*_STAGES, "infill"}.issuperset(names):
+        raise InputError(f"samplers must be some of {', '.join(_STAGES)}, not {given!r:.100}")
+    return names
 
 
 def _check_bias(biases: object) -> None:
@@ -118,6 +151,7 @@ class Sampling:
     )
     dry_sequence_breakers: Sequence[str] = option(("\n", ":", '"', "*"), check=_check_breakers)
     logits_processors: Sequence[LogitsProcessor] | None = option(None, check=_check_processors)
+    samplers: str | Sequence[str] | None = option(None)
     logit_bias: Mapping[int, float] | None = option(None, check=_check_bias)
     seed: int | None = option(None, kind=int, span=(0, inf))
     logprobs: int | None = option(
@@ -126,6 +160,26 @@ class Sampling:
 
     def __post_init__(self) -> None:
         check_options(self)
+        listed = _stage_names(self.samplers or ())
+        active = [name for name in listed if name in _STAGES and self._is_on(name)]
+        if active != [name for name in _STAGES if name in active]:
+            raise InputError(
+                f"samplers always apply in the order {', '.join(_STAGES)}; list them so, or leave "
+                "the list out"
+            )
+
+    def listed_only(self) -> Sampling:
+        """With all off that `samplers` leaves out. llama.cpp's `infill` keeps to the likeliest."""
+        if not (listed := _stage_names(self.samplers or ())):
+            return self
+        left_out = (off for name, (_, off) in _STAGES.items() if name not in listed)
+        changes: dict[str, Any] = {key: value for off in left_out for key, value in off.items()}
+        if "infill" in listed:
+            changes["temperature"] = 0
+        return replace(self, **changes)
+
+    def _is_on(self, stage: str) -> bool:
+        return any(getattr(self, key) != value for key, value in _STAGES[stage][1].items())
 
 
 SAMPLERS = {field.name: declared for field, declared in declarations(Sampling) if declared.flags}
@@ -137,10 +191,6 @@ LACKING_SAMPLERS = {
     "top_a": 0,
     "adaptive_target": -1,
 }
-SAMPLER_ORDER = (
-    *("penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc"),
-    "temperature",
-)
 _FILE_KEYS = {declared.file_key: name for name, declared in SAMPLERS.items()}
 
 
@@ -177,7 +227,7 @@ class Sampler:
     ) -> None:
         """`piece` gives a token's text, for DRY's breakers."""
         self.step = step
-        self._settings = settings
+        self._settings = settings = settings.listed_only()
         self.grammar, self._budget = grammar, budget
         self._random = random.Random(None if settings.seed is None else int(settings.seed))
         # These two may drop the likeliest token, so that even a temperature of 0 needs the others.

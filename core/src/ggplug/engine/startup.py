@@ -3,14 +3,15 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import chain
 from typing import NamedTuple
 
-from ggplug.backend import DeviceKind
+from ggplug.backend import ESTIMATE_SLACK, Device, DeviceKind
+from ggplug.backend._memory import resident_bytes
 from ggplug.backend._reference import ReferenceBackend
 from ggplug.backend.discovery import Catalog
 from ggplug.engine.drafting import (
@@ -40,6 +41,9 @@ from ggplug.scheduler.traffic import LESS_TRAFFIC
 
 __all__ = ["Planned", "Settings", "plan_model", "reencoded", "start_runner"]
 
+# It may be built while the model loads.
+_TOKENIZER_BYTES = 192 << 20
+
 log = logging.getLogger("ggplug")
 
 
@@ -64,13 +68,31 @@ class Planned(NamedTuple):
             pool.join(owned)
             pool.claim(plan, owned)
             devices = self.machine.devices(plan.shares)
-            program = Program(plan, devices, pool.dispatcher, progress=progress)
-            owned.enter_context(program)
+            with self._checking_estimates(devices):
+                program = Program(plan, devices, pool.dispatcher, progress=progress)
+                owned.enter_context(program)
             draft = owned.enter_context(self.draft.load(progress=progress)) if self.draft else None
             used = {name: devices[name] for name in plan.shares}
             ways = self.pipeline, self._speculation(draft)
             return Runner(
                 program, self.fit.step, self.fit.context, used, pool, owned.pop_all(), *ways
+            )
+
+    @contextmanager
+    def _checking_estimates(self, devices: Mapping[str, Device]) -> Iterator[None]:
+        """The fit rests on footprints, so the user hears of an estimate that is far too low."""
+        shares = self.fit.plan.shares
+        estimated = [name for name in shares if devices[name].footprint_is_estimate]
+        before = resident_bytes() if estimated else 0
+        yield
+        hosted = (name for name in shares if self.machine.choices[name].info.memory.is_host)
+        planned = sum(shares[name].nbytes for name in {*estimated, *hosted})
+        taken = resident_bytes() - before if estimated else 0
+        if taken > ESTIMATE_SLACK * planned + _TOKENIZER_BYTES:
+            log.warning(
+                "loading took %s bytes of memory where %s were planned, since the estimates of %s "
+                "are too low; if memory runs short, lower the context (-c)",
+                *(f"{taken:,}", f"{planned:,}", " and ".join(estimated)),
             )
 
     def _speculation(self, draft: Runner | None) -> Speculation | None:

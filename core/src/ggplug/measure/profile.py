@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from ggplug._progress import Report
 from ggplug.backend import Device, Precision
 from ggplug.engine.runner import Runner
-from ggplug.graph import Graph, KVCache, Node, Tensor, Work
+from ggplug.graph import Extent, Graph, KVCache, Node, Tensor, Work
 from ggplug.measure.bench import Case, prepared
 from ggplug.scheduler.place import matrices
 from ggplug.scheduler.program import Observation
@@ -40,8 +41,12 @@ class Recording:
     stages: Sequence[tuple[Observation, Sequence[Timed]]]
 
 
-def record(runner: Runner, case: Case) -> Recording:
+def record(runner: Runner, case: Case, report: Report = lambda done, total: None) -> Recording:
+    """`report` is told of the steps of both runs."""
     program, seen, nodes = runner.program, list[Observation](), {}
+
+    prompt_steps = -(-case.n_parallel * case.n_prompt // program.plan.limits[Extent.TOKENS])
+    steps, expected = set[int](), 2 * (prompt_steps + case.n_gen)
 
     def time_nodes(stage: Observation) -> None:
         nodes[stage.step, stage.stage] = stage.compiled.executable.time_nodes(
@@ -49,13 +54,19 @@ def record(runner: Runner, case: Case) -> Recording:
         )
 
     def observed(observer: Callable[[Observation], None]) -> float:
+        def observe(stage: Observation) -> None:
+            observer(stage)
+            steps.add(stage.step)
+            report(len(steps), max(expected, len(steps)))
+
         run = ready()
-        program.observer = observer
+        program.observer = observe
         try:
             return run()[-1]
         finally:
             program.observer = None
 
+    report(0, expected)
     with prepared(runner, case) as ready:
         seconds = observed(seen.append)
         observed(time_nodes)

@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from ggplug.backend import Device, DeviceKind
 from ggplug.backend._reference import ReferenceBackend
 from ggplug.errors import DeviceError
-from ggplug.graph import Node
+from ggplug.graph import Extent, Node
 from ggplug.scheduler import streaming
 from ggplug.scheduler.pipeline import Pipeline, pipeline_of
 from ggplug.scheduler.place import matrices
@@ -51,6 +52,11 @@ class Machine:
             for name, choice in self.choices.items()
             if name in names or name in self._always
         }
+
+    def limits(self) -> dict[Extent, int]:
+        """The rows that a step keeps to. A plugin's first device speaks for its others."""
+        own = [device.limits for device in self.devices(()).values()]
+        return {key: min(each[key] for each in own if key in each) for key in chain(*own)}
 
     def loads(self, *plans: Plan) -> list[Load]:
         needed: Counter[str] = Counter()

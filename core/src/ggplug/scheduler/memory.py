@@ -4,13 +4,18 @@ from bisect import insort
 from collections.abc import Iterable
 
 from ggplug.backend import Device, Part, Scratch, Slot
-from ggplug.errors import OutOfMemory
-from ggplug.graph import Counts, Graph, Tensor
+from ggplug.errors import DeviceError, OutOfMemory
+from ggplug.graph import Counts, Graph, Node, Tensor, ops
 
 _EMPTY = Slot(0, 0, 0)
 
 
 def plan_part(graph: Graph, device: Device, capacity: Counts) -> Part:
+    for extent, most in device.limits.items():
+        if capacity.get(extent, 0) > most:
+            raise DeviceError(
+                f"the device takes {most:,} {extent} a step, not {capacity[extent]:,}"
+            )
     last_reader = {
         tensor: index
         for index, node in enumerate(graph.nodes)
@@ -27,7 +32,13 @@ def plan_part(graph: Graph, device: Device, capacity: Counts) -> Part:
         for tensor in {*node.op.operands(Tensor), *node.outputs}:
             if last_reader.get(tensor, index) == index and tensor not in graph.outputs:
                 arenas.release(slots[tensor])
-    return Part(graph.nodes, graph.inputs, graph.outputs, capacity, slots, tuple(workspaces))
+    reach = (op.page_table.width * op.cache.page_size for op in attention_in(graph.nodes))
+    ends = graph.inputs, graph.outputs
+    return Part(graph.nodes, *ends, capacity, slots, tuple(workspaces), max(reach, default=0))
+
+
+def attention_in(nodes: Iterable[Node]) -> list[ops.Attention]:
+    return [node.op for node in nodes if isinstance(node.op, ops.Attention)]
 
 
 def scratch_for(parts: Iterable[Part]) -> Scratch:

@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import NamedTuple
 
 from ggplug.backend import Device, Part, Scratch, WeightSet
-from ggplug.graph import Counts, Graph, Node, State, Tensor, Weight
-from ggplug.scheduler.memory import plan_part, scratch_for
+from ggplug.graph import Array, Counts, Graph, Node, State, Tensor, Weight
+from ggplug.scheduler.memory import attention_in, plan_part, scratch_for
 from ggplug.scheduler.place import Placed, Preferences, place
 from ggplug.scheduler.split import split
 from ggplug.scheduler.traffic import reduce_traffic
@@ -17,7 +18,7 @@ STREAM_BUFFERS = 2
 
 
 class Stage(NamedTuple):
-    """A run of nodes on one device, planned for each of its capacities, the smallest first.
+    """A run of nodes on one device, planned for each capacity and context, the smallest first.
 
     With `streamed`, these weights are loaded for each run, and are not in the device's share.
     """
@@ -134,15 +135,16 @@ def rough_plan(
 
 
 def completed(plan: Plan, devices: Mapping[str, Device]) -> Plan:
-    """The plan with all the capacities that its devices ask for."""
+    """The plan with all the capacities and contexts that its devices ask for."""
 
     def complete(stage: Stage) -> Stage:
         device, largest = devices[stage.device], stage.parts[-1]
         graph = Graph(largest.nodes, largest.outputs)
         capacities = _smaller_capacities(device, plan.limits)
-        return Stage(
-            stage.device, (*(plan_part(graph, device, own) for own in capacities), largest)
-        )
+        parts = (*(plan_part(graph, device, own) for own in capacities), largest)
+        shorter = shorter_contexts(device, largest.context)
+        variants = ((*(replace(part, context=own) for own in shorter), part) for part in parts)
+        return Stage(stage.device, tuple(chain.from_iterable(variants)))
 
     branches = {
         name: branch._replace(stages=tuple(map(complete, branch.stages)))
@@ -198,6 +200,28 @@ def weight_set(nodes: Iterable[Node]) -> WeightSet:
         for weight in dict.fromkeys(node.op.operands(Weight)):
             uses.setdefault(weight, []).append(node)
     return WeightSet({weight: tuple(users) for weight, users in uses.items()})
+
+
+def shorter_contexts(device: Device, limit: int) -> list[int]:
+    return sorted({size for size in device.contexts(limit) if 0 < size < limit}) if limit else []
+
+
+def variant_for(parts: Sequence[Part], live: Counts, inputs: Mapping[Tensor, Array]) -> int:
+    """The index of the first of a stage's parts that holds the step."""
+    longest = parts[-1].context
+    if parts[0].context < longest:
+        addresses = {op.positions for op in attention_in(parts[0].nodes)}
+        if addresses <= inputs.keys():
+            longest = max(int(inputs[tensor].max(initial=0)) for tensor in addresses) + 1
+    return next(
+        index
+        for index, part in enumerate(parts)
+        if holds(part.capacity, live) and part.context >= longest
+    )
+
+
+def holds(capacity: Counts, live: Counts) -> bool:
+    return all(live[extent] <= capacity[extent] for extent in live)
 
 
 def _smaller_capacities(device: Device, limits: Counts) -> list[Counts]:

@@ -16,7 +16,7 @@ from ggplug.backend import Bindings, Device, Executable, Finished, Part, Pending
 from ggplug.errors import Error, InputError
 from ggplug.graph import Array, Counts, Extent, FileRange, Graph, Tensor
 from ggplug.scheduler.dispatch import Dispatcher, Job
-from ggplug.scheduler.plan import STREAM_BUFFERS, Branch, Plan, Stage
+from ggplug.scheduler.plan import STREAM_BUFFERS, Branch, Plan, Stage, holds, variant_for
 
 
 @dataclass(frozen=True)
@@ -248,7 +248,7 @@ class Program:
         makers: Mapping[Tensor, Ticket],
     ) -> Ticket:
         step, inputs, live, wanted = call
-        compiled = next(variant for variant in variants if _holds(variant.part.capacity, live))
+        compiled = variants[variant_for(link.stage.parts, live, inputs) if variants[1:] else 0]
         part, executable = compiled.part, compiled.executable
         # A device gets the earlier ticket itself, so that it can fetch the tensor its own way.
         values: dict[Tensor, Array | Pending] = {
@@ -279,7 +279,7 @@ class Program:
                     f"not {array.dtype} of shape {array.shape}"
                 )
         live = dict.fromkeys(self.plan.limits, 0) | given
-        if not _holds(self.plan.limits, live):
+        if not holds(self.plan.limits, live):
             raise InputError(f"a step of {given} rows is over the limits {self.plan.limits}")
         return live
 
@@ -298,10 +298,6 @@ def _eager_order(stages: Sequence[Stage]) -> list[Stage]:
         )
         unmade.difference_update(ordered[-1].parts[0].outputs)
     return ordered
-
-
-def _holds(capacity: Counts, live: Counts) -> bool:
-    return all(live[extent] <= capacity[extent] for extent in live)
 
 
 def _settle(ticket: Ticket) -> None:

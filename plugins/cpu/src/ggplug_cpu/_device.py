@@ -3,8 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from ggplug.backend import (
     Executable,
     Finished,
     InputError,
+    Ledger,
     Part,
     Pending,
     Precision,
@@ -38,12 +38,6 @@ SWEEP_STREAMS = (1, 4)
 CEILING_ROUNDS = 5
 
 
-@dataclass(eq=False)
-class _Held:
-    blocks: list[Block] = field(default_factory=list)
-    value: Any = None
-
-
 class CpuDevice(Device):
     ops = OPS
     alignment = ALIGNMENT
@@ -52,7 +46,7 @@ class CpuDevice(Device):
     def __init__(self, kernels: Any, threads: int) -> None:
         self._kernels = kernels
         self._threads = threads
-        self._held: set[_Held] = set()
+        self.ledger = Ledger()
         self._pool = ffi.NULL
         self._pool_process = 0
 
@@ -73,33 +67,28 @@ class CpuDevice(Device):
 
     def load(self, weights: WeightSet) -> Any:
         offsets, nbytes = lay_out(weights.uses, self._kernels)
-        with ExitStack() as undo:
-            held = self._hold([nbytes], dense=True)
-            undo.callback(self.free, held)
-            held.value = Weights(held.blocks[0], offsets)
+        with self.ledger.taking(nbytes) as held:
+            held.value = Weights(held.enter_context(closing(Block(nbytes, dense=True))), offsets)
             held.value.fill(self._kernels, self._threads)
-            undo.pop_all()
         return held
 
     def allocate(self, spec: State | Scratch) -> Any:
         sizes = spec.arenas if isinstance(spec, Scratch) else [self.footprint(spec)]
-        return self._hold(sizes, dense=False)
+        with self.ledger.taking(sum(sizes)) as held:
+            held.value = [held.enter_context(closing(Block(size, dense=False))) for size in sizes]
+        return held
 
     def compile(self, part: Part, bindings: Bindings) -> Executable:
         return _Plan(self, part, bindings, Lowering(part, bindings, self._kernels))
 
     def allocated(self) -> int:
-        return sum(block.nbytes for held in self._held for block in held.blocks)
+        return self.ledger.total
 
     def free(self, handle: Any) -> None:
-        if handle in self._held:
-            self._held.remove(handle)
-            for block in handle.blocks:
-                block.close()
+        self.ledger.free(handle)
 
     def close(self) -> None:
-        for held in list(self._held):
-            self.free(held)
+        self.ledger.close()
         if self._pool_process == os.getpid():
             lib.ggplug_pool_destroy(self._pool)
         self._pool_process = 0
@@ -128,14 +117,6 @@ class CpuDevice(Device):
                 raise DeviceError(f"the system refused to start {self._threads} threads; lower -t")
             self._pool_process = os.getpid()
         return self._pool
-
-    def holds(self, handles: Collection[Any]) -> bool:
-        return self._held.issuperset(handles)
-
-    def _hold(self, sizes: Collection[int], *, dense: bool) -> _Held:
-        held = _Held([Block(size, dense=dense) for size in sizes])
-        self._held.add(held)
-        return held
 
 
 class _Plan(Executable):
@@ -167,7 +148,7 @@ class _Plan(Executable):
         return seconds
 
     def _set_inputs(self, inputs: Mapping[Tensor, Array | Pending], live: Counts) -> None:
-        if not self._device.holds(self._handles):
+        if not all(handle in self._device.ledger for handle in self._handles):
             raise DeviceError("the memory of this executable has been freed")
         for extent, capacity in self._part.capacity.items():
             if not 0 <= live[extent] <= capacity:

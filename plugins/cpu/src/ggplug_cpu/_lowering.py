@@ -57,7 +57,7 @@ class Lowering:
         self.steps = ffi.new("Step[]", [call for _, call in calls])
 
     def address(self, slot: Slot) -> Any:
-        return self._bindings.scratch.blocks[slot.arena].pointer + slot.offset
+        return self._bindings.scratch.value[slot.arena].pointer + slot.offset
 
     def _lower(self, node: Node, workspace: Any) -> list[Any]:
         op, ys, call = node.op, node.outputs, self._call
@@ -152,7 +152,7 @@ class Lowering:
 
     def _recurrent(self, op: RecurrentOp, y: Tensor, workspace: Any) -> Any:
         state, table = op.state, op.slot_table
-        data = ffi.cast("float *", self._bindings.caches[state].blocks[0].pointer)
+        data = ffi.cast("float *", self._bindings.caches[state].value[0].pointer)
         addresses = (y.rows, op.positions, op.sequences, table, table.rows, op.token_slots)
         at = (data, state.slots, state.size, *addresses, ffi.cast("int32_t *", workspace))
         if isinstance(op, ops.CausalConv):
@@ -199,7 +199,7 @@ class Lowering:
             case Weight():
                 return self._weights.vector(value)
             case KVCache():
-                return cache_struct(value, self._bindings.caches[value].blocks[0].pointer)[0]
+                return cache_struct(value, self._bindings.caches[value].value[0].pointer)[0]
             case Extent():
                 return self.live[value]
             case list() | tuple():

@@ -41,7 +41,7 @@ class RayDevice(Device):
     def __init__(self, name: str, offer: Offer, cluster: Cluster, settings: Settings) -> None:
         self.link = offer.link
         opened = self.link.call("open", offer.name, offer.options)
-        self.session, self.ops, self.alignment, self.max_arena_bytes = opened
+        self.session, self.ops, self.alignment, self.max_arena_bytes, self.limits = opened
         self._sources = Sources(name, self.link, settings.copies, cluster.reader)
         self.feeders: set[Link] = set()
         self._answers: dict[tuple[Any, ...], Any] = {}
@@ -58,6 +58,9 @@ class RayDevice(Device):
 
     def capacities(self, limit: int) -> Sequence[int]:
         return tuple(self._ask_once("capacities", limit))
+
+    def contexts(self, limit: int) -> Sequence[int]:
+        return tuple(self._ask_once("contexts", limit))
 
     def footprint(self, thing: WeightSet | State | Scratch | Part) -> int:
         return int(self.ask("footprint", thing))

@@ -55,7 +55,7 @@ class Worker:
         device, session = found.open(), next(self._numbers)
         self._sessions[session] = _Session(device)
         ops = {name: tuple(arguments) for name, arguments in device.ops.items()}
-        return session, ops, device.alignment, device.max_arena_bytes
+        return session, ops, device.alignment, device.max_arena_bytes, dict(device.limits)
 
     def call(self, session: int, request: bytes) -> Any:
         method, arguments = pickle.loads(request)

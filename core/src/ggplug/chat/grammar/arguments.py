@@ -15,15 +15,13 @@ from ggplug.chat.messages import Json, Tool
 from ggplug.chat.tool_formats.description import CallFormat, Syntax, Tags
 from ggplug.chat.tool_formats.parameters import (
     FREE_KEY,
-    UNDECLARED,
     WORDS,
     Parameter,
+    Schemas,
     as_schema,
-    branches,
-    forms,
     json_type,
     listed_values,
-    parameters,
+    other_properties,
     properties,
     types_of,
 )
@@ -61,7 +59,10 @@ class _Values:
 
     def __init__(self, rules: Rules, syntax: Syntax, tool: Tool) -> None:
         self._rules, self._syntax, self._tool = rules, syntax, tool
+        self._schemas = Schemas(tool)
+        self._choices: dict[int, str] = {}
         self._names: dict[tuple[int, str | None], str] = {}
+        self._seen: list[Json] = []  # So that no other schema gets the id of one
         self._waiting: deque[tuple[str, Json, str | None]] = deque()
         gap = r"/[ \n]{0,48}/" if syntax.is_indented else '" "?'
         self._comma = rules.terminal(f'"," {gap}')
@@ -76,6 +77,7 @@ class _Values:
         if (key := (id(schema), only)) not in self._names:
             self._names[key] = self._rules.name()
             self._waiting.append((self._names[key], schema, only))
+            self._seen.append(schema)
         return self._names[key]
 
     def finish(self) -> None:
@@ -84,13 +86,11 @@ class _Values:
             self._rules.define(name, self._body(schema, only))
 
     def tagged(self, tags: Tags) -> str:
-        root, known = self._tool.parameters, parameters(self._tool)
-        own = list(forms(root, root))
-        self._require_enforced(root, (*_JSON_ONLY, *_UNENFORCED, *["anyOf"] * (len(own) != 1)))
+        root, (known, other) = self._tool.parameters, self._schemas.parameters()
+        self._require_enforced(root, (*_JSON_ONLY, *_UNENFORCED, "anyOf"))
         members = {name: self._tag(text(name), each, tags) for name, each in known.items()}
-        extra = None
-        if any(_takes_more(form, bool(known)) for form in own):
-            extra = self._tag(self._undeclared(f"/{FREE_KEY}/", map(text, known)), UNDECLARED, tags)
+        key = self._undeclared(f"/{FREE_KEY}/", map(text, known))
+        extra = other and self._tag(key, other, tags)
         required = [name for name, each in known.items() if each.is_required]
         close, empty = (self._padded(mark) for mark in (tags.close, tags.empty))
         marks = text(tags.first), text(tags.next), close, empty
@@ -107,8 +107,10 @@ class _Values:
         elif parameter.takes_any_text:
             options.append(f"{start('string')} {rules.lazy(f'ANY {end}')}")
         else:
-            choices = one_of(text(choice + tags.end) for choice in parameter.choices)
-            options.append(f"{start('string')} {rules.terminal(choices)}")
+            if id(parameter.choices) not in self._choices:  # Many may share one long list.
+                choices = one_of(text(choice + tags.end) for choice in parameter.choices)
+                self._choices[id(parameter.choices)] = rules.terminal(choices)
+            options.append(f"{start('string')} {self._choices[id(parameter.choices)]}")
         is_covered = parameter.takes_any_text and not tags.marks_text
         if tags.has_bare_text and parameter.is_bare and parameter.other_types and not is_covered:
             value = self._tagged_value(parameter, "other")
@@ -117,12 +119,7 @@ class _Values:
 
     def _tagged_value(self, parameter: Parameter, only: str | None) -> str:
         """A template that writes JSON for lists and objects may still write Python's words."""
-        found = list(forms(self._tool.parameters, parameter.schema))
-        listed = [value for form in found for value in listed_values(form) or ()]
-        kinds = {kind for form in found if listed_values(form) is None for kind in types_of(form)}
-        words = [str(value) for value in listed if isinstance(value, bool | None)]
-        words += [word for kind in sorted(kinds & WORDS.keys()) for word in WORDS[kind]]
-        return one_of([self.rule(parameter.schema, only), *map(text, words)])
+        return one_of([self.rule(parameter.schema, only), *map(text, parameter.words)])
 
     def _body(self, schema: Json, only: str | None) -> str:
         syntax, tool = self._syntax, self._tool
@@ -130,9 +127,8 @@ class _Values:
         if syntax.is_json and needs_more and only != "other":
             return self._json(self._embed(schema))
         self._require_enforced(schema, (*_JSON_ONLY, *_UNENFORCED))
-        if others := branches(tool.parameters, schema):
+        if others := self._schemas.branches(schema):
             return one_of(self.rule(other, only) for other in others)
-        self._require_enforced(schema, ("anyOf",))
 
         def fits(kind: str) -> bool:
             return only in (None, kind) or (only == "other" and kind != "string")
@@ -176,10 +172,10 @@ class _Values:
         keys = {name: self._key(name) for name in known}
         members = {name: member(keys[name], value) for name, value in known.items()}
         extra = None
-        if _takes_more(schema, bool(known)):
+        if (other := other_properties(schema, bool(known))) is not None:
             free = _BARE_KEY if self._syntax.has_bare_keys else self._string()
             key = self._undeclared(free, keys.values())
-            extra = member(key, as_schema(schema.get("additionalProperties")))
+            extra = member(key, other)
         return self._inside("{}", self._members(members, required, extra, "", self._comma, "", ""))
 
     def _inside(self, brackets: str, body: str) -> str:
@@ -257,7 +253,8 @@ class _Values:
         options["json_allow_general_unicode_escapes"] = True
         layout = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
         layout = {} if self._syntax.is_indented else layout
-        return self._rules.json(with_rust_patterns(schema, is_lenient), {**options, **layout})
+        checked = self._rules.checked_patterns if is_lenient else None
+        return self._rules.json(with_rust_patterns(schema, checked), {**options, **layout})
 
     def _embed(self, schema: Json) -> Json:
         """llguidance compiles it alone, so it brings the tool's schema for its references."""
@@ -278,12 +275,6 @@ class _Values:
 
 
 _NOTHING = r"/[^\s\S]/"
-
-
-def _takes_more(schema: Json, has_properties: bool) -> bool:
-    """As in llama.cpp, an object that lists its properties has no others unless it says so."""
-    more = schema.get("additionalProperties")
-    return not has_properties if more is None else more is not False
 
 
 def _is_limit(key: str, value: object) -> bool:

@@ -31,6 +31,7 @@ class Rules:
     def __init__(self) -> None:
         self.owner = "the grammar"
         """What errors in the rules that follow are blamed on."""
+        self.checked_patterns: set[str] = set()
         self._lines = _PREAMBLE.splitlines()
         self._owners = [self.owner] * len(self._lines)
         self._names: dict[tuple[str, str], str] = {}

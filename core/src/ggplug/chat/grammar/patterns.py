@@ -4,13 +4,18 @@ import json
 import re
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
 from ggplug.chat.grammar.lark import Rules
 from ggplug.errors import InputError
 
-# Longer ones are left out of a tool that is not strict, unchecked.
-MAX_CHECKED_PATTERN = 1000
+# Checking a request's patterns takes up to 50 µs a character. Those past this are left out.
+MAX_CHECKED_CHARACTERS = 8000
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
+# Generators write a type's own range as its bounds, which llguidance cannot spell out.
+_LARGEST_BOUND = 10**15
 
 
 def regex_rule(rules: Rules, pattern: object) -> str:
@@ -24,21 +29,33 @@ def regex_rule(rules: Rules, pattern: object) -> str:
     return rules.terminal(f"/(?:{body})/")
 
 
-def with_rust_patterns(schema: Any, drops_others: bool = False) -> Any:
-    """With `drops_others`, without null keywords and patterns that cannot be enforced."""
+def with_rust_patterns(schema: Any, checked: set[str] | None = None) -> Any:
+    """With the request's `checked` patterns, it also leaves out what cannot be enforced."""
     if isinstance(schema, list | tuple):
-        return [with_rust_patterns(each, drops_others) for each in schema]
+        return list(map(with_rust_patterns, schema, repeat(checked)))
     if not isinstance(schema, Mapping):
         return schema
     kept = {}
     for key, value in schema.items():
         if key == "pattern" and isinstance(value, str):
-            value = _rust(value) if not drops_others or _compiles(_rust(value)) else None
+            value = _rust(value)
+        elif key in _COUNTS and isinstance(value, float) and value.is_integer():
+            value = int(value)
         elif key not in ("const", "enum"):
-            value = with_rust_patterns(value, drops_others)
-        if value is not None or key == "const" or not drops_others:
+            value = with_rust_patterns(value, checked)
+        if checked is None or _is_enforceable(key, value, checked):
             kept[key] = value
     return kept
+
+
+def _is_enforceable(key: str, value: object, checked: set[str]) -> bool:
+    if key == "pattern" and isinstance(value, str):
+        if sum(map(len, checked | {value})) <= MAX_CHECKED_CHARACTERS:
+            checked.add(value)
+        return value in checked and _compiles(value)
+    if key in _BOUNDS and isinstance(value, int | float):
+        return abs(value) <= _LARGEST_BOUND
+    return value is not None or key == "const"
 
 
 def _rust(pattern: str) -> str:
@@ -52,5 +69,4 @@ def _compiles(pattern: str) -> bool:
     from llguidance import LLMatcher
 
     schema = json.dumps({"type": "string", "pattern": pattern})
-    is_short = len(pattern) <= MAX_CHECKED_PATTERN
-    return is_short and not LLMatcher.validate_grammar(f"start: %json {schema}")
+    return not LLMatcher.validate_grammar(f"start: %json {schema}")

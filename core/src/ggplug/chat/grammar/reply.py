@@ -22,6 +22,13 @@ class Constraint(NamedTuple):
 
 
 def reply_grammar(markup: Markup, constraint: Constraint) -> Source:
+    try:
+        return _reply_grammar(markup, constraint)
+    except RecursionError:
+        raise InputError("a value in a schema is nested too deeply; simplify it") from None
+
+
+def _reply_grammar(markup: Markup, constraint: Constraint) -> Source:
     calls, rules = markup.calls, Rules()
     check_schemas([constraint.json_schema, *(tool.parameters for tool in markup.tools)])
     thought, optional = "", "" if markup.is_thinking else "?"
@@ -37,6 +44,8 @@ def reply_grammar(markup: Markup, constraint: Constraint) -> Source:
         unended = [f"ANY {text(trigger)} ANY" for trigger in markup.triggers(follows_text=True)]
         free = rules.terminal(without("ANY", [*_banned_starts(markup), *unended]))
         return rules.source(one_of([*branches, f"{opening} {_text_start(rules, markup)} {free}"]))
+    if answer.isupper() and (banned := _banned_starts(markup)):  # A terminal
+        answer = rules.terminal(without(answer, banned))
     if markup.text_starts:
         lead = f"{opening} {rules.terminal(f'PAD {text(markup.text_starts[0])}')}"
     elif any(trigger.startswith(("{", "[{")) for trigger in markup.triggers(follows_text=False)):

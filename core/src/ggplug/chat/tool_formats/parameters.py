@@ -1,6 +1,7 @@
 """A tool's parameters, as a format that writes them one by one needs to know them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import reduce
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -14,7 +15,9 @@ FREE_KEY = r"""[^\s<>"'=,()\[\]{}]+"""
 """A key that the schema does not list."""
 ANYTHING: Json = {}
 
-_MOST_ALTERNATIVES = 64
+_MOST_ALTERNATIVES, _MOST_MERGES = 256, 2048
+_COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
+_NOTES = ("description", "title", "default", "examples", "$defs", "definitions", "discriminator")
 _TEXT_LIMITS = ("pattern", "format", "minLength", "maxLength", "allOf", "oneOf", "not", "if")
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 
@@ -28,14 +31,13 @@ class Parameter(NamedTuple):
     choices: tuple[str, ...] = ()
     """The strings that it lists."""
     other_types: frozenset[str] = frozenset(TYPES) - {"string"}
+    words: tuple[str, ...] = ()
+    """Python's spellings of the booleans and the null that it may be."""
 
     @property
     def is_bare(self) -> bool:
         """Otherwise even a string is quoted, so that its limits can be enforced."""
         return self.takes_any_text or bool(self.choices)
-
-
-UNDECLARED = Parameter(ANYTHING)
 
 
 def json_type(value: object) -> str:
@@ -45,7 +47,7 @@ def json_type(value: object) -> str:
 def types_of(schema: Json) -> list[str]:
     given = schema.get("type")
     listed = [kind for kind in (given if isinstance(given, list) else [given]) if kind in TYPES]
-    return listed or list(TYPES)
+    return listed + ["null"] * (schema.get("nullable") is True) if listed else list(TYPES)
 
 
 def listed_values(schema: Json) -> list[Any] | None:
@@ -84,55 +86,98 @@ def referred(root: Json, schema: object) -> Any:
     return target
 
 
-def branches(root: Json, schema: Json) -> list[Json]:
-    """The schemas that this one stands for, if it only refers to others or chooses among them."""
-    if "$ref" in schema:
-        return [as_schema(referred(root, schema))]
-    if schema.get("properties") or listed_values(schema):
-        return []
-    for key in ("anyOf", "oneOf", "allOf"):
-        if isinstance(others := schema.get(key), list | tuple):
-            return list(map(as_schema, others[:1] if key == "allOf" else others))
-    return []
+class Schemas:
+    """Resolves the references and combinations in one tool's schema, each only once."""
+
+    def __init__(self, tool: Tool) -> None:
+        self._tool, self._merges = tool, 0
+        self._branches: dict[int, tuple[Json, list[Json]]] = {}
+        self._parameters: dict[tuple[object, ...], tuple[list[Json], Parameter]] = {}
+
+    def branches(self, schema: Json) -> list[Json]:
+        """The schemas that this one stands for, if it refers to others or combines them."""
+        if id(schema) not in self._branches:
+            self._branches[id(schema)] = schema, self._found(schema)
+        return self._branches[id(schema)][1]
+
+    def forms(self, schema: Json) -> list[Json]:
+        """The schemas of which a value must meet one."""
+        waiting, seen = [schema], {id(schema)}
+        for each in waiting:
+            if len(waiting) > _MOST_ALTERNATIVES:
+                return [ANYTHING]
+            waiting += [other for other in self.branches(each) if id(other) not in seen]
+            seen.update(map(id, self.branches(each)))
+        return [each for each in waiting if not self.branches(each)]
+
+    def parameters(self) -> tuple[dict[str, Parameter], Parameter | None]:
+        """The listed ones, and what any other is, if there may be others."""
+        forms = self.forms(self._tool.parameters)
+        found = [properties(form, f"the tool {self._tool.name}") for form in forms]
+        required = set.intersection(*(set(names) for _, names in found)) if found else set()
+        options: dict[str, list[Json]] = {}
+        for own, _ in found:
+            for name, schema in own.items():
+                options.setdefault(name, []).append(schema)
+        listed = {
+            name: self._parameter(own)._replace(is_required=name in required)
+            for name, own in options.items()
+        }
+        others = (other_properties(form, bool(listed)) for form in forms)
+        extra = [schema for schema in others if schema is not None]
+        return listed, self._parameter(extra) if extra else None
+
+    def _found(self, schema: Json) -> list[Json]:
+        key = next((key for key in _COMBINING if schema.get(key)), None)
+        given = [referred(self._tool.parameters, schema)] if key == "$ref" else key and schema[key]
+        if not (key and isinstance(given, list | tuple)):
+            return []
+        rest = {name: value for name, value in schema.items() if name not in (key, *_NOTES)}
+        # zod spells "absent" as a choice that nothing meets.
+        others = [as_schema(other) for other in given if other != {"not": {}}]
+        if key == "allOf":
+            parts = (self.branches(part)[0] if "$ref" in part else part for part in others)
+            return [reduce(self._merged, parts, rest)]
+        return [self._merged(rest, other) for other in others]
+
+    def _merged(self, outer: Json, inner: Json) -> Json:
+        self._merges += bool(outer)
+        if not outer or self._merges > _MOST_MERGES:  # A schema may combine with itself.
+            return inner
+        merged = {**outer, **inner}
+        first, second = (own.get("properties") for own in (outer, inner))
+        if isinstance(first, Mapping) and isinstance(second, Mapping):
+            merged["properties"] = {**first, **second}
+        first, second = (own.get("required") for own in (outer, inner))
+        if isinstance(first, list) and isinstance(second, list):
+            merged["required"] = first + second
+        return merged
+
+    def _parameter(self, options: list[Json]) -> Parameter:
+        schema = options[0] if len(options) == 1 else {"anyOf": options}
+        forms = self.forms(schema)
+        if (key := tuple(map(id, forms))) not in self._parameters:
+            self._parameters[key] = forms, _bare_parameter(forms, self._tool.strict)
+        parameter = self._parameters[key][1]._replace(schema=schema)
+        is_limited = any(key in own for own in (schema, *forms) for key in _TEXT_LIMITS)
+        is_quoted = self._tool.strict and is_limited
+        return parameter._replace(takes_any_text=False, choices=()) if is_quoted else parameter
 
 
-def forms(root: Json, schema: Json) -> Iterator[Json]:
-    """The schemas of which a value must meet one."""
-    waiting, seen = [schema], {id(schema)}
-    for each in waiting:
-        if len(waiting) > _MOST_ALTERNATIVES:
-            yield ANYTHING
-            return
-        if not (others := branches(root, each)):
-            yield each
-        waiting += [other for other in others if id(other) not in seen]
-        seen.update(map(id, others))
+def other_properties(schema: Json, has_properties: bool) -> Json | None:
+    """As in llama.cpp, an object that lists its properties has no others unless it says so."""
+    more = schema.get("additionalProperties")
+    return None if more is False or (more is None and has_properties) else as_schema(more)
 
 
-def parameters(tool: Tool) -> dict[str, Parameter]:
-    root = tool.parameters
-    found = [properties(form, f"the tool {tool.name}") for form in forms(root, root)]
-    required = set.intersection(*(set(names) for _, names in found)) if found else set()
-    return {
-        name: _parameter(schema, name in required, tool)
-        for own, _ in found
-        for name, schema in own.items()
-    }
-
-
-def _parameter(schema: Json, is_required: bool, tool: Tool) -> Parameter:
-    values: list[Any] = []
-    types: set[str] = set()
-    for form in forms(tool.parameters, schema):
-        if tool.strict and any(key in form or key in schema for key in _TEXT_LIMITS):
-            return Parameter(schema, is_required, takes_any_text=False)
-        if (listed := listed_values(form)) is None:
-            types.update(types_of(form))
-        else:
-            values += listed
+def _bare_parameter(forms: list[Json], is_strict: bool) -> Parameter:
+    values = [value for form in forms for value in listed_values(form) or ()]
+    types = {kind for form in forms if listed_values(form) is None for kind in types_of(form)}
     others = {*types, *map(json_type, values)} - {"string"}
     others |= {"integer"} if "number" in others else set()
-    if tool.strict and "string" in types:
+    if is_strict and "string" in types:
         others &= WORDS.keys()  # Text that spells an object need not meet the object's schema.
     choices = tuple(value for value in values if isinstance(value, str))
-    return Parameter(schema, is_required, "string" in types, choices, frozenset(others))
+    words = [str(value) for value in values if isinstance(value, bool | None)]
+    words += [word for kind in sorted(types & WORDS.keys()) for word in WORDS[kind]]
+    return Parameter(ANYTHING, False, "string" in types, choices, frozenset(others), tuple(words))

@@ -56,6 +56,9 @@ class StepSettings:
     """How many drafted tokens of one step a recurrent model can go back over."""
     embeddings: bool = False
     """Whether a row may be an embedding in place of a token."""
+    most_outputs: int = MAX_OUTPUT_ROWS
+    most_sequences: int = MAX_OUTPUT_ROWS
+    """In one step."""
 
 
 class Pool(NamedTuple):
@@ -105,9 +108,12 @@ class StepGraph(NamedTuple):
 
     @property
     def limits(self) -> Counts:
-        tokens = self.settings.micro_batch
-        rows = min(tokens, MAX_OUTPUT_ROWS)
-        return {Extent.TOKENS: tokens, Extent.OUTPUTS: rows, Extent.SEQUENCES: rows}
+        settings, tokens = self.settings, self.settings.micro_batch
+        return {
+            Extent.TOKENS: tokens,
+            Extent.OUTPUTS: min(tokens, settings.most_outputs),
+            Extent.SEQUENCES: min(tokens, settings.most_sequences),
+        }
 
     @property
     def sequences(self) -> int:

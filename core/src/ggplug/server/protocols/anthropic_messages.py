@@ -1,6 +1,7 @@
 """Anthropic's messages."""
 
 import json
+import re
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
@@ -12,6 +13,7 @@ from ggplug.server.errors import Refusal, describe_for_anthropic
 from ggplug.server.protocols.exchange import Block, Exchange, Json, event
 from ggplug.server.protocols.request import (
     MAX_MESSAGES,
+    UNSEEN,
     UNSUPPORTED,
     ChatRequest,
     Strict,
@@ -20,7 +22,7 @@ from ggplug.server.protocols.request import (
 from ggplug.server.served import Served
 
 # Claude Code opens its system prompt with a line that changes each time, and would spoil the cache.
-_BILLING = "x-anthropic-billing-header:"
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 _DELTAS = {
     "text": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
@@ -64,7 +66,7 @@ class _OutputConfig(Strict):
 
 class Messages(ChatRequest):
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = UNSUPPORTED | {
-        "n": (1,),
+        **dict.fromkeys(("n", "n_cmpl"), (1,)),
         "container": (),
         "mcp_servers": ([],),
     }
@@ -82,8 +84,8 @@ class Messages(ChatRequest):
         return found.given if found else self.json_schema
 
     def conversation(self, served: Served, client: str) -> tuple[list[Json], Json]:
-        texts = [text for text in _texts(self.system or []) if not text.startswith(_BILLING)]
-        messages = [{"role": "system", "content": "\n".join(texts)}] if texts else []
+        system = _BILLING.sub("", "\n".join(_texts(self.system or [])))
+        messages = [{"role": "system", "content": system}] if system else []
         messages += [own for message in self.messages for own in _chat_messages(message)]
         choice, thinking, effort = self.tool_choice, self.thinking, self.output_config.effort
         if thinking:
@@ -144,7 +146,7 @@ def _chat_messages(message: _Message) -> Iterator[Json]:
     for block in message.content:
         match block.get("type"):
             case "tool_result":
-                text = "\n".join(_texts(block.get("content") or []))
+                text = "\n".join(_texts(block.get("content") or [], is_result=True))
                 text = f"Error: {text}" if block.get("is_error") else text
                 yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text}
             case "tool_use":
@@ -162,20 +164,32 @@ def _chat_messages(message: _Message) -> Iterator[Json]:
         yield own | {"content": "\n".join(_texts(others))}
 
 
-def _texts(content: Any) -> list[str]:
+def _texts(content: Any, is_result: bool = False) -> list[str]:
+    """A tool's result stays in an agent's history, so one that cannot be read is only noted."""
     if isinstance(content, str):
         return [content]
     if not (isinstance(content, list) and all(isinstance(block, dict) for block in content)):
         raise Refusal("content must be a text or a list of blocks", param="messages")
     texts = []
     for block in content:
-        source = block.get("source")
-        if block.get("type") == "text":
-            texts.append(_text_of(block, "text"))
-        elif isinstance(source, dict) and source.get("type") == "text":
-            texts.append(_text_of(source, "data"))
-        else:
-            raise unsupported(f"a block of type {block.get('type')}", "messages")
+        match block:
+            case {"type": "text"}:
+                texts.append(_text_of(block, "text"))
+            case {"source": {"type": "text"} as source}:
+                texts.append(_text_of(source, "data"))
+            case {"source": {"type": "content", "content": inner}}:
+                texts += _texts(inner, is_result)
+            case {"type": "search_result", "content": inner}:
+                texts += [
+                    f"{block.get('title')} ({block.get('source')})",
+                    *_texts(inner, is_result),
+                ]
+            case {"type": "tool_reference"}:
+                texts.append(_text_of(block, "tool_name"))
+            case _ if is_result:
+                texts.append(UNSEEN.format(block.get("type")))
+            case _:
+                raise unsupported(f"a block of type {block.get('type')}", "messages")
     return texts
 
 

@@ -1,14 +1,19 @@
 """The routes that llama-server has in formats of its own."""
 
+import re
 from collections.abc import AsyncIterator, Callable
-from functools import partial
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial, reduce
 from importlib.metadata import version
+from operator import getitem
 from typing import Any
 
 from pydantic import Field
 
 from ggplug.api.model import Model
 from ggplug.api.reply import Reply
+from ggplug.chat.deltas import Delta
 from ggplug.server.errors import Refusal
 from ggplug.server.protocols.exchange import Exchange, Json, event, logprob_entries, timings
 from ggplug.server.protocols.openai_chat import ChatCompletion
@@ -20,30 +25,56 @@ from ggplug.server.served import Served
 class Completion(Prompts):
     n_probs: int = 0
     return_tokens: bool = False
+    n_indent: int = 0
+    t_max_predict_ms: float = 0
+    response_fields: list[str] = Field([], max_length=256, fail_fast=True)
 
     def logprob_count(self) -> int | None:
         return self.n_probs or None
 
+    def options(self, served: Served, client: str) -> Json:
+        """Editors ask for no tokens to have their prompt cached, which takes a step."""
+        return super().options(served, client) | ({"max_tokens": 1} if self.max_tokens == 0 else {})
+
     async def whole(self, exchange: Exchange) -> Json | list[Json]:
-        await exchange.read()
-        results = [
-            self._result(exchange, index)
-            | {"content": reply.text, "tokens": reply.tokens if self.return_tokens else []}
-            | self._probabilities(reply.logprobs)
-            for index, reply in enumerate(exchange.replies)
-        ]
+        results = []
+        for index, reply in enumerate(exchange.replies):
+            text = "".join([delta.text async for delta in self._deltas(exchange, reply)])
+            own = {"content": text, "tokens": reply.tokens if self.return_tokens else []}
+            own |= self._probabilities(reply.logprobs)
+            results.append(self._chosen(self._result(exchange, index) | own))
         return results if results[1:] else results[0]
 
     async def events(self, exchange: Exchange) -> AsyncIterator[str]:
         for index, reply in enumerate(exchange.replies):
             sent = 0
-            async for delta in exchange.deltas(reply):
+            async for delta in self._deltas(exchange, reply):
                 tokens = reply.tokens[sent:]
                 sent += len(tokens)
                 fields = {"index": index, "content": delta.text, "tokens": tokens, "stop": False}
                 yield event(fields | self._probabilities([delta.logprob] if delta.logprob else []))
             rest = {"content": "", "tokens": reply.tokens[sent:]}
-            yield event(self._result(exchange, index) | rest)
+            yield event(self._chosen(self._result(exchange, index) | rest))
+
+    async def _deltas(self, exchange: Exchange, reply: Reply) -> AsyncIterator[Delta]:
+        """They end before a line with too little indentation, or after one that ends too late."""
+        outdent = re.compile(rf"\n[ \t]{{0,{min(max(self.n_indent - 1, 0), 999)}}}(?=\S)")
+        async for delta in exchange.deltas(reply):
+            start = len(reply.text) - len(delta.text)
+            found = self.n_indent > 0 and outdent.search(reply.text, max(start - self.n_indent, 0))
+            is_late = 0 < self.t_max_predict_ms < 1e3 * reply.generation_seconds
+            if self.max_tokens != 0:
+                yield replace(delta, text=reply.text[start : found.end()]) if found else delta
+            if found or (is_late and "\n" in delta.text):
+                reply.close()
+
+    def _chosen(self, result: Json) -> Json:
+        """`response_fields` are paths with slashes. Those that lead nowhere are left out."""
+        chosen = {}
+        for path in self.response_fields:
+            with suppress(KeyError, TypeError):
+                chosen[path] = reduce(getitem, path.split("/"), result)
+        return chosen if self.response_fields else result
 
     def _probabilities(self, logprobs: Any) -> Json:
         entries = logprob_entries(logprobs, with_ids=True)
@@ -51,7 +82,7 @@ class Completion(Prompts):
 
     def _result(self, exchange: Exchange, index: int) -> Json:
         served, reply = exchange.served, exchange.replies[index]
-        is_cut = reply.finish_reason == "length"
+        is_cut = reply.finish_reason in ("length", None)
         length = reply.prompt_tokens + reply.completion_tokens
         settings = served.model.sampling | self.options(served, exchange.client)
         return {

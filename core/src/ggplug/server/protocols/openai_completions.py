@@ -77,7 +77,8 @@ class Completion(Choices, Prompts):
 
     def choice(self, exchange: Exchange, index: int) -> Json:
         reply, (text, logprobs) = exchange.replies[index], self._echoed(exchange, index)
-        return {"text": text + reply.text, "logprobs": _logprobs([*logprobs, *reply.logprobs], 0)}
+        logprobs += [*reply.logprobs, *self._ending(reply)]
+        return {"text": text + reply.text, "logprobs": _logprobs(logprobs, 0)}
 
     async def changes(self, exchange: Exchange, index: int) -> AsyncIterator[Json]:
         offset, is_due = 0, self.echo
@@ -93,7 +94,12 @@ class Completion(Choices, Prompts):
                 yield change(*self._echoed(exchange, index))
             is_due = False
             yield change(delta.text, [delta.logprob] if delta.logprob else [])
-        yield change(*self._echoed(exchange, index)) if is_due else {"text": ""}
+        text, logprobs = self._echoed(exchange, index) if is_due else ("", [])
+        yield change(text, logprobs + self._ending(exchange.replies[index]))
+
+    def _ending(self, reply: Reply) -> list[Logprob | bytes]:
+        """lm-eval takes the last entry for the generated token's, whatever that token is."""
+        return [reply.end_logprob] if self.echo and reply.end_logprob else []
 
     def _echoed(self, exchange: Exchange, index: int) -> tuple[str, list[Logprob | bytes]]:
         """The prompt, whose first token has only a piece, since nothing predicts it."""

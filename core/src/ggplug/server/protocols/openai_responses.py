@@ -32,7 +32,7 @@ class Responses(ChatRequest):
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = UNSUPPORTED | {
         **dict.fromkeys(("conversation", "prompt"), ()),
         "background": (False,),
-        "n": (1,),
+        **dict.fromkeys(("n", "n_cmpl"), (1,)),
     }
 
     input: str | Annotated[list[Json], Field(max_length=MAX_MESSAGES, fail_fast=True)] = Field([])
@@ -45,7 +45,7 @@ class Responses(ChatRequest):
     text: _Text = _Text()
     include: list[Any] = Field([])
     top_logprobs: int | None = None
-    metadata: Json = Field({})
+    metadata: dict[str, str] = Field({})
 
     _items: list[Json]
     """The stored ones and the request's own."""
@@ -76,7 +76,7 @@ class Responses(ChatRequest):
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         return system + responses_input.chat_messages(self._items), {
             "tools": [{"type": "function", "function": t.function} for t in self._offered] or None,
-            "tool_choice": responses_input.tool_choice(self.tool_choice),
+            "tool_choice": responses_input.tool_choice(self.tool_choice, self._offered),
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning_effort": self.reasoning.effort,
             "continue_final_message": False,
@@ -88,13 +88,15 @@ class Responses(ChatRequest):
         return await self._finished(exchange, output)
 
     async def events(self, exchange: Exchange) -> AsyncIterator[str]:
-        output = []
+        output, scored = [], 0
         for kind in ("created", "in_progress"):
             yield self._event(kind, {"response": self._response(exchange, "in_progress", [])})
         async for step, block, text in exchange.blocks():
             item = self._item(exchange, block, step == "end")
             output += [item] if step == "end" else []
+            new, scored = block.logprobs[scored:], len(block.logprobs) * (step == "more")
             for kind, fields in _changes(step, item, text):
+                fields |= {"logprobs": logprob_entries(new)} if kind == "output_text.delta" else {}
                 yield self._event(kind, {"output_index": block.index, **fields})
         response = await self._finished(exchange, output)
         yield self._event(response["status"], {"response": response})
@@ -208,7 +210,7 @@ def _text_changes(step: str, item: Json, text: str, at: Json) -> Iterator[tuple[
     if step == "start":
         yield "content_part.added", at | {"part": {"type": kind, "text": "", **lists}}
     elif step == "more":
-        yield f"{kind}.delta", at | {"delta": text} | ({"logprobs": []} if lists else {})
+        yield f"{kind}.delta", at | {"delta": text}
     else:
         (part,) = item["content"]
         yield f"{kind}.done", at | {key: part[key] for key in ("text", "logprobs") if key in part}

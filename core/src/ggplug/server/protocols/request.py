@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError, create_model
 
 from ggplug.api.reply import Reply
-from ggplug.engine.sampling import BANNED, LACKING_SAMPLERS, SAMPLER_ORDER, SAMPLERS
+from ggplug.engine.sampling import BANNED, LACKING_SAMPLERS, RANDOM_SEEDS, SAMPLERS
 from ggplug.server.body import json_object
 from ggplug.server.errors import Refusal, describe
 from ggplug.server.protocols.exchange import Exchange, Json, event
@@ -18,6 +18,7 @@ MAX_STOPS = 64
 MAX_SALT = 1024
 MAX_MESSAGES = 16_384
 MAX_BIASES = 1 << 16
+UNSEEN = "[The result has a part of type {!s:.60}, which you cannot see.]"
 # A template may build a control token from a role, so a client cannot make up its own.
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # Options of this and similar servers that would change the answer, with the values that do not.
@@ -38,7 +39,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 _ID = re.compile(r"-?[0-9]{1,18}")
 _CONSTRAINTS = {"json_schema", "grammar", "regex"}
 _AS_THEY_ARE = {
-    *("max_tokens", "stop", "ignore_eos", "cache_prompt", "dry_sequence_breakers"),
+    *("max_tokens", "stop", "ignore_eos", "cache_prompt", "dry_sequence_breakers", "samplers"),
     *(*_CONSTRAINTS, *SAMPLERS),
 }
 # Where an empty value means something of its own.
@@ -117,7 +118,7 @@ class Request(_Samplers, BaseModel):
     regex: str | None = aliased("regex", "guided_regex")
     ignore_eos: bool | None = None
     dry_sequence_breakers: list[Any] | None = None
-    samplers: list[Any] | None = None
+    samplers: str | Annotated[list[Any], Field(max_length=64)] | None = None
     logit_bias: dict[str, Any] | list[Any] | None = None
     seed: int | None = None
     cache_salt: Annotated[str, Field(max_length=MAX_SALT)] = ""
@@ -155,13 +156,6 @@ class Request(_Samplers, BaseModel):
 
     def options(self, served: Served, client: str) -> Json:
         """The request's own over the server's."""
-        if self.samplers and not _is_our_order(self.samplers):
-            raise Refusal(
-                f"samplers always apply in the order {', '.join(SAMPLER_ORDER)}; leave samplers "
-                "out, and turn one off by its own field",
-                code="unsupported_parameter",
-                param="samplers",
-            )
         own = {name: getattr(self, name) for name in _AS_THEY_ARE}
         own |= {"json_schema": self.schema_of_reply(), "logprobs": self.logprob_count()}
         own |= {"logit_bias": self._bias(served), "cache_salt": repr((client, self.cache_salt))}
@@ -170,7 +164,7 @@ class Request(_Samplers, BaseModel):
         own["max_tokens"] = None if self.max_tokens == -1 else self.max_tokens
         own = {name: value for name, value in own.items() if value is not None}
         if self.seed is not None:
-            own["seed"] = None if self.seed == -1 else self.seed % 2**64
+            own["seed"] = None if self.seed in RANDOM_SEEDS else self.seed % 2**64
         replaced = _CONSTRAINTS if own.keys() & _CONSTRAINTS else ()
         return {key: value for key, value in served.defaults.items() if key not in replaced} | own
 
@@ -192,8 +186,8 @@ class Request(_Samplers, BaseModel):
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             raise Refusal("logit_bias must map token ids to numbers", param="logit_bias")
         texts = [token for token, _ in pairs if isinstance(token, str) and not _ID.fullmatch(token)]
-        if (texts and isinstance(given, dict)) or sum(map(len, texts)) > MAX_BIASES:
-            raise Refusal(f"logit_bias needs token ids, not {texts[0]!r:.60}", param="logit_bias")
+        if sum(len(text) + 16 for text in texts) > MAX_BIASES:
+            raise Refusal("logit_bias has too much text; give token ids", param="logit_bias")
         biases: dict[Any, Any] = {}
         for token, bias in pairs:
             is_text = isinstance(token, str) and not _ID.fullmatch(token)
@@ -204,12 +198,6 @@ class Request(_Samplers, BaseModel):
 
 def _as_id(token: object) -> object:
     return int(token) if isinstance(token, str) else token if isinstance(token, int) else str(token)
-
-
-def _is_our_order(samplers: list[Any]) -> bool:
-    """Clients send the whole list as their version of llama.cpp had it."""
-    ours = [name for name in SAMPLER_ORDER if name in samplers]
-    return ours == samplers and {"top_k", "top_p", "min_p", "temperature"} <= set(ours)
 
 
 class ChatRequest(Request):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ggplug.server.errors import Refusal
 from ggplug.server.protocols.exchange import Json
-from ggplug.server.protocols.request import unsupported
+from ggplug.server.protocols.request import UNSEEN, unsupported
 
 _TEXT_KEYS = dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text"), "text")
 _TEXT_KEYS |= {"text": "text", "refusal": "refusal"}
@@ -47,15 +47,19 @@ def offered_tools(tools: Sequence[Any], namespace: Any = None) -> Iterator[Offer
             _note_left_out(f"{kind!s:.60}")
 
 
-def tool_choice(choice: Any) -> Any:
+def tool_choice(choice: Any, offered: Sequence[Offered]) -> Any:
+    def named(tool: Any) -> Json:
+        if not (isinstance(tool, dict) and tool.get("type") in ("function", "custom")):
+            raise unsupported("a tool_choice that is no function or custom tool", "tool_choice")
+        same = [own for own in offered if own.name == tool.get("name")]
+        same.sort(key=lambda own: own.namespace != tool.get("namespace"))
+        return {"function": {"name": same[0].function["name"] if same else tool.get("name")}}
+
     if not isinstance(choice, dict):
         return choice
     if choice.get("type") == "allowed_tools" and isinstance(choice.get("tools"), list):
-        named = [{"function": tool.function} for tool in offered_tools(choice["tools"])]
-        return {"type": "allowed_tools", "mode": choice.get("mode", "auto"), "tools": named}
-    if choice.get("type") not in ("function", "custom"):
-        raise unsupported(f"a tool_choice of type {choice.get('type')}", "tool_choice")
-    return {"function": {"name": _function_name(choice.get("name"), choice.get("namespace"))}}
+        return choice | {"tools": list(map(named, choice["tools"][: len(offered)]))}
+    return named(choice)
 
 
 def chat_messages(items: Sequence[Json]) -> list[Json]:
@@ -86,8 +90,10 @@ def chat_messages(items: Sequence[Json]) -> list[Json]:
                 call["function"] = {"name": name, "arguments": arguments}
                 turn([]).setdefault("tool_calls", []).append(call)
             case "function_call_output" | "custom_tool_call_output":
-                result = {"tool_call_id": item.get("call_id"), "content": _text(item.get("output"))}
-                messages.append({"role": "tool", **result})
+                result = {"role": "tool", "content": _text(item.get("output"), is_result=True)}
+                messages.append(result | {"tool_call_id": item.get("call_id")})
+            case "web_search_call" | "file_search_call":
+                pass  # In a conversation that OpenAI began. Its findings are in the next message.
             case kind:
                 raise unsupported(f"an item of type {kind}", "input")
     return messages
@@ -105,15 +111,17 @@ def _function_name(name: Any, namespace: Any) -> Any:
     return f"{namespace}__{name}" if namespace else name
 
 
-def _text(content: Any) -> str:
+def _text(content: Any, is_result: bool = False) -> str:
     if isinstance(content, str | None):
         return content or ""
     if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
         raise Refusal("content must be a text or a list of parts", param="input")
-    texts = [part.get(_TEXT_KEYS.get(str(part.get("type")))) for part in content]
-    for part, text in zip(content, texts, strict=True):
-        if not isinstance(text, str):
+    texts = []
+    for part in content:
+        text = part.get(_TEXT_KEYS.get(str(part.get("type"))))
+        if not (isinstance(text, str) or is_result):
             raise unsupported(f"a part of type {part.get('type')} without text", "input")
+        texts.append(text if isinstance(text, str) else UNSEEN.format(part.get("type")))
     return "\n".join(texts)
 
 
