@@ -31,7 +31,7 @@ def page() -> str:
         f"{', '.join(field.name for field in fields(op))} |"
         for op in classes
     ]
-    modules = map(inspect.getmodule, (ops.Attention, ops.GatedDelta))
+    modules = map(inspect.getmodule, (ops.Attention, ops.GatedDelta, ops.SpanMean))
     addressing = [str(inspect.getdoc(module)).partition("\n\n")[2] for module in modules]
     blocks = [INTRODUCTION.strip(), *addressing, "\n".join(table), *map(section, classes)]
     return "\n\n".join(blocks) + "\n"

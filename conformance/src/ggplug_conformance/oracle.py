@@ -29,7 +29,7 @@ from ggplug.graph import (
     Weight,
     rounded,
 )
-from ggplug.graph.ops import ExpertMatmul, KVWrite
+from ggplug.graph.ops import ExpertMatmul, KVWrite, SpanAttention
 from ggplug_conformance.scenario import Arrays, Run, Wrong, require
 from ggplug_conformance.ties import PLAIN_TYPES, doubt
 
@@ -153,9 +153,8 @@ def _block_peaks(x: Array, block: int) -> Array:
 
 
 def _input_nudge_size(op: Primitive, x: Array, precision: Precision) -> Array:
-    multiplies = op.operands(KVCache) or any(
-        len(weight.shape) > 1 for weight in op.operands(Weight)
-    )
+    attends = op.operands(KVCache) or isinstance(op, SpanAttention)
+    multiplies = attends or any(len(weight.shape) > 1 for weight in op.operands(Weight))
     if precision is not Precision.INT8 or not multiplies:
         return _nudge_size(x, precision)
     rows = x.reshape(-1, op.weight.shape[2]) if isinstance(op, ExpertMatmul) else x

@@ -8,6 +8,7 @@ from ggplug.errors import InputError
 from ggplug_conformance.cases import (
     caches,
     contracts,
+    encoders,
     experts,
     matrices,
     models,
@@ -23,7 +24,7 @@ TIERS = ("quick", "full")
 @cache
 def op_cases() -> tuple[OpCase, ...]:
     # Contract cases reuse an op's last quick case, which should be a small one.
-    families = (sizes, rows, matrices, caches, experts, recurrent)
+    families = (sizes, rows, matrices, caches, experts, recurrent, encoders)
     found = [case for family in families for case in family.cases()]
     return tuple(sorted(found, key=lambda case: case.op))
 

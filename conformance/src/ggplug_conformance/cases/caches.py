@@ -8,7 +8,7 @@ import numpy as np
 from ggplug.graph import CACHE_TYPES, DType, Extent, Graph, Weight, ops
 from ggplug.models.kit.step import PAGE_SIZE
 from ggplug_conformance.cases.grid import case
-from ggplug_conformance.cases.pages import Pages, Types
+from ggplug_conformance.cases.pages import LAST_POSITIONS, Pages, Types
 from ggplug_conformance.cases.rows import HEAD_SIZES, frequencies
 from ggplug_conformance.draw import Draw, floats, indices
 from ggplug_conformance.scenario import Run, Scenario, graph_of
@@ -51,6 +51,7 @@ def attention(
     scale: float = 0,
     sinks: float = 0,
     recent: bool = False,
+    ahead: bool = False,
     values: str = "normal",
 ) -> Scenario:
     """The heads' sinks run from −`sinks` to `sinks`."""
@@ -60,6 +61,7 @@ def attention(
     pages = Pages(draw, types, lengths, heads, size, value_size or size, recent=recent)
     scores = draw.rng.permutation(np.linspace(sinks, -sinks, heads * group))
     extra = pages.recent | ({"sinks": Weight.from_floats("sinks", scores)} if sinks else {})
+    extra |= {"last_positions": LAST_POSITIONS} if ahead else {}
     subject, everything = pages.reader(group, scale, window=window, **extra), pages.first(lengths)
     runs = (
         pages.poison(pages.writer()),
@@ -267,6 +269,13 @@ def _argument_cases() -> Iterator[OpCase]:
     yield case(True, attention, USUAL, size=64, sinks=4, **RAGGED)
     yield case(True, attention, USUAL, size=64, sinks=7, **far)
     yield case(True, attention, USUAL, size=64, sinks=100, window=33, **PREFILL)
+    images = {"past": (3, 70, 45), "new": (97, 1, 9), "ahead": True}
+    for window in (None, 7, 40):
+        yield case(window != 40, attention, USUAL, size=64, window=window, **images)
+        yield case(False, attention, (Q8_0, Q8_0), size=256, window=window, **images)
+        twins = {"window": window, "recent": True}
+        yield case(window == 40, attention, (Q4_0, Q4_0), size=64, **twins, **images)
+    yield case(True, attention, USUAL, size=64, window=7, past=(30,), new=(3,), ahead=True)
     yield case(False, attention, USUAL, size=64, group=8, sinks=4, past=(0,), new=(131,))
 
     # Each height of a tile of queries, for quants of each width.

@@ -16,6 +16,7 @@ from ggplug_conformance.scenario import Run, graph_of
 from ggplug_conformance.ties import settled
 
 Types = tuple[DType, DType]
+LAST_POSITIONS = Tensor("last_positions", DType.I32, Extent.TOKENS)
 
 
 class PageTable:
@@ -52,6 +53,14 @@ def interleaved(draw: Draw, starts: Sequence[int], counts: Sequence[int]) -> Arr
     for sequence, (start, count) in enumerate(zip(starts, counts, strict=True)):
         positions[sequences == sequence] = np.arange(start, start + count)
     return np.stack([sequences, positions], axis=1).astype(np.int32)
+
+
+def _image_ends(tokens: Array) -> Array:
+    """In each 50 positions, the first 40 read ahead to the last of them that is in the step."""
+    sequences, positions = tokens.T
+    ends = np.array([positions[sequences == own].max() for own in sequences], np.int32)
+    lasts = np.maximum(positions, np.minimum(positions // 50 * 50 + 39, ends))
+    return np.stack([sequences, lasts], axis=1)
 
 
 class Pages:
@@ -131,6 +140,9 @@ class Pages:
         sequences, positions = tokens.T.copy()
         inputs = {POSITIONS: positions, SEQUENCES: sequences}
         inputs[self.table.tensor] = self.table.needed(tokens, reach)
+        if LAST_POSITIONS in graph.inputs:
+            tokens = _image_ends(tokens)
+            inputs[LAST_POSITIONS] = tokens[:, 1].copy()
         if self.recent.get("recent_table") in graph.inputs:
             inputs[self._recent_table.tensor] = self._recent_table.needed(tokens, 0)
         return inputs

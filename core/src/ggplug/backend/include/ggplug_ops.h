@@ -31,7 +31,19 @@ typedef struct {
     const ggplug_view *sinks;
     const ggplug_cache *recent;
     const ggplug_view *recent_table;
+    const ggplug_view *last_positions;
 } ggplug_attention;
+
+/* `rope` with several positions for each row: θ = float32(positions[axes[i]] × frequencies[i]) */
+typedef struct {
+    uint32_t struct_size;
+    const ggplug_view *x;
+    const ggplug_view *positions;
+    const ggplug_view *frequencies;
+    const ggplug_view *axes;
+    int32_t head_size;
+    int32_t gap;
+} ggplug_axial_rope;
 
 /* y[t, c] = silu(Σ weight[c, j] × x[t − (taps − 1) + j, c]), over j from 0 to taps − 1 */
 typedef struct {
@@ -45,6 +57,14 @@ typedef struct {
     const ggplug_view *token_slots;
     int32_t silu;
 } ggplug_causal_conv;
+
+/* y = min(max(x, low), high) */
+typedef struct {
+    uint32_t struct_size;
+    const ggplug_view *x;
+    float low;
+    float high;
+} ggplug_clamp;
 
 /* Copies page sources[i] of the cache to page targets[i] */
 typedef struct {
@@ -102,6 +122,13 @@ typedef struct {
     const ggplug_view *rows;
 } ggplug_gather;
 
+/* y = x × σ(sqrt(8 / π) × (x + 0.044715 x³)), or if `exact`, x × (1 + erf(x / √2)) / 2 */
+typedef struct {
+    uint32_t struct_size;
+    const ggplug_view *x;
+    int32_t exact;
+} ggplug_gelu;
+
 /* y = gate × σ(gate) × up, where σ(x) = 1 / (1 + exp(−x)) */
 typedef struct {
     uint32_t struct_size;
@@ -127,6 +154,15 @@ typedef struct {
     const ggplug_view *sequences;
     const ggplug_view *page_table;
 } ggplug_kv_write;
+
+/* y = c / sqrt(mean(c²) + eps) × weight + bias, where c = x − mean(x), over each row */
+typedef struct {
+    uint32_t struct_size;
+    const ggplug_view *x;
+    const ggplug_view *weight;
+    const ggplug_view *bias;
+    float eps;
+} ggplug_layer_norm;
 
 /* y = log(Σ exp(x)) over each row */
 typedef struct {
@@ -245,6 +281,24 @@ typedef struct {
     int32_t start;
     int32_t size;
 } ggplug_slice;
+
+/* y[t] = softmax(scale × q[t] · Kᵀ) · V for each head, over the rows of k and v in spans[t] */
+typedef struct {
+    uint32_t struct_size;
+    const ggplug_view *q;
+    const ggplug_view *k;
+    const ggplug_view *v;
+    const ggplug_view *spans;
+    int32_t head_size;
+    float scale;
+} ggplug_span_attention;
+
+/* y[i] = the mean of the rows of x in spans[i] */
+typedef struct {
+    uint32_t struct_size;
+    const ggplug_view *x;
+    const ggplug_view *spans;
+} ggplug_span_mean;
 
 /* values, ids = the k largest of each row, largest first, and the lower id first among equals */
 typedef struct {

@@ -4,26 +4,31 @@ Activations are F32 matrices with one row per token. Heads lie side by side in a
 op reshapes or aliases anything.
 """
 
-from ggplug.graph.ops._attention import Attention, CopyPages, KVWrite, Rope
-from ggplug.graph.ops._elementwise import Add, Glu, Scale
+from ggplug.graph.ops._attention import Attention, AxialRope, CopyPages, KVWrite, Rope
+from ggplug.graph.ops._elementwise import Add, Clamp, Gelu, Glu, Scale
 from ggplug.graph.ops._experts import ExpertMatmul, Route, WeightedSum
 from ggplug.graph.ops._fused import ExpertGlu, MatmulAdd, NormGlu, NormProject, RopeKVWrite
-from ggplug.graph.ops._linear import Gather, Hadamard, Lookup, Matmul, RmsNorm, Slice
+from ggplug.graph.ops._linear import Gather, Hadamard, LayerNorm, Lookup, Matmul, RmsNorm, Slice
 from ggplug.graph.ops._recurrent import CausalConv, GatedDelta
 from ggplug.graph.ops._reductions import LogSumExp, TopK
+from ggplug.graph.ops._spans import SpanAttention, SpanMean
 
 __all__ = [
     "Add",
     "Attention",
+    "AxialRope",
     "CausalConv",
+    "Clamp",
     "CopyPages",
     "ExpertGlu",
     "ExpertMatmul",
     "GatedDelta",
     "Gather",
+    "Gelu",
     "Glu",
     "Hadamard",
     "KVWrite",
+    "LayerNorm",
     "LogSumExp",
     "Lookup",
     "Matmul",
@@ -36,6 +41,8 @@ __all__ = [
     "Route",
     "Scale",
     "Slice",
+    "SpanAttention",
+    "SpanMean",
     "TopK",
     "WeightedSum",
 ]

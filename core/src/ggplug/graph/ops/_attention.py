@@ -54,13 +54,52 @@ class Rope(Primitive):
     ) -> Array:
         n = len(frequencies)
         first = 2 * np.arange(n) if interleaved else np.arange(n)
-        second = first + (1 if interleaved else n)
-        angles = np.multiply.outer(positions, frequencies, dtype=np.float32).astype(x.dtype)
-        cos, sin = magnitude * np.cos(angles)[:, None], magnitude * np.sin(angles)[:, None]
-        heads = x.reshape(len(x), x.shape[1] // head_size, head_size).copy()
-        a, b = heads[..., first], heads[..., second]
-        heads[..., first], heads[..., second] = a * cos - b * sin, a * sin + b * cos
-        return heads.reshape(x.shape)
+        angles = np.multiply.outer(positions, frequencies, dtype=np.float32)
+        return _turned(x, angles, head_size, first, 1 if interleaved else n, magnitude)
+
+
+@dataclass(frozen=True)
+class AxialRope(Primitive):
+    """`rope` with several positions for each row: θ = float32(positions[axes[i]] × frequencies[i])
+
+    `axes` holds a whole number for each frequency. Pair i is values (j, j + gap) of a head, where
+    j = i + i // gap × gap. So a gap of 1 is interleaved, and a gap of all n pairs is not. Values
+    past 2n pass through.
+    """
+
+    x: Tensor
+    positions: Tensor
+    frequencies: Weight
+    axes: Weight
+    head_size: int
+    gap: int
+
+    def results(self) -> tuple[Tensor, ...]:
+        x, size, pairs = self.x, self.head_size, self.frequencies.shape[-1]
+        self.require(is_floats(x) and is_table(self.positions, x.rows), "needs positions per row")
+        paired = is_vector(self.frequencies, pairs) and is_vector(self.axes, pairs)
+        self.require(paired, "needs vectors, with an axis for each frequency")
+        self.require(2 * pairs <= size, "the pairs must fit in a head")
+        self.require(self.gap > 0 == pairs % self.gap, "the gap must divide the pairs")
+        self.require(x.width % size == 0, "a row must hold whole heads")
+        return (x,)
+
+    @staticmethod
+    def reference(
+        x: Array, positions: Array, frequencies: Array, axes: Array, head_size: int, gap: int
+    ) -> Array:
+        pairs = np.arange(len(frequencies))
+        angles = np.multiply(positions[:, axes.astype(int)], frequencies, dtype=np.float32)
+        return _turned(x, angles, head_size, pairs + pairs // gap * gap, gap, 1.0)
+
+
+def _turned(x: Array, angles: Array, size: int, first: Array, gap: int, magnitude: float) -> Array:
+    angles = angles.astype(x.dtype)[:, None]
+    cos, sin = magnitude * np.cos(angles), magnitude * np.sin(angles)
+    heads = x.reshape(len(x), x.shape[1] // size, size).copy()
+    a, b = heads[..., first], heads[..., first + gap]
+    heads[..., first], heads[..., first + gap] = a * cos - b * sin, a * sin + b * cos
+    return heads.reshape(x.shape)
 
 
 @dataclass(frozen=True)
@@ -114,6 +153,10 @@ class Attention(Primitive):
 
     With `recent`, an F16 cache of the same shape that `recent_table` addresses, a token reads the
     positions in its own page from there, and only earlier pages from `cache`.
+
+    With `last_positions`, which are never below `positions`, a token also reads ahead as far as its
+    own, as the tokens of an image do. Its window still counts back from its position, and its own
+    page is then that of its last position.
     """
 
     cache: KVCache
@@ -126,6 +169,7 @@ class Attention(Primitive):
     sinks: Weight | None = None
     recent: KVCache | None = None
     recent_table: Tensor | None = None
+    last_positions: Tensor | None = None
 
     def results(self) -> tuple[Tensor, ...]:
         cache, q = self.cache, self.q
@@ -136,6 +180,8 @@ class Attention(Primitive):
         heads = q.width // cache.key_size
         self.require(not self.sinks or is_vector(self.sinks, heads), "needs a sink per query head")
         require_recent(self, cache, self.page_table, self.recent, self.recent_table)
+        lasts = self.last_positions
+        self.require(not lasts or is_indices(lasts, q.rows), "needs a last position per row")
         return (floats(q.rows, heads * cache.value_size),)
 
     def work(self, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
@@ -143,6 +189,7 @@ class Attention(Primitive):
         positions, sequences = inputs[self.positions], inputs[self.sequences]
         cache, ends = self.cache, positions.astype(np.int64) + 1
         starts = np.maximum(ends - self.window, 0) if self.window else 0 * ends
+        ends = inputs[self.last_positions or self.positions].astype(np.int64) + 1
         own_page = np.maximum((ends - 1) // cache.page_size * cache.page_size, starts)
         reads = [(cache, starts, ends)]
         if self.recent:
@@ -171,16 +218,18 @@ class Attention(Primitive):
         sinks: Array | None = None,
         recent: KVArrays | None = None,
         recent_table: Array | None = None,
+        last_positions: Array | None = None,
     ) -> Array:
+        lasts = positions if last_positions is None else last_positions
         _, page_size, heads, key_size = cache.keys.shape
         y = np.empty((len(q), q.shape[1] // key_size * cache.values.shape[3]), q.dtype)
         sink = np.full(1, -np.inf, q.dtype) if sinks is None else sinks.reshape(heads, -1, 1)
         # Tokens of one sequence and one page read the same keys and values.
-        groups = np.stack([sequences, positions // page_size * (recent is not None)], axis=1)
+        groups = np.stack([sequences, lasts // page_size * (recent is not None)], axis=1)
         for sequence, page in np.unique(groups, axis=0):
             tokens = np.flatnonzero((groups == (sequence, page)).all(axis=1))
-            ends = positions[tokens] + 1
-            starts = np.maximum(ends - window, 0) if window else np.zeros_like(ends)
+            ends = lasts[tokens] + 1
+            starts = np.maximum(positions[tokens] + 1 - window, 0) if window else 0 * ends
             read = np.arange(starts.min(), ends.max())
             place = page_table[sequence, read // page_size], read % page_size
             keys, values = cache.keys[place].astype(q.dtype), cache.values[place].astype(q.dtype)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from math import erfc, inf
 
 import numpy as np
 
@@ -99,4 +100,42 @@ class Glu(Primitive):
             case Activation.CLAMPED_SILU:
                 gate = np.minimum(gate, 7)
                 y = gate * sigmoid(1.702 * gate) * (np.clip(up, -7, 7) + 1)
+        return y
+
+
+@dataclass(frozen=True)
+class Gelu(Primitive):
+    """y = x × σ(sqrt(8 / π) × (x + 0.044715 x³)), or if `exact`, x × (1 + erf(x / √2)) / 2"""
+
+    x: Tensor
+    exact: bool
+
+    def results(self) -> tuple[Tensor, ...]:
+        self.require(is_floats(self.x), "x must be an F32 matrix")
+        return (self.x,)
+
+    @staticmethod
+    def reference(x: Array, exact: bool) -> Array:
+        if not exact:
+            return Glu.reference(x, np.ones(1, x.dtype), Activation.GELU)
+        y: Array = x * np.frompyfunc(erfc, 1, 1)(x * -(0.5**0.5)).astype(x.dtype) / 2
+        return y
+
+
+@dataclass(frozen=True)
+class Clamp(Primitive):
+    """y = min(max(x, low), high)"""
+
+    x: Tensor
+    low: float
+    high: float
+
+    def results(self) -> tuple[Tensor, ...]:
+        self.require(is_floats(self.x), "x must be an F32 matrix")
+        self.require(-inf < self.low <= self.high < inf, "the bounds must be finite and in order")
+        return (self.x,)
+
+    @staticmethod
+    def reference(x: Array, low: float, high: float) -> Array:
+        y: Array = np.clip(x, low, high)
         return y

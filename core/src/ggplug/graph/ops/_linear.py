@@ -8,7 +8,7 @@ import numpy as np
 
 from ggplug.graph._graph import Primitive, Work
 from ggplug.graph._operands import Array, Counts, Tensor, Weight
-from ggplug.graph.ops._rules import floats, has_rank, is_floats, is_indices
+from ggplug.graph.ops._rules import floats, has_rank, is_floats, is_indices, is_vector
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,26 @@ class RmsNorm(Primitive):
         runs = x.reshape(-1, len(weight))
         y: Array = runs / np.sqrt(np.mean(runs * runs, axis=1, keepdims=True) + eps) * weight
         return y.reshape(x.shape)
+
+
+@dataclass(frozen=True)
+class LayerNorm(Primitive):
+    """y = c / sqrt(mean(c²) + eps) × weight + bias, where c = x − mean(x), over each row"""
+
+    x: Tensor
+    weight: Weight
+    bias: Weight
+    eps: float
+
+    def results(self) -> tuple[Tensor, ...]:
+        fit = all(is_vector(own, self.x.width) for own in (self.weight, self.bias))
+        self.require(is_floats(self.x) and fit, "the weight and the bias must match a row")
+        return (self.x,)
+
+    @staticmethod
+    def reference(x: Array, weight: Array, bias: Array, eps: float) -> Array:
+        y: Array = RmsNorm.reference(x - x.mean(axis=1, keepdims=True), weight, eps) + bias
+        return y
 
 
 @dataclass(frozen=True)
