@@ -2,7 +2,7 @@
 
 import re
 import string
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import inf
 from numbers import Integral
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from ggplug.errors import InputError, ModelError, PromptTooLong
 from ggplug.formats.metadata import Metadata
+from ggplug.tokenizer.frame import is_like_roberta, read_frame
 from ggplug.tokenizer.ollama import respelled
 from ggplug.tokenizer.vocabulary import TokenType, read_vocabulary
 
@@ -44,13 +45,16 @@ class Tokenizer:
         self._user_defined = vocabulary.of_type(TokenType.USER_DEFINED)
         scheme = metadata.text("tokenizer.ggml.metaspace.prepend_scheme", "always")
         self._chat_spaces_every_text = scheme != "first"
-        adds_bos = metadata.flag("tokenizer.ggml.add_bos_token", self._bpe.adds_bos)
+        usually_adds_bos = self._bpe.adds_bos or is_like_roberta(metadata, vocabulary.roles)
+        adds_bos = metadata.flag("tokenizer.ggml.add_bos_token", usually_adds_bos)
         # Gemma 4 needs its BOS, though its first files say otherwise.
         adds_bos = adds_bos or kind == "gemma4"
 
         self.size = len(vocabulary.tokens)
         self.bos = vocabulary.roles.get("bos") if adds_bos else None
         """The token that starts every text, or None where the model wants none."""
+        self.frame = read_frame(metadata, vocabulary.roles, self.bos)
+        """The tokens around the input of an embedding or reranking model."""
         self.stop_tokens = vocabulary.stop_tokens
         """Every token that ends a reply."""
         self.stop_spellings = vocabulary.stop_spellings
@@ -75,6 +79,18 @@ class Tokenizer:
         check_length(len(text), context)
         parts = self.split_controls(text) if special else [text]
         return self._encode(parts, add_bos, True, context)
+
+    def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's own ids, to go in a `frame`. The spellings of control tokens stay text."""
+        if isinstance(texts, str) or not isinstance(texts, Iterable):
+            raise InputError(f"texts must be a list of strings, not {type(texts).__name__}")
+        cut = []
+        for text in texts:
+            check_text(text)
+            cut.append(self._cut([text], spaces_every_text=True))
+        stretches = [part for parts in cut for part in parts if isinstance(part, str)]
+        encoded = iter(self._bpe.encode(stretches))
+        return [_joined(parts, encoded) for parts in cut]
 
     def encode_chat(self, parts: Sequence[Part], context: float = inf) -> list[int]:
         """The ids of a rendered chat, whose control tokens are already chosen."""
@@ -134,25 +150,26 @@ class Tokenizer:
     def _encode(
         self, parts: Sequence[Part], add_bos: bool, spaces_every_text: bool, context: float
     ) -> list[int]:
+        parts = self._cut(parts, spaces_every_text)
+        texts = [part for part in parts if isinstance(part, str)]
+        self._refuse_far_too_long(texts, context)
+        if add_bos and self.bos is not None and parts[:1] != [self.bos]:
+            parts.insert(0, self.bos)
+        return _joined(parts, iter(self._bpe.encode(texts)))
+
+    def _cut(self, parts: Sequence[Part], spaces_every_text: bool) -> list[Part]:
+        """The parts with user-defined tokens picked out, and each text as it is to be encoded."""
         parts = [
             inner
             for part in parts
             for inner in (_split(part, self._user_defined) if isinstance(part, str) else [part])
         ]
-        parts = _strip_after(parts, self._vocabulary.stripping)
-        texts = [
-            " " + part if self.adds_space and (spaces_every_text or index == 0) else part
-            for index, part in enumerate(parts)
-            if isinstance(part, str)
+        return [
+            " " + part
+            if isinstance(part, str) and self.adds_space and (spaces_every_text or index == 0)
+            else part
+            for index, part in enumerate(_strip_after(parts, self._vocabulary.stripping))
         ]
-        self._refuse_far_too_long(texts, context)
-        encoded = iter(self._bpe.encode(texts))
-        ids = []
-        if add_bos and self.bos is not None and parts[:1] != [self.bos]:
-            ids.append(self.bos)
-        for part in parts:
-            ids += next(encoded) if isinstance(part, str) else [part]
-        return ids
 
     def _refuse_far_too_long(self, texts: Sequence[str], context: float) -> None:
         """Encodes in slices to stop early: a megabyte takes the library a second and 250 MB."""
@@ -188,6 +205,14 @@ def check_text(text: str) -> None:
             f"the text is not valid Unicode: it has the lone surrogate {text[error.start]!r} at "
             f"position {error.start}; check the encoding that it was read with"
         ) from None
+
+
+def _joined(parts: Sequence[Part], encoded: Iterator[list[int]]) -> list[int]:
+    """The ids of the parts, with those of each text taken from `encoded`."""
+    ids: list[int] = []
+    for part in parts:
+        ids += next(encoded) if isinstance(part, str) else [part]
+    return ids
 
 
 def _strip_after(parts: Sequence[Part], tokens: frozenset[int]) -> list[Part]:

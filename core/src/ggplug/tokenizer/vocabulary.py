@@ -148,4 +148,8 @@ def _roles(metadata: Metadata, size: int) -> dict[str, int]:
                     continue
                 raise damaged(f"{key} is {id_}, but there are only {size:,} tokens")
             roles[role] = id_
+    # llama.cpp's own spelling is the last. Chat models' files have wrong ids here, at no cost.
+    for word, role in (("cls", "cls"), ("separator", "separator"), ("seperator", "separator")):
+        if 0 <= (id_ := metadata.integer(f"tokenizer.ggml.{word}_token_id", -1)) < size:
+            roles[role] = id_
     return roles
