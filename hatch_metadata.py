@@ -21,6 +21,7 @@ EXTRAS = {
     "metal": ["metal", "wgpu"],
     "ray": ["ray"],
     "server": ["core[server]"],
+    "vision": ["core[vision]"],
     "vulkan": ["vulkan", "wgpu"],
 }
 OUTSIDE_PLUGINS = ("core", "conformance")

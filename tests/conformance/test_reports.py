@@ -120,3 +120,10 @@ def test_the_coverage_page_is_that_of_its_reports(tmp_path):
     reports = sorted(map(str, (DOCS / "coverage").glob("*.json")))
     main(["conformance-report", *reports, "--markdown", str(tmp_path / "coverage.md")])
     assert (tmp_path / "coverage.md").read_bytes() == (DOCS / "coverage.md").read_bytes()
+
+
+def test_failures_come_before_the_table_and_the_verdict_says_what_runs():
+    wrong = Result("add/f32/a", Outcome.WRONG, "it is off by one", "ggplug conformance -k add")
+    page = html_page([replace(SOUND, results=(*SOUND.results, wrong), reach="Add rope")])
+    assert page.index("it is off by one") < page.index("<table")
+    assert "<li>Add rope</li>" in page

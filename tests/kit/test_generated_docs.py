@@ -1,5 +1,6 @@
 import runpy
 
+from ggplug.backend import INCLUDE_FOLDER
 from support.environments import REPOSITORY
 
 
@@ -13,3 +14,9 @@ def test_the_table_of_architectures_is_current():
     page = runpy.run_path(REPOSITORY / "scripts/model_table.py")["page"]()
     remedy = "run `python scripts/model_table.py`"
     assert (REPOSITORY / "docs/models.md").read_text("utf-8") == page, remedy
+
+
+def test_the_header_of_ops_is_current():
+    header = runpy.run_path(REPOSITORY / "scripts/op_header.py")["header"]()
+    remedy = "run `python scripts/op_header.py`"
+    assert (INCLUDE_FOLDER / "ggplug_ops.h").read_text("utf-8") == header, remedy

@@ -61,6 +61,11 @@ def test_a_new_backend_runs_a_model_with_the_rest_falling_back(tmp_path, file, n
     assert len(source.read_text("utf-8").splitlines()) < 100
 
 
+def test_the_buffer_scaffold_runs_a_model_with_the_rest_falling_back(tmp_path, file):
+    project = new_backend("demo", tmp_path, "buffer")
+    assert own_ops(backend_of(project), file) == {"add", "matmul", "rms_norm"}
+
+
 def test_the_tutorials_methods_take_over_their_ops(tmp_path, file):
     project = new_backend("demo", tmp_path)
     for _, method in blocks("python"):

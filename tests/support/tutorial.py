@@ -1,4 +1,4 @@
-"""The code on the backend tutorial's page."""
+"""The code on the pages for backend authors."""
 
 import re
 import textwrap
@@ -6,10 +6,10 @@ import textwrap
 from support.environments import REPOSITORY
 
 
-def blocks(*languages):
+def blocks(*languages, page="backend-tutorial.md"):
     """The page's code blocks in those languages, as (language, text), in order."""
-    page = (REPOSITORY / "docs/backend-tutorial.md").read_text("utf-8")
-    found = re.findall(r"^```(\w+)\n(.*?)^```$", page, re.MULTILINE | re.DOTALL)
+    text = (REPOSITORY / "docs" / page).read_text("utf-8")
+    found = re.findall(r"^```(\w+)\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)
     return [block for block in found if block[0] in languages]
 
 

@@ -68,11 +68,11 @@ GGPLUG_FUNCTION unsigned ggplug_u32(ggplug_bytes at) {
 
 /* It makes no subnormal float, which a device may flush to zero. */
 GGPLUG_FUNCTION float ggplug_half(ggplug_bytes at) {
-    unsigned half = ggplug_u16(at), size = half & 0x7fff;
+    unsigned stored = ggplug_u16(at), size = stored & 0x7fff;
     unsigned bits = size < 0x400    ? ggplug_bits((float)size * (1.0f / 16777216))
                     : size < 0x7c00 ? (size << 13) + (112u << 23)
                                     : size << 13 | 0x7f800000u;
-    return ggplug_from_bits(bits | (half & 0x8000) << 16);
+    return ggplug_from_bits(bits | (stored & 0x8000) << 16);
 }
 
 /* To the nearest, with ties to even. */
