@@ -123,7 +123,7 @@ def test_templates_come_from_the_file_or_the_settings(copy):
         ("tokenizer.json", {"pre_tokenizer": {"type": "Whitespace"}}, "unknown pre-tokenizer"),
         ("tokenizer.json", {"pre_tokenizer": BYTES}, "unknown pre-tokenizer.*knows llama-bpe"),
         ("tokenizer.json", {"normalizer": {"type": "Lowercase"}}, "Lowercase"),
-        ("tokenizer.json", {"model": {"type": "Unigram"}}, "Unigram"),
+        ("tokenizer.json", {"model": {"type": "WordLevel"}}, "WordLevel"),
         ("tokenizer.json", {"model": {"type": "BPE"}}, "malformed"),
         ("config.json", {"vocab_size": 100}, "vocab_size is 100"),
         ("config.json", {"vocab_size": 2**40}, "over the limit"),

@@ -49,7 +49,7 @@ def test_first_texts_get_the_same_ids_as_later_ones(keys, mixed_text):
         text = mixed_text[start : start + 100]
         fresh = Tokenizer(Metadata(keys))
         assert fresh.encode(text) == warm.encode(text)
-        assert (fresh._bpe._whole, warm._bpe._whole is None) == (None, False)
+        assert (fresh._segmenter._whole, warm._segmenter._whole is None) == (None, False)
 
 
 def test_threads_share_a_tokenizer(keys, tokenizer, mixed_text):
@@ -125,7 +125,7 @@ def test_bad_text(tokenizer, text, cause):
         ({"token_type": np.ones(3, np.int32)}, "token_type has 3 entries"),
         ({"eos_token_id": 10**6}, "eos_token_id is 1000000"),
         ({"pre": "novel"}, "unknown pre-tokenizer 'novel'.*qwen2"),
-        ({"model": "bert"}, "unknown tokenizer model 'bert'"),
+        ({"model": "rwkv"}, "unknown tokenizer model 'rwkv'"),
         ({"model": "no_vocab"}, "no vocabulary"),
     ],
 )

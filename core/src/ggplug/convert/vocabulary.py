@@ -2,17 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ggplug.convert.vocabulary_kinds import Json, kind_keys, kind_of
+from ggplug.convert.vocabulary_roles import named_token, role_keys
 from ggplug.errors import ModelError
-from ggplug.tokenizer.pretokenizers import GPT2_WORDS, PRE_TOKENIZERS, PUNCTUATION
-from ggplug.tokenizer.vocabulary import BYTE_TOKEN, GEMMA4_MARKUP, MAX_TOKENS, SPACE_MARK, TokenType
-
-Json = dict[str, Any]
+from ggplug.tokenizer.vocabulary import GEMMA4_MARKUP, MAX_TOKENS, SPACE_MARK, TokenType
 
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 
@@ -32,7 +30,7 @@ def vocabulary_metadata(folder: Path, size: int | None = None) -> dict[str, Any]
 
     It is padded to `size`, or else to the size in config.json.
     """
-    if not (folder / "tokenizer.json").is_file():
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.txt")):
         raise ModelError(
             f"{folder} has no tokenizer.json; make one with transformers' "
             "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
@@ -56,34 +54,26 @@ def sampling_metadata(folder: Path) -> dict[str, Any]:
 
 
 def _convert(folder: Path, size: int | None) -> dict[str, Any]:
-    tokenizer = _read(folder / "tokenizer.json")
     settings = _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
     config = _read(folder / "config.json")
     config |= config.get("text_config") or {}
     generation = _read(folder / "generation_config.json")
 
-    model = tokenizer["model"]
-    if model.get("type", "BPE") != "BPE":
-        raise ModelError(f"unknown tokenizer model {model['type']!r:.60}; ggplug converts BPE")
+    has_json = (folder / "tokenizer.json").is_file()
+    tokenizer = _read(folder / "tokenizer.json") if has_json else _from_word_list(folder, settings)
+    templates = _chat_template(folder, settings)
+
     tokens, types = _tokens(tokenizer, settings, size or config.get("vocab_size"))
-    merges = [m.split(" ") if isinstance(m, str) else m for m in model["merges"]]
-    ranked = [f"{left} {right}" for left, right in merges]
-    keys: dict[str, Any]
-    if any(step["type"] == "ByteLevel" for step in _steps(tokenizer.get("pre_tokenizer"))):
-        keys = {"model": "gpt2", "pre": _pre_tokenizer_name(tokenizer), "merges": ranked}
-    else:
-        keys = _sentencepiece(tokenizer, settings, tokens, types, merges)
-        if config.get("model_type", "").startswith("gemma4"):
-            keys |= {"model": "gemma4", "pre": "gemma4", "merges": ranked}
+    # Roles come first, since they go by spellings that the kind may change.
+    keys = role_keys(tokenizer, settings, [generation, config], tokens, "".join(templates.values()))
+    keys |= kind_keys(tokenizer, settings, config, tokens, types)
     keys |= {"tokens": tokens, "token_type": np.array(types, np.int32)}
-    keys |= _special_ids(tokens, settings, config, generation)
-    keys["add_bos_token"] = "bos_token_id" in keys and _adds_bos(tokenizer, settings)
     if suppressed := generation.get("suppress_tokens"):
         keys["suppress_tokens"] = np.array(
             [token for token in suppressed if 0 <= token < len(tokens)], np.int32
         )
     named = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    return named | _chat_template(folder, settings)
+    return named | templates
 
 
 def _read(path: Path) -> Json:
@@ -98,18 +88,40 @@ def _read(path: Path) -> Json:
     return content
 
 
-def _steps(stage: Json | None) -> Iterator[Json]:
-    """The steps of a normalizer, pre-tokenizer or post-processor, with sequences flattened."""
-    if stage and stage["type"] == "Sequence":
-        for key in ("normalizers", "pretokenizers", "processors"):
-            for step in stage.get(key, ()):
-                yield from _steps(step)
-    elif stage:
-        yield stage
+def _from_word_list(folder: Path, settings: Json) -> Json:
+    """The tokenizer.json that transformers would make of BERT's vocab.txt."""
+    if settings.get("word_tokenizer_type", "basic") != "basic":
+        raise ModelError(f"ggplug cannot cut words with {settings['word_tokenizer_type']!r:.60}")
+    lines = (folder / "vocab.txt").read_text(encoding="utf-8").removesuffix("\n").split("\n")
+    ids = {text: id_ for id_, text in enumerate(lines)}
+    special = {
+        role: named_token(settings, role) or f"[{role.upper()}]"
+        for role in ("cls", "sep", "unk", "pad", "mask")
+    }
+    added = _read(folder / "added_tokens.json")
+    added |= {text: ids[text] for text in special.values() if text in ids}
+    control = {*special.values(), *map(str, settings.get("additional_special_tokens") or ())}
+    described = settings.get("added_tokens_decoder", {})
+    return {
+        "model": {"vocab": ids, "unk_token": special["unk"], "continuing_subword_prefix": "##"},
+        "added_tokens": [
+            {"id": id_, "content": text, "special": text in control}
+            for text, id_ in added.items()
+            if str(id_) not in described
+        ],
+        "normalizer": {"type": "BertNormalizer", "lowercase": True, "handle_chinese_chars": True},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing"}
+        | {role: [special[role], ids[special[role]]] for role in ("cls", "sep")},
+    }
 
 
 def _tokens(tokenizer: Json, settings: Json, size: int | None) -> tuple[list[str], list[int]]:
-    entries = {id_: (text, TokenType.NORMAL) for text, id_ in tokenizer["model"]["vocab"].items()}
+    model = tokenizer["model"]
+    if kind_of(model) == "Unigram":
+        entries = {id_: (text, TokenType.NORMAL) for id_, (text, _) in enumerate(model["vocab"])}
+    else:
+        entries = {id_: (text, TokenType.NORMAL) for text, id_ in model["vocab"].items()}
     added = {int(id_): token for id_, token in settings.get("added_tokens_decoder", {}).items()}
     added |= {token["id"]: token for token in tokenizer.get("added_tokens", ())}
     for id_, token in added.items():
@@ -133,109 +145,6 @@ def _tokens(tokenizer: Json, settings: Json, size: int | None) -> tuple[list[str
         )
     rows = [entries.get(id_) or (f"[PAD{id_}]", TokenType.UNUSED) for id_ in range(size)]
     return [text for text, _ in rows], [kind for _, kind in rows]
-
-
-def _pre_tokenizer_name(tokenizer: Json) -> str:
-    # llama.cpp leaves out NFC too, which changes nothing in ordinary text.
-    steps = [step for step in _steps(tokenizer.get("normalizer")) if step["type"] != "NFC"]
-    steps += _steps(tokenizer["pre_tokenizer"])
-    patterns = tuple(filter(None, map(_pattern, steps)))
-    matching = [entry for entry in PRE_TOKENIZERS if entry.patterns == patterns]
-    if not matching:
-        known = ", ".join(entry.names[0] for entry in PRE_TOKENIZERS)
-        raise ModelError(
-            f"unknown pre-tokenizer in tokenizer.json: {json.dumps(steps):.400}; "
-            f"ggplug knows {known}"
-        )
-    whole_words = bool(tokenizer["model"].get("ignore_merges"))
-    return max(matching, key=lambda entry: entry.whole_words == whole_words).names[0]
-
-
-def _pattern(step: Json) -> str | None:
-    """The pattern whose matches a step isolates, or None for a step that cuts nothing."""
-    match step:
-        case {"type": "ByteLevel", "add_prefix_space": False}:
-            return GPT2_WORDS if step.get("use_regex", True) else None
-        # Keeping only the matches is the same, since the patterns used that way match everything.
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}} if step[
-            "behavior"
-        ] == "Isolated" or (step["behavior"] == "Removed" and step["invert"]):
-            return pattern.replace("\r", r"\r").replace("\n", r"\n")
-        case {"type": "Digits"}:
-            return r"\p{N}" if step["individual_digits"] else r"\p{N}+"
-        case {"type": "Punctuation", "behavior": "Contiguous"}:
-            return PUNCTUATION
-    return "unknown"
-
-
-def _sentencepiece(
-    tokenizer: Json, settings: Json, tokens: list[str], types: list[int], merges: list[list[str]]
-) -> dict[str, Any]:
-    """The keys particular to SentencePiece. Marks the byte and unknown tokens in `types`."""
-    steps = [*_steps(tokenizer.get("normalizer")), *_steps(tokenizer.get("pre_tokenizer"))]
-    # Gemma's cuts at spaces, of which its normalizer has left none.
-    kinds = {
-        step["type"]
-        for step in steps
-        if not (step["type"] == "Split" and step["pattern"] == {"String": " "})
-    }
-    if not kinds or kinds - {"Prepend", "Replace", "Metaspace"}:
-        raise ModelError(
-            f"unknown pre-tokenizer in tokenizer.json: {json.dumps(steps):.400}; "
-            "ggplug converts byte-level BPE and SentencePiece BPE"
-        )
-    for id_, text in enumerate(tokens):
-        if BYTE_TOKEN.fullmatch(text):
-            types[id_] = TokenType.BYTE
-        elif text == tokenizer["model"].get("unk_token"):
-            types[id_] = TokenType.UNKNOWN
-
-    # tokenizer.json has no scores, but only their order matters, and the merges keep that.
-    ranks: dict[str, int] = {}
-    for left, right in merges:
-        ranks.setdefault(left + right, len(ranks))
-    scheme = "always" if "Prepend" in kinds else "never"
-    for step in steps:
-        if step["type"] == "Metaspace" and step.get("add_prefix_space", True):
-            scheme = step.get("prepend_scheme", "always")
-    if scheme == "always" and settings.get("legacy") is False:
-        scheme = "first"
-    return {
-        "model": "llama",
-        "pre": "default",
-        "scores": np.array([-ranks.get(text, len(ranks)) for text in tokens], np.float32),
-        "add_space_prefix": scheme != "never",
-        "metaspace.prepend_scheme": scheme,
-    }
-
-
-def _special_ids(
-    tokens: list[str], settings: Json, config: Json, generation: Json
-) -> dict[str, int]:
-    ids = {text: id_ for id_, text in enumerate(tokens)}
-
-    def candidates(role: str) -> list[int]:
-        token = settings.get(f"{role}_token")
-        found = [ids.get(token["content"] if isinstance(token, dict) else token or "")]
-        for source in (generation, config):
-            value = source.get(f"{role}_token_id")
-            found += value if isinstance(value, list) else [value]
-        return [id_ for id_ in dict.fromkeys(found) if type(id_) is int and 0 <= id_ < len(tokens)]
-
-    # GGUF has three places for tokens that end a reply.
-    roles = {"bos": ["bos"], "eos": ["eos", "eot", "eom"], "unk": ["unknown"], "pad": ["padding"]}
-    return {
-        f"{name}_token_id": id_
-        for role, names in roles.items()
-        for name, id_ in zip(names, candidates(role), strict=False)
-    }
-
-
-def _adds_bos(tokenizer: Json, settings: Json) -> bool:
-    return bool(settings.get("add_bos_token")) or any(
-        step["type"] == "TemplateProcessing" and "SpecialToken" in step["single"][0]
-        for step in _steps(tokenizer.get("post_processor"))
-    )
 
 
 def _chat_template(folder: Path, settings: Json) -> dict[str, str]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ggplug.formats.metadata import Metadata
+from ggplug.tokenizer.vocabulary import Vocabulary
 
 # Files with these pre-tokenizers are RoBERTa's kind, and the first ones have no flags to say so.
 _ROBERTA_PRE_TOKENIZERS = ("roberta-bpe", "jina-v1-en", "jina-v2-code")
@@ -24,16 +25,17 @@ def is_like_roberta(metadata: Metadata, roles: Mapping[str, int]) -> bool:
     return metadata.text("tokenizer.ggml.pre", "") in _ROBERTA_PRE_TOKENIZERS
 
 
-def read_frame(metadata: Metadata, roles: Mapping[str, int], bos: int | None) -> Frame:
+def read_frame(metadata: Metadata, vocabulary: Vocabulary, bos: int | None) -> Frame:
+    roles = vocabulary.roles
     kind = metadata.text("tokenizer.ggml.model")
     eos, separator = roles.get("eos"), roles.get("separator")
     like_roberta = is_like_roberta(metadata, roles)
     adds_eos = metadata.flag("tokenizer.ggml.add_eos_token", like_roberta or kind == "t5")
     adds_separator = metadata.flag("tokenizer.ggml.add_sep_token", like_roberta)
     if kind == "bert":
-        # Its flags have changed their meaning over time. MPNet sets both, for two separators.
+        # Its flags have changed their meaning over time. Only MPNet's `</s>` comes in twos.
         end = _present(separator)
-        doubled = adds_eos and adds_separator and eos == separator
+        doubled = adds_eos and adds_separator and separator != vocabulary.ids.get("[SEP]")
         return Frame(_present(bos), end * 2 if doubled else end, end)
     end = _present(separator if eos is None else eos) if adds_eos else ()
     return Frame(_present(bos), end + (_present(separator) if adds_separator else ()), end)

@@ -91,6 +91,8 @@ PRE_TOKENIZERS = (
         (
             *("gpt-2", "phi-2", "mpt", "olmo", "jais", "exaone4"),
             *("gigachat", "a.x-4.0", "mellum", "trillion", "granite-docling"),
+            *("roberta-bpe", "jina-v1-en", "jina-v2-code", "jina-v2-de", "jina-v2-es"),
+            "modern-bert",
         ),
         (GPT2_WORDS,),
     ),

@@ -31,7 +31,7 @@ class Tokenizer:
     """Gives llama.cpp's ids. One may be shared between threads."""
 
     def __init__(self, metadata: Metadata) -> None:
-        from ggplug.tokenizer.bpe import KINDS
+        from ggplug.tokenizer.kinds import KINDS
 
         metadata = respelled(metadata)
         if not has_vocabulary(metadata):
@@ -41,20 +41,22 @@ class Tokenizer:
             known = ", ".join(KINDS)
             raise ModelError(f"unknown tokenizer model {kind!r:.60}; ggplug knows {known}")
         self._vocabulary = vocabulary = read_vocabulary(metadata)
-        self._bpe = KINDS[kind](metadata, vocabulary)
-        self._user_defined = vocabulary.of_type(TokenType.USER_DEFINED)
+        self._segmenter = KINDS[kind](metadata, vocabulary)
         scheme = metadata.text("tokenizer.ggml.metaspace.prepend_scheme", "always")
         self._chat_spaces_every_text = scheme != "first"
-        usually_adds_bos = self._bpe.adds_bos or is_like_roberta(metadata, vocabulary.roles)
+        usually_adds_bos = self._segmenter.adds_bos or is_like_roberta(metadata, vocabulary.roles)
         adds_bos = metadata.flag("tokenizer.ggml.add_bos_token", usually_adds_bos)
-        # Gemma 4 needs its BOS, though its first files say otherwise.
-        adds_bos = adds_bos or kind == "gemma4"
+        # Gemma 4 and BERT need theirs, though some of their files say otherwise.
+        adds_bos = adds_bos or kind in ("gemma4", "bert")
 
         self.size = len(vocabulary.tokens)
         self.bos = vocabulary.roles.get("bos") if adds_bos else None
         """The token that starts every text, or None where the model wants none."""
-        self.frame = read_frame(metadata, vocabulary.roles, self.bos)
+        self.frame = read_frame(metadata, vocabulary, self.bos)
         """The tokens around the input of an embedding or reranking model."""
+        # A prompt is to be continued, so only an encoder's text is closed.
+        is_encoder = kind == "t5" or self.frame.end == (vocabulary.roles.get("separator"),)
+        self._closing = list(self.frame.end) if is_encoder else []
         self.stop_tokens = vocabulary.stop_tokens
         """Every token that ends a reply."""
         self.stop_spellings = vocabulary.stop_spellings
@@ -65,7 +67,7 @@ class Tokenizer:
         """The tokens that a reply must not have, such as Gemma 4's marks for images."""
         self.control_tokens = vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN)
         """The tokens that ordinary text never makes, by their spelling."""
-        self.adds_space = self._bpe.adds_space
+        self.adds_space = self._segmenter.adds_space
         """Whether `encode` puts a space before a text, which `decode` takes off again."""
 
     def encode(
@@ -73,23 +75,32 @@ class Tokenizer:
     ) -> list[int]:
         """`add_bos` gives one BOS where the model wants one; `special` reads control tokens.
 
+        With the vocabulary of an encoder such as BERT, `add_bos` also gives one closing token.
         A text that is far too long for `context` is refused, at little cost.
         """
         check_text(text)
         check_length(len(text), context)
         parts = self.split_controls(text) if special else [text]
-        return self._encode(parts, add_bos, True, context)
+        ids = self._encode(parts, add_bos, True, context)
+        return ids + self._closing if add_bos and parts[-1:] != self._closing else ids
 
     def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's own ids, to go in a `frame`. The spellings of control tokens stay text."""
         if isinstance(texts, str) or not isinstance(texts, Iterable):
             raise InputError(f"texts must be a list of strings, not {type(texts).__name__}")
-        cut = []
+        texts = list(texts)
         for text in texts:
             check_text(text)
-            cut.append(self._cut([text], spaces_every_text=True))
+        # One search of all the texts usually shows that none has a user-defined token.
+        together = "".join(texts)
+        present = {
+            text: token for text, token in self._segmenter.user_defined.items() if text in together
+        }
+        if not present:
+            return self._segmenter.encode([text and self._segmenter.spaced(text) for text in texts])
+        cut = [self._cut([text], present, spaces_every_text=True) for text in texts]
         stretches = [part for parts in cut for part in parts if isinstance(part, str)]
-        encoded = iter(self._bpe.encode(stretches))
+        encoded = iter(self._segmenter.encode(stretches))
         return [_joined(parts, encoded) for parts in cut]
 
     def encode_chat(self, parts: Sequence[Part], context: float = inf) -> list[int]:
@@ -98,7 +109,7 @@ class Tokenizer:
 
     def load_whole(self) -> None:
         """Loads the whole vocabulary now, so that the first long text blocks no other thread."""
-        self._bpe.load_whole()
+        self._segmenter.load_whole()
 
     def knows(self, text: str) -> bool:
         """Whether it is the spelling of one token."""
@@ -131,11 +142,11 @@ class Tokenizer:
         text = self._vocabulary.tokens[token]
         match self._vocabulary.types.item(token):
             case TokenType.NORMAL:
-                return self._bpe.piece(text)
+                return self._segmenter.piece(text)
             case TokenType.BYTE:
                 return bytes.fromhex(text[3:5])
             case TokenType.USER_DEFINED:
-                return text.encode()
+                return self._segmenter.user_defined_piece(text)
             case TokenType.CONTROL | TokenType.UNKNOWN if (
                 special or token in self._vocabulary.shown
             ):
@@ -150,23 +161,25 @@ class Tokenizer:
     def _encode(
         self, parts: Sequence[Part], add_bos: bool, spaces_every_text: bool, context: float
     ) -> list[int]:
-        parts = self._cut(parts, spaces_every_text)
+        parts = self._cut(parts, self._segmenter.user_defined, spaces_every_text)
         texts = [part for part in parts if isinstance(part, str)]
         self._refuse_far_too_long(texts, context)
         if add_bos and self.bos is not None and parts[:1] != [self.bos]:
             parts.insert(0, self.bos)
-        return _joined(parts, iter(self._bpe.encode(texts)))
+        return _joined(parts, iter(self._segmenter.encode(texts)))
 
-    def _cut(self, parts: Sequence[Part], spaces_every_text: bool) -> list[Part]:
+    def _cut(
+        self, parts: Sequence[Part], user_defined: Mapping[str, int], spaces_every_text: bool
+    ) -> list[Part]:
         """The parts with user-defined tokens picked out, and each text as it is to be encoded."""
         parts = [
             inner
             for part in parts
-            for inner in (_split(part, self._user_defined) if isinstance(part, str) else [part])
+            for inner in (_split(part, user_defined) if isinstance(part, str) else [part])
         ]
         return [
-            " " + part
-            if isinstance(part, str) and self.adds_space and (spaces_every_text or index == 0)
+            self._segmenter.spaced(part)
+            if isinstance(part, str) and (spaces_every_text or index == 0)
             else part
             for index, part in enumerate(_strip_after(parts, self._vocabulary.stripping))
         ]
@@ -179,7 +192,7 @@ class Tokenizer:
         for piece in (
             text[at : at + _SLICE] for text in texts for at in range(0, len(text), _SLICE)
         ):
-            count += len(self._bpe.encode([piece])[0])
+            count += len(self._segmenter.encode([piece])[0])
             if count > 2 * context:  # The cuts add a few tokens.
                 raise PromptTooLong(
                     f"the prompt has {size:,} characters, which make far more tokens than fit in "

@@ -40,7 +40,17 @@ GEMMA4_MARKUP = (
     *("<|tool_response>", "<tool_response|>", '<|"|>'),
 )
 _GPT_OSS_MARKUP = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
-_SENTENCEPIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}
+# The ids of the roles that a file does not name, by its kind of vocabulary.
+_USUAL_ROLES = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "t5": {"eos": 1}}
+_BERT_ROLES = {
+    "bos": "[CLS]",
+    "separator": "[SEP]",
+    "unknown": "[UNK]",
+    "padding": "[PAD]",
+    "mask": "[MASK]",
+}
+# The word in a key, and its role. "seperator" is llama.cpp's spelling.
+_ENCODER_ROLES = {"cls": "cls", "mask": "mask", "separator": "separator", "seperator": "separator"}
 
 
 class TokenType(IntEnum):
@@ -85,14 +95,19 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
             f"a token of {longest:,} characters is over the limit of {MAX_TOKEN_LENGTH:,}"
         )
     ids = dict(zip(tokens, range(len(tokens)), strict=True))
-    # Empty tokens are placeholders, and may repeat.
-    if ids.pop("", None) is not None or len(ids) < len(tokens):
+    kind = metadata.text("tokenizer.ggml.model")
+    # Empty tokens are placeholders, and may repeat. So may an encoder's, where the last counts.
+    has_repeats = ids.pop("", None) is not None or len(ids) < len(tokens)
+    if has_repeats and kind not in ("bert", "t5"):
         for text, count in Counter(tokens).items():
             if text and count > 1:
                 raise damaged(f"the token {text!r:.60} appears {count} times")
 
     roles = _roles(metadata, len(tokens))
     types = per_token(metadata, "token_type", len(tokens), TokenType.NORMAL)
+    if kind == "bert":
+        roles = _bert_roles(roles, ids)
+        types[[roles[role] for role in _BERT_ROLES if role in roles]] = TokenType.CONTROL
     for id_ in np.flatnonzero(types == TokenType.BYTE):
         if not BYTE_TOKEN.fullmatch(tokens[id_]):
             raise damaged(f"the byte token {tokens[id_]!r:.60} is not of the form <0x0A>")
@@ -125,6 +140,15 @@ def per_token(metadata: Metadata, name: str, size: int, default: float) -> NDArr
     return values.copy()
 
 
+def unknown_token(vocabulary: Vocabulary) -> int:
+    """For the kinds that have no other way to encode a character that no token has."""
+    typed = vocabulary.of_type(TokenType.UNKNOWN).values()
+    token = vocabulary.roles.get("unknown", next(iter(typed), None))
+    if token is None:
+        raise damaged("it has no token for unknown characters")
+    return token
+
+
 def damaged(cause: str) -> ModelError:
     return ModelError(f"the model's vocabulary is damaged: {cause}; download or convert it again")
 
@@ -136,9 +160,8 @@ def _is_phi3(metadata: Metadata) -> bool:
 
 
 def _roles(metadata: Metadata, size: int) -> dict[str, int]:
-    roles = {}
-    if metadata.text("tokenizer.ggml.model") == "llama":
-        roles = {role: id_ for role, id_ in _SENTENCEPIECE_ROLES.items() if id_ < size}
+    usual = _USUAL_ROLES.get(metadata.text("tokenizer.ggml.model"), {})
+    roles = {role: id_ for role, id_ in usual.items() if id_ < size}
     for role in ("bos", "unknown", "padding", *_STOP_ROLES, *_INFILL_ROLES):
         key = f"tokenizer.ggml.{role}_token_id"
         # Some converters write -1, as an unsigned number, for "none".
@@ -148,8 +171,22 @@ def _roles(metadata: Metadata, size: int) -> dict[str, int]:
                     continue
                 raise damaged(f"{key} is {id_}, but there are only {size:,} tokens")
             roles[role] = id_
-    # llama.cpp's own spelling is the last. Chat models' files have wrong ids here, at no cost.
-    for word, role in (("cls", "cls"), ("separator", "separator"), ("seperator", "separator")):
+    # A wrong id here is no reason to refuse a chat model, which never uses it.
+    for word, role in _ENCODER_ROLES.items():
         if 0 <= (id_ := metadata.integer(f"tokenizer.ggml.{word}_token_id", -1)) < size:
             roles[role] = id_
+    return roles
+
+
+def _bert_roles(named: dict[str, int], ids: dict[str, int]) -> dict[str, int]:
+    spelled = {role: ids[text] for role, text in _BERT_ROLES.items() if text in ids}
+    roles = spelled | named
+    # Older files have a stray BOS from config.json, or give their separator as the EOS.
+    for role, token in (
+        ("bos", named.get("cls", spelled.get("bos", named.get("bos")))),
+        ("separator", roles.get("separator", named.get("eos"))),
+    ):
+        if token is None:
+            raise damaged(f"it has no {_BERT_ROLES[role]} token")
+        roles[role] = token
     return roles
