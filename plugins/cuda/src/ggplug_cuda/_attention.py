@@ -1,15 +1,24 @@
-"""Lowers RoPE, and the ops that use a KV cache."""
+"""Lowers RoPE, and the ops that use a KV cache or attend."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ggplug.backend import Precision
 from ggplug.graph import DType, KVCache, Op, Tensor, Weight, ops
-from ggplug_cuda._layout import PAGE_SIZE, RUN, cache_halves, runs
+from ggplug_cuda._layout import PAGE_SIZE, RUN, cache_bytes, cache_halves, runs
 from ggplug_cuda._scope import Scope
 from ggplug_cuda._settings import Feature
-from ggplug_cuda._steps import ARRIVAL_COUNTERS, Address, Area, Launch, ceil_div, module, round_up
+from ggplug_cuda._steps import (
+    ARRIVAL_COUNTERS,
+    THREADS,
+    Address,
+    Area,
+    Launch,
+    ceil_div,
+    module,
+    round_up,
+)
 
 # The decode kernel, in which each token has its own blocks, takes up to this many tokens for each
 # sequence that a step can hold, and in all.
@@ -30,6 +39,7 @@ MAX_VALUE_RUNS, MAX_RUN_SLABS = 8, 16
 HEADS_PER_BLOCK = 8
 DECODE_HEADS = 8
 F32_WARPS = 8
+MAX_TILE_TOKENS = 64
 SLAB = 16
 NO_WINDOW = 2**30
 
@@ -71,18 +81,71 @@ def copy_pages(op: ops.CopyPages, scope: Scope) -> Launch:
     )
 
 
+@dataclass(frozen=True)
+class _Reading:
+    """What the choice of a kernel's shape depends on. A token reads up to `positions` of `cache`,
+    and a tile has up to `tile_tokens`. `struct` is the kernels' `Attention`."""
+
+    cache: KVCache
+    tokens: int
+    group: int
+    positions: int
+    tile_tokens: int
+    struct: tuple[Any, ...]
+    early: tuple[Tensor, ...]
+
+
 def attention(op: ops.Attention, y: Tensor, scope: Scope) -> Launch:
     tokens, sequences = (scope.capacity[tensor.rows] for tensor in (op.q, op.page_table))
-    inputs = (op.positions, op.sequences, op.q, op.sinks)
-    struct = (op.q.rows, _caches(op), *inputs, y, float(op.scale), _window(op), _group(op))
+    group = op.q.width // (op.cache.heads * op.cache.key_size)
+    window = min(op.window or NO_WINDOW, NO_WINDOW)
+    inputs = (op.positions, op.last_positions, op.sequences, None, op.q, op.sinks, None)
+    struct = (op.q.rows, _caches(op), *inputs, y, float(op.scale), window, group)
+    positions = min(window, op.page_table.width * PAGE_SIZE)
+    # A tile stays within a page, so that its tokens agree on which page is recent.
+    reading = _Reading(op.cache, tokens, group, positions, PAGE_SIZE, struct, _addresses(op))
     is_decode = tokens <= min(DECODE_TOKENS_PER_SEQUENCE * sequences, DECODE_TOKENS)
-    feature = Feature.ATTENTION_DECODE if is_decode else Feature.ATTENTION_PREFILL
-    if scope.settings.precision(op) is Precision.F32 or feature not in scope.settings.features:
-        blocks = tokens * op.cache.heads * _group(op)
-        sums = F32_WARPS * runs(op.cache.value_size) * RUN
-        kernels = module("attention_f32")
-        return Launch(kernels, "attention_f32", blocks, (struct,), 32 * F32_WARPS, 4 * sums)
-    return _launch(op, scope, struct, (_decode if is_decode else _prefill)(op, scope))
+    if _is_f32(op, Feature.ATTENTION_DECODE if is_decode else Feature.ATTENTION_PREFILL, scope):
+        return _launch_f32(reading)
+    shape = _decode(reading, bool(op.recent), scope) if is_decode else _prefill(reading, scope)
+    return _launch(reading, scope, shape)
+
+
+def span_attention(op: ops.SpanAttention, y: Tensor, scope: Scope) -> Iterator[Launch]:
+    """Packs the keys and values into a cache in the workspace, for the usual kernels to read."""
+    rows, size, is_f32 = op.q.rows, op.head_size, _is_f32(op, Feature.ATTENTION_PREFILL, scope)
+    tokens, group, dtype = (
+        scope.capacity[rows],
+        op.q.width // op.k.width,
+        DType.F32 if is_f32 else DType.F16,
+    )
+    pages, heads = ceil_div(tokens, PAGE_SIZE), op.k.width // size
+    cache = KVCache("packed", pages, PAGE_SIZE, heads, size, size, dtype, dtype)
+    halves, table = cache_halves(cache, scope.take(cache_bytes(cache))), scope.take(4 * pages)
+    # A block of `pack_pages` reads all the peaks at once.
+    peak_count = min(pages * heads, THREADS)
+    peaks, scales = (None, None) if is_f32 else (scope.take(8 * peak_count), scope.take(8))
+    packing = (rows, halves, op.k, op.v, table, peaks, scales, peak_count)
+    if peaks:
+        yield Launch(module("spans"), "find_peaks", 2 * peak_count, (packing,))
+    yield Launch(module("spans"), "pack_pages", 2 * pages * heads, (packing,))
+
+    caches = (halves, pages, pages, table, rows), (halves, 0, pages, table, rows)
+    inputs = (None, None, None, op.spans, op.q, None, scales)
+    struct = (rows, caches, *inputs, y, float(op.scale), NO_WINDOW, group)
+    reading = _Reading(cache, tokens, group, tokens, MAX_TILE_TOKENS, struct, (op.spans,))
+    yield _launch_f32(reading) if is_f32 else _launch(reading, scope, _prefill(reading, scope))
+
+
+def _is_f32(op: Op, feature: Feature, scope: Scope) -> bool:
+    return scope.settings.precision(op) is Precision.F32 or feature not in scope.settings.features
+
+
+def _launch_f32(reading: _Reading) -> Launch:
+    blocks = reading.tokens * reading.cache.heads * reading.group
+    sums = F32_WARPS * runs(reading.cache.value_size) * RUN
+    kernels = module("attention_f32")
+    return Launch(kernels, "attention_f32", blocks, (reading.struct,), 32 * F32_WARPS, 4 * sums)
 
 
 @dataclass(frozen=True)
@@ -101,19 +164,19 @@ class _Shape:
     shared_bytes: int
 
 
-def _decode(op: ops.Attention, scope: Scope) -> _Shape:
-    cache, warps = op.cache, DECODE_WARPS
+def _decode(reading: _Reading, has_recent: bool, scope: Scope) -> _Shape:
+    cache, warps = reading.cache, DECODE_WARPS
     # A long query takes more registers, and so do types that become f16 by way of floats.
     key_runs = runs(cache.key_size)
     is_heavy = key_runs > 8 or bool({cache.key_type, cache.value_type} & {DType.F32, DType.BF16})
     value_runs = 4 if is_heavy else round_up(_evenly(runs(cache.value_size), MAX_VALUE_RUNS), 4)
     head_bytes = warps * _partial_bytes(value_runs)
-    heads = _evenly(_group(op), min(DECODE_HEADS, scope.card.shared_bytes // head_bytes))
+    heads = _evenly(reading.group, min(DECODE_HEADS, scope.card.shared_bytes // head_bytes))
     blocks = 1 if is_heavy or max(key_runs, value_runs) > 4 else DECODE_BLOCKS
     macros: dict[str, int | str] = {
         "KEYS": cache.key_type.name,
         "VALUES": cache.value_type.name,
-        "HAS_RECENT": int(bool(op.recent)),
+        "HAS_RECENT": int(has_recent),
         "BLOCKS": blocks,
         "LEAST_STAGES": LEAST_STAGES,
     }
@@ -123,10 +186,10 @@ def _decode(op: ops.Attention, scope: Scope) -> _Shape:
     )
 
 
-def _prefill(op: ops.Attention, scope: Scope) -> _Shape:
-    value_runs = _evenly(runs(op.cache.value_size), MAX_VALUE_RUNS)
+def _prefill(reading: _Reading, scope: Scope) -> _Shape:
+    value_runs = _evenly(runs(reading.cache.value_size), MAX_VALUE_RUNS)
     key_bytes, value_bytes = (
-        2 * RUN * run_count + 16 for run_count in (runs(op.cache.key_size), value_runs)
+        2 * RUN * run_count + 16 for run_count in (runs(reading.cache.key_size), value_runs)
     )
 
     def shared_bytes(warps: int, slabs: int) -> int:
@@ -139,24 +202,24 @@ def _prefill(op: ops.Attention, scope: Scope) -> _Shape:
         if shared_bytes(*shape) <= scope.card.shared_bytes
         and shape[1] * value_runs <= MAX_RUN_SLABS
     )
-    heads = _evenly(_group(op), 16 * warps)
-    tokens = min(1 << (16 * warps // heads).bit_length() - 1, PAGE_SIZE)
+    heads = _evenly(reading.group, 16 * warps)
+    tokens = min(1 << (16 * warps // heads).bit_length() - 1, reading.tile_tokens)
     sizes = (warps, value_runs, tokens, heads, slabs * SLAB, PREFILL_BLOCKS)
     return _Shape("attention_prefill", {"SLABS": slabs}, *sizes, shared_bytes(warps, slabs))
 
 
-def _launch(op: ops.Attention, scope: Scope, struct: tuple[Any, ...], shape: _Shape) -> Launch:
-    cache, tokens = op.cache, scope.capacity[op.q.rows]
-    parts = ceil_div(_group(op), shape.heads), ceil_div(runs(cache.value_size), shape.value_runs)
+def _launch(reading: _Reading, scope: Scope, shape: _Shape) -> Launch:
+    cache, tokens = reading.cache, reading.tokens
+    parts = ceil_div(reading.group, shape.heads), ceil_div(runs(cache.value_size), shape.value_runs)
     per_token = cache.heads * parts[0] * parts[1]
     busy = per_token * ceil_div(tokens, shape.tokens)
-    stages = min(_window(op), op.page_table.width * PAGE_SIZE) // shape.stage
+    stages = reading.positions // shape.stage
     splits = min(
         shape.blocks * scope.card.multiprocessors // busy, stages // LEAST_STAGES, MAX_SPLITS
     )
     partials = None
     if splits > 1 and tokens * per_token <= ARRIVAL_COUNTERS:
-        results = tokens * cache.heads * _group(op) * parts[1] * splits
+        results = tokens * cache.heads * reading.group * parts[1] * splits
         partials = scope.take(results * _partial_bytes(shape.value_runs))
     else:
         splits = 1
@@ -170,17 +233,10 @@ def _launch(op: ops.Attention, scope: Scope, struct: tuple[Any, ...], shape: _Sh
         **shape.macros,
     )
     blocks, threads = tokens * per_token * splits, 32 * shape.warps
+    arguments = (reading.struct, tiling)
     return Launch(
-        kernels, shape.kernel, blocks, (struct, tiling), threads, shape.shared_bytes, _addresses(op)
+        kernels, shape.kernel, blocks, arguments, threads, shape.shared_bytes, reading.early
     )
-
-
-def _group(op: ops.Attention) -> int:
-    return op.q.width // (op.cache.heads * op.cache.key_size)
-
-
-def _window(op: ops.Attention) -> int:
-    return min(op.window or NO_WINDOW, NO_WINDOW)
 
 
 def _evenly(count: int, most: int) -> int:

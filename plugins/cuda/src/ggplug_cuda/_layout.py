@@ -51,9 +51,9 @@ def cache_bytes(cache: KVCache) -> int:
     return sum(_cache_sizes(cache))
 
 
-def cache_halves(cache: KVCache) -> tuple[tuple[object, ...], ...]:
-    """The `Half` structs of the keys and the values."""
-    planes = _planes(Address(cache), _cache_sizes(cache))
+def cache_halves(cache: KVCache, start: Address | None = None) -> tuple[tuple[object, ...], ...]:
+    """The `Half` structs of the keys and the values. `start` places a cache that is not state."""
+    planes = _planes(start or Address(cache), _cache_sizes(cache))
     halves = zip((planes[:4], planes[4:]), _types_and_sizes(cache), strict=True)
     return tuple(
         (own, dtype.value, cache.heads, size, PLANE_BYTES[dtype]) for own, (dtype, size) in halves

@@ -16,16 +16,20 @@ RECENT = ("recent", "recent_table")
 SLOTS = ("state", "positions", "sequences", "slot_table", "token_slots")
 OPS = {
     "add": ("x", "addend"),
-    "attention": (*ADDRESSES, *RECENT, "q", "scale", "window", "sinks"),
+    "attention": (*ADDRESSES, *RECENT, "q", "scale", "window", "sinks", "last_positions"),
+    "axial_rope": ("x", "positions", "frequencies", "axes", "head_size", "gap"),
     "causal_conv": (*SLOTS, "x", "weight", "silu"),
+    "clamp": ("x", "low", "high"),
     "copy_pages": ("cache", "sources", "targets"),
     "expert_glu": ("x", "gate", "up", "ids", "activation", "gate_bias", "up_bias"),
     "expert_matmul": ("x", "weight", "ids", "bias"),
     "gated_delta": (*SLOTS, "qkv", "alpha", "beta", "rate", "bias", "key_heads", "key_size", "eps"),
     "gather": ("x", "rows"),
+    "gelu": ("x", "exact"),
     "glu": ("gate", "up", "activation"),
     "hadamard": ("x", "size"),
     "kv_write": (*ADDRESSES, "k", "v"),
+    "layer_norm": ("x", "weight", "bias", "eps"),
     "log_sum_exp": ("x",),
     "lookup": ("table", "ids"),
     "matmul": ("x", "weight"),
@@ -41,6 +45,8 @@ OPS = {
     "route": ("x", "k", "scales"),
     "scale": ("x", "factor", "cap"),
     "slice": ("x", "run", "start", "size"),
+    "span_attention": ("q", "k", "v", "spans", "head_size", "scale"),
+    "span_mean": ("x", "spans"),
     "top_k": ("x", "k"),
     "weighted_sum": ("x", "shares"),
 }
@@ -87,7 +93,7 @@ def refusals(node: Node, scope: Scope) -> Iterator[str]:
         ("slots", max(state.slots, state.size), MAX_COUNT) for state in op.operands(RecurrentState)
     ]
     match op:
-        case ops.Rope(head_size=size):
+        case ops.Rope(head_size=size) | ops.SpanAttention(head_size=size):
             limits.append(("head sizes", size, MAX_HEAD_SIZE))
         case ops.GatedDelta(key_size=size):
             limits.append(("recurrent keys", size, MAX_DELTA_KEY_SIZE))
@@ -112,6 +118,8 @@ def lower(node: Node, scope: Scope) -> list[Step]:
             return [_attention.kv_write(op, scope)]
         case ops.CopyPages():
             return [_attention.copy_pages(op, scope)]
+        case ops.SpanAttention():
+            return list(_attention.span_attention(op, ys[0], scope))
         case ops.TopK(x, k):
             return list(_top_k(scope, x, k, *ys))
         case ops.Route(x, k, scales):
@@ -142,6 +150,13 @@ def _only_launch(node: Node, scope: Scope, y: Tensor) -> Launch:
             return scope.each_value("scale", y, x, float(factor), float(cap or 0))
         case ops.Glu(gate, up, activation):
             return scope.each_value("glu", y, gate, gate.width, up, ACTIVATIONS[activation])
+        case ops.Gelu(x, exact):
+            return scope.each_value("gelu", y, x, exact)
+        case ops.Clamp(x, low, high):
+            return scope.each_value("clamp_values", y, x, float(low), float(high))
+        case ops.AxialRope(x, positions, frequencies, axes, size, gap):
+            turn = (positions, positions.width, frequencies, axes, axes.shape[0], size, gap)
+            return scope.each_value("axial_rope", y, x, *turn)
         case ops.Gather(x, picked):
             return scope.each_value("gather", y, x, x.rows, picked)
         case ops.Slice(x, run, start, size):
@@ -150,9 +165,14 @@ def _only_launch(node: Node, scope: Scope, y: Tensor) -> Launch:
             return scope.each_value("weighted_sum", y, x, shares, shares.width)
         case ops.RmsNorm(x, weight, eps):
             size, count = weight.shape[0], x.width // weight.shape[0]
-            threads = min(round_up(ceil_div(size, 4), 32), 1024)
             norm = (y.rows, count, size, x, weight, float(eps), y)
-            return Launch(module("rows"), "rms_norm", rows * count, norm, threads)
+            return Launch(module("rows"), "rms_norm", rows * count, norm, _norm_threads(size))
+        case ops.LayerNorm(x, weight, bias, eps):
+            centred = (y.rows, y.width, x, weight, bias, float(eps), y)
+            return Launch(module("rows"), "layer_norm", rows, centred, _norm_threads(y.width))
+        case ops.SpanMean(x, spans):
+            mean = (y.rows, y.width, x, x.rows, spans, y)
+            return Launch(module("rows"), "span_mean", rows * ceil_div(y.width, 32), mean)
         case ops.Hadamard(x, size):
             blocks = ceil_div(rows * y.width, 4 * THREADS)
             return Launch(
@@ -181,6 +201,10 @@ def _only_launch(node: Node, scope: Scope, y: Tensor) -> Launch:
             kernels = module("gated_delta", KEY_SIZE=op.key_size)
             return Launch(kernels, "gated_delta", blocks, delta, 128)
     raise AssertionError(f"{op.name} is in OPS and has no lowering")
+
+
+def _norm_threads(size: int) -> int:
+    return min(round_up(ceil_div(size, 4), 32), 1024)
 
 
 def _slots(op: ops.CausalConv | ops.GatedDelta, rows: Extent) -> tuple[Any, ...]:

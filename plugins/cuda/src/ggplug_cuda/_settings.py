@@ -12,7 +12,7 @@ from ggplug.graph import DType, Op, Weight, ops
 PRECISIONS = (Precision.F32, Precision.TF32, Precision.F16, Precision.INT8)
 ROUNDING_OPS = (
     *("attention", "expert_glu", "expert_matmul"),
-    *("matmul", "matmul_add", "norm_glu", "norm_project"),
+    *("matmul", "matmul_add", "norm_glu", "norm_project", "span_attention"),
 )
 
 
@@ -82,9 +82,11 @@ class Settings:
 
     def precision(self, op: Op) -> Precision:
         """The coarsest that the op uses."""
-        if isinstance(op, ops.Attention):
+        if isinstance(op, ops.Attention | ops.SpanAttention):
             # An F32 cache is the remedy for keys or values that overflow f16.
-            is_f32 = op.cache.key_type is op.cache.value_type is DType.F32
+            is_f32 = isinstance(op, ops.Attention) and (
+                op.cache.key_type is op.cache.value_type is DType.F32
+            )
             asked = self.precisions.get(op.name, Precision.F32 if is_f32 else Precision.F16)
             return Precision.F32 if asked in (Precision.F32, Precision.TF32) else Precision.F16
         matrices = (weight for weight in op.operands(Weight) if len(weight.shape) > 1)

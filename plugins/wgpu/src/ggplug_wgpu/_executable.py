@@ -27,10 +27,12 @@ SHALLOW = 255
 
 @dataclass(frozen=True)
 class _Step:
-    """All that a run's dispatches depend on. `depth` is a power of two above every position."""
+    """All that a run's dispatches depend on. `depth` is a power of two above every position, and
+    `ahead` is no less than any token reads past its own."""
 
     live: tuple[tuple[Extent, int], ...]
     depth: int
+    ahead: int
     wanted: frozenset[Tensor]
 
 
@@ -66,7 +68,7 @@ class Compiled(Executable):
         self._tensors = {tensor: view(slot) for tensor, slot in part.slots.items()}
         self._workspaces = list(map(view, part.workspaces))
         reading = (node.op for node in part.nodes if isinstance(node.op, ops.Attention))
-        self._positions = {op.positions for op in reading}
+        self._reaches = {(op.positions, op.last_positions or op.positions) for op in reading}
         self._bind_groups = BindGroups()
         self._recording = lru_cache(RECORDINGS)(self._record)
         self._ahead: dict[_Step, Handle] = {}
@@ -132,10 +134,13 @@ class Compiled(Executable):
         for tensor, array in arrays.items():
             if array.shape != tensor.shape(live):
                 raise InputError(f"{tensor.name} must be {tensor.shape(live)}, not {array.shape}")
-        deepest = max(
-            (int(arrays[position].max(initial=SHALLOW)) for position in self._positions), default=0
-        )
-        return _Step(tuple(live.items()), 1 << deepest.bit_length(), frozenset(wanted))
+        deepest = ahead = 0
+        for positions, lasts in self._reaches:
+            deepest = max(deepest, int(arrays[lasts].max(initial=SHALLOW)))
+            if lasts is not positions:
+                ahead = max(ahead, int((arrays[lasts] - arrays[positions]).max(initial=0)))
+        depth, ahead = 1 << deepest.bit_length(), (1 << ahead.bit_length()) - 1
+        return _Step(tuple(live.items()), depth, ahead, frozenset(wanted))
 
     def _write(self, arrays: Mapping[Tensor, Array]) -> None:
         self._queue.fetch_latest()
@@ -159,7 +164,9 @@ class Compiled(Executable):
             sizes = workspace_sizes(workspace_parts(node, part.capacity, settings))
             spans = zip(accumulate(sizes, initial=0), sizes, strict=False)
             workspace = [self._workspaces[index].part(*span) for span in spans]
-            site = Site(settings, live, step.depth, self._tensors, self._shards, workspace)
+            site = Site(
+                settings, live, step.depth, step.ahead, self._tensors, self._shards, workspace
+            )
             own = launches(node, site)
             made += own
             nodes += [index] * len(own)

@@ -137,11 +137,13 @@ inline u32 max(u32 a, u32 b) { return a > b ? a : b; }
 inline float min(float a, float b) { return a < b || b != b ? a : b; }
 inline float max(float a, float b) { return a > b || b != b ? a : b; }
 inline int __ffs(u32 bits) { return __builtin_ffs(bits); }
+inline int __ffsll(u64 bits) { return __builtin_ffsll(bits); }
 inline float __uint_as_float(u32 bits) { return same_bits<float>(bits); }
 inline u32 __float_as_uint(float value) { return same_bits<u32>(value); }
 inline int __float2int_rn(float x) { return x != x ? 0 : int(__builtin_rintf(x)); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
+#define erfcf __builtin_erfcf
 #define expf __builtin_expf
 #define exp2f __builtin_exp2f
 #define logf __builtin_logf

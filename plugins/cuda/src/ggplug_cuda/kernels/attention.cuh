@@ -11,7 +11,7 @@ INLINE Words<2> scaled_halves(const Quad &x, float factor) {
 }
 
 struct Tiling {
-    // The most tokens and heads in a tile. The first is a power of two that divides a page.
+    // The most tokens and heads in a tile. The first is a power of two, up to 64.
     int tokens, heads;
     // The blocks for a group of heads, for a value, for the tokens, and for the cache's length.
     int head_parts, value_parts, capacity, splits;
@@ -44,8 +44,8 @@ struct Merged {
 // A block's work. Row r is token r / heads and head r % heads of its tile.
 struct Work {
     int split, value_part, first_head, head, token, heads;
-    // The first token's position, the positions that the tile sees, and this block's share of them.
-    int own, sequence, first, end, start, stop, splits;
+    // The first token's last position, the positions that the tile sees, and this block's share.
+    int last, sequence, first, end, start, stop, splits;
 };
 
 struct Tile : Work {
@@ -73,8 +73,9 @@ struct Tile : Work {
 
     // Deals the positions in whole stages. Returns whether this block gets any.
     INLINE bool share(int tokens, int stage, int least_stages) {
-        own = op.position(token), sequence = op.sequences[token];
-        first = op.first_visible(own), end = own + tokens;
+        const Reach reach = op.reach(token);
+        first = reach.first, last = reach.last, sequence = op.sequence(token);
+        end = (tokens == 1 ? last : op.reach(token + tokens - 1).last) + 1;
         const int stages = ceil_div(end, stage) - first / stage;
         const int each = max(ceil_div(stages, tiling.splits), least_stages);
         splits = ceil_div(stages, each);
@@ -123,7 +124,8 @@ struct Tile : Work {
     INLINE void write(Merged merged, int row, int quad) const {
         if (op.sinks) merged.add({}, op.sinks[query_head(row)] * LOG2_E, 1);
         const int size = op.caches[0].halves[1].size, column = value_part * COLUMNS + 4 * quad;
-        float *y = op.y + query(row) * size + column, inverse = __fdividef(1, merged.total);
+        const float inverse = __fdividef(op.scales ? op.scales[1] : 1, merged.total);
+        float *y = op.y + query(row) * size + column;
         UNROLL
         for (int i = 0; i < 4; i++)
             if (column + i < size) y[i] = merged.sum.at[i] * inverse;

@@ -69,7 +69,7 @@ struct Running {
         UNROLL
         for (int i = 0; i < 2; i++) {
             const int position = at + 8 * i + lane_id() / 4;
-            const int nearest = min(max(position, tile.first), tile.own);
+            const int nearest = min(max(position, tile.first), tile.last);
             slots[i] = u32(nearest) % PAGE, is_visible[i] = nearest == position;
         }
         auto values = [&](int step) {
@@ -140,7 +140,7 @@ void attention_decode(IN_PLACE Attention op, IN_PLACE Tiling tiling) {
     Tile tile(op, tiling);
     if (tile.token >= op.rows.live() || !tile.share(1, STAGE, LEAST_STAGES)) return leave();
 
-    auto is_recent = [&](int at) { return HAS_RECENT && at / PAGE == tile.own / PAGE; };
+    auto is_recent = [&](int at) { return HAS_RECENT && at / PAGE == tile.last / PAGE; };
     auto find = [&](int at) {
         return at < tile.stop ? max(op.caches[is_recent(at)].page(tile.sequence, at), 0) : 0;
     };

@@ -35,16 +35,16 @@ void attention_f32(IN_PLACE Attention op) {
     const int lane = lane_id(), heads = shapes[0].heads * op.group, token = blockIdx.x / heads;
     if (token >= op.rows.live()) return;
     const int head = blockIdx.x % heads / op.group, values = shapes[1].runs() * RUN;
-    const int own = op.position(token), first = op.first_visible(own);
+    const auto [first, last] = op.reach(token);
     const float *q = op.q + u64(blockIdx.x) * shapes[0].size;
     float *all_sums = dynamic_shared<float>(), *sums = all_sums + warp_id() * values;
 
     float peak = NO_PEAK, total = 0, x[RUN];
     for (int i = lane; i < values; i += 32) sums[i] = 0;
-    for (int start = (first / PAGE + warp_id()) * PAGE; start <= own; start += WARPS * PAGE) {
-        const Cache &cache = op.source(own, start);
-        const int page = max(cache.page(op.sequences[token], start), 0);
-        const bool is_visible = start + lane >= first && start + lane <= own;
+    for (int start = (first / PAGE + warp_id()) * PAGE; start <= last; start += WARPS * PAGE) {
+        const Cache &cache = op.source(last, start);
+        const int page = max(cache.page(op.sequence(token), start), 0);
+        const bool is_visible = start + lane >= first && start + lane <= last;
         float score = 0;
         for (int run = 0; is_visible && run < shapes[0].runs(); run++) {
             load_run(x, cache.halves[0], page, head, run);

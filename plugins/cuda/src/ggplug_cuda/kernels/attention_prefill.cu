@@ -53,10 +53,10 @@ INLINE void stage_slab(Row<RUNS> *rows, const Half &half, int page, int head, in
 struct Running {
     float sums[COLUMNS / 8][4] = {}, peaks[2] = {NO_PEAK, NO_PEAK}, totals[2] = {};
 
-    // `ages` are the positions of the lane's rows, less that of the first key. `factors` turn their
-    // products into scores in base 2.
+    // `ages` are the last positions of the lane's rows, less that of the first key, and `lengths`
+    // count the positions that they read. `factors` turn their products into scores in base 2.
     INLINE void add(const Row<KEY_RUNS> *q, const Row<KEY_RUNS> *keys,
-                    const Row<VALUE_RUNS> *values, const int (&ages)[2], int window,
+                    const Row<VALUE_RUNS> *values, const int (&ages)[2], const int (&lengths)[2],
                     const float (&factors)[2]) {
         const int lane = lane_id();
         float scores[2 * SLABS][4] = {};
@@ -79,7 +79,7 @@ struct Running {
             for (int i = 0; i < 4 * SLABS; i++) {
                 float &score = scores[i / 2][2 * r + i % 2];
                 u32 age = ages[r] - (i / 2 * 8 + lane % 4 * 2 + i % 2);
-                score = age < u32(window) ? score * factors[r] : minus_infinity();
+                score = age < u32(lengths[r]) ? score * factors[r] : minus_infinity();
                 peak = max(peak, score);
             }
             peak = warp_max<4>(peak);
@@ -156,14 +156,24 @@ INLINE void stage_queries(Row<KEY_RUNS> *q, const Tile &tile, int rows, float (&
     }
 }
 
-// The tokens in the tile that starts at `token`, or 0 if none does.
+// The tokens in the tile that starts at `token`, or 0 if none does. No token of a tile starts or
+// stops reading before the one above it, so the tile's two ends bound all that it reads.
 INLINE int tile_length(const Attention &op, int token, int limit) {
     auto continues = [&](int t) {
-        return t > 0 && t < op.rows.live() && op.sequences[t] == op.sequences[t - 1] &&
-               op.position(t) == op.position(t - 1) + 1 && op.position(t) % limit != 0;
+        if (t == 0 || t >= op.rows.live() || op.sequence(t) != op.sequence(t - 1) ||
+            op.position(t) != op.position(t - 1) + 1 || op.position(t) % limit == 0)
+            return false;
+        if (!op.spans && !op.last_positions) return true;
+        const Reach above = op.reach(t - 1), own = op.reach(t);
+        // Texts stay apart, or one's NaN would reach the other through a share of zero.
+        return own.first >= above.first && own.last >= above.last && own.first <= above.last &&
+               (!op.caches[1].pages || own.last / PAGE == above.last / PAGE);
     };
-    u32 continuing = __ballot_sync(ALL_LANES, continues(token + lane_id()));
-    return token >= op.rows.live() || continuing & 1 ? 0 : __ffs(~(continuing >> 1));
+    u64 continuing = __ballot_sync(ALL_LANES, continues(token + lane_id()));
+    if (token >= op.rows.live() || continuing & 1) return 0;
+    if (limit > 32)
+        continuing |= u64(__ballot_sync(ALL_LANES, continues(token + 32 + lane_id()))) << 32;
+    return __ffsll(~(continuing >> 1));
 }
 
 KERNEL(32 * WARPS, 1)
@@ -176,18 +186,24 @@ void attention_prefill(IN_PLACE Attention op, IN_PLACE Tiling tiling) {
 
     Staged &staged = *dynamic_shared<Staged>();
     const int warp = warp_id(), rows = tokens * tile.heads;
-    float factors[2] = {op.scale * LOG2_E, op.scale * LOG2_E};
+    const float factor = op.scale * LOG2_E * (op.scales ? op.scales[0] : 1);
+    float factors[2] = {factor, factor};
     stage_queries(staged.q + 16 * warp, tile, rows, factors);
 
     Running running;
-    const int positions[2] = {tile.own + (16 * warp + lane_id() / 4) / tile.heads,
-                              tile.own + (16 * warp + 8 + lane_id() / 4) / tile.heads};
+    int lasts[2], lengths[2];
+    UNROLL
+    for (int r = 0; r < 2; r++) {
+        const int row = min(16 * warp + 8 * r + lane_id() / 4, rows - 1);
+        const Reach reach = op.reach(tile.token + row / tile.heads);
+        lasts[r] = reach.last, lengths[r] = reach.last + 1 - reach.first;
+    }
     ROLLED
     for (int stage = tile.start; stage < tile.stop; stage += STAGE) {
         ROLLED
         for (int slot = warp * SLAB; slot < STAGE; slot += WARPS * SLAB) {
             const int at = stage + slot, from = tile.first - at, to = tile.end - at;
-            const Cache &cache = op.source(tile.own, at);
+            const Cache &cache = op.source(tile.last, at);
             const int page = from < SLAB && to > 0 ? max(cache.page(tile.sequence, at), 0) : 0;
             stage_slab(staged.keys + slot, cache.halves[0], page, tile.head, at % PAGE, 0, from,
                        to);
@@ -198,7 +214,7 @@ void attention_prefill(IN_PLACE Attention op, IN_PLACE Tiling tiling) {
         finish_copies();
         if (16 * warp < rows)
             running.add(staged.q + 16 * warp, staged.keys, staged.values,
-                        {positions[0] - stage, positions[1] - stage}, op.window, factors);
+                        {lasts[0] - stage, lasts[1] - stage}, lengths, factors);
         __syncthreads();
     }
 

@@ -79,24 +79,41 @@ template <class Use> INLINE void with_format(int type, Use use) {
     }
 }
 
+// The first and the last position that a token reads.
+struct Reach {
+    int first, last;
+};
+
 struct Attention {
     Rows rows;
     // The cache, and then the recent one.
     Cache caches[2];
-    const int *positions, *sequences;
-    const float *q, *sinks;
+    // `spans` takes the place of the other three, and the cache then holds the step's own rows.
+    const int *positions, *last_positions, *sequences, *spans;
+    // `scales`, if given, are what the cached keys and the values were divided by.
+    const float *q, *sinks, *scales;
     float *y;
     float scale;
     int window, group;
 
     INLINE int position(int token) const {
-        return rows.checked(positions[token], caches[0].table_width * PAGE);
+        return spans ? token : rows.checked(positions[token], caches[0].table_width * PAGE);
     }
 
-    INLINE int first_visible(int position) const { return max(position + 1 - window, 0); }
+    INLINE int sequence(int token) const { return spans ? 0 : sequences[token]; }
 
-    // Where a token at `own` reads `position`.
-    INLINE const Cache &source(int own, int position) const {
-        return caches[caches[1].pages && position / PAGE == own / PAGE];
+    INLINE Reach reach(int token) const {
+        if (spans) {
+            const Span span = rows.span(spans, token);
+            return {span.start, span.stop - 1};
+        }
+        const int own = position(token), room = caches[0].table_width * PAGE - own;
+        const int ahead = last_positions ? rows.checked(u32(last_positions[token]) - own, room) : 0;
+        return {max(own + 1 - window, 0), own + ahead};
+    }
+
+    // Where a token that reads as far as `last` finds `position`.
+    INLINE const Cache &source(int last, int position) const {
+        return caches[caches[1].pages && position / PAGE == last / PAGE];
     }
 };

@@ -43,18 +43,6 @@ INLINE void mix(Spaced x, int count, int size) {
     }
 }
 
-struct alignas(8) Angle {
-    float sin, cos;
-};
-
-INLINE Angle angle_of(const Write &write, int position, int pair) {
-    // In double, whole turns drop out exactly enough, with no slow path for large angles.
-    const double turns = double(position * write.frequencies[pair]) * 0.15915494309189535;
-    Angle angle;
-    sincospif(float(2 * (turns - rint(turns))), &angle.sin, &angle.cos);
-    return {angle.sin * write.magnitude, angle.cos * write.magnitude};
-}
-
 INLINE void turn(Spaced x, const Write &write, const Angle *angles) {
     for (int i = lane_id(); i < write.pairs; i += 32) {
         const int first = write.interleaved ? 2 * i : i;
@@ -128,7 +116,7 @@ void write_heads(IN_PLACE Write write, int blocks) {
     Angle *angles = dynamic_shared<Angle>();
     float *staged = reinterpret_cast<float *>(angles + write.pairs), norm[MAX_RUNS];
     for (int i = threadIdx.x; which < 2 && i < write.pairs; i += blockDim.x)
-        angles[i] = angle_of(write, position, i);
+        angles[i] = angle_of(position * write.frequencies[i], write.magnitude);
     auto load = [&](float (&to)[MAX_RUNS], const float *from) {
         UNROLL
         for (int r = 0; r < MAX_RUNS; r++)

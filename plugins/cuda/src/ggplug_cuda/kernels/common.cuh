@@ -26,6 +26,10 @@ struct Step {
     int *fault;
 };
 
+struct Span {
+    int start, stop;
+};
+
 struct Rows {
     const Step *step;
     int extent;
@@ -39,6 +43,12 @@ struct Rows {
     }
 
     INLINE int checked(int index, int limit) const { return allows(index, limit) ? index : 0; }
+
+    // Entry i of a table of spans over these rows.
+    INLINE Span span(const int *spans, int i) const {
+        const int start = checked(spans[2 * i], live());
+        return {start, start + 1 + checked(u32(spans[2 * i + 1]) - start - 1, live() - start)};
+    }
 };
 
 INLINE int lane_id() { return threadIdx.x % 32; }
@@ -210,6 +220,18 @@ INLINE float inverse_scale(float scale) {
 
 INLINE float inverse_rms(float squares, int count, float eps) {
     return rsqrtf(__fdividef(squares, count) + eps);
+}
+
+struct alignas(8) Angle {
+    float sin, cos;
+};
+
+INLINE Angle angle_of(float radians, float magnitude = 1) {
+    // In double, whole turns drop out exactly enough, with no slow path for large angles.
+    const double turns = double(radians) * 0.15915494309189535;
+    Angle angle;
+    sincospif(float(2 * (turns - rint(turns))), &angle.sin, &angle.cos);
+    return {angle.sin * magnitude, angle.cos * magnitude};
 }
 
 INLINE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-LOG2_E * x)); }

@@ -1,4 +1,5 @@
-// Flash attention over pages, with an online softmax.
+// Flash attention, with an online softmax. attend_pages.wgsl or attend_spans.wgsl says which keys
+// and values a query sees, and reads them. Both deal in pages of 32 positions.
 //
 // A workgroup of 128 threads owns up to ROWS queries of one cache head: p.tile.x tokens by p.tile.y
 // query heads. It also owns one of p.splits shares of their pages, and leaves a partial result for
@@ -27,34 +28,8 @@ var<private> peaks: array<vec4f, SCORE_PACKS>;
 var<private> totals: array<vec4f, SCORE_PACKS>;
 var<private> sums: array<array<vec4f, SUM_ROWS>, HEAD_TILES>;
 
-// Adjacent tokens at consecutive positions of one sequence, which read the same pages. `first`
-// counts from the workgroup's first token.
-struct Streak {
-    first: u32,
-    count: u32,
-    position: u32,
-}
-
-// A page as a streak reads it. No token needs a position outside `low` to `high`, and those may
-// hold NaN.
-struct Visit {
-    page: u32,
-    start: u32,
-    is_recent: bool,
-    low: u32,
-    high: u32,
-}
-
 fn place_in_streak(streak: Streak, row: u32) -> u32 {
     return row / p.tile.y - streak.first;
-}
-
-fn sees(streak: Streak, visit: Visit, row: u32, position: u32) -> bool {
-    let place = place_in_streak(streak, row);
-    let own = streak.position + place;
-    let in_recent = p.has_recent != 0u && own / PAGE == visit.page;
-    return place < streak.count && position <= own && position >= window_start(own)
-        && in_recent == visit.is_recent;
 }
 
 // A team brings 16 values of each position.
@@ -64,7 +39,7 @@ fn bring_tile(visit: Visit, head: u32, index: u32, is_values: bool) {
     var values = mat4x4f();
     if position >= visit.low && position <= visit.high {
         let piece = index * TEAMS + thread / TEAM;
-        values = read_piece(visit.start + slot, visit.is_recent, is_values, head, piece);
+        values = visited_piece(visit, slot, is_values, head, piece);
     }
     workgroupBarrier();
     for (var i = 0u; i < 4u; i++) {
@@ -133,26 +108,6 @@ fn accumulate(streak: Streak, visit: Visit, head: u32) {
     }
 }
 
-// With a recent cache, the streak's own pages are visited there, after all that precede its last.
-fn attend(streak: Streak, sequence: u32, head: u32, split: u32) {
-    let last = streak.position + streak.count - 1u;
-    let first_page = window_start(streak.position) / PAGE;
-    let own_pages = p.has_recent * (last / PAGE + 1u - streak.position / PAGE);
-    let older_pages = last / PAGE + 1u - p.has_recent - first_page;
-    let visits = min(older_pages, p.table.y) + own_pages;
-    for (var i = split; i < visits; i += p.splits) {
-        let is_recent = !ALL_F16 && i >= older_pages;
-        let page = select(first_page + i, streak.position / PAGE + i - older_pages, is_recent);
-        let reader = max(streak.position, select(p.has_recent * (page + 1u) * PAGE, 0u, is_recent));
-        let start = page_start(sequence, page, is_recent);
-        if start != ELSEWHERE {
-            let visit = Visit(page, start, is_recent, window_start(reader), last);
-            score(streak, visit, head);
-            accumulate(streak, visit, head);
-        }
-    }
-}
-
 // A row's query, counted over all tokens and heads, or ELSEWHERE if the row is spare.
 fn query_of(row: u32, first_token: u32, tokens: u32, head: u32, first_member: u32) -> u32 {
     let member = first_member + row % p.tile.y;
@@ -184,13 +139,8 @@ fn work(group: u32) {
     }
 
     for (var first = 0u; first < tokens;) {
-        let token = first_token + first;
-        var streak = Streak(first, 1u, positions[token]);
-        while first + streak.count < tokens && sequences[token + streak.count] == sequences[token]
-            && positions[token + streak.count] == streak.position + streak.count {
-            streak.count++;
-        }
-        attend(streak, sequences[token], head, split);
+        let streak = streak_at(first_token + first, first, tokens - first);
+        attend(streak, first_token + first, head, split);
         first += streak.count;
     }
 

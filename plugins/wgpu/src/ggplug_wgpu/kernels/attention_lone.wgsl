@@ -66,6 +66,7 @@ fn work(group: u32) {
     let skipped = group / p.splits / member_tiles / p.heads;
     let token = p.tokens.x + skipped;
     let position = positions[token];
+    let last = last_position(token, position);
     let sequence = sequences[token];
     let own_query = head * p.group_size + first_member;
 
@@ -82,13 +83,13 @@ fn work(group: u32) {
 
     peak = vec4(LOWEST);
     var half = 0u;
-    let last_page = min(position / PAGE, p.table.y - 1u);
+    let last_page = min(last / PAGE, p.table.y - 1u);
     for (var page = window_start(position) / PAGE + split; page <= last_page; page += p.splits) {
-        let is_recent = !ALL_F16 && p.has_recent != 0u && page == position / PAGE;
+        let is_recent = !ALL_F16 && p.has_recent != 0u && page == last / PAGE;
         let start = page_start(sequence, page, is_recent);
         if start != ELSEWHERE {
             let own = page * PAGE + thread % TEAM;
-            attend(start, is_recent, head, own >= window_start(position) && own <= position, half);
+            attend(start, is_recent, head, own >= window_start(position) && own <= last, half);
             half ^= THREADS;
         }
     }

@@ -17,10 +17,20 @@ struct Params {
     scale: f32,
     window: u32,
     has_recent: u32,
+    reads_ahead: u32,
     splits: u32,
     // Each shard's splits have partial results of their own.
     first_part: u32,
     parts: u32,
+}
+
+@group(0) @binding(8) var<storage, read_write> last_positions: array<u32>;
+
+fn last_position(token: u32, position: u32) -> u32 {
+    if p.reads_ahead == 0u {
+        return position;
+    }
+    return max(last_positions[token], position);
 }
 
 fn window_start(position: u32) -> u32 {

@@ -3,7 +3,7 @@
 from ggplug.graph import Counts, Node, ops
 from ggplug_wgpu._kernels import Launch
 from ggplug_wgpu._settings import Settings
-from ggplug_wgpu.lowering import caches, linear, recurrent, rows
+from ggplug_wgpu.lowering import attention, caches, linear, recurrent, rows
 from ggplug_wgpu.lowering.site import Site
 
 
@@ -11,13 +11,15 @@ def launches(node: Node, site: Site) -> list[Launch]:
     op, ys = node.op, node.outputs
     if isinstance(op, linear.Linear):
         return linear.multiply(op, ys, site)
+    if isinstance(op, rows.Elementwise):
+        return rows.elementwise(op, ys[0], site)
     match op:
         case ops.Lookup():
             return linear.lookup(op, ys[0], site)
-        case ops.Add() | ops.Scale() | ops.Glu() | ops.Gather() | ops.Slice() | ops.WeightedSum():
-            return rows.elementwise(op, ys[0], site)
-        case ops.RmsNorm():
-            return rows.rms_norm(op, ys[0], site)
+        case ops.RmsNorm() | ops.LayerNorm():
+            return rows.norm(op, ys[0], site)
+        case ops.SpanMean():
+            return rows.span_mean(op, ys[0], site)
         case ops.LogSumExp():
             return rows.log_sum_exp(op, ys[0], site)
         case ops.TopK() | ops.Route():
@@ -31,7 +33,9 @@ def launches(node: Node, site: Site) -> list[Launch]:
         case ops.RopeKVWrite():
             return caches.rope_kv_write(op, ys[0], site)
         case ops.Attention():
-            return caches.attention(op, ys[0], site)
+            return attention.over_pages(op, ys[0], site)
+        case ops.SpanAttention():
+            return attention.over_spans(op, ys[0], site)
         case ops.CopyPages():
             return caches.copy_pages(op, site)
         case ops.CausalConv():
@@ -51,6 +55,6 @@ def workspace_parts(node: Node, capacity: Counts, settings: Settings) -> list[in
             return rows.workspace(op, capacity)
         case ops.RopeKVWrite():
             return [op.k.nbytes(capacity), op.v.nbytes(capacity) if op.value_hadamard else 0]
-        case ops.Attention():
-            return [caches.partial_slots(op, capacity, settings) * caches.partial_bytes(op)]
+        case ops.Attention() | ops.SpanAttention():
+            return [attention.workspace_bytes(op, capacity, settings)]
     return []

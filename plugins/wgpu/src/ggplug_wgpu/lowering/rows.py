@@ -1,7 +1,7 @@
 """The ops that need neither a matrix nor state."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 from ggplug.graph import Activation, Counts, Tensor, ops
 from ggplug_wgpu._kernels import Launch
@@ -10,18 +10,27 @@ from ggplug_wgpu.lowering.site import MOVE, Site
 
 THREADS = 256
 ACTIVATIONS = (Activation.SILU, Activation.GELU, Activation.SIGMOID, Activation.CLAMPED_SILU)
-ELEMENTWISE = (ops.Add, ops.Scale, ops.Glu, ops.Gather, ops.Slice, ops.WeightedSum)
+Elementwise = (
+    ops.Add
+    | ops.Scale
+    | ops.Glu
+    | ops.Gather
+    | ops.Slice
+    | ops.WeightedSum
+    | ops.Gelu
+    | ops.Clamp
+    | ops.AxialRope
+)
+ELEMENTWISE = get_args(Elementwise)
+# The columns that one workgroup of span_mean.wgsl averages.
+MEAN_COLUMNS = 32
 # The values of a row that one workgroup reduces.
 CHUNK = 2048
 # So that each round of top-k halves a row.
 MAX_K = CHUNK // 2
 
 
-def elementwise(
-    op: ops.Add | ops.Scale | ops.Glu | ops.Gather | ops.Slice | ops.WeightedSum,
-    y: Tensor,
-    site: Site,
-) -> list[Launch]:
+def elementwise(op: Elementwise, y: Tensor, site: Site) -> list[Launch]:
     rows, width = site.rows(y), y.width
     given: dict[str, Any]
     match op:
@@ -41,16 +50,34 @@ def elementwise(
             given = {"picks": picks, "x_rows": max(site.rows(x), 1)}
         case ops.Slice(x, run, start, width):
             rows, given = rows * x.width // run, {"run": run, "start": start}
-    kernel = site.kernel("elementwise activations", THREADS=THREADS, OP=ELEMENTWISE.index(type(op)))
+        case ops.Gelu(x, exact):
+            given = {"exact": exact}
+        case ops.Clamp(x, low, high):
+            given = {"low": low, "high": high}
+        case ops.AxialRope(x, positions, frequencies, axes, size, gap):
+            given = {"picks": positions, "other_width": positions.width, "vector": frequencies}
+            given |= {"axes": axes, "pairs": axes.shape[0], "run": size, "gap": gap}
+    files = "elementwise activations angles"
+    kernel = site.kernel(files, THREADS=THREADS, OP=ELEMENTWISE.index(type(op)))
     groups, work = ceil_div(rows * width, THREADS), MOVE * site.rows(y) * (x.width + y.width)
     return [site.launch(kernel, groups, work, x=x, y=y, rows=rows, width=width, **given)]
 
 
-def rms_norm(op: ops.RmsNorm, y: Tensor, site: Site) -> list[Launch]:
+def norm(op: ops.RmsNorm | ops.LayerNorm, y: Tensor, site: Site) -> list[Launch]:
     values, (size,) = site.rows(y) * y.width, op.weight.shape
-    kernel = site.kernel("rms_norm teams", THREADS=THREADS if size > 512 else 64)
+    kernel = site.kernel("norm teams", THREADS=THREADS if size > 512 else 64)
     given = {"x": op.x, "y": y, "weight": op.weight, "size": size, "eps": op.eps}
+    if isinstance(op, ops.LayerNorm):
+        given |= {"is_layer_norm": True, "bias": op.bias}
     return [site.launch(kernel, values // size, 2 * MOVE * values, **given)]
+
+
+def span_mean(op: ops.SpanMean, y: Tensor, site: Site) -> list[Launch]:
+    kernel = site.kernel("span_mean", THREADS=THREADS, COLUMNS=MEAN_COLUMNS)
+    groups, x_rows = site.rows(y) * ceil_div(y.width, MEAN_COLUMNS), site.rows(op.x)
+    given = {"x": op.x, "y": y, "spans": op.spans, "width": y.width, "x_rows": x_rows}
+    # Spans may overlap, so each may be all the rows.
+    return [site.launch(kernel, groups, MOVE * groups * MEAN_COLUMNS * x_rows, **given)]
 
 
 def workspace(op: ops.LogSumExp | ops.TopK | ops.Route, capacity: Counts) -> list[int]:

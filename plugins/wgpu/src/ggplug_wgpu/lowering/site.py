@@ -16,11 +16,13 @@ MOVE = 8
 
 @dataclass(frozen=True)
 class Site:
-    """`depth` is more than any position in the step."""
+    """`depth` is more than any position in the step, and no token reads more than `ahead` past its
+    own."""
 
     settings: Settings
     live: Counts
     depth: int
+    ahead: int
     tensors: Mapping[Tensor, View]
     shards: Mapping[Weight | State, Sequence[Shard]]
     workspace: Sequence[View]
