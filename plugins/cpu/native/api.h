@@ -76,6 +76,14 @@ typedef struct {
     float eps;
 } Norm;
 
+typedef struct {
+    const int32_t *rows;
+    const float *x, *weight, *bias;
+    float *y;
+    int32_t width;
+    float eps;
+} LayerNorm;
+
 // A bias has `b_stride` 0.
 typedef struct {
     const int32_t *rows;
@@ -92,6 +100,22 @@ typedef struct {
     bool one_gate;
     Activation activation;
 } Glu;
+
+typedef struct {
+    const int32_t *rows;
+    const float *x;
+    float *y;
+    int32_t width;
+    bool exact;
+} Gelu;
+
+typedef struct {
+    const int32_t *rows;
+    const float *x;
+    float *y;
+    int32_t width;
+    float low, high;
+} Clamp;
 
 // A `cap` of 0 is none.
 typedef struct {
@@ -150,6 +174,31 @@ typedef struct {
     float magnitude, eps;
 } Rope;
 
+// A row has `axis_count` positions.
+typedef struct {
+    const int32_t *rows, *positions;
+    const float *x, *frequencies, *axes;
+    float *y;
+    int32_t heads, head_size, pairs, gap, axis_count;
+} AxialRope;
+
+// `heads` counts those of k and v, and `group` is the query heads for each.
+typedef struct {
+    const int32_t *rows, *spans;
+    const float *q, *k, *v;
+    float *y;
+    int32_t heads, group, size;
+    float scale;
+    uint8_t *workspace;
+} SpanAttention;
+
+typedef struct {
+    const int32_t *rows, *x_rows, *spans;
+    const float *x;
+    float *y;
+    int32_t width;
+} SpanMean;
+
 typedef struct {
     uint8_t *data;
     int32_t pages, heads, key_size, value_size, key_type, value_type;
@@ -166,10 +215,12 @@ typedef struct {
     const float *k, *v;
 } KVWrite;
 
-// `group` is the query heads for each of the cache's. A `window` of 0 is none.
+// `group` is the query heads for each of the cache's. A `window` of 0 is none. Where no token
+// reads ahead, `last_positions` are the positions.
 typedef struct {
     Cache cache;
     Addresses at;
+    const int32_t *last_positions;
     const float *q;
     float *y;
     int32_t group, window;
@@ -233,10 +284,12 @@ typedef struct {
                                int32_t experts);
     size_t (*attention_workspace)(const Cache *cache, int32_t group, int32_t table_width,
                                   int32_t rows, int32_t threads);
+    size_t (*span_workspace)(int32_t size, int32_t group, int32_t rows, int32_t threads);
 
     Kernel lookup, linear, norm, add, glu, scale, slice, hadamard, gather, top_k, log_sum_exp;
     Kernel rope, kv_write, attention, copy_pages;
     Kernel route, experts, weighted_sum, causal_conv, gated_delta;
+    Kernel layer_norm, gelu, clamp, axial_rope, span_attention, span_mean;
 
     // The ceilings. `sweep` reads a buffer, in a power of two of streams for each thread. `spin`
     // returns how many int8 or f32 operations it did.

@@ -20,6 +20,7 @@
 #include "kernels/cache_write.c"
 #include "kernels/cache_tile.c"
 #include "kernels/attention.c"
+#include "kernels/spans.c"
 #include "kernels/ceilings.c"
 
 const Kernels TABLE_NAME(ISA) = {
@@ -32,6 +33,7 @@ const Kernels TABLE_NAME(ISA) = {
     .linear_workspace = linear_workspace,
     .expert_workspace = expert_workspace,
     .attention_workspace = attention_workspace,
+    .span_workspace = span_workspace,
     .lookup = lookup,
     .linear = linear,
     .norm = norm,
@@ -52,6 +54,12 @@ const Kernels TABLE_NAME(ISA) = {
     .weighted_sum = weighted_sum,
     .causal_conv = causal_conv,
     .gated_delta = gated_delta,
+    .layer_norm = layer_norm,
+    .gelu = gelu,
+    .clamp = clamp,
+    .axial_rope = axial_rope,
+    .span_attention = span_attention,
+    .span_mean = span_mean,
     .sweep = sweep,
     .spin = spin,
 };

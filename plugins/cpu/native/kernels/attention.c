@@ -78,11 +78,11 @@ static size_t attention_workspace(const Cache *cache, int32_t group, int32_t tab
 }
 
 INLINE int end_of(const Attention *op, int64_t row) {
-    return op->at.positions[row / op->group] + 1;
+    return op->last_positions[row / op->group] + 1;
 }
 
 INLINE int start_of(const Attention *op, int64_t row) {
-    return op->window ? MAX(end_of(op, row) - op->window, 0) : 0;
+    return op->window ? MAX(op->at.positions[row / op->group] + 1 - op->window, 0) : 0;
 }
 
 // The row's place among all the query heads of all the tokens.
@@ -93,8 +93,16 @@ INLINE int64_t head_index(const Attention *op, int64_t row, int head) {
 // Whether one band may hold both this token and the one before it.
 INLINE bool follows(const Attention *op, int token) {
     const int32_t *sequences = op->at.sequences + token, *positions = op->at.positions + token;
-    bool same_pages = !op->recent_table || *positions % PAGE_SLOTS != 0;
-    return sequences[0] == sequences[-1] && positions[0] == positions[-1] + 1 && same_pages;
+    const int32_t *lasts = op->last_positions + token;
+    bool same_pages = !op->recent_table || lasts[0] / PAGE_SLOTS == lasts[-1] / PAGE_SLOTS;
+    bool in_order = positions[0] == positions[-1] + 1 && lasts[0] >= lasts[-1];
+    return sequences[0] == sequences[-1] && in_order && same_pages;
+}
+
+static bool lasts_in_range(const Attention *op) {
+    for (int token = 0; token < *op->at.rows; token++)
+        if (op->last_positions[token] < op->at.positions[token]) return false;
+    return all_below(op->last_positions, *op->at.rows, (int64_t)op->at.table_width * PAGE_SLOTS);
 }
 
 // False for a bad page.
@@ -110,7 +118,8 @@ static bool cut_bands(AttentionJob *job) {
         if (!all_below(pages_of(at, at->table, token) + page, cached, op->cache.pages))
             return false;
         if (op->recent_table &&
-            !all_below(own_page(at, op->recent_table, token), 1, op->recent.pages))
+            !all_below(pages_of(at, op->recent_table, token) + (end - 1) / PAGE_SLOTS, 1,
+                       op->recent.pages))
             return false;
         job->chunks = MAX(job->chunks, ceil_div(end, CHUNK) - start_of(op, first) / CHUNK);
         for (; first < stop; first += height) {
@@ -288,7 +297,7 @@ static bool attention(Pool *pool, const void *arguments) {
     AttentionJob job = {op, layout_of(cache)};
     if (op->recent_table) job.recent = layout_of(&op->recent);
     job.bands = (Band *)(split + split_bytes(cache, op->group, op->at.table_width, tokens));
-    if (!tokens_in_range(&op->at) || !cut_bands(&job)) return false;
+    if (!tokens_in_range(&op->at) || !lasts_in_range(op) || !cut_bands(&job)) return false;
 
     int64_t tasks = job.band_count * cache->heads;
     if (tokens <= SPLIT_TOKENS && job.chunks > 1) {

@@ -45,3 +45,36 @@ static bool rope(Pool *pool, const void *arguments) {
     parallel_for(pool, *((const Rope *)arguments)->rows, rope_token, arguments);
     return true;
 }
+
+static void axial_rope_token(const void *context, int64_t token, int thread) {
+    const AxialRope *op = context;
+    const int32_t *positions = op->positions + token * op->axis_count;
+    int64_t width = op->heads * op->head_size;
+    float *row = memcpy(op->y + token * width, op->x + token * width, width * sizeof(float));
+    // Unless they are interleaved, the pairs are in runs of `gap`, whose first values are adjacent.
+    int gap = op->gap, run = gap == 1 ? op->pairs : gap;
+    for (int first = 0, count; first < op->pairs; first += count) {
+        float cosines[PAIRS_AT_ONCE], sines[PAIRS_AT_ONCE];
+        count = MIN(run - first % run, PAIRS_AT_ONCE);
+        for (int i = 0; i < count; i++) {
+            float angle = (float)positions[(int)op->axes[first + i]] * op->frequencies[first + i];
+            cosines[i] = cosf(angle);
+            sines[i] = sinf(angle);
+        }
+        for (int head = 0; head < op->heads; head++) {
+            float *y = row + head * op->head_size + first + first / gap * gap;
+            if (gap == 1)
+                turn(y, y + 1, 2, cosines, sines, count);
+            else
+                turn(y, y + gap, 1, cosines, sines, count);
+        }
+    }
+}
+
+static bool axial_rope(Pool *pool, const void *arguments) {
+    const AxialRope *op = arguments;
+    for (int i = 0; i < op->pairs; i++)
+        if (!(op->axes[i] >= 0 && op->axes[i] < (double)op->axis_count)) return false;
+    parallel_for(pool, *op->rows, axial_rope_token, op);
+    return true;
+}

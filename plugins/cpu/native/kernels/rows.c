@@ -32,6 +32,33 @@ static bool norm(Pool *pool, const void *arguments) {
     return true;
 }
 
+// The second pass also sums what is left after centring, which is the first mean's rounding error.
+static void layer_norm_row(const void *context, int64_t row, int thread) {
+    const LayerNorm *op = context;
+    int width = op->width, whole = width / LANES * LANES;
+    const float *x = op->x + row * width, *weight = op->weight, *bias = op->bias;
+    float *y = op->y + row * width;
+    vfloat sums = {0}, rests = {0}, squares = {0};
+    for (int i = 0; i < width; i += LANES) sums += load_some(x + i, width - i);
+    float mean = sum_lanes(sums) / width;
+    for (int i = 0; i < whole; i += LANES) {
+        vfloat centred = load(x + i) - mean;
+        rests += centred;
+        squares = vfma(centred, centred, squares);
+    }
+    float rest = sum_lanes(rests), square = sum_lanes(squares);
+    for (int i = whole; i < width; i++)
+        rest += x[i] - mean, square += (x[i] - mean) * (x[i] - mean);
+    rest /= width;
+    float scale = 1 / sqrtf(MAX(square / width - rest * rest, 0) + op->eps);
+    for (int i = 0; i < width; i++) y[i] = (x[i] - mean - rest) * scale * weight[i] + bias[i];
+}
+
+static bool layer_norm(Pool *pool, const void *arguments) {
+    parallel_for(pool, *((const LayerNorm *)arguments)->rows, layer_norm_row, arguments);
+    return true;
+}
+
 static void slice_row(const void *context, int64_t row, int thread) {
     const Slice *op = context;
     for (int64_t run = row * op->runs; run < (row + 1) * op->runs; run++)

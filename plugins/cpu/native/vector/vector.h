@@ -102,6 +102,24 @@ INLINE vfloat swap_lanes(vfloat x, int distance) {
     return swapped;
 }
 
+// Swaps the blocks off the diagonal, at each size of block.
+INLINE void transpose(vfloat square[LANES]) {
+    UNROLL
+    for (int level = 0; 1 << level < LANES; level++) {
+        int distance = 1 << level;
+        vint is_right = {0};
+        UNROLL
+        for (int lane = 0; lane < LANES; lane++) is_right[lane] = lane & distance ? -1 : 0;
+        UNROLL
+        for (int i = 0; i < LANES; i++) {
+            if (i & distance) continue;
+            vfloat upper = square[i], lower = square[i + distance];
+            square[i] = vselect(is_right, swap_lanes(lower, distance), upper);
+            square[i + distance] = vselect(is_right, lower, swap_lanes(upper, distance));
+        }
+    }
+}
+
 INLINE float sum_lanes(vfloat x) {
     UNROLL
     for (int level = 1; 1 << level <= LANES; level++) x += swap_lanes(x, LANES >> level);

@@ -27,6 +27,9 @@ def workspace_bytes(node: Node, capacity: Counts, kernels: Any, threads: int) ->
     if isinstance(op, ops.Attention):
         sizes = (_group(op), op.page_table.width, capacity[op.q.rows], threads)
         return int(kernels.attention_workspace(cache_struct(op.cache), *sizes))
+    if isinstance(op, ops.SpanAttention):
+        group = op.q.width // op.k.width
+        return int(kernels.span_workspace(op.head_size, group, capacity[op.q.rows], threads))
     if isinstance(op, ops.RopeKVWrite):
         return op.k.nbytes(capacity) + (op.v.nbytes(capacity) if op.value_hadamard else 0)
     if isinstance(op, ExpertOp):
@@ -75,6 +78,13 @@ class Lowering:
                 return [call("gather", "Gather", rows.rows, x.rows, rows, x, ys[0], x.width)]
             case ops.RmsNorm(x, weight, eps):
                 return [call("norm", "Norm", x.rows, x, weight, ys[0], x.width, *weight.shape, eps)]
+            case ops.LayerNorm(x, weight, bias, eps):
+                operands = (x, weight, bias, ys[0])
+                return [call("layer_norm", "LayerNorm", x.rows, *operands, x.width, eps)]
+            case ops.Gelu(x, exact):
+                return [call("gelu", "Gelu", x.rows, x, ys[0], x.width, exact)]
+            case ops.Clamp(x, low, high):
+                return [call("clamp", "Clamp", x.rows, x, ys[0], x.width, low, high)]
             case ops.Add(a, b):
                 return [call("add", "Add", a.rows, a, b, ys[0], a.width, _stride(b))]
             case ops.Glu(gate, up, activation):
@@ -97,6 +107,12 @@ class Lowering:
                 return [call("weighted_sum", "WeightedSum", x.rows, x, shares, ys[0], *sizes)]
             case ops.Rope(x, head_size=size):
                 return [self._rope(op, size, [(x, None, ys[0], x.width // size)], 0)]
+            case ops.AxialRope():
+                return [self._axial_rope(op, ys[0])]
+            case ops.SpanAttention():
+                return [self._span_attention(op, ys[0], workspace)]
+            case ops.SpanMean(x, spans):
+                return [call("span_mean", "SpanMean", spans.rows, x.rows, spans, x, ys[0], x.width)]
             case ops.KVWrite(cache, k, v):
                 return [call("kv_write", "KVWrite", cache, _addresses(op, op.page_table), k, v)]
             case ops.RopeKVWrite():
@@ -104,8 +120,8 @@ class Lowering:
             case ops.Attention(cache, q):
                 rest = (_group(op), min(op.window or 0, MAX_INT32), op.scale, workspace)
                 extras = (op.sinks, op.recent_table, op.recent or ())
-                at = _addresses(op, op.page_table)
-                return [call("attention", "Attention", cache, at, q, ys[0], *rest, *extras)]
+                at = (_addresses(op, op.page_table), op.last_positions or op.positions)
+                return [call("attention", "Attention", cache, *at, q, ys[0], *rest, *extras)]
             case ops.CopyPages(cache, sources, targets):
                 return [call("copy_pages", "CopyPages", cache, sources.rows, sources, targets)]
         raise AssertionError(f"{op.name} is in OPS and has no lowering")
@@ -181,6 +197,18 @@ class Lowering:
         inputs = (op.positions.rows, op.positions, op.frequencies, targets)
         turn = (*op.frequencies.shape, op.interleaved, op.magnitude)
         return self._call("rope", "Rope", *inputs, size, *turn, eps)
+
+    def _axial_rope(self, op: ops.AxialRope, y: Tensor) -> Any:
+        operands = (op.positions, op.x, op.frequencies, op.axes, y)
+        heads = (y.width // op.head_size, op.head_size)
+        turn = (*op.frequencies.shape, op.gap, op.positions.width)
+        return self._call("axial_rope", "AxialRope", y.rows, *operands, *heads, *turn)
+
+    def _span_attention(self, op: ops.SpanAttention, y: Tensor, workspace: Any) -> Any:
+        operands = (op.spans, op.q, op.k, op.v, y)
+        heads = (op.k.width // op.head_size, op.q.width // op.k.width, op.head_size)
+        fields = (y.rows, *operands, *heads, op.scale, workspace)
+        return self._call("span_attention", "SpanAttention", *fields)
 
     def _hadamard(self, like: Tensor, x: Any, y: Any, size: int) -> Any:
         return self._call("hadamard", "Hadamard", like.rows, x, y, like.width, size)
