@@ -28,6 +28,7 @@ class ByteLevelBpe(Segmenter):
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
+        self._lookups_per_model = len(self._ids) // 2  # Each goes through all the merges.
         self._pre = pre_tokenizer_named(metadata.text("tokenizer.ggml.pre", "") or "default")
         self.adds_bos = self._pre.adds_bos
         self._ranked = _read_merges(metadata, vocabulary.ids)
@@ -58,6 +59,7 @@ class SentencePieceBpe(Segmenter):
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
+        self._lookups_per_model = len(self._ids) // 2
         self.adds_space = metadata.flag("tokenizer.ggml.add_space_prefix", True)
         scores = per_token(metadata, "scores", len(vocabulary.tokens), 0.0)
         if np.isnan(scores).any():

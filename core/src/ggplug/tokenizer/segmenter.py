@@ -15,6 +15,8 @@ NEVER_MATCHED = " "
 
 # Loading the whole vocabulary costs about as much as this many dictionary lookups a token.
 _LOOKUPS_PER_TOKEN = 16
+# And making a model of a few tokens, as much as this many.
+_LOOKUPS_PER_MODEL = 4096
 # A few milliseconds of encoding.
 _SHORT_CHARACTERS = _BATCH = 4096
 
@@ -46,6 +48,7 @@ class Segmenter(ABC):
                 del self._ids[text]
         self._longest = vocabulary.longest
         self._lookups_left = _LOOKUPS_PER_TOKEN * len(self._ids)
+        self._lookups_per_model = _LOOKUPS_PER_MODEL
         self._whole: Loaded | None = None
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -81,7 +84,7 @@ class Segmenter(ABC):
             return None
         words = {word for text in texts for word in self._words(text)}
         lookups = sum(len(word) * min(len(word), self._longest) for word in words)
-        self._lookups_left -= lookups + len(self._ids) // 2
+        self._lookups_left -= lookups + self._lookups_per_model
         if self._lookups_left < 0:
             return None
         substrings = (

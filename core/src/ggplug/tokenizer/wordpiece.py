@@ -40,7 +40,7 @@ class WordPiece(Segmenter):
         self._added = {
             text: id_
             for text, id_ in added.items()
-            if self._normalizer.normalize_str(text) and not _FILLER.fullmatch(text)
+            if self._normalizer.normalize_str(text).strip() and not _FILLER.fullmatch(text)
         }
         self.user_defined = {}
 
