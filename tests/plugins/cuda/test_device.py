@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -41,6 +42,9 @@ IDS, POSITIONS, SEQUENCES = (Tensor(it, DType.I32, Extent.TOKENS) for it in "ips
 TABLE = Tensor("table", DType.I32, Extent.SEQUENCES, (2,))
 CHOICES = Tensor("choices", DType.I32, Extent.TOKENS, (1,))
 GOOD = {X: [[1] * 8], IDS: [0], POSITIONS: [40], SEQUENCES: [0], TABLE: [[1, 2]], CHOICES: [[1]]}
+LASTS, SPANS = replace(POSITIONS, name="lasts"), Tensor("spans", DType.I32, Extent.TOKENS, (2,))
+GOOD |= {LASTS: [41], SPANS: [[0, 1]]}
+BAD_SPANS = [{SPANS: [it]} for it in ((-1, 1), (0, 0), (0, 2), (1, 0), (0, -(2**31)))]
 ROWS = Weight.from_floats("rows", np.arange(40).reshape(5, 8))
 ADDRESSES = (POSITIONS, SEQUENCES, TABLE)
 BAD_SEQUENCES = [{SEQUENCES: [-1]}, {SEQUENCES: [1]}, {TABLE: [[1, -1]]}, {TABLE: [[1, 3]]}]
@@ -93,6 +97,12 @@ def check_usable(device):
         (ops.CopyPages(CACHE, IDS, SEQUENCES), [{IDS: [3]}, {SEQUENCES: [-1]}]),
         (ops.KVWrite(CACHE, X, X, *ADDRESSES), BAD_ADDRESSES),
         (ops.Attention(CACHE, X, *ADDRESSES, 1.0), BAD_ADDRESSES),
+        (
+            ops.Attention(CACHE, X, *ADDRESSES, 1.0, last_positions=LASTS),
+            [{LASTS: [it]} for it in (39, 64, -(2**31))],
+        ),
+        (ops.SpanAttention(X, X, X, SPANS, 8, 1.0), BAD_SPANS),
+        (ops.SpanMean(X, SPANS), BAD_SPANS),
         (ops.CausalConv(RecurrentState("state", 3, 8), X, TAPS, *ADDRESSES), BAD_SEQUENCES),
         (
             ops.ExpertMatmul(X, Weight.from_floats("experts", np.ones((2, 4, 8))), CHOICES),
@@ -109,6 +119,17 @@ def test_an_index_out_of_range_fails_its_own_run(open_device, op, bad):
             before.result()
             with pytest.raises(InputError, match="out of range"):
                 failing.result()
+
+
+def test_texts_are_scaled_into_f16_and_keep_their_nans_apart(open_device):
+    q, k, v = (replace(X, name=name) for name in "qkv")
+    rows = np.random.default_rng(0).normal(size=(3, 4, 8)) * np.reshape([1e-3, 1e6, 1e6], (3, 1, 1))
+    rows[1:, 3] = [np.nan, np.inf] * 4
+    spans = np.array([[0, 3]] * 3 + [[3, 4]])
+    with program(ops.SpanAttention(q, k, v, SPANS, 8, 1e-4), open_device()) as it:
+        (y,) = it.run(arrays({q: rows[0], k: rows[1], v: rows[2], SPANS: spans})).result().values()
+    expected = ops.SpanAttention.reference(*rows[:, :3], spans[:3], 8, 1e-4)
+    np.testing.assert_allclose(y[:3], expected, atol=3e3)
 
 
 def test_an_output_on_its_way_feeds_a_run_without_a_wait(open_device, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 
 from ggplug.backend import Precision
 from ggplug.graph import Activation, DType, ops
-from ggplug_conformance.cases import all_cases, caches, sizes
+from ggplug_conformance.cases import all_cases, caches, encoders, sizes
 from ggplug_conformance.draw import floats
 from ggplug_conformance.scenario import graph_of
 from ggplug_cuda import _paths
@@ -83,6 +83,16 @@ def test_prefill_and_split_decode(shim, architecture, size):
         for past, new in (((300,), (45,)), ((700, 40), (1, 2))):
             scenario = partial(caches.attention, types=types, past=past, new=new, **shape)
             assert check(device, scenario).precision is Precision.F16
+
+
+def test_reading_ahead_and_spans_are_split(shim):
+    ahead = partial(caches.attention, types=(DType.Q4_0,) * 2, size=64, heads=1, ahead=True)
+    with closing(open_shim(multiprocessors=64)) as device:
+        # The last page of each image is the one after its first tokens' own.
+        for past, new in (((300,), (45,)), ((606,), (4,))):
+            check(device, partial(ahead, past=past, new=new, recent=True))
+        long = {"size": 64, "spans": "whole", "heads": 1, "texts": 1, "t": (300,)}
+        check(device, partial(encoders.span_attention, dtype=DType.F32, **long))
 
 
 def test_rows_too_wide_for_shared_memory_take_another_path(shim):

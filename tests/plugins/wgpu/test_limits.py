@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
-from ggplug.graph import DType, Weight, ops
+from ggplug.graph import DType, Extent, Tensor, Weight, ops
 from ggplug_conformance.cases import all_cases
+from ggplug_conformance.cases.pages import LAST_POSITIONS, Pages
 from ggplug_conformance.draw import Draw
-from ggplug_conformance.scenario import Unsupported
+from ggplug_conformance.scenario import Run, Scenario, Unsupported
+from ggplug_conformance.trial import Trial
 from ggplug_wgpu import Feature, Tuning
 from ggplug_wgpu._layout import round_up, row_bytes, shard_starts
 from plugins.wgpu.fixtures import error_share, results
@@ -100,3 +102,31 @@ def test_deep_attention_is_cut_into_bounded_submissions(gpu):
         assert error_share(device, "attention/f16+f16/size=64,sinks=7,past=600,new=1") <= 1
         counts.append(device.counters()["submissions"])
     assert counts[1] > 2 * counts[0]
+
+
+def test_a_long_span_is_split_and_keeps_clear_of_another_text(gpu, submissions):
+    """One workgroup that read all these rows would pass lavapipe's limit on a loop."""
+    count, table = 20_000, Tensor("spans", DType.I32, Extent.TOKENS, (2,))
+    x = np.random.default_rng(0).normal(size=(count, 4)).astype(np.float32)
+    x[0], spans = np.nan, np.arange(count, dtype=np.int32)[:, None] // 32 * 32 + np.int32([0, 32])
+    spans[0], spans[1:32] = (0, 1), (1, count)
+    op = ops.SpanAttention(*[floats(4)] * 3, table, 4, 0.5)
+    (y,) = results(gpu(), op, {floats(4): x, table: spans})
+    expected = op.reference(x[1:32], x, x, spans[1:32], 4, 0.5)
+    np.testing.assert_allclose(y[1:32], expected, atol=1e-5)
+    assert np.isfinite(y[1:]).all()
+    assert len(submissions[-1]) > 2
+
+
+def test_a_lone_token_reads_ahead_into_its_recent_page(gpu):
+    draw = Draw(rng := np.random.default_rng(0))
+    pages = Pages(draw, (DType.Q4_0,) * 2, (300,), 1, 64, 64, recent=True)
+    subject = pages.reader(window=7, last_positions=LAST_POSITIONS, **pages.recent)
+    # The tables come from a run of all the tokens, so they have every page.
+    whole = pages.run(subject, pages.first((300,)))
+    lone = {
+        x: array[250:251] if x.rows is Extent.TOKENS else array for x, array in whole.inputs.items()
+    }
+    assert lone[LAST_POSITIONS] == 289
+    runs = pages.run(pages.writer(), pages.first((300,))), Run(subject, lone)
+    assert Trial(None, gpu(), rng).check(Scenario(subject, runs)).error <= 1
