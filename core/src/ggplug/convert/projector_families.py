@@ -17,6 +17,8 @@ from ggplug.vision.pixels import FILTERS
 
 Weights = dict[str, Weight]
 
+_MAX_DEPTH = 1024
+
 
 class Settings(NamedTuple):
     """All of config.json, then its `vision_config` and the image processor's, with defaults."""
@@ -34,7 +36,7 @@ class Family:
     keys: Callable[[Settings], dict[str, Any]]
     """Its own metadata, less `clip.vision.`."""
     prefix: str
-    """A pattern for the start of the tower's names, which differs between transformers' versions."""
+    """A pattern for the start of the tower's names, which varies with transformers' version."""
     layers: str
     """What comes between that and a layer's number."""
     layer_names: Mapping[str, str]
@@ -245,6 +247,8 @@ def _qwen_keys(settings: Settings) -> dict[str, Any]:
     _require_rope(vision, qwen3vl.ROPE_BASE)
     patch, merge = count(vision, "patch_size"), count(vision, "spatial_merge_size", 2)
     size, area, depth = section(processor, "size"), (patch * merge) ** 2, count(vision, "depth", 27)
+    if depth > _MAX_DEPTH:
+        raise ModelError(f"depth is {depth}, and no tower has more than {_MAX_DEPTH} layers")
     least = count(processor, "min_pixels", size.get("shortest_edge", qwen3vl.MIN_TOKENS * area))
     most = count(processor, "max_pixels", size.get("longest_edge", qwen3vl.MAX_TOKENS * area))
     # Memory is set aside for the largest picture, and the processor's would take gigabytes.

@@ -62,7 +62,7 @@ class Pixels:
         places = np.indices((grid.rows * merge, grid.columns * merge), np.int32)
         places = places.reshape(2, grid.rows, merge, grid.columns, merge).transpose(1, 3, 2, 4, 0)
         count = len(values)
-        starts = np.arange(0, count, merge**2, np.int32)
+        starts = np.arange(0, count, merge**2, dtype=np.int32)
         return {
             self.patches: np.ascontiguousarray(values.reshape(count, -1)),
             POSITIONS: np.ascontiguousarray(places.reshape(count, 2)),

@@ -26,6 +26,7 @@ TOKENS = 280
 ROPE_BASE = 100.0
 
 _COLUMNS, _ROWS = indices("columns"), indices("rows")
+_STANDARD = "v.std_bias", "v.std_scale"
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -52,10 +53,9 @@ class Gemma4(Projector):
         self.graph = g.finish(g(ops.Scale(g(ops.SpanMean(x, POOLS)), sqrt(width))))  # (T, D)
 
         # The large models standardize each channel. No op multiplies by a vector, so the host does.
-        self._mean, self._scale = (
-            tower.weight(name, width).floats() if tower.has("v.std_bias") else np.float32(neutral)
-            for name, neutral in (("v.std_bias", 0), ("v.std_scale", 1))
-        )
+        self._mean, self._scale = np.zeros(width, np.float32), np.ones(width, np.float32)
+        if any(map(tower.has, _STANDARD)):
+            self._mean, self._scale = (tower.weight(name, width).floats() for name in _STANDARD)
         self.text_width = tower.extent("mm.input_projection.weight", -2)
         projection = tower.weight("mm.input_projection.weight", self.text_width, width)
         self._pooled, g = token_rows("pooled", width), Builder("embedder.", g.layer)
