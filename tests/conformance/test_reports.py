@@ -125,5 +125,4 @@ def test_the_coverage_page_is_that_of_its_reports(tmp_path):
 def test_failures_come_before_the_table_and_the_verdict_says_what_runs():
     wrong = Result("add/f32/a", Outcome.WRONG, "it is off by one", "ggplug conformance -k add")
     page = html_page([replace(SOUND, results=(*SOUND.results, wrong), reach="Add rope")])
-    assert page.index("it is off by one") < page.index("<table")
-    assert "<li>Add rope</li>" in page
+    assert page.index("it is off by one") < page.index("Add rope") < page.index("matmul")

@@ -3,42 +3,55 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from ggplug.api.options import Scales
 from ggplug.chat.lazy import LazyText
 from ggplug.chat.markup import Markup
-from ggplug.chat.messages import Json
+from ggplug.chat.messages import IMAGE_ROW, Json
 from ggplug.chat.parser import ReplyParser
-from ggplug.engine.checks import require_integer
+from ggplug.engine import kv_cache
+from ggplug.engine.checks import require_integer, require_number
+from ggplug.engine.encoder import Encoder, not_for_text
 from ggplug.engine.generation import Generation, ReplyText, ScoredGeneration, prompt_sequence
 from ggplug.engine.kv_cache import CacheKey
 from ggplug.engine.runner import Runner
 from ggplug.engine.sampling import Sampler, Sampling, file_defaults
+from ggplug.engine.settings import MAX_SCALE
 from ggplug.errors import InputError, ModelError, PromptTooLong
+from ggplug.models import StepGraph
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
     from ggplug.chat.grammar.matcher import Grammar
+    from ggplug.chat.images import Pictures
     from ggplug.chat.reasoning_budget import ReasoningBudget
     from ggplug.tokenizer.tokenizer import Tokenizer
 
 
 class Generations:
-    def __init__(self, text: LazyText, runner: Runner) -> None:
-        self._text, self._runner = text, runner
+    def __init__(self, text: LazyText, loaded: Runner | Encoder) -> None:
+        self._text, self._loaded = text, loaded
         self._grammar_tokens: dict[frozenset[int], LLTokenizer] = {}
         self._grammar_lock = threading.Lock()
+
+    @property
+    def runner(self) -> Runner:
+        if isinstance(self._loaded, Encoder):
+            raise InputError(not_for_text(self._loaded.step))
+        return self._loaded
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         tokenizer = self._text.tokenizer
-        if tokenizer.size != self._runner.vocabulary:
+        if tokenizer.size != self._loaded.vocabulary:
             raise ModelError(
                 f"the vocabulary has {tokenizer.size:,} tokens, but the embedding has "
-                f"{self._runner.vocabulary:,} rows"
+                f"{self._loaded.vocabulary:,} rows"
             )
         return tokenizer
 
@@ -52,6 +65,7 @@ class Generations:
         prompt: list[int],
         markup: Markup,
         starts_text: bool,
+        pictures: Pictures | None,
         /,
         *,
         max_tokens: int | None = None,
@@ -63,6 +77,7 @@ class Generations:
         prompt_logprobs: bool = False,
         cache_salt: str | None = None,
         cache_prompt: bool = True,
+        lora: Scales | None = None,
         **sampling: Any,
     ) -> Generation:
         from ggplug.tokenizer.stream import TextStream
@@ -83,7 +98,7 @@ class Generations:
             sampling["logprobs"] = 0
         sampler = Sampler(
             Sampling(**self.defaults | sampling),
-            self._runner.step,
+            self.runner.step,
             matcher,
             tokenizer.suppressed_tokens,
             piece=stream.spelling,
@@ -91,10 +106,19 @@ class Generations:
         )
         if not isinstance(cache_salt, str | None):
             raise InputError(f"cache_salt must be a string, not {cache_salt!r:.60}")
-        sequence = prompt_sequence(prompt, CacheKey(scope=cache_salt if cache_prompt else object()))
+        key = CacheKey(
+            cache_salt if cache_prompt else object(), adapter_key(self.runner.step, lora)
+        )
+        sequence, started = prompt_sequence(prompt, key), time.perf_counter()
+        if pictures:
+            if prompt_logprobs:
+                raise InputError("prompt_logprobs cannot be used with images")
+            self._add_images(sequence, pictures)
         text = ReplyText(stream, ReplyParser(markup), () if ignore_eos else tokenizer.stop_tokens)
         kind = ScoredGeneration if prompt_logprobs else Generation
-        return kind(sequence, sampler, limit, text, shares_cache=cache_prompt)
+        generation = kind(sequence, sampler, limit, text, shares_cache=cache_prompt)
+        generation.prompt_seconds += time.perf_counter() - started if pictures else 0
+        return generation
 
     def grammar_table(self, shown: frozenset[int]) -> LLTokenizer:
         from ggplug.chat.grammar.matcher import grammar_tokens
@@ -104,8 +128,28 @@ class Generations:
                 self._grammar_tokens[shown] = grammar_tokens(self.tokenizer, shown)
         return self._grammar_tokens[shown]
 
+    def _add_images(self, sequence: kv_cache.Sequence, pictures: Pictures) -> None:
+        """Encodes them, and puts their ids in the places that the prompt has kept."""
+        runner, tokens = self.runner, sequence.tokens
+        assert runner.tower
+        runner.require_room_for_image(
+            max(grid.rows * grid.columns for own in pictures.grids for grid in own)
+        )
+        encoded, at = runner.tower.encode(runner, pictures.sources, sequence.key.scope), 0
+        for picture, grids in zip(encoded, pictures.grids, strict=True):
+            first = 0
+            for grid in grids:
+                at, rows = (
+                    tokens.index(IMAGE_ROW, at),
+                    slice(first, first + grid.rows * grid.columns),
+                )
+                image = kv_cache.Image(at, grid.columns, picture.embeddings[rows])
+                tokens[at : image.stop] = picture.ids[rows]
+                sequence.images.append(image)
+                at, first = image.stop, rows.stop
+
     def _limit(self, prompt: list[int], max_tokens: int | None) -> int:
-        context = self._runner.context
+        context = self.runner.context
         if not prompt:
             raise InputError("the prompt is empty, and this model has no token to start from")
         if (room := context - len(prompt)) < 1:
@@ -136,3 +180,19 @@ class Generations:
         from ggplug.chat.reasoning_budget import ReasoningBudget
 
         return ReasoningBudget(self.tokenizer, markup, markup.budget, markup.budget_message)
+
+
+def adapter_key(step: StepGraph, lora: Scales | None) -> tuple[float, ...] | None:
+    """The scale of each adapter, unless they are the usual ones. One that is left out is off."""
+    if lora is None:
+        return None
+    if not isinstance(lora, Mapping):
+        raise InputError(f"lora must map adapters' numbers to scales, not {lora!r:.60}")
+    for index, scale in lora.items():
+        if index not in range(len(step.scales)):
+            raise InputError(
+                f"there is no adapter {index!r:.60}; the model was loaded with {len(step.scales)}"
+            )
+        require_number("an adapter's scale", scale, -MAX_SCALE, MAX_SCALE)
+    scales = tuple(float(lora.get(index, 0)) for index in range(len(step.scales)))
+    return None if scales == step.scales else scales

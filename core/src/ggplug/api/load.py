@@ -5,6 +5,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
+from importlib.util import find_spec
 from typing import Any
 
 from ggplug.api.model import Model
@@ -12,13 +13,14 @@ from ggplug.api.options import require_known
 from ggplug.backend.discovery import Catalog, declared_options, discover
 from ggplug.chat.lazy import LazyText
 from ggplug.engine.drafting import Drafters
+from ggplug.engine.encoder import Encoder
 from ggplug.engine.runner import Runner
-from ggplug.engine.settings import LayerCount, Settings
+from ggplug.engine.settings import AdapterPaths, LayerCount, Settings
 from ggplug.engine.startup import plan_model
 from ggplug.errors import InputError
-from ggplug.formats.gguf_reader import GgufFile
-from ggplug.hub.locate import read_head, read_model
-from ggplug.models import can_have_head, has_head, is_only_head
+from ggplug.formats.gguf_reader import GgufFile, read_gguf
+from ggplug.hub.locate import read_head, read_model, read_projector
+from ggplug.models import can_have_head, can_see, has_head, is_only_head
 from ggplug.scheduler.pool import DevicePool
 
 
@@ -45,6 +47,11 @@ def load(
     draft_gpu_layers: LayerCount = "auto",
     draft_max: int = Settings.draft_max,
     draft_min_confidence: float = 0.0,
+    pooling: str | None = None,
+    lora: AdapterPaths | None = None,
+    mmproj: str | os.PathLike[str] | bool | None = None,
+    image_min_tokens: int | None = None,
+    image_max_tokens: int | None = None,
     progress: bool = False,
     **options: Any,
 ) -> Model:
@@ -77,6 +84,13 @@ def load(
         draft_gpu_layers: `gpu_layers` for the draft model.
         draft_max: The most tokens in a draft.
         draft_min_confidence: A draft stops at a token that is less likely to be accepted.
+        pooling: `mean`, `cls`, `last` or `rank`, in place of an encoder's own. It makes any model
+            an encoder, and `none` makes one that can write text do that.
+        lora: An adapter's GGUF file or PEFT folder, a list of them, or a mapping to their scales.
+        mmproj: The file of the projector for images, or False for none. By default, that of the
+            repository or the folder.
+        image_min_tokens: The fewest tokens for an image, in models where its size decides.
+        image_max_tokens: The most.
         progress: Whether to show downloads, conversions and the compiling of kernels on stderr.
         options: The plugins' own options, such as `threads`.
     """
@@ -95,7 +109,7 @@ def load_parts(
     catalog: Catalog,
     *,
     progress: bool,
-) -> tuple[LazyText, Runner]:
+) -> tuple[LazyText, Runner | Encoder]:
     """A GPU's driver starts, and devices load, with little Python. So a second thread reads the
     file during the first, and builds its tokenizer and template during either."""
     has_devices = threading.Event()
@@ -116,11 +130,29 @@ def load_parts(
         finally:
             has_devices.set()
         file, text = early.result() if early else read()
-        planned = plan_model(
-            file, settings, pool, read_drafters(file, hf, settings, progress=progress)
-        )
+        drafters = read_drafters(file, hf, settings, progress=progress)
+        projector = find_projector(file, path, hf, settings, progress=progress)
+        planned = plan_model(file, settings, pool, drafters, projector)
         beside.submit(text.prepare)
-        return text, planned.load(progress=progress)
+        return text, (planned.load_encoder if planned.fit.step.pooling else planned.load)(
+            progress=progress
+        )
+
+
+def find_projector(
+    file: GgufFile,
+    path: str | os.PathLike[str] | None,
+    hf: str | None,
+    settings: Settings,
+    *,
+    progress: bool,
+) -> GgufFile | None:
+    """The one that the user named, or else the one beside the model, if Pillow is there."""
+    if not isinstance(settings.mmproj, bool | None):
+        return read_gguf(settings.mmproj)
+    if settings.mmproj is False or not (can_see(file) and find_spec("PIL")):
+        return None
+    return read_projector(path, hf, progress=progress)
 
 
 def read_drafters(

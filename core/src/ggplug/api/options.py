@@ -7,6 +7,7 @@ from ggplug.engine.sampling import LogitsProcessor
 from ggplug.errors import InputError
 
 Json = Mapping[str, Any]
+Scales = Mapping[int, float]
 
 
 class ReplyOptions(TypedDict, total=False):
@@ -21,6 +22,7 @@ class ReplyOptions(TypedDict, total=False):
     prompt_logprobs: bool
     cache_salt: str | None
     cache_prompt: bool
+    lora: Scales | None
     temperature: float
     top_k: int
     top_p: float
@@ -89,6 +91,9 @@ _ADVICE = {
     "main_gpu": "use device",
     "verbose": "use progress",
     "draft_model": "use draft",
+    "lora_path": "use lora",
+    "embedding": "an embedding model needs no switch; for another, use pooling",
+    "pooling_type": "use pooling",
     "chat_format": "give chat_template to chat",
     **dict.fromkeys(("max_new_tokens", "max_completion_tokens", "n_predict"), "use max_tokens"),
     **dict.fromkeys(("n_batch", "n_ubatch"), "use micro_batch"),

@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 from ggplug.errors import InputError
 
 MAX_TOOLS = 512
+# What keeps the place of each row of an image in a prompt, until it is encoded.
+IMAGE_ROW = -1
+IMAGE_PART = {"type": "image"}
 
 Json = Mapping[str, Any]
 
@@ -98,7 +101,9 @@ def written_id(call_id: str) -> str:
 
 
 def joined_text(content: str | Sequence[Mapping[str, str]]) -> str:
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content if part != IMAGE_PART)
 
 
 def _allowed_tools(choice: Json, offered: Mapping[str, Tool]) -> tuple[Any, dict[str, Tool]]:

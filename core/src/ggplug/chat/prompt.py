@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ggplug.chat.images import Pictures
 from ggplug.chat.lazy import LazyText
 from ggplug.chat.markup import Markup, effort_variables, reply_markup
 from ggplug.chat.messages import Json, allowed_calls, ending, for_template, joined_text
@@ -17,6 +18,7 @@ def chat_prompt(
     text: LazyText,
     context: int,
     messages: Sequence[Json],
+    pictures: Pictures | None = None,
     *,
     tools: Sequence[Json] | None = None,
     tool_choice: str | Json = "auto",
@@ -49,8 +51,10 @@ def chat_prompt(
         if key or add_generation_prompt is not None:
             own["add_generation_prompt"] = bool(add_generation_prompt)
         variables = {**variables, **own, **effort_variables(template.source, effort)}
-    prompt = _encode(template, messages, variables, context, key)
-    prompt_end = text.tokenizer.decode(prompt[-_END_TOKENS:], special=True)
+    prompt = _encode(template, messages, variables, context, key, pictures)
+    prompt_end = text.tokenizer.decode(
+        [token for token in prompt[-_END_TOKENS:] if token >= 0], special=True
+    )
     markup = reply_markup(template, prompt_end, calls, messages[-1] if key else None)
     return prompt, markup._replace(
         continues=key,
@@ -66,22 +70,23 @@ def _encode(
     variables: Json,
     context: int,
     continues: str | None,
+    pictures: Pictures | None,
 ) -> list[int]:
     """`continues` is the key of the last message's text, if the reply goes on from that."""
     if not continues or messages[-1]["role"] != "assistant":
-        return template.encode(messages, variables, context, continues)
+        return template.encode(messages, variables, context, continues, pictures)
     thinking, text = template.turns.thinking, messages[-1][continues]
     new_turn = messages[:-1], {**variables, "add_generation_prompt": True}, context
     if continues == "content":
         check_message(messages[-1], len(messages))
         text = joined_text(text)
         if not (thinking and (text.lstrip().startswith(thinking.start) or thinking.end in text)):
-            return template.encode(messages, variables, context, continues)
+            return template.encode(messages, variables, context, continues, pictures)
         begun = text.lstrip().removeprefix(thinking.start)
     elif template.traits.reasoning_key or not isinstance(text, str):
-        return template.encode(messages, variables, context, continues)
+        return template.encode(messages, variables, context, continues, pictures)
     elif not thinking:
-        return template.encode(*new_turn)
+        return template.encode(*new_turn, None, pictures)
     else:
         begun = f"\n{text}"
-    return template.encode_with_reasoning(*new_turn, thinking, begun)
+    return template.encode_with_reasoning(*new_turn, thinking, begun, pictures)

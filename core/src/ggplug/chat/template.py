@@ -7,22 +7,22 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import groupby
 from math import inf
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from ggplug.chat import adapt
-from ggplug.chat.messages import joined_text
+from ggplug.chat.messages import IMAGE_PART, joined_text
 from ggplug.chat.probes import TAG, Turns
 from ggplug.chat.stand_in_templates import CHATML
 from ggplug.chat.template_traits import Traits
 from ggplug.chat.tool_formats import unwritten
 from ggplug.errors import InputError, TemplateError
 from ggplug.formats.metadata import Metadata
-from ggplug.tokenizer.tokenizer import Part, Tokenizer, check_length, check_text
+from ggplug.tokenizer.tokenizer import Part, Tokenizer, check_length, check_text, joined_parts
 
 if TYPE_CHECKING:
+    from ggplug.chat.images import Pictures
     from ggplug.chat.tool_formats.description import CallFormat
 
 Messages = Sequence[Mapping[str, Any]]
@@ -75,14 +75,15 @@ class ChatTemplate:
         variables: Mapping[str, Any] = _NO_VARIABLES,
         context: float = inf,
         continues: str | None = None,
+        pictures: "Pictures | None" = None,
     ) -> list[int]:
         """The ids of the prompt for the next reply. Only the template makes control tokens.
 
         `continues` is a key of the last message, inside whose text the prompt then ends.
         """
-        return self._tokenizer.encode_chat(
-            self._parts(messages, variables, context, continues), context
-        )
+        render = partial(self._parts, variables=variables, context=context, continues=continues)
+        parts = pictures.parts(messages, render, context) if pictures else render(messages)
+        return self._tokenizer.encode_chat(parts, context)
 
     def encode_with_reasoning(
         self,
@@ -91,6 +92,7 @@ class ChatTemplate:
         context: float,
         marks: tuple[str, str],
         begun: str,
+        pictures: "Pictures | None" = None,
     ) -> list[int]:
         """The ids of a new turn whose text opens with reasoning, and goes on with `begun`.
 
@@ -102,13 +104,11 @@ class ChatTemplate:
         own_opening = re.compile(rf"({start}\s*({end}\s*)?|{end}\s*)\Z")
         reasoning, closing, answer = begun.partition(marks[1])
         split = self._tokenizer.split_controls
-        parts = self._parts(messages, variables, context, trim=partial(own_opening.sub, ""))
+        trim = partial(own_opening.sub, "")
+        render = partial(self._parts, variables=variables, context=context, trim=trim)
+        parts = pictures.parts(messages, render, context) if pictures else render(messages)
         parts += [*split(marks[0]), reasoning, *split(closing), answer]
-        joined: list[Part] = []
-        for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
-            pieces = list(run)
-            joined += ["".join(map(str, pieces))] if is_text else pieces
-        return self._tokenizer.encode_chat([part for part in joined if part != ""], context)
+        return self._tokenizer.encode_chat(joined_parts(parts), context)
 
     def _parts(
         self,
@@ -280,17 +280,17 @@ def check_message(message: object, number: int) -> None:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f'message {number} must be a mapping with a string as its "role"')
     content = message.get("content")
-    has_parts = isinstance(content, list | tuple) and all(map(_is_text_part, content))
+    has_parts = isinstance(content, list | tuple) and all(map(_is_part, content))
     is_silent_reply = content is None and message["role"] == "assistant"
     if not (isinstance(content, str) or has_parts or is_silent_reply):
         raise InputError(
             f'the "content" of message {number} must be a string or a list of '
-            f'{{"type": "text", "text": ...}} parts, not {content!r:.60}'
+            f'{{"type": "text", "text": ...}} and image parts, not {content!r:.60}'
         )
 
 
-def _is_text_part(part: object) -> bool:
-    return (
+def _is_part(part: object) -> bool:
+    return part == IMAGE_PART or (
         isinstance(part, Mapping)
         and part.get("type") == "text"
         and isinstance(part.get("text"), str)

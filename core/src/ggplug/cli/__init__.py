@@ -20,6 +20,7 @@ from ggplug.terminal import Notices, note, tolerate_any_text
 BUILT_IN = (
     "run",
     "serve",
+    "embed",
     "devices",
     "inspect",
     "tokenize",

@@ -3,17 +3,34 @@
 import io
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from importlib import import_module
 from itertools import chain
+from pathlib import Path
+from typing import Any
 
 from ggplug.api.reply import Reply
 from ggplug.errors import InputError, PromptTooLong
 from ggplug.terminal import note, printable, stream
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 Answer = Callable[[Messages], Reply]
+
+
+def image_part(path: str) -> dict[str, Any]:
+    """Reads it now, so that a wrong name costs no load, and a chat keeps what it has seen."""
+    try:
+        return {"type": "image", "image": Path(path).expanduser().read_bytes()}
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', error)}") from None
+
+
+def question(text: str, images: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        "role": "user",
+        "content": [*images, {"type": "text", "text": text}] if images else text,
+    }
 
 
 def show(reply: Reply, max_tokens: int | None) -> None:
@@ -40,8 +57,10 @@ def chat(
     context: int,
     max_tokens: int | None,
     first: str | None = None,
+    images: Sequence[dict[str, Any]] = (),
 ) -> int:
     """Answers `first`, then each line of stdin. `opening` starts every prompt, and always stays.
+    `images` go with the next question.
 
     Gives the exit status, which tells a script if one of its lines was refused.
     """
@@ -52,11 +71,14 @@ def chat(
         if line == "/exit":
             break
         if line == "/clear":
-            history = []
+            history, images = [], ()
             continue
-        question = {"role": "user", "content": line}
         try:
-            reply, kept = _fitting_reply(answer, opening, [*history, question], longest_prompt)
+            if line.startswith("/image "):
+                images = [*images, image_part(line.removeprefix("/image").strip(" '\""))]
+                continue
+            turns, images = [*history, question(line, images)], ()
+            reply, kept = _fitting_reply(answer, opening, turns, longest_prompt)
         except InputError as error:
             note(f"error: {error}")
             status = 0 if sys.stdin.isatty() else 1
@@ -119,7 +141,7 @@ def _lines() -> Iterator[str]:
             if "GNU" in (readline.__doc__ or ""):
                 readline.parse_and_bind("set enable-bracketed-paste on")
     if typed:
-        note("Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves.")
+        note("Ctrl-C stops a reply, /image FILE adds one, /clear starts afresh, and /exit leaves.")
     with suppress(EOFError):
         while True:
             if typed and not edited:

@@ -29,7 +29,7 @@ _TABLE = {
         --jinja --no-mmap --metrics -kvo --kv-offload --op-offload --prefill-assistant
         --no-skip-chat-parsing --no-display-prompt --show-timings
         --no-ui --no-webui --no-slots -no-ag --no-agent --no-ui-mcp-proxy --no-webui-mcp-proxy
-        --no-cors-credentials --no-models-autoload --no-mmproj --no-mmproj-auto
+        --no-cors-credentials --no-models-autoload
     """,
     Outcome("idle"): """
         -fa? --flash-attn? --no-flash-attn -tb= --threads-batch= --threads-http=
@@ -55,7 +55,8 @@ _TABLE = {
         --mmproj-auto --mmproj-offload --no-mmproj-offload -mmdev= --mmproj-device=
         --image-min-tokens= --image-max-tokens= --mtmd-batch-max-tokens= --video-*= --tts-*=
         --tts-use-guide-tokens
-        --embd-normalize= --lora-init-without-apply --control-vector-layer-range==
+        --embd-normalize= --lora-init-without-apply --no-mmproj --no-mmproj-auto
+        --control-vector-layer-range==
         -gaw= --grp-attn-w= --models-max= --models-memory-margin=
         --spec-default -lcs= -lcd= --lookup-cache-*= --spec-ngram-*= --spec-replace==
         -cmoed --cpu-moe-draft --spec-draft-cpu-moe --spec-draft-backend-sampling
@@ -95,17 +96,20 @@ _TABLE = {
     _refused("use -f"): "-bf= --binary-file=",
     _refused("redirect stdout"): "-o= --output= --output-file= -oe= --output-err=",
     _refused("speculation is always verified; leave it out"): "--spec-synth-*=",
-    _refused("ggplug has no embeddings or reranking yet", "0"): """
-        -embd? --embedding? --embeddings? --rerank --reranking --pooling=
+    _refused("use `ggplug embed` or `ggplug serve`", "0"): """
+        -embd? --embedding? --embeddings? --rerank --reranking
     """,
-    _refused("ggplug reads only text so far"): """
-        -mm= --mmproj= -mmu= --mmproj-url= --image= --audio= --video= --media-path=
-        --media-allow-private-urls -hfv= -hfrv= --hf-repo-v= -hffv= --hf-file-v= -mv=
-        --model-vocoder=
+    _refused("give images to `ggplug run`, or send them to `ggplug serve`"): """
+        -mm= --mmproj= --image=
     """,
-    _refused("merge it into the model first"): """
-        --lora= --lora-scaled= --control-vector= --control-vector-scaled=
+    _refused("download the file, and give it with --mmproj"): "-mmu= --mmproj-url=",
+    _refused("the server opens no file and fetches no URL; send data: URLs"): """
+        --media-path= --media-allow-private-urls
     """,
+    _refused("ggplug has no sound and no video"): """
+        --audio= --video= -hfv= -hfrv= --hf-repo-v= -hffv= --hf-file-v= -mv= --model-vocoder=
+    """,
+    _refused("merge it into the model first"): "--control-vector= --control-vector-scaled=",
     _refused("start a server for each model"): "--models-dir= --models-preset= --models-autoload",
     _refused("the server has no chat page, and serves no files"): """
         --ui --webui --path= --ui-config= --webui-config= --ui-config-file= --webui-config-file=

@@ -16,7 +16,6 @@ from contextlib import suppress
 from dataclasses import fields
 from functools import partial
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 from ggplug.api.load import load_parts, select_devices
@@ -25,6 +24,7 @@ from ggplug.backend import Option
 from ggplug.backend.discovery import Catalog, declared_options, discover
 from ggplug.cli.parser import Once
 from ggplug.engine.checks import require_integer
+from ggplug.engine.loaded import Loaded
 from ggplug.engine.options import declarations
 from ggplug.engine.runner import Runner
 from ggplug.engine.settings import LayerCount, Settings
@@ -82,7 +82,7 @@ def add_source_arguments(
     add = parser.add_mutually_exclusive_group(required=required).add_argument
     path, name = valued(str, sweep, "PATH"), valued(str, sweep, "REPO[:QUANT]")
     if sweep:
-        path["type"] = lambda text: [text] if Path(text).exists() else text.split(",")
+        path["type"] = paths
     else:
         path["action"] = name["action"] = Once
     add("-m", "--model", **path, help="a GGUF file or a safetensors folder")
@@ -122,6 +122,7 @@ def add_model_arguments(
         "gpu_layers": valued(layer_count, sweep, "all|auto|N"),
         "draft_gpu_layers": valued(layer_count, sweep, "all|auto|N"),
         "draft": {"metavar": "PATH"},
+        "pooling": {"metavar": "NAME"},
         "tensor_split": valued(proportions, sweep, "N/N/..." if sweep else "N,N,..."),
         "override_tensor": {"action": _Joined, **valued(overrides, sweep, "PATTERN=DEVICE")},
     }
@@ -144,6 +145,28 @@ def add_model_arguments(
         never["type"] = lambda text: [0 if is_on else None for is_on in switches(text)]
     add("--no-op-offload", "-nopo", **never, dest="stream_from", help="the same with 0")
     add("-b", "--batch-size", **valued(int, sweep, "N"), help="a cap on -ub")
+    add(
+        "--lora",
+        action=_Joined,
+        type=_adapters,
+        metavar="PATH",
+        help="a GGUF adapter or a PEFT folder",
+    )
+    add(
+        "--lora-scaled",
+        dest="lora",
+        action=_Scaled,
+        nargs="+",
+        metavar="PATH:SCALE",
+        help="the same with a scale",
+    )
+    if speculates:
+        off: dict[str, Any] = {"dest": "mmproj", "action": "store_const", "const": False}
+        add("-mm", "--mmproj", action=Once, metavar="PATH", help="the projector for images")
+        add("--no-mmproj", "--no-mmproj-auto", **off, help="do not fetch or load one")
+        add(
+            "--lora-init-without-apply", action="store_true", help="a request must ask for adapters"
+        )
     add_plugin_arguments(parser, sweep=sweep)
 
 
@@ -152,6 +175,27 @@ class _Joined(Action):
 
     def __call__(self, parser: ArgumentParser, args: Namespace, values: Any, *_: Any) -> None:
         setattr(args, self.dest, (*(getattr(args, self.dest) or ()), *values))
+
+
+class _Scaled(_Joined):
+    """llama.cpp takes PATH:SCALE, in a comma list, and took the two as separate words."""
+
+    def __call__(self, parser: ArgumentParser, args: Namespace, values: Any, *_: Any) -> None:
+        given = [item.rpartition(":")[::2] for item in values[0].split(",")]
+        try:
+            pairs = [(path, float(scale)) for path, scale in ([values] if values[1:] else given)]
+        except ValueError:
+            raise ArgumentError(self, f"it takes PATH:SCALE, not {' '.join(values)!r}") from None
+        super().__call__(parser, args, pairs)
+
+
+def _adapters(text: str) -> list[tuple[str, float]]:
+    return [(path, 1.0) for path in paths(text)]
+
+
+def paths(text: str) -> list[str]:
+    """A comma list, unless a file has that name."""
+    return [text] if os.path.exists(text) else text.split(",")  # noqa: PTH110, since it never raises
 
 
 def layer_count(text: str) -> LayerCount:
@@ -229,6 +273,10 @@ def settings(args: Namespace, sequences: int | None = None) -> Settings:
         "sequences": sequences,
         "override_tensor": _first_of_each(args.override_tensor or ()),
     }
+    if getattr(args, "lora_init_without_apply", False):
+        given["lora"] = [(path, 0.0) for path, _ in args.lora or ()]
+    if getattr(args, "reranking", False):
+        given["pooling"] = "rank"
     if args.batch_size is not None:
         require_integer("the batch size", args.batch_size, 1)
         if args.batch_size < (MICRO_BATCH if args.micro_batch is None else args.micro_batch):
@@ -259,17 +307,19 @@ def prepare(args: Namespace, sequences: int | None = None) -> tuple[GgufFile, Se
 
 def start(file: GgufFile, chosen: Settings, plugins: Catalog) -> Runner:
     """Loads the model, and says where."""
-    return _announced(start_runner(file, chosen, plugins, progress=True), plugins)
+    runner = start_runner(file, chosen, plugins, progress=True)
+    _announce(runner, plugins)
+    return runner
 
 
 def start_model(args: Namespace, sequences: int | None = None) -> Model:
     """Both at once, for a model with its tokenizer and template."""
     chosen, plugins = settings(args, sequences), catalog(args)
-    text, runner = load_parts(args.model, hub_name(args), chosen, plugins, progress=True)
-    return Model(text, _announced(runner, plugins))
+    text, loaded = load_parts(args.model, hub_name(args), chosen, plugins, progress=True)
+    _announce(loaded, plugins)
+    return Model(text, loaded)
 
 
-def _announced(runner: Runner, plugins: Catalog) -> Runner:
-    described = (f"{name} ({plugins.choice(name).info.description})" for name in runner.devices)
-    note(f"device: {', '.join(described)}; context {runner.context:,}")
-    return runner
+def _announce(model: Loaded, plugins: Catalog) -> None:
+    described = (f"{name} ({plugins.choice(name).info.description})" for name in model.devices)
+    note(f"device: {', '.join(described)}; context {model.context:,}")

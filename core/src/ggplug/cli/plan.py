@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from ggplug.api.load import read_drafters
+from ggplug.api.load import find_projector, read_drafters
 from ggplug.cli import options
 from ggplug.measure.plan import Record, describe
 from ggplug.terminal import print_columns
@@ -23,7 +23,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> None:
     file, settings, catalog = options.prepare(args, sequences=args.parallel)
     drafters = read_drafters(file, args.hf_repo, settings, progress=True)
-    plan = describe(file, settings, catalog, drafters)
+    projector = find_projector(file, args.model, options.hub_name(args), settings, progress=True)
+    plan = describe(file, settings, catalog, drafters, projector)
     if args.json:
         print(json.dumps(plan, indent=2))
         return
@@ -34,9 +35,8 @@ def main(args: Namespace) -> None:
         "pipeline": _pipeline(plan["pipeline"]),
         "streaming": _streaming(plan["streaming"]),
         "cache": _cache(plan["cache"]),
-        "draft model": (
-            f"{_size(device['total_bytes'])} on {device['name']}" for device in plan["draft"] or ()
-        ),
+        "draft model": _totals(plan["draft"]),
+        "projector": _totals(plan["projector"]),
         "fusions": _fusions(plan["fusions"]),
         "fallbacks": (
             f"{fallback['count']} × {fallback['op']} on {fallback['device']}, "
@@ -74,6 +74,10 @@ def _devices(devices: Sequence[Record]) -> Iterator[list[str]]:
         )
         sizes = (_size(device[f"{kind}_bytes"]) for kind in shown)
         yield [device["name"], ", ".join(filter(None, holds)) or "single nodes", *sizes]
+
+
+def _totals(devices: Sequence[Record] | None) -> Iterator[str]:
+    return (f"{_size(device['total_bytes'])} on {device['name']}" for device in devices or ())
 
 
 def _crossings(crossings: Sequence[Record]) -> Iterator[str]:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ggplug.cli import options, reply_flags
-from ggplug.cli.chat import Answer, chat, show
+from ggplug.cli.chat import Answer, chat, image_part, question, show
 from ggplug.cli.files import read_text
 from ggplug.cli.parser import Once
 from ggplug.cli.prompt import read_prompt, unescaped
@@ -16,6 +16,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("-p", "--prompt", action=Once, metavar="TEXT", help="without this or -f, ggplug chats")
     add("-f", "--file", action="append", default=[], help="text to follow -p; - is stdin")
+    add(
+        "--image", action="extend", type=options.paths, default=[], metavar="FILE", help="before -p"
+    )
     system = parser.add_mutually_exclusive_group().add_argument
     system("-sys", "--system-prompt", action=Once, metavar="TEXT", help="the system message")
     system(
@@ -43,8 +46,8 @@ def main(args: Namespace) -> int:
     system = system if args.system_prompt_file is None else read_text(args.system_prompt_file)
     chat_options, reply_options = reply_flags.chat_options(args), reply_flags.reply_options(args)
     templated = chat_options.keys() & {"chat_template", "chat_template_kwargs"}
-    _check_mode(args, prompt, bool(templated) or system is not None)
-    limit = reply_options.get("max_tokens")
+    _check_mode(args, prompt, bool(templated or args.image) or system is not None)
+    limit, images = reply_options.get("max_tokens"), [*map(image_part, args.image)]
 
     with options.start_model(args) as model:
         if args.raw and prompt is not None:
@@ -54,8 +57,8 @@ def main(args: Namespace) -> int:
         answer: Answer = partial(model.chat, **chat_options | reply_options)
         opening = [] if system is None else [{"role": "system", "content": system}]
         if prompt is None or (args.conversation and not args.single_turn):
-            return chat(answer, opening, model.context, limit, prompt)
-        show(answer([*opening, {"role": "user", "content": prompt}]), limit)
+            return chat(answer, opening, model.context, limit, prompt, images)
+        show(answer([*opening, question(prompt, images)]), limit)
         return 0
 
 
@@ -63,6 +66,8 @@ def _check_mode(args: Namespace, prompt: str | None, is_templated: bool) -> None
     if args.raw and prompt is None:
         raise InputError("--raw needs a text to continue; give -p or -f")
     if args.raw and is_templated:
-        raise InputError("--raw uses no chat template; leave out -sys and --chat-template-*")
+        raise InputError(
+            "--raw uses no chat template; leave out -sys, --image and --chat-template-*"
+        )
     if args.parse_special and not args.raw:
         raise InputError("--parse-special needs --raw: in a chat, only the template makes controls")

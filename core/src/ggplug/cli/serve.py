@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ggplug.cli import options, reply_flags
+from ggplug.cli.embed import EMBD_NORMALIZE, normalizes
 from ggplug.cli.files import read_text
 from ggplug.cli.prompt import unescaped
 from ggplug.engine.checks import require_integer, require_number
@@ -42,6 +43,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("-a", "--alias", metavar="NAME", help="the model's name in the API")
     add("--cache-prompt", action=BooleanOptionalAction, default=True, help="reuse cached pages")
     add("-e", "--escape", action=BooleanOptionalAction, default=True, help=r"read \n in --stop")
+    add("--embedding", "--embeddings", action="store_true", help="not needed: the model decides")
+    add("--reranking", "--rerank", action="store_true", help="the same as --pooling rank")
+    add("--embd-normalize", **EMBD_NORMALIZE)
     reply_flags.add_arguments(parser)
     options.add_model_arguments(parser, speculates=True)
 
@@ -70,9 +74,12 @@ def main(args: Namespace) -> None:
         options.start_model(args, sequences=args.parallel) as model,
     ):
         model.warm_up(chat_defaults.get("chat_template"))
-        trial: Any = defaults | {"max_tokens": 0}  # A wrong default would fail every request.
-        model.complete([0], **trial)
-        served = Served(name, model, chat_defaults, defaults, args.parallel)
+        if "chat" in model.abilities:
+            trial: Any = defaults | {"max_tokens": 0}  # A wrong default would fail every request.
+            model.complete([0], **trial)
+            if args.embedding:
+                note("note: this model writes text; for embeddings from it, give --pooling")
+        served = Served(name, model, chat_defaults, defaults, args.parallel, normalizes(args))
         # Behind a proxy or in a container, the server cannot know its own name.
         is_exposed = not ip_address(listener.getsockname()[0]).is_loopback
         hosts = [*args.allowed_hosts, args.host] if args.allowed_hosts or not is_exposed else ["*"]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ggplug.convert.pooling import read_pooler
 from ggplug.convert.recipe import read_recipe
 from ggplug.convert.vocabulary import sampling_metadata, vocabulary_metadata
 from ggplug.errors import InputError, ModelError
@@ -19,7 +20,7 @@ DEFAULT_TYPE = "Q8_0"
 # All that `gguf.quants` can write.
 TYPES = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "TQ1_0", "TQ2_0", "MXFP4")
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 
 
 def convert(
@@ -35,8 +36,14 @@ def convert(
     if not folder.is_dir():
         raise ModelError(f"{source} is not a folder; give the one that holds config.json")
     recipe = read_recipe(folder / "config.json")
-    tensors, shape, conversion = Tensors(folder), recipe.shape, recipe.conversion
-    if shape.tied_output and tensors.has_own_output():
+    shape, conversion = recipe.shape, recipe.conversion
+    tensors, name = Tensors(folder, conversion.rename), name or _folder_name(folder)
+    has_vocabulary = any((folder / file).exists() for file in VOCABULARY_FILES)
+    vocabulary = vocabulary_metadata(folder, shape.vocabulary) if has_vocabulary else {}
+    pooler = read_pooler(folder, recipe, tensors, name, vocabulary.get("tokenizer.ggml.tokens", []))
+    if pooler:
+        shape = replace(shape, tied_output=True)
+    elif shape.tied_output and tensors.has_own_output():
         shape = replace(shape, tied_output=False)
     if (head := architecture_of(shape).head) and head.marker and tensors.has(head.marker):
         shape = replace(shape, head=True)
@@ -53,18 +60,28 @@ def convert(
             stored = found.stored or stored_type(dtype, tensor, size)
             chunks = found.chunks if found.stored else _encode(found, stored)
             weights[tensor] = PendingWeight(tensor, stored, size, chunks)
+    for tensor, values in pooler.tensors.items() if pooler else ():
+        stored = stored_type(dtype, tensor, values.shape)
+        chunks = _encode(Source(tensor, iter([values])), stored)
+        weights[tensor] = PendingWeight(tensor, stored, values.shape, chunks)
     for left in tensors.untaken():
-        if not conversion.is_unread(shape, left):
+        if not (conversion.is_unread(shape, left) or (pooler and left == "lm_head.weight")):
             raise ModelError(f"{folder}: {shape.architecture} has no place for the tensor {left}")
 
-    name = name or os.fsencode(folder.name).decode(errors="replace")
+    keys = {**recipe.settings, **(pooler.keys if pooler else {})}
     metadata = model_metadata(shape, name, dtype.name)
-    metadata |= {f"{shape.architecture}.{key}": value for key, value in recipe.settings.items()}
-    metadata |= sampling_metadata(folder)
-    if any((folder / file).exists() for file in VOCABULARY_FILES):
-        metadata |= vocabulary_metadata(folder, shape.vocabulary)
+    metadata |= {f"{shape.architecture}.{key}": value for key, value in keys.items()}
+    metadata |= sampling_metadata(folder) | vocabulary
+    if pooler and pooler.prompt:
+        metadata["tokenizer.chat_template.rerank"] = pooler.prompt
+    if segments := weights.get("token_types.weight"):
+        metadata["tokenizer.ggml.token_type_count"] = segments.shape[0]
     inputs = (path for path in folder.iterdir() if path.suffix != ".gguf")
     write_gguf(out, metadata, [*weights.values()], inputs=inputs, progress=progress)
+
+
+def _folder_name(folder: Path) -> str:
+    return os.fsencode(folder.name).decode(errors="replace")
 
 
 def parse_type(name: str) -> DType:

@@ -16,6 +16,8 @@ from ggplug.models.layout import architecture_of
 from ggplug.models.registry import all_architectures
 
 _FULL = "full_attention"
+WRITERS, CLASSIFIER = ("ForCausalLM", "ForConditionalGeneration"), "ForSequenceClassification"
+TASKS = (*WRITERS, CLASSIFIER, "Model", "ForMaskedLM", "ForPreTraining")
 
 # These hold for every class whose `ConfigRules` do not say otherwise.
 DEFAULTS = {
@@ -54,6 +56,8 @@ class Recipe:
     shape: Shape
     settings: Mapping[str, Any]
     factors: Mapping[str, Array]
+    task: str
+    """The ending of its class's name."""
 
 
 def read_recipe(path: Path) -> Recipe:
@@ -66,8 +70,9 @@ def read_recipe(path: Path) -> Recipe:
 
 
 def _recipe(whole: Config) -> Recipe:
-    architecture, conversion, rules = _find_class(whole.get("architectures"))
+    architecture, conversion, rules, task = _find_class(whole.get("architectures"))
     config = {**DEFAULTS, **rules.defaults, **whole, **section(whole, "text_config")}
+    config |= conversion.respell(config)
     if whole.get("tie_word_embeddings"):
         config["tie_word_embeddings"] = True
     if section(config, "quantization_config").get("quant_method") == "mxfp4":
@@ -86,21 +91,24 @@ def _recipe(whole: Config) -> Recipe:
         )
     scaling, factors = conversion.rope_scalings[rope_type(rope)](rope, shape)
     settings = {f"rope.scaling.{key}": value for key, value in scaling.items()}
-    return Recipe(conversion, shape, {**settings, **conversion.keys(shape, config)}, factors)
+    return Recipe(conversion, shape, {**settings, **conversion.keys(shape, config)}, factors, task)
 
 
-def _find_class(names: object) -> tuple[Architecture, Conversion, ConfigRules]:
+def _find_class(names: object) -> tuple[Architecture, Conversion, ConfigRules, str]:
     classes = {
         name: (architecture, conversion, rules)
         for architecture in all_architectures().values()
         if (conversion := architecture.conversion)
         for name, rules in conversion.classes.items()
     }
-    found = re.fullmatch(r"\['(\w+)For(CausalLM|ConditionalGeneration)'\]", repr(names))
+    found = re.fullmatch(rf"\['(\w+)({'|'.join(TASKS)})'\]", repr(names))
     if not (found and found[1] in classes):
-        known = ", ".join(f"{name}ForCausalLM" for name in classes)
+        known = ", ".join(
+            name + ("Model" if architecture.is_encoder else "ForCausalLM")
+            for name, (architecture, *_) in classes.items()
+        )
         raise ModelError(f"unknown architectures {names!r}; the known are {known}")
-    return classes[found[1]]
+    return *classes[found[1]], found[2]
 
 
 def _shape(

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ggplug.engine.kv_cache import Sequence
-from ggplug.graph import Array, Tensor
+from ggplug.graph import Array, Extent, Tensor
 from ggplug.models.kit.step import (
+    AXIAL_POSITIONS,
     IS_TOKEN,
+    LAST_POSITIONS,
     LONG_POSITIONS,
     OUTPUT_POSITIONS,
     OUTPUT_ROWS,
@@ -60,9 +62,8 @@ def row_inputs(step: StepGraph, batch: abc.Sequence[Chunk]) -> dict[Tensor, Arra
         rows += range(len(tokens) - chunk.outputs, len(tokens))
         for table, run in zip(inputs.values(), chunk.sequence.runs, strict=True):
             table[index, run.first : run.end] = run.pages
-    given: dict[Tensor, Array] = {}
-    if step.settings.embeddings:
-        given = _embeddings(step, tokens, [batch[owner].sequence for owner in owners])
+    if step.embeddings:
+        inputs |= _image_inputs(step.embeddings, batch)
         tokens = [max(token, 0) for token in tokens]
     columns = {TOKENS: tokens, POSITIONS: positions, SEQUENCES: owners, OUTPUT_ROWS: rows}
     columns[OUTPUT_POSITIONS] = [positions[row] for row in rows]
@@ -71,7 +72,14 @@ def row_inputs(step: StepGraph, batch: abc.Sequence[Chunk]) -> dict[Tensor, Arra
     if step.short_length < inf:
         are_long = np.array([chunk.sequence.key.is_long for chunk in batch])
         inputs[LONG_POSITIONS] = inputs[POSITIONS] * are_long[owners]
-    return inputs | given
+    if step.strengths:
+        scales = np.array(
+            [chunk.sequence.key.adapter or step.scales for chunk in batch], np.float32
+        )
+        for strength in step.strengths:
+            own = inputs[SEQUENCES if strength.rows is Extent.TOKENS else OUTPUT_SEQUENCES]
+            inputs[strength.tensor] = scales[own, strength.adapter, None] * strength.factor
+    return inputs
 
 
 def slot_inputs(batch: abc.Sequence[Chunk]) -> dict[Tensor, Array]:
@@ -85,10 +93,23 @@ def slot_inputs(batch: abc.Sequence[Chunk]) -> dict[Tensor, Array]:
     return {SLOT_TABLE: np.array(pairs, np.int32), TOKEN_SLOTS: np.array(kept, np.int32)}
 
 
-def _embeddings(step: StepGraph, tokens: list[int], owners: list[Sequence]) -> dict[Tensor, Array]:
-    tensor = step.main.input("embeddings")
-    rows = np.zeros((len(tokens), tensor.width), np.float32)
-    for row, token, owner in zip(rows, tokens, owners, strict=True):
-        if token < 0:
-            row[:] = owner.embeddings[token]
-    return {tensor: rows, IS_TOKEN: np.array([[token >= 0] for token in tokens], np.float32)}
+def _image_inputs(tensor: Tensor, batch: abc.Sequence[Chunk]) -> dict[Tensor, Array]:
+    """For RoPE, an image takes one place in time, and what follows goes on from its longer side."""
+    chunks = []
+    for chunk in batch:
+        positions = np.arange(chunk.start, chunk.end, dtype=np.int32)
+        embeddings = np.zeros((len(positions), tensor.width), np.float32)
+        is_token = np.ones((len(positions), 1), np.float32)
+        lasts, axial = positions.copy(), positions[:, None].repeat(3, axis=1)
+        for image in chunk.sequence.images:
+            size, after = len(image.embeddings), max(image.stop - chunk.start, 0)
+            if image.start < chunk.end and after:
+                rows = slice(max(image.start - chunk.start, 0), after)
+                own = positions[rows] - image.start
+                embeddings[rows], is_token[rows] = image.embeddings[own], 0
+                lasts[rows] = min(image.stop, chunk.end) - 1
+                axial[rows] += np.stack([0 * own, *np.divmod(own, image.columns)], 1) - own[:, None]
+            axial[after:] -= size - max(size // image.columns, image.columns)
+        chunks.append((embeddings, is_token, lasts, axial))
+    arrays = map(np.concatenate, zip(*chunks, strict=True))
+    return dict(zip((tensor, IS_TOKEN, LAST_POSITIONS, AXIAL_POSITIONS), arrays, strict=True))

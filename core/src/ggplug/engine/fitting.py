@@ -18,7 +18,7 @@ from ggplug.models import StepGraph, StepSettings, build_step
 from ggplug.models.kit.checkpoint import MAX_SIZE, Checkpoint
 from ggplug.models.kit.step import MAX_OUTPUT_ROWS, PAGE_SIZE, pages_for
 from ggplug.scheduler import Plan
-from ggplug.scheduler.fit import Demand, Fit, best_fit
+from ggplug.scheduler.fit import Demand, Fit, G, best_fit
 from ggplug.scheduler.layers import Layout, Request
 from ggplug.scheduler.machine import Machine
 from ggplug.scheduler.plan import shorter_contexts
@@ -27,6 +27,8 @@ from ggplug.scheduler.pool import DevicePool
 SMALL_MICRO_BATCH = 32
 # Each takes as much memory as a sequence's recurrent state: 50 MB in a model of 9B.
 DRAFT_SLOTS = 7
+# An encoder's buffers grow with its longest text, and few texts are longer than this.
+ENCODER_CONTEXT = 8192
 
 ModelFit = Fit[StepGraph]
 
@@ -41,12 +43,16 @@ def step_graph(
     def within(extent: Extent, wanted: int) -> int:
         return min(wanted, limits.get(extent, wanted))
 
+    # An encoder reads a text in one step.
+    tokens = (
+        max(settings.most_tokens, context) if model.pooling else min(settings.most_tokens, context)
+    )
     own = StepSettings(
         pages_for(context),
         DType.parse(settings.cache_type_k),
         DType.parse(settings.cache_type_v),
         sequences=within(Extent.SEQUENCES, settings.sequences),
-        micro_batch=within(Extent.TOKENS, min(settings.most_tokens, context)),
+        micro_batch=within(Extent.TOKENS, tokens),
         draft_slots=min(settings.draft_max, DRAFT_SLOTS) if settings.drafters else 0,
         most_outputs=within(Extent.OUTPUTS, MAX_OUTPUT_ROWS),
         most_sequences=within(Extent.SEQUENCES, MAX_OUTPUT_ROWS),
@@ -65,13 +71,13 @@ def fit(
         build=partial(step_graph, model, settings, limits=machine.limits()),
         request=partial(_request, settings, machine),
         context=settings.context and int(settings.context),
-        trained_context=model.context,
+        trained_context=min(model.context, ENCODER_CONTEXT) if model.pooling else model.context,
         page_size=PAGE_SIZE,
         stream_from=settings.stream_from,
         companions=companions,
     )
     best = best_fit(demand, machine)
-    if settings.context or best.context == model.context:
+    if settings.context or model.pooling or best.context == model.context:
         return best
     # Free memory differs from load to load, and parts that are cached for one context should serve.
     devices = machine.devices(best.plan.shares).values()
@@ -80,6 +86,20 @@ def fit(
     return (
         best_fit(replace(demand, context=bucket), machine) if bucket > best.context // 4 else best
     )
+
+
+def fit_tower(tower: G, settings: Settings, machine: Machine) -> Fit[G]:
+    """Its sizes are its own, so only its layers' places are left to choose."""
+    request = partial(_request, settings, machine)
+    demand = Demand(
+        build=lambda _: tower,
+        request=request,
+        context=1,
+        trained_context=1,
+        page_size=1,
+        stream_from=0,
+    )
+    return best_fit(demand, machine)
 
 
 def refusal(refused: ModelFit, settings: Settings, refit: Callable[[Settings], ModelFit]) -> str:

@@ -12,7 +12,6 @@ import heapq
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
-from hashlib import blake2b
 from typing import NamedTuple
 
 from ggplug.graph import Array
@@ -41,9 +40,22 @@ class CacheKey(NamedTuple):
 
     scope: Hashable = None
     """The clients that may see each other's prompts."""
-    adapter: Hashable = None
+    adapter: tuple[float, ...] | None = None
+    """The scale of each adapter, unless they are those that the model was loaded with."""
     is_long: bool = False
     """Whether it was computed for more than the step's `short_length` tokens."""
+
+
+class Image(NamedTuple):
+    """The embeddings that stand among a sequence's tokens from `start`, `columns` to a line."""
+
+    start: int
+    columns: int
+    embeddings: Array
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.embeddings)
 
 
 @dataclass(eq=False)
@@ -66,15 +78,8 @@ class Sequence:
     """Only sequences with one key share what they have computed."""
     reserved: dict[int, int | None] = field(default_factory=dict)
     """The positions that it can commit to, each with the slot that will have its state."""
-    embeddings: dict[int, Array] = field(default_factory=dict)
-    """The rows that the negative ids among `tokens` stand for."""
-
-    def embed(self, rows: Array) -> None:
-        """Appends embeddings. Each one's id is its digest, so that the cache tells them apart."""
-        for row in rows:
-            token = -1 - (int.from_bytes(blake2b(row.tobytes(), digest_size=8).digest()) >> 1)
-            self.tokens.append(token)
-            self.embeddings[token] = row
+    images: list[Image] = field(default_factory=list)
+    """Their places in `tokens` hold negative ids, by which the cache tells images apart."""
 
     def release(self) -> None:
         """Gives up the pages, whose contents may yet serve another prompt.

@@ -15,7 +15,7 @@ class Declaration(NamedTuple):
     kind: type
     """What a flag's or a request's value is: int, float, str or bool."""
     span: tuple[float, float] | None
-    check: Callable[[Any], None] | None
+    check: Callable[[Any], object] | None
     called: str | None
     """Its name in errors, if that is not the field's."""
     aliases: tuple[str, ...]
@@ -32,7 +32,7 @@ def option(
     help: str = "",
     kind: type | None = None,
     span: tuple[float, float] | None = None,
-    check: Callable[[Any], None] | None = None,
+    check: Callable[[Any], object] | None = None,
     called: str | None = None,
     aliases: tuple[str, ...] = (),
     file_key: str | None = None,

@@ -1,21 +1,26 @@
 """Runs sequences through a program, in ragged micro-batches."""
 
-import threading
-import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple
 
 from ggplug.backend import Device, Ticket
 from ggplug.engine.batch import Chunk, row_inputs, slot_inputs
-from ggplug.engine.checks import require_integer
-from ggplug.engine.kv_cache import Cache, Sequence
+from ggplug.engine.kv_cache import Cache, CacheKey, Sequence
+from ggplug.engine.loaded import Loaded
 from ggplug.errors import InputError
 from ggplug.graph import Extent, Tensor
 from ggplug.models import StepGraph
+from ggplug.models.kit.step import LAST_POSITIONS
 from ggplug.scheduler import Program
 from ggplug.scheduler.pipeline import Pipeline
 from ggplug.scheduler.pool import DevicePool
+
+if TYPE_CHECKING:
+    from ggplug.engine.tower import Tower
+    from ggplug.models.kit.adapters import Adapter
 
 
 class Speculation(NamedTuple):
@@ -24,12 +29,12 @@ class Speculation(NamedTuple):
     most_tokens: int
     least_confidence: float = 0.0
     lookup: bool = True
-    draft: "Runner | None" = None
+    draft: Runner | None = None
     is_on_gpu: bool = False
 
 
-class Runner:
-    """A loaded model that takes and gives token ids. Threads and its pool's models take turns."""
+class Runner(Loaded):
+    """A loaded model that takes and gives token ids."""
 
     def __init__(
         self,
@@ -42,80 +47,33 @@ class Runner:
         pipeline: Pipeline | None = None,
         speculation: Speculation | None = None,
     ) -> None:
-        self.program = program
-        self.step = step
-        self.context = context
-        self.devices = devices
+        super().__init__(program, step, context, devices, pool, owned)
         self._pipeline = pipeline
         self.speculation = speculation
         self.vocabulary = step.logits.width
         self.cache = Cache(step)
         self.depth = len(devices) + 1
         """How many micro-batches to have in flight: one on each device, and the next."""
-        self._lock, self._line = pool.lock, pool.line
-        self._user: int | None = None
-        self._closing = False
-        self._close = weakref.finalize(self, owned.close)
-        # At exit a daemon thread may still be inside a kernel, and the system frees it all anyway.
-        self._close.atexit = False
+        self.tower: Tower | None = None
+        self.adapters: tuple[Adapter, ...] = ()
+        self._reads_ahead = bool(step.embeddings) and LAST_POSITIONS in step.graph.inputs
 
-    def start(self, tokens: Iterable[int], outputs: int = 1) -> Sequence:
+    def start(
+        self, tokens: Iterable[int], outputs: int = 1, key: CacheKey | None = None
+    ) -> Sequence:
         """A sequence that reuses what it can of all but its last `outputs` tokens.
 
         Append to its tokens, and release it.
         """
-        sequence = Sequence(self.checked(tokens))
+        sequence = Sequence(self.checked(tokens), key=key or CacheKey())
         self.in_turn(lambda: self.cache.resume(sequence, max(len(sequence.tokens) - outputs, 0)))
         return sequence
 
-    def checked(self, tokens: Iterable[int]) -> list[int]:
-        ids = list(tokens)
-        for token in ids:
-            if type(token) is not int or not 0 <= token < self.vocabulary:
-                require_integer("a token id", token, 0, self.vocabulary - 1)
-        return list(map(int, ids))
-
-    def close(self) -> None:
-        self._closing = True
-        with self._lock:
-            if self._user is None:
-                self._close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def in_turn(self, work: Callable[[], None]) -> None:
-        """Does work that uses `cache` and `queue`.
-
-        A signal handler can call in on the thread whose turn it is. Its `close` has to wait.
-        Context managers written in Python are avoided, since Ctrl-C can skip their exits.
-        """
-        if self._user == (me := threading.get_ident()):
-            raise InputError("the model was called from inside one of its own steps")
-        try:
-            # Locks are not fair. This way, a thread that runs step after step lets a waiter in.
-            with self._line:
-                self._lock.acquire()
-            self._user = me
-            if not self._close.alive:
-                raise InputError("the model is closed")
-            work()
-        except BaseException:
-            if self._user == me:
-                self.cache.clear()  # No one knows how far the step got.
-            raise
-        finally:
-            if self._user == me:
-                self._user = None
-            try:  # noqa: SIM105
-                self._lock.release()
-            except RuntimeError:  # Ctrl-C came while it waited.
-                pass
-            if self._closing:
-                self.close()
+    def require_room_for_image(self, rows: int) -> None:
+        if self._reads_ahead and rows > (most := self.program.plan.limits[Extent.TOKENS]):
+            raise InputError(
+                f"an image needs a step of {rows:,} tokens, and a device takes {most:,}"
+            )
 
     def step_tokens(self, prompts: Iterable[int]) -> int:
         """The size of the micro-batches in which to read prompts of these lengths together."""
@@ -135,9 +93,12 @@ class Runner:
                 continue
             first_output = max(start, end - count)
             stop = min(self.cache.next_stop(sequence), start + tokens, first_output + rows)
+            if self._reads_ahead:
+                room = limits[Extent.TOKENS] - sum(chunk.end - chunk.start for chunk in batch)
+                stop = _outside_images(sequence, stop, start + room)
             if stop > start:
                 batch.append(Chunk(sequence, start, stop, max(stop - first_output, 0)))
-                tokens, rows = tokens - (stop - start), rows - batch[-1].outputs
+                tokens, rows = max(tokens - (stop - start), 0), rows - batch[-1].outputs
             if stop < end or len(batch) == limits[Extent.SEQUENCES]:
                 break
         return batch
@@ -158,3 +119,14 @@ class Runner:
             if not chunk.draft:
                 cache.commit(chunk.sequence, chunk.stop)
         return ticket
+
+    def _forget(self) -> None:
+        self.cache.clear()
+
+
+def _outside_images(sequence: Sequence, stop: int, furthest: int) -> int:
+    """Rows that attend to all of their image must be in one step with it."""
+    for image in sequence.images:
+        if max(image.start, sequence.cached) < stop < image.stop:
+            return image.stop if image.stop <= furthest else image.start
+    return stop

@@ -2,21 +2,23 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import ItemsView, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Literal
+from typing import Any, Literal
 
 from ggplug import graph
 from ggplug.engine.checks import require_integer, require_number
 from ggplug.engine.options import check_options, option
 from ggplug.errors import InputError
 from ggplug.models.kit.checkpoint import MAX_SIZE
+from ggplug.models.kit.pooling import POOLINGS
 from ggplug.models.kit.step import MAX_DRAFT, MICRO_BATCH
 
 CACHE_TYPES = tuple(dtype.name.lower() for dtype in graph.CACHE_TYPES)
 MAX_MICRO_BATCH = MAX_SEQUENCES = 2**16
 MAX_PROPORTION = 10**15
+MAX_SCALE = 1000
 
 DRAFT_TOKENS = 15
 DRAFTERS = ("ngram", "draft", "mtp")
@@ -25,6 +27,8 @@ _LONGER_NAMES = {"draft-simple": "draft", "draft-mtp": "mtp"} | dict.fromkeys(
 )
 
 LayerCount = int | Literal["auto", "all"]
+_Path = str | os.PathLike[str]
+AdapterPaths = _Path | Sequence[_Path | tuple[_Path, float]] | Mapping[Any, float]
 
 
 def _check_device(names: object) -> None:
@@ -64,6 +68,28 @@ def _check_overrides(overrides: object) -> None:
 def _check_path(path: object) -> None:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"the draft model (-md) must be a path, not {path!r:.60}")
+
+
+def _check_pooling(name: object) -> None:
+    if name not in POOLINGS:
+        raise InputError(f"the pooling must be one of {', '.join(POOLINGS)}, not {name!r:.60}")
+
+
+def _check_projector(path: object) -> None:
+    if not isinstance(path, str | os.PathLike | bool):
+        raise InputError(f"mmproj must be a path, or False for none, not {path!r:.60}")
+
+
+def adapter_scales(given: Any) -> list[tuple[str | os.PathLike[str], float]]:
+    """Each adapter's path, with the scale that it has unless a reply says otherwise."""
+    several = given.items() if isinstance(given, Mapping) else given
+    items = several if isinstance(several, list | tuple | ItemsView) else [given]
+    pairs = [item if isinstance(item, tuple) else (item, 1.0) for item in items]
+    if not all(len(pair) == 2 and isinstance(pair[0], str | os.PathLike) for pair in pairs):
+        raise InputError(f"lora takes a path, a list of them, or paths with scales: {given!r:.60}")
+    for _, scale in pairs:
+        require_number("an adapter's scale", scale, -MAX_SCALE, MAX_SCALE)
+    return [(path, float(scale)) for path, scale in pairs]
 
 
 def _named_drafters(names: object) -> set[str]:
@@ -215,6 +241,31 @@ class Settings:
         help="a draft stops at a token that is less likely to be accepted (0)",
         span=(0, 1),
         called="--spec-draft-p-min",
+        for_replies=True,
+    )
+    pooling: str | None = option(
+        None,
+        "--pooling",
+        help=f"to run it as an encoder: {', '.join(POOLINGS[1:])} (the file's)",
+        kind=str,
+        check=_check_pooling,
+    )
+    lora: AdapterPaths | None = option(None, check=adapter_scales)
+    mmproj: str | os.PathLike[str] | bool | None = option(None, check=_check_projector)
+    image_min_tokens: int | None = option(
+        None,
+        "--image-min-tokens",
+        help="the fewest tokens for an image, where its size decides",
+        kind=int,
+        span=(1, MAX_MICRO_BATCH),
+        for_replies=True,
+    )
+    image_max_tokens: int | None = option(
+        None,
+        "--image-max-tokens",
+        help="the most",
+        kind=int,
+        span=(1, MAX_MICRO_BATCH),
         for_replies=True,
     )
 

@@ -8,12 +8,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import chain
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ggplug.backend import ESTIMATE_SLACK, Device, DeviceKind
 from ggplug.backend._memory import resident_bytes
 from ggplug.backend._reference import ReferenceBackend
 from ggplug.backend.discovery import Catalog
+from ggplug.engine.attachments import Attachments, encoder_settings, read_attachments
 from ggplug.engine.drafting import (
     Drafters,
     cannot_go_back,
@@ -21,15 +22,16 @@ from ggplug.engine.drafting import (
     require_same_vocabulary,
     with_head,
 )
-from ggplug.engine.fitting import ModelFit, fit, layout_flags, machine_for, refusal
+from ggplug.engine.encoder import Encoder, not_for_text
+from ggplug.engine.fitting import ModelFit, fit, layout_flags, machine_for, refusal, step_graph
 from ggplug.engine.runner import Runner, Speculation
 from ggplug.engine.settings import Settings
-from ggplug.errors import OutOfMemory
+from ggplug.errors import InputError, OutOfMemory
 from ggplug.formats.gguf_reader import GgufFile
 from ggplug.formats.reencode import original
 from ggplug.graph import Extent, Weight
-from ggplug.models import Checkpoint, open_checkpoint
-from ggplug.models.kit.step import MAX_DRAFT
+from ggplug.models import Checkpoint, StepGraph, open_checkpoint
+from ggplug.models.kit.step import LAST_POSITIONS, MAX_DRAFT, PAGE_SIZE
 from ggplug.scheduler import Plan, Program
 from ggplug.scheduler.fit import USEFUL_CONTEXT
 from ggplug.scheduler.machine import Machine
@@ -38,6 +40,9 @@ from ggplug.scheduler.place import is_experts
 from ggplug.scheduler.plan import fallback_lines
 from ggplug.scheduler.pool import DevicePool
 from ggplug.scheduler.traffic import LESS_TRAFFIC
+
+if TYPE_CHECKING:
+    from ggplug.engine.tower import Tower
 
 __all__ = ["Planned", "Settings", "plan_model", "reencoded", "start_runner"]
 
@@ -54,6 +59,7 @@ class Planned(NamedTuple):
     machine: Machine
     fit: ModelFit
     draft: "Planned | None" = None
+    attachments: Attachments = Attachments()
 
     @property
     def pipeline(self) -> Pipeline | None:
@@ -61,22 +67,53 @@ class Planned(NamedTuple):
         return None if self.settings.micro_batch else self.machine.pipeline(self.fit.plan)
 
     def load(self, *, progress: bool = False) -> Runner:
+        if self.fit.step.pooling:
+            raise InputError(not_for_text(self.fit.step))
+        with ExitStack() as owned:
+            loaded = self._loaded(owned, progress)
+            draft = owned.enter_context(self.draft.load(progress=progress)) if self.draft else None
+            tower = self._tower(owned)
+            runner = Runner(*loaded, owned.pop_all(), self.pipeline, self._speculation(draft))
+        runner.tower, runner.adapters = tower, self.attachments.adapters
+        return runner
+
+    def load_encoder(self, *, progress: bool = False) -> Encoder:
+        with ExitStack() as owned:
+            loaded, tokens = self._loaded(owned, progress), self.settings.most_tokens
+            return Encoder(*loaded, owned.pop_all(), step_tokens=tokens)
+
+    def _loaded(
+        self, owned: ExitStack, progress: bool
+    ) -> tuple[Program, StepGraph, int, dict[str, Device], DevicePool]:
         plan, pool = self.fit.plan, self.machine.pool
         for line in _plan_notes(plan):
             log.warning("%s", line)
-        with ExitStack() as owned:
-            pool.join(owned)
-            pool.claim(plan, owned)
-            devices = self.machine.devices(plan.shares)
-            with self._checking_estimates(devices):
-                program = Program(plan, devices, pool.dispatcher, progress=progress)
-                owned.enter_context(program)
-            draft = owned.enter_context(self.draft.load(progress=progress)) if self.draft else None
-            used = {name: devices[name] for name in plan.shares}
-            ways = self.pipeline, self._speculation(draft)
-            return Runner(
-                program, self.fit.step, self.fit.context, used, pool, owned.pop_all(), *ways
-            )
+        pool.join(owned)
+        pool.claim(plan, owned)
+        devices = self.machine.devices(plan.shares)
+        with self._checking_estimates(devices):
+            program = Program(plan, devices, pool.dispatcher, progress=progress)
+            owned.enter_context(program)
+        used = {name: devices[name] for name in plan.shares}
+        return program, self.fit.step, self.fit.context, used, pool
+
+    def _tower(self, owned: ExitStack) -> "Tower | None":
+        """Its memory is set aside now, so that the first image finds it."""
+        if not (fitted := self.attachments.tower):
+            return None
+        from ggplug.engine.tower import Tower
+
+        plan, pool, later = fitted.plan, self.machine.pool, owned.enter_context(ExitStack())
+        devices = self.machine.devices(plan.shares)
+        pool.claim(plan, owned)
+
+        def load() -> Program:
+            for line in _plan_notes(plan):
+                log.warning("for images, %s", line)
+            pool.dispatcher.drain()
+            return later.enter_context(Program(plan, devices, pool.dispatcher))
+
+        return Tower(fitted.step, load)
 
     @contextmanager
     def _checking_estimates(self, devices: Mapping[str, Device]) -> Iterator[None]:
@@ -114,28 +151,57 @@ def start_runner(
 
 
 def plan_model(
-    file: GgufFile, settings: Settings, pool: DevicePool, drafters: Drafters | None = None
+    file: GgufFile,
+    settings: Settings,
+    pool: DevicePool,
+    drafters: Drafters | None = None,
+    projector: GgufFile | None = None,
 ) -> Planned:
     """Call this, and then `load`, inside `with pool`."""
-    drafters, machine = drafters or Drafters(), machine_for(settings, pool)
-    model, small = with_head(file, drafters, settings), None
-    if drafters.draft:
-        require_same_vocabulary(file, drafters.draft)
-        small = open_checkpoint(drafters.draft)
+    machine = machine_for(settings, pool)
     if settings.device == "auto" and len(machine.choices) == 1:
         causes = " ".join(map(str, pool.catalog.problems())) or "install ggplug-cpu."
         log.warning("only the slow NumPy reference is available: %s", causes)
+    attachments = read_attachments(file, projector, settings, machine)
+    drafters = Drafters() if attachments.pooling or not drafters else drafters
+    try:
+        return _planned(file, settings, machine, drafters, attachments)
+    except OutOfMemory:
+        if not attachments.tower or settings.mmproj:
+            raise
+    planned = _planned(file, settings, machine, drafters, attachments._replace(tower=None))
+    log.warning("the model cannot take images, since there is no room for its projector")
+    return planned
 
-    planned = _fitted(model, small, settings, machine)
+
+def _planned(
+    file: GgufFile, settings: Settings, machine: Machine, drafters: Drafters, extra: Attachments
+) -> Planned:
+    model, small = extra.attach(with_head(file, drafters, settings)), None
+    if drafters.draft:
+        require_same_vocabulary(file, drafters.draft)
+        small = open_checkpoint(drafters.draft)
+    if model.pooling:
+        settings = encoder_settings(settings, model, machine)
+    if extra.tower and LAST_POSITIONS in step_graph(model, settings, PAGE_SIZE).graph.inputs:
+        # An image's rows go in one step, beside a token of each reply.
+        least = extra.tower.step.most_tokens + settings.sequences
+        settings = (
+            replace(settings, micro_batch=least) if least > settings.most_tokens else settings
+        )
+
+    planned = _fitted(model, small, settings, machine, extra)
     if planned.draft and (cause := cannot_go_back(planned.draft.fit.step, planned.draft.machine)):
         log.warning("the draft model is not used: %s", cause)
-        planned = _fitted(model, small := None, settings, machine)
+        planned = _fitted(model, small := None, settings, machine, extra)
     was_asked_for = bool(settings.required_drafters or small or drafters.is_head_required)
     if plain := _better_without_speculation(file, planned, model.context, was_asked_for):
-        model, small, planned = open_checkpoint(file), None, plain
+        model, small, planned = extra.attach(open_checkpoint(file)), None, plain
     if planned.fit.shortages:
         why = refusal(
-            planned.fit, planned.settings, lambda own: _fitted(model, small, own, machine).fit
+            planned.fit,
+            planned.settings,
+            lambda own: _fitted(model, small, own, machine, extra).fit,
         )
         raise OutOfMemory("\n".join([why, *_plan_notes(planned.fit.plan)]))
     _warn(planned, model)
@@ -143,11 +209,18 @@ def plan_model(
 
 
 def _fitted(
-    model: Checkpoint, small: Checkpoint | None, settings: Settings, machine: Machine
+    model: Checkpoint,
+    small: Checkpoint | None,
+    settings: Settings,
+    machine: Machine,
+    extra: Attachments,
 ) -> Planned:
     """At each context that is tried, the draft model `small` is fitted first."""
+    towers = [extra.tower.plan] if extra.tower else []
     if not small:
-        return Planned(settings, machine, fit(model, settings, machine))
+        return Planned(
+            settings, machine, fit(model, settings, machine, lambda _: towers), None, extra
+        )
     own = draft_settings(settings)
     own_machine = machine_for(own, machine.pool)
 
@@ -155,8 +228,9 @@ def _fitted(
     def draft_at(context: int) -> ModelFit:
         return fit(small, replace(own, context=min(context, small.context)), own_machine)
 
-    chosen = fit(model, settings, machine, lambda context: [draft_at(context).plan])
-    return Planned(settings, machine, chosen, Planned(own, own_machine, draft_at(chosen.context)))
+    chosen = fit(model, settings, machine, lambda context: [draft_at(context).plan, *towers])
+    draft = Planned(own, own_machine, draft_at(chosen.context))
+    return Planned(settings, machine, chosen, draft, extra)
 
 
 def _better_without_speculation(
@@ -170,7 +244,8 @@ def _better_without_speculation(
     if not cause and (was_asked_for or not _hardships(planned, trained_context)):
         return None
     off = replace(planned.settings, speculation="none")
-    plain = _fitted(open_checkpoint(file), None, off, machine)
+    extra = planned.attachments
+    plain = _fitted(extra.attach(open_checkpoint(file)), None, off, machine, extra)
     if not cause and _hardships(plain, trained_context) >= _hardships(planned, trained_context):
         # A refusal should name what the model itself needs.
         return plain if plain.fit.shortages else None

@@ -19,15 +19,18 @@ _TYPES = {"F32": DType.F32, "F16": DType.F16, "BF16": DType.BF16, "U8": BYTES}
 
 def read_json(path: Path) -> dict[str, Any]:
     """The JSON object in one of a model's files."""
+    if not isinstance(value := read_any_json(path), dict):
+        raise ModelError(f"{path} does not hold a JSON object")
+    return value
+
+
+def read_any_json(path: Path) -> Any:
     try:
-        value = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except OSError as error:
         raise ModelError(f"{path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise ModelError(f"{path} does not hold a JSON object")
-    return value
 
 
 def indexed_files(index: Path) -> list[str]:
@@ -44,19 +47,19 @@ def indexed_files(index: Path) -> list[str]:
 def read_safetensors(folder: Path) -> dict[str, Weight]:
     """The weights of a model in one file or in shards, under their names in `transformers`."""
     if (folder / SINGLE_FILE).exists():
-        return _read_file(folder / SINGLE_FILE)
+        return read_file(folder / SINGLE_FILE)
     if not (folder / INDEX_FILE).exists():
         raise ModelError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}")
     weights: dict[str, Weight] = {}
     for name in indexed_files(folder / INDEX_FILE):
-        shard = _read_file(folder / name)
+        shard = read_file(folder / name)
         if repeated := weights.keys() & shard.keys():
             raise ModelError(f"{folder / name} repeats another shard's tensor {min(repeated)!r}")
         weights.update(shard)
     return weights
 
 
-def _read_file(path: Path) -> dict[str, Weight]:
+def read_file(path: Path) -> dict[str, Weight]:
     import safetensors
 
     try:
@@ -78,6 +81,8 @@ def _read_file(path: Path) -> dict[str, Weight]:
     header.pop("__metadata__", None)
     weights = {}
     for name, entry in header.items():
+        if name.endswith("embeddings.position_ids"):  # BERT saves this range with its weights.
+            continue
         if entry["dtype"] not in _TYPES:
             raise ModelError(
                 f"{path}: the tensor {name!r} has the type {entry['dtype']}; "

@@ -3,16 +3,25 @@
 from pathlib import Path
 
 from ggplug.convert.convert import DEFAULT_TYPE, TYPES, VOCABULARY_FILES, convert, parse_type
+from ggplug.convert.pooling import MODULES_FILE, module_folders
+from ggplug.convert.projector import PROCESSOR_FILES, convert_projector, has_tower
 from ggplug.convert.recipe import read_recipe
 from ggplug.convert.vocabulary import TOOL_TEMPLATE_FILE
 from ggplug.errors import HubError
-from ggplug.formats.safetensors_reader import INDEX_FILE, SINGLE_FILE, indexed_files
+from ggplug.formats.safetensors_reader import INDEX_FILE, SINGLE_FILE, indexed_files, read_json
 from ggplug.formats.shards import shard_names
 from ggplug.hub.repository import Repository, download
-from ggplug.hub.repository_files import DEFAULT_QUANT, gguf_models, head_file, nearest_to_default
+from ggplug.hub.repository_files import (
+    DEFAULT_QUANT,
+    gguf_models,
+    head_file,
+    nearest_to_default,
+    projector_file,
+)
 
 # What a conversion reads besides config.json and the weights.
 _TEXT_FILES = (
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
@@ -56,6 +65,21 @@ def fetch_head(repository: Repository, model: str, progress: bool) -> Path | Non
     return _download_shards(repository, head, progress) if head else None
 
 
+def fetch_projector(repository: Repository, quant: str, entry: Path, progress: bool) -> Path | None:
+    """A published one, or else one that is converted: to F32 beside such a model, or to F16."""
+    if file := projector_file(repository.files):
+        return _download_shards(repository, file, progress)
+    if not (
+        _has_safetensors(repository) and has_tower(read_json(download(repository, "config.json")))
+    ):
+        return None
+    type_name = "F32" if quant.upper() == "F32" else "F16"
+    if not (converted := entry / f"mmproj-{type_name}.gguf").exists():
+        folder = fetch_folder(repository, progress)
+        convert_projector(folder, converted, type_name, name=repository.name, progress=progress)
+    return converted
+
+
 def _download_shards(
     repository: Repository, file: str, progress: bool, afresh: bool = False
 ) -> Path:
@@ -78,6 +102,12 @@ def fetch_folder(repository: Repository, progress: bool) -> Path:
         weights = [SINGLE_FILE]
     else:
         weights = indexed_files(download(repository, INDEX_FILE))
-    for file in [*(file for file in _TEXT_FILES if file in repository.files), *weights]:
+    others = [*_TEXT_FILES, *PROCESSOR_FILES]
+    if MODULES_FILE in repository.files:
+        modules = module_folders(download(repository, MODULES_FILE).parent)
+        others += [
+            f"{folder}/{file}" for _, folder in modules for file in ("config.json", SINGLE_FILE)
+        ]
+    for file in [*(file for file in others if file in repository.files), *weights]:
         download(repository, file, progress=progress)
     return config.parent

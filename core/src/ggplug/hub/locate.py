@@ -7,15 +7,19 @@ import logging
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from ggplug.errors import HubError, InputError, ModelError
 from ggplug.formats.gguf_reader import CutShort, GgufFile, read_gguf
 from ggplug.formats.shards import shard_names
 from ggplug.hub.repository_files import may_be_draft
+
+if TYPE_CHECKING:
+    from ggplug.hub.repository import Repository
 
 # Raise this whenever the cache's layout changes, and migrate the entries.
 _CACHE_VERSION = "v1"
@@ -64,37 +68,80 @@ def read_head(hf: str, model: GgufFile, *, insist: bool, progress: bool = False)
 
     Unless the user will `insist` on a head, no failure here keeps the model from loading.
     """
+
+    def fetch(repository: "Repository", entry: Path) -> Path | None:
+        from ggplug.hub.fetch import fetch_head
+
+        return fetch_head(repository, model.paths[0].name, progress)
+
+    return _optional("a prediction head", insist, lambda: _beside(hf, "head", fetch, insist))
+
+
+def read_projector(
+    path: str | os.PathLike[str] | None, hf: str | None, *, progress: bool = False
+) -> GgufFile | None:
+    """The projector for images of a repository or a safetensors folder, if it has one."""
+
+    def fetch(repository: "Repository", entry: Path) -> Path | None:
+        from ggplug.hub.fetch import fetch_projector
+
+        return fetch_projector(repository, str(hf).partition(":")[2], entry, progress)
+
+    def locate() -> Path | None:
+        if hf:
+            return _beside(hf, "mmproj", fetch, insist=False)
+        return _projector_of(Path(path).absolute(), progress) if path else None
+
+    return _optional("images", False, locate)
+
+
+def _optional(purpose: str, insist: bool, locate: Callable[[], Path | None]) -> GgufFile | None:
     try:
         with _naming_file_errors():
-            path = _locate_head(hf, model.paths[0].name, insist, progress)
+            path = locate()
         return read_gguf(path) if path else None
     except ModelError as error:
         if insist:
             raise
-        logging.getLogger("ggplug").warning("going on without a prediction head: %s", error)
+        logging.getLogger("ggplug").warning("going on without %s: %s", purpose, error)
         return None
 
 
-def _locate_head(source: str, model: str, insist: bool, progress: bool) -> Path | None:
-    """An empty record says that the repository has none."""
-    record, failure = _record(source, "head"), _record(source, "head-failed")
+def _beside(
+    source: str, kind: str, fetch: Callable[["Repository", Path], Path | None], insist: bool
+) -> Path | None:
+    """A file that goes with a repository's model. An empty record says that it has none."""
+    record, failure = _record(source, kind), _record(source, f"{kind}-failed")
     if path := _recorded_model(record):
         return path
     has_none = record.exists() and not record.stat().st_size
     has_failed = failure.exists() and time.time() - failure.stat().st_mtime < _RETRY_SECONDS
     if not insist and (has_none or has_failed or not os.access(record.parent, os.W_OK)):
         return None
-    from ggplug.hub.fetch import fetch_head
     from ggplug.hub.repository import list_repository
 
     with _locked(record.parent):
         try:
-            path = fetch_head(list_repository(source.partition(":")[0]), model, progress)
+            path = fetch(list_repository(source.partition(":")[0]), record.parent)
         except HubError:
             failure.touch()
             raise
         _write_record(record, path or "")
     return path
+
+
+def _projector_of(folder: Path, progress: bool) -> Path | None:
+    if not folder.is_dir():
+        return None
+    if not (converted := _from_folder(folder, progress).with_suffix(".mmproj.gguf")).exists():
+        from ggplug.convert.projector import convert_projector, has_tower
+        from ggplug.formats.safetensors_reader import read_json
+
+        if not has_tower(read_json(folder / "config.json")):
+            return None
+        with _locked(converted.parent):
+            convert_projector(folder, converted, progress=progress)
+    return converted
 
 
 def fetch_safetensors(repo: str, *, progress: bool = False) -> Path:
@@ -118,7 +165,10 @@ def _from_folder(folder: Path, progress: bool) -> Path:
         found = "".join(f"\n  {file}" for file in files if file.suffix == ".gguf")
         remedy = f"; give one of its GGUF files:{found}" if found else ""
         raise ModelError(f"{folder} has no config.json, so it is not a safetensors folder{remedy}")
-    stats = [(f.name, f.stat()) for f in files if f.suffix in (".jinja", ".json", ".safetensors")]
+    if (folder / "modules.json").exists():  # Its pooling is in the folders that this lists.
+        files += sorted(folder.glob("[0-9]*_*/*"))
+    kinds = (".jinja", ".json", ".safetensors")
+    stats = [(f.name, f.stat()) for f in files if f.suffix in kinds]
     # A copy can keep a file's size and modification time, but not its change time.
     version = _digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
     converted = cache_folder() / "folders" / _digest(folder.resolve()) / f"{version}.gguf"

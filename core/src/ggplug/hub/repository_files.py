@@ -69,6 +69,14 @@ def head_file(files: Iterable[str], model: str) -> str | None:
     return next(iter(_nearest(heads, model if _bits(model) < inf else DEFAULT_QUANT)), None)
 
 
+def projector_file(files: Iterable[str]) -> str | None:
+    """The projector for images whose type is nearest to F16."""
+    named = [file for file in _first_shards(files) if "mmproj" in file.lower()]
+    return next(
+        iter(_nearest([file for file in named if "audio" not in file] or named, "F16")), None
+    )
+
+
 def _first_shards(files: Iterable[str]) -> list[str]:
     return sorted({shard_names(file)[0] for file in files if file.endswith(".gguf")})
 

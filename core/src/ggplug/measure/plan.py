@@ -25,13 +25,17 @@ Record = dict[str, Any]
 
 
 def describe(
-    file: GgufFile, settings: Settings, catalog: Catalog, drafters: Drafters | None = None
+    file: GgufFile,
+    settings: Settings,
+    catalog: Catalog,
+    drafters: Drafters | None = None,
+    projector: GgufFile | None = None,
 ) -> Record:
     """The plan that loading would make now, as docs/placement.md lists it."""
     with DevicePool(catalog) as pool:
-        planned = plan_model(file, settings, pool, drafters)
+        planned = plan_model(file, settings, pool, drafters, projector)
         machine, fit, plan = planned.machine, planned.fit, planned.fit.plan
-        draft = planned.draft
+        draft, tower = planned.draft, planned.attachments.tower
         fused = Counter(
             (placed.device, placed.node.op.name)
             for placed in plan.placed
@@ -51,6 +55,7 @@ def describe(
             "head": "head" in plan.branches,
             "draft": draft
             and [_device(name, draft.fit, draft.machine) for name in draft.fit.plan.shares],
+            "projector": tower and [_device(name, tower, machine) for name in tower.plan.shares],
             "crossings": _crossings(plan.stages),
             "pipeline": _pipeline(fit, planned.pipeline),
             "streaming": _streaming(plan, machine),

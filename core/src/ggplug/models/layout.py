@@ -28,7 +28,15 @@ _FILE_TYPE_NAMES = {
     "MXFP4": "MOSTLY_MXFP4_MOE",
 }
 # llama-quantize leaves these as they are, though they are not vectors.
-_ALWAYS_F32 = (".bias", "ffn_gate_inp.weight", "ssm_conv1d.weight")
+_ALWAYS_F32 = (
+    ".bias",
+    "ffn_gate_inp.weight",
+    "ssm_conv1d.weight",
+    "position_embd.weight",
+    "token_types.weight",
+    "cls.weight",
+    "cls.output.weight",
+)
 
 
 def model_metadata(shape: Shape, name: str, type_name: str) -> dict[str, Any]:
@@ -83,8 +91,9 @@ def tensor_shapes(shape: Shape) -> TensorShapes:
     for index in range(shape.layers):
         layer = architecture.layer_tensors(shape, index)
         tensors |= {f"blk.{index}.{name}": size for name, size in layer.items()}
-    tensors["output_norm.weight"] = (shape.width,)
-    if not shape.tied_output:
+    if architecture.has_final_norm:
+        tensors["output_norm.weight"] = (shape.width,)
+    if not (shape.tied_output or architecture.is_encoder):
         tensors["output.weight"] = (shape.vocabulary, shape.width)
     if shape.head and architecture.head:
         tensors |= architecture.head.tensors(shape)

@@ -27,12 +27,18 @@ def find_architecture(name: str) -> Architecture:
     for known in (partial(named_like, name), built_in_architectures, all_architectures):
         if found := known().get(name):
             return found
-    raise ModelError(f"unknown architecture {name!r}; ggplug runs {', '.join(architectures())}")
+    runs = ", ".join([*architectures(), *encoders()])
+    raise ModelError(f"unknown architecture {name!r}; ggplug runs {runs}")
 
 
 def architectures() -> Mapping[str, Architecture]:
-    """Those of models, by name, without those whose files hold only a prediction head."""
-    return {name: found for name, found in all_architectures().items() if found.graph}
+    """Those of models that write text, by name. A prediction head's is not among them."""
+    known = all_architectures().items()
+    return {name: found for name, found in known if found.graph and not found.is_encoder}
+
+
+def encoders() -> Mapping[str, Architecture]:
+    return {name: found for name, found in all_architectures().items() if found.is_encoder}
 
 
 def built_in_architectures() -> Mapping[str, Architecture]:

@@ -19,10 +19,10 @@ from starlette.types import ASGIApp
 from ggplug.api.reply import Reply
 from ggplug.errors import Error
 from ggplug.server.access import Access
-from ggplug.server.body import Bodies
+from ggplug.server.body import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, Bodies
 from ggplug.server.errors import Refusal, error_response
 from ggplug.server.metrics import Metrics
-from ggplug.server.protocols import anthropic_messages, llama_server, openai_responses
+from ggplug.server.protocols import anthropic_messages, llama_server, openai_responses, vectors
 from ggplug.server.protocols import request as protocol
 from ggplug.server.protocols.exchange import Exchange
 from ggplug.server.protocols.openai_chat import ChatCompletion
@@ -46,6 +46,8 @@ _COMPUTING: dict[str, tuple[type[protocol.Body], Callable[[Any, Served, str], An
     "/messages/count_tokens": (anthropic_messages.Messages, anthropic_messages.count_tokens),
     "/tokenize": (llama_server.Tokenize, llama_server.tokenize),
     "/detokenize": (llama_server.Detokenize, llama_server.detokenize),
+    "/embedding": (vectors.Embeddings, vectors.llama_embeddings),
+    **dict.fromkeys(("/rerank", "/reranking"), (vectors.Rerank, vectors.rerank)),
     "/apply-template": (ChatCompletion, llama_server.apply_template),
 }
 _QUICK_BODY_BYTES = 32 << 10  # Checking a longer one on the event loop would hold up the streams.
@@ -61,6 +63,8 @@ def make_app(served: Served, access: Access, max_replies: int) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     app.post("/v1/completions")(routes.generating(Completion))
     app.post("/completions")(routes.generating(llama_server.Completion))
+    app.post("/v1/embeddings")(routes.computing(vectors.Embeddings, vectors.openai_embeddings))
+    app.post("/embeddings")(routes.computing(vectors.Embeddings, vectors.llama_embeddings))
     for prefix in ("/v1", ""):
         for path, request in _GENERATING.items():
             app.post(prefix + path)(routes.generating(request))
@@ -68,6 +72,7 @@ def make_app(served: Served, access: Access, max_replies: int) -> ASGIApp:
             app.post(prefix + path)(routes.computing(body, compute))
         app.get(f"{prefix}/models")(routes.models)
         app.get(f"{prefix}/models/{{name:path}}")(routes.model)
+        app.api_route(f"{prefix}/lora-adapters", methods=["GET", "POST"])(routes.adapters)
         app.get(f"{prefix}/props")(routes.props)
         app.api_route(f"{prefix}/health", methods=["GET", "HEAD"])(routes.health)
         app.get(f"{prefix}/metrics")(routes.metrics)
@@ -85,9 +90,12 @@ class _Routes:
         self._max_replies = max_replies
         self._starting = 0
         self._unfinished: list[Reply] = []
-        self._bodies, self._heavy_turn = Bodies(), asyncio.Lock()
-        # A grammar's trial compilation may take seconds, and must not fill the default pool.
-        self._grammar_threads = ThreadPoolExecutor(max_replies)
+        self._sees = "images" in served.model.abilities
+        self._bodies = Bodies(MAX_IMAGE_BODY_BYTES if self._sees else MAX_BODY_BYTES)
+        self._heavy_turn = asyncio.Lock()
+        # A grammar's trial, an image or a list of texts may take seconds, and must not
+        # fill the default pool.
+        self._slow_threads = ThreadPoolExecutor(max_replies)
         self._watchers: set[asyncio.Task[None]] = set()
         self._metrics = Metrics(served.model)
         started = int(time.time())
@@ -108,10 +116,22 @@ class _Routes:
     def computing(self, kind: type[B], compute: Callable[[B, Served, str], Any]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             client = self._access.client(request)
+            if kind in (vectors.Embeddings, vectors.Rerank):
+                return await self._encode(
+                    request, kind, lambda body: compute(body, self._served, client)
+                )
             async with self._body(request, kind) as body:
                 return await asyncio.to_thread(lambda: _json(compute(body, self._served, client)))
 
         return endpoint
+
+    async def adapters(self, request: Request) -> Response:
+        """What a client sets holds for its own requests alone."""
+        client = self._access.client(request)
+        if request.method == "POST":
+            async with self._bodies.read(request) as data:
+                llama_server.set_adapters(data, self._served, client)
+        return _json(llama_server.adapters(self._served, client))
 
     async def props(self, request: Request) -> Response:
         self._access.client(request)
@@ -166,6 +186,27 @@ class _Routes:
             data.clear()
             yield body
 
+    async def _encode(
+        self, request: Request, kind: type[B], compute: Callable[[B], Any]
+    ) -> Response:
+        """Each waits for the encoder on a thread of its own, so that they share its steps."""
+        self._require_room(1)
+        self._starting += 1
+        try:
+            async with self._body(request, kind) as body:
+                pass
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._slow_threads, lambda: _json(compute(body)))
+        finally:
+            self._starting -= 1
+
+    def _require_room(self, replies: int) -> None:
+        self._unfinished = [reply for reply in self._unfinished if not reply.is_generated]
+        if self._starting + len(self._unfinished) + replies > (most := self._max_replies):
+            raise Refusal(
+                f"the server is full, at {most} replies; try again soon", 429, "queue_full"
+            )
+
     async def _answer(self, request: Request, kind: type[protocol.Request]) -> Response:
         arrived = time.perf_counter()
         client = self._access.client(request)
@@ -190,15 +231,11 @@ class _Routes:
             raise Refusal(
                 f"a request may have {most} prompts at most, times n (--max-queue)", param="prompt"
             )
-        self._unfinished = [reply for reply in self._unfinished if not reply.is_generated]
-        if self._starting + len(self._unfinished) + body.size > most:
-            raise Refusal(
-                f"the server is full, at {most} replies; try again soon", 429, "queue_full"
-            )
+        self._require_room(body.size)
         self._starting += body.size
         try:
             # Templates, tokenizers and grammars can be slow, and must not block other streams.
-            threads = self._grammar_threads if body.has_grammar else None
+            threads = self._slow_threads if body.has_grammar or self._sees else None
             loop = asyncio.get_running_loop()
             replies = await loop.run_in_executor(threads, body.start, self._served, client)
         finally:

@@ -11,6 +11,8 @@ from ggplug.chat.template import MAX_NESTING
 from ggplug.server.errors import Refusal
 
 MAX_BODY_BYTES = 8 << 20
+# For a model that sees. A chat sends all its photos again at each turn.
+MAX_IMAGE_BODY_BYTES = 64 << 20
 MAX_HELD_BYTES = 32 * MAX_BODY_BYTES
 # No other thread runs while JSON is parsed. These keep that to about a fifth of a second.
 MAX_VALUES, MAX_CONTAINERS = 600_000, 1 << 17
@@ -19,20 +21,20 @@ MAX_VALUES, MAX_CONTAINERS = 600_000, 1 << 17
 class Bodies:
     """Counts the bytes of all the request bodies that are in memory."""
 
-    def __init__(self) -> None:
-        self._held = 0
+    def __init__(self, most: int = MAX_BODY_BYTES) -> None:
+        self._most, self._held = most, 0
 
     @asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[bytearray]:
-        too_large = Refusal(f"the body may have {MAX_BODY_BYTES:,} bytes at most", 413)
-        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        too_large = Refusal(f"the body may have {self._most:,} bytes at most", 413)
+        if int(request.headers.get("content-length", 0)) > self._most:
             raise too_large
         data, size = bytearray(), 0
         try:
             async for chunk in request.stream():
                 data += chunk
                 size, self._held = len(data), self._held + len(chunk)
-                if size > MAX_BODY_BYTES:
+                if size > self._most:
                     raise too_large
                 # Small requests get through, however many large ones there are.
                 if self._held > MAX_HELD_BYTES and size > MAX_BODY_BYTES // 32:

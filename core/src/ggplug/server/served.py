@@ -19,4 +19,8 @@ class Served:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Of `ReplyOptions`."""
     slots: int = 1
+    normalize: bool | None = None
+    """Whether embeddings get the length 1, if the model is not to decide."""
+    scales: dict[str, dict[int, float]] = field(default_factory=dict)
+    """The adapters' scales that each client has set for its own requests."""
     store: Store = field(default_factory=Store)

@@ -3,6 +3,7 @@
 import re
 import string
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from math import inf
 from numbers import Integral
 
@@ -121,10 +122,12 @@ class Tokenizer:
         found = (*map(vocabulary.roles.get, roles), *map(vocabulary.ids.get, spellings))
         return next((token for token in found if token is not None), None)
 
-    def encode_parts(self, parts: Sequence[Part], context: float = inf) -> list[int]:
+    def encode_parts(
+        self, parts: Sequence[Part], context: float = inf, *, add_bos: bool = True
+    ) -> list[int]:
         """The ids of texts that stay text, between tokens."""
         check_length(sum(len(part) for part in parts if isinstance(part, str)), context)
-        return self._encode(parts, True, True, context)
+        return self._encode(parts, add_bos, True, context)
 
     def split_controls(self, text: str) -> list[Part]:
         return _split(text, self.control_tokens)
@@ -198,6 +201,14 @@ class Tokenizer:
                     f"the prompt has {size:,} characters, which make far more tokens than fit in "
                     f"a context of {context:,}; shorten it or raise the context (-c)"
                 )
+
+
+def joined_parts(parts: Iterable[Part]) -> list[Part]:
+    """Texts that meet are tokenized as one."""
+    joined: list[Part] = []
+    for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+        joined += ["".join(map(str, run))] if is_text else run
+    return [part for part in joined if part != ""]
 
 
 def check_length(characters: int, context: float) -> None:

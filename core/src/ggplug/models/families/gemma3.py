@@ -40,10 +40,11 @@ def gemma3(model: Checkpoint, g: Step) -> Tensor:
     local, full = (local_rotary(model, model.key_size), window), (rotary(model, g), None)
     query_heads = model.size("attention.head_count")
     scale = _score_divisor(model.layers, model.width, query_heads, model.key_size) ** -0.5
-    x = g(ops.Scale(embed(model, g), model.width**0.5))
+    x = embed(model, g, model.width**0.5)
     for layer in layers(model, g):
         reach = local if window and layer.slides(period=6) else full
-        x, heads = layer.wanted(x, attention(layer, x, *reach, normalized_heads=True, scale=scale))
+        heads = attention(layer, x, *reach, normalized_heads=True, scale=scale, whole_images=True)
+        x, heads = layer.wanted(x, heads)
         x = g(ops.Add(x, layer.norm(layer.project(heads, "attn_output"), "post_attention_norm")))
         y = layer.project(glu(layer, x, activation=Activation.GELU), "ffn_down")
         x = g(ops.Add(x, layer.norm(y, "post_ffw_norm")))
@@ -143,5 +144,6 @@ def ggplug_architectures() -> list[Architecture]:
             defaults=_ollama_defaults,
             seeded_scale=seeded_scale,
             conversion=conversion,
+            image_token="<start_of_image>",
         )
     ]

@@ -51,9 +51,11 @@ from ggplug.models.kit import (
 from ggplug.models.kit.shape import require_heads
 from ggplug.models.kit.step import TOKENS
 
+_WHOLE_IMAGES = "attention.bidirectional_images"
+
 
 def gemma4(model: Checkpoint, g: Step) -> Tensor:
-    x = g(ops.Scale(embed(model, g), model.width**0.5))
+    x = embed(model, g, model.width**0.5)
     size = model.size("embedding_length_per_layer_input", least=0)
     embeddings = _layer_embeddings(model, g, x, size) if size else None  # (T, layers × size)
     caches: dict[bool, LayerCache] = {}
@@ -109,7 +111,10 @@ def _attention(layer: Layer, x: Tensor, caches: dict[bool, LayerCache], shares: 
         window = model.size("attention.sliding_window") if slides else None
         caches[slides] = LayerCache(g, kv_heads, size, size, window)
         q = caches[slides].write(q, k, values, rope, head_norms(layer, size))
-    return caches[slides].attend(q, scale=1.0)
+    # llama.cpp's files do not say it, but the models without per-layer embeddings are those.
+    is_large = not model.size("embedding_length_per_layer_input", least=0)
+    whole_images = slides and model.flag(_WHOLE_IMAGES, is_large)
+    return caches[slides].attend(q, scale=1.0, whole_images=whole_images)
 
 
 def _feed_forward(layer: Layer, x: Tensor) -> Tensor:
@@ -235,6 +240,11 @@ def _sizes(config: Config) -> dict[str, Any]:
     return {"extra": own, "experts": sparse, "last_is_full": True}
 
 
+def _config_keys(shape: Shape, config: Config) -> dict[str, Any]:
+    whole_images = config.get("use_bidirectional_attention") == "vision"
+    return gemma3.config_keys(shape, config) | {_WHOLE_IMAGES: whole_images}
+
+
 def _proportional_scaling(rope: Config, shape: Shape) -> Scaled:
     """Only the first pairs turn. llama.cpp stops the others with a huge divisor."""
     pairs = np.arange(shape.extra.head_size // 2)
@@ -287,7 +297,7 @@ def ggplug_architectures() -> list[Architecture]:
             "Gemma4Unified": ConfigRules(_UNIFIED_DEFAULTS, has_window=True),
         },
         sizes=_sizes,
-        keys=gemma3.config_keys,
+        keys=_config_keys,
         rope_scalings=dict.fromkeys(("proportional", "default"), _proportional_scaling),
         names=_NAMES,
         is_unread=_is_unread,
@@ -306,5 +316,6 @@ def ggplug_architectures() -> list[Architecture]:
             optional_sizes=("experts",),
             seeded_scale=_seeded_scale,
             conversion=conversion,
+            image_token="<|image>",
         )
     ]

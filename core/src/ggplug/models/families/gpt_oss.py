@@ -111,6 +111,7 @@ def ggplug_architectures() -> list[Architecture]:
         sizes=lambda config: {"experts": read_experts(config, "intermediate_size")},
         names={"ffn_gate_inp": "mlp.router"},
         read=_read,
+        reorder=lambda model, module, a, b: (a, b),
     )
     return [
         Architecture(

@@ -66,6 +66,7 @@ def ggplug_architectures() -> list[Architecture]:
         classes={
             "Llama": ConfigRules({"max_position_embeddings": 2048}),
             "Mistral": ConfigRules({"max_position_embeddings": 131_072}, has_window=True),
+            **dict.fromkeys(("Idefics3", "SmolVLM"), ConfigRules({"num_attention_heads": 32})),
         },
         rope_scalings={**SCALINGS, "llama3": _llama3_scaling},
         read=read_with_paired_heads,
@@ -73,11 +74,12 @@ def ggplug_architectures() -> list[Architecture]:
     return [
         Architecture(
             graph=llama,
-            models="Llama 2 and 3, Mistral, Mixtral, SmolLM2",
+            models="Llama 2 and 3, Mistral, Mixtral, SmolLM2, SmolVLM",
             features="Grouped-query attention, and optionally a window or experts",
             tiny=tiny_shape("llama"),
             layer_tensors=llama_tensors,
             optional_sizes=("window",),
             conversion=conversion,
+            image_token="<fake_token_around_image>",
         )
     ]

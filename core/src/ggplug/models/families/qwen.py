@@ -1,4 +1,4 @@
-"""Qwen 2 and 3: Llama's decoder, with RoPE pairs half a head apart."""
+"""Qwen 2 and 3: Llama's decoder, with RoPE pairs half a head apart. Qwen3-VL also sees."""
 
 from ggplug.backend import hookimpl
 from ggplug.graph import Tensor, ops
@@ -24,6 +24,7 @@ from ggplug.models.kit import (
     rotary,
     tiny_shape,
     unembed,
+    with_image_level,
 )
 
 
@@ -54,6 +55,7 @@ def _decoder(
             x = g(ops.Add(x, experts(layer, layer.norm(x, "ffn_norm"))))
         else:
             x = layer.add_projection(x, glu(layer, x), "ffn_down")
+        x = with_image_level(g, x, layer.index + 1)  # Qwen3-VL's DeepStack
     return unembed(model, g, x)
 
 
@@ -81,7 +83,7 @@ def ggplug_architectures() -> list[Architecture]:
         ),
         Architecture(
             graph=qwen3,
-            models="Qwen 3",
+            models="Qwen 3, Qwen3-Embedding, Qwen3-Reranker",
             features="A norm on each head of Q and K",
             tiny=tiny_shape("qwen3"),
             layer_tensors=_layer_tensors,

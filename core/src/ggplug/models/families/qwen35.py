@@ -44,6 +44,7 @@ from ggplug.models.kit import (
     read_tensor,
     read_with_norms_from_zero,
     rotary,
+    section_keys,
     tiny_shape,
     unembed,
 )
@@ -61,7 +62,7 @@ def qwen35moe(model: Checkpoint, g: Step) -> Tensor:
 
 
 def _decoder(model: Checkpoint, g: Step, feed_forward: Callable[[Layer, Tensor], Tensor]) -> Tensor:
-    rope = rotary(model, g)  # For text, all sections of its multimodal RoPE have one position.
+    rope = rotary(model, g)
     period = model.size("full_attention_interval", 4)
     x = embed(model, g)
     for layer in layers(model, g, all_rows=bool(model.head)):
@@ -184,13 +185,10 @@ class DeltaNet(Sizes):
 
 
 def _keys(shape: Shape) -> dict[str, Any]:
-    net, pairs = shape.extra, (shape.rotated or shape.head_size) // 2
-    # The pairs that follow an image's time, height and width. Text is the same with any.
-    sections = [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0]
-    return {
+    net = shape.extra
+    return section_keys(shape) | {
         "expert_shared_feed_forward_length": shape.experts and shape.feed_forward,
         "full_attention_interval": shape.period,
-        "rope.dimension_sections": np.array(sections, np.int32),
         "ssm.conv_kernel": net.taps,
         "ssm.state_size": net.head_size,
         "ssm.group_count": net.key_heads,
@@ -274,17 +272,29 @@ def _read(tensors: Tensors, wanted: Wanted) -> Source:
 def _interleaved_heads(
     weight: Weight, module: str, size: tuple[int, ...], net: DeltaNet
 ) -> Iterator[Array]:
-    """In transformers, neighbouring value heads share a key head. In GGUF, they take turns."""
     values = weight.floats().reshape(size)
     axis = 1 if module == "ssm_out" else 0
-    first = 2 * net.key_heads * net.head_size if module in ("attn_qkv", "ssm_conv1d") else 0
-    heads = np.arange(first, size[axis]).reshape(
-        net.key_heads, net.value_heads // net.key_heads, -1
-    )
-    values = values.take(np.append(np.arange(first), heads.swapaxes(0, 1)), axis)
+    values = values.take(_head_order(module, size[axis], net), axis)
     yield -np.exp(values) if module == "ssm_a" else values
 
 
+def _head_order(module: str, length: int, net: DeltaNet) -> Array:
+    """In transformers, neighbouring value heads share a key head. In GGUF, they take turns."""
+    first = 2 * net.key_heads * net.head_size if module in ("attn_qkv", "ssm_conv1d") else 0
+    heads = np.arange(first, length).reshape(net.key_heads, net.value_heads // net.key_heads, -1)
+    return np.append(np.arange(first), heads.swapaxes(0, 1))
+
+
+def _reorder(model: Checkpoint, module: str, a: Array, b: Array) -> tuple[Array, Array]:
+    if not _NAMES.get(module, "").startswith("linear_attn."):
+        return a, b
+    net = DeltaNet(*(model.size(f"ssm.{key}") for key in _NET_KEYS))
+    if module == "ssm_out":
+        return a[:, _head_order(module, a.shape[1], net)], b
+    return a, b[_head_order(module, len(b), net)]
+
+
+_NET_KEYS = ("group_count", "time_step_rank", "state_size")
 _NAMES = {
     "attn_qkv": "linear_attn.in_proj_qkv",
     "attn_gate": "linear_attn.in_proj_z",
@@ -306,7 +316,12 @@ _RULES = ConfigRules({"head_dim": 256, "partial_rotary_factor": 0.25, "full_atte
 @hookimpl
 def ggplug_architectures() -> list[Architecture]:
     conversion = Conversion(
-        classes={"Qwen3_5": _RULES}, sizes=_dense_sizes, names=_NAMES, read=_read
+        classes={"Qwen3_5": _RULES},
+        sizes=_dense_sizes,
+        keys=section_keys,
+        names=_NAMES,
+        read=_read,
+        reorder=_reorder,
     )
     head = Head(of="qwen35", graph=_head, tensors=_head_tensors, marker="mtp.fc.weight")
     dense = Architecture(
@@ -319,6 +334,7 @@ def ggplug_architectures() -> list[Architecture]:
         optional_sizes=("rotated",),
         conversion=conversion,
         head=head,
+        image_token="<|image_pad|>",
     )
     sparse = replace(
         dense,

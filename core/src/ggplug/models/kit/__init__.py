@@ -4,6 +4,7 @@ from ggplug.models.kit.architecture import Architecture, Conversion, Head
 from ggplug.models.kit.blocks import (
     attention,
     attention_inputs,
+    attention_matrices,
     embed,
     experts,
     final_hidden,
@@ -11,6 +12,7 @@ from ggplug.models.kit.blocks import (
     head_norms,
     project_pair,
     unembed,
+    with_image_level,
 )
 from ggplug.models.kit.cache import LayerCache, Rotary
 from ggplug.models.kit.checkpoint import Checkpoint
@@ -24,8 +26,9 @@ from ggplug.models.kit.layout import (
     llama_tensors,
     norm_tensors,
 )
+from ggplug.models.kit.pooling import pool
 from ggplug.models.kit.rope import local_rotary, rotary
-from ggplug.models.kit.rope_config import SCALINGS, Scaled, rope_type
+from ggplug.models.kit.rope_config import SCALINGS, Scaled, rope_type, section_keys
 from ggplug.models.kit.shape import TINY_EXPERTS, Experts, Shape, Sizes, tiny_shape
 from ggplug.models.kit.step import Step
 from ggplug.models.kit.tensors import (
@@ -61,6 +64,7 @@ __all__ = [
     "Wanted",
     "attention",
     "attention_inputs",
+    "attention_matrices",
     "attention_tensors",
     "count",
     "embed",
@@ -76,6 +80,7 @@ __all__ = [
     "local_rotary",
     "norm_tensors",
     "number",
+    "pool",
     "project_pair",
     "read_experts",
     "read_tensor",
@@ -84,6 +89,8 @@ __all__ = [
     "rope_type",
     "rotary",
     "section",
+    "section_keys",
     "tiny_shape",
     "unembed",
+    "with_image_level",
 ]

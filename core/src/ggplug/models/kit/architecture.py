@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ggplug.formats.metadata import Metadata
-from ggplug.graph import Tensor
+from ggplug.graph import Array, Tensor
 from ggplug.models.kit.checkpoint import Checkpoint
 from ggplug.models.kit.config import Config, ConfigRules
 from ggplug.models.kit.layout import TensorShapes
@@ -27,7 +27,11 @@ class Conversion:
     """How a `transformers` checkpoint becomes a GGUF file, where that differs from Qwen 2's."""
 
     classes: Mapping[str, ConfigRules]
-    """By the class's name, less ForCausalLM or ForConditionalGeneration."""
+    """By the class's name, less its ending, such as ForCausalLM or Model."""
+    respell: Callable[[Config], Config] = _nothing
+    """The values of config.json's usual keys, where it has others in their place."""
+    rename: Callable[[str], str] = str
+    """The same for the checkpoint's tensors, whose layers are to be `layers.N`."""
     sizes: Callable[[Config], Mapping[str, Any]] = _nothing
     """Fields of `Shape` that config.json's usual keys do not give."""
     keys: Callable[[Shape, Config], Keys] = _nothing
@@ -38,6 +42,9 @@ class Conversion:
     """A module's or a tensor's name in GGUF -> in transformers."""
     read: Callable[[Tensors, Wanted], Source] = read_tensor
     """Finds a tensor, and puts it in GGUF's order."""
+    reorder: Callable[[Checkpoint, str, Array, Array], tuple[Array, Array]] | None = None
+    """Does to an adapter's A and B what `read` does to the module's matrix. A `read` of the
+    family's own needs it, for adapters in PEFT's format."""
     is_unread: Callable[[Shape, str], bool] = lambda shape, name: False
     """Whether transformers itself never reads the checkpoint's tensor of that name."""
 
@@ -80,6 +87,11 @@ class Architecture:
     conversion: Conversion | None = None
     head: Head | None = None
     """The prediction head that such a file may hold."""
+    is_encoder: bool = False
+    """Whether it only ever gives vectors or scores. Its graph then ends in `pool`."""
+    has_final_norm: bool = True
+    image_token: str | None = None
+    """A token that only the vocabularies of its models that can see have."""
     models: str = ""
     """The published models that have it, for the table in docs/models.md."""
     features: str = ""

@@ -11,18 +11,36 @@ from ggplug.graph import Activation, Extent, Tensor, Weight, ops
 from ggplug.models.kit.cache import LayerCache, Rotary
 from ggplug.models.kit.checkpoint import Checkpoint
 from ggplug.models.kit.layer import Layer
+from ggplug.models.kit.pooling import pool
 from ggplug.models.kit.step import IS_TOKEN, OUTPUT_ROWS, TOKENS, Step
 
 
-def embed(model: Checkpoint, g: Step) -> Tensor:
+def embed(model: Checkpoint, g: Step, scale: float | None = None) -> Tensor:
+    """`scale` multiplies the tokens' embeddings, and not those of images."""
     x = g(ops.Lookup(model.embedding, TOKENS))
-    if g.settings.embeddings:  # Their rows are zeros where there is a token.
-        x = g(ops.Add(g(ops.WeightedSum(x, IS_TOKEN)), g.input("embeddings", model.width)))
+    x = g(ops.Scale(x, scale)) if scale else x
+    if model.image_levels:
+        g.embeddings = g.input("embeddings", model.image_levels * model.width)
+        x = with_image_level(g, g(ops.WeightedSum(x, IS_TOKEN)), 0)
     return x  # (T, D)
 
 
+def with_image_level(g: Step, x: Tensor, level: int) -> Tensor:
+    """Adds one of the vectors that an image gives each of its rows. Tokens' rows have zeros."""
+    if not (rows := g.embeddings) or rows.width <= level * x.width:
+        return x
+    if rows.width > x.width:
+        rows = g(ops.Slice(rows, rows.width, level * x.width, x.width))
+    return g(ops.Add(x, rows if rows.rows is x.rows else g(ops.Gather(rows, OUTPUT_ROWS))))
+
+
 def unembed(model: Checkpoint, g: Step, x: Tensor, cap: float = 0.0) -> Tensor:
+    """The logits, or in an encoder what `pool` gives."""
     g.residual = x
+    if g.pooling:
+        for unused in ("output.weight", "output.bias"):
+            model.skip(unused)
+        return pool(model, g, final_hidden(model, g))
     if x.rows is Extent.TOKENS:
         x = g(ops.Gather(x, OUTPUT_ROWS))
     norm = model.weight("output_norm.weight", model.width)
@@ -46,15 +64,22 @@ def project_pair(g: Step, left: Tensor, right: Tensor, weight: Weight) -> Tensor
 def attention_inputs(layer: Layer, x: Tensor, **widths: int) -> tuple[Tensor, ...]:
     """The projections of the normalized x that `widths` names, each with its bias if it has one."""
     norm = layer.weight("attn_norm", x.width)
-    weights = layer.siblings("attn_qkv", **widths)
+    weights, biases = attention_matrices(layer, **widths)
+    op = ops.NormProject(x, norm, layer.model.eps, weights, biases if any(biases) else ())
+    return layer.g.add(op)
+
+
+def attention_matrices(
+    layer: Layer, **widths: int
+) -> tuple[tuple[Weight, ...], tuple[Weight | None, ...]]:
+    """The weights and the biases that `widths` names. A file holds them apart, or together."""
     biases = tuple(layer.optional(f"{name}.bias", width) for name, width in widths.items())
     if fused := layer.optional("attn_qkv.bias", sum(widths.values())):
         parts = np.split(fused.floats(), np.cumsum([*widths.values()])[:-1])
         biases = tuple(
             Weight.from_floats(f"{fused.name}[{i}]", part) for i, part in enumerate(parts)
         )
-    op = ops.NormProject(x, norm, layer.model.eps, weights, biases if any(biases) else ())
-    return layer.g.add(op)
+    return layer.siblings("attn_qkv", **widths), biases
 
 
 def head_norms(layer: Layer, size: int) -> tuple[Weight, Weight, float]:
@@ -70,6 +95,7 @@ def attention(
     normalized_heads: bool = False,
     sinks: bool = False,
     scale: float | None = None,
+    whole_images: bool = False,
 ) -> Tensor:
     """Grouped-query attention, from its norm up to its output matrix."""
     heads, kv_heads = layer.head_counts()
@@ -80,7 +106,9 @@ def attention(
     cache = LayerCache(layer.g, kv_heads, keys, values, window)
     q = cache.write(q, k, v, rope, head_norms(layer, keys) if normalized_heads else ())
     sink_scores = layer.weight("attn_sinks", heads) if sinks else None
-    return cache.attend(q, scale or keys**-0.5, sink_scores)  # (T, heads × value size)
+    return cache.attend(
+        q, scale or keys**-0.5, sink_scores, whole_images=whole_images
+    )  # (T, heads × value size)
 
 
 def glu(

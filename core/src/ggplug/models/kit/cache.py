@@ -7,6 +7,8 @@ from typing import Any
 from ggplug.errors import ModelError
 from ggplug.graph import DType, Extent, KVCache, Tensor, Weight, ops
 from ggplug.models.kit.step import (
+    AXIAL_POSITIONS,
+    LAST_POSITIONS,
     LONG_POSITIONS,
     OUTPUT_POSITIONS,
     OUTPUT_SEQUENCES,
@@ -29,16 +31,26 @@ _PLACES = {
 @dataclass(frozen=True)
 class Rotary:
     """The arguments of `ops.Rope` that a model chooses. Under LongRoPE, `long_change` is what a
-    long sequence adds to the frequencies."""
+    long sequence adds to the frequencies. With `axes`, it is `ops.AxialRope`."""
 
     frequencies: Weight
     interleaved: bool = False
     magnitude: float = 1.0
     long_change: Weight | None = None
+    axes: Weight | None = None
+
+    def turn(self, g: Step, x: Tensor, head_size: int, positions: Tensor = POSITIONS) -> Tensor:
+        if self.axes:
+            gap = 1 if self.interleaved else self.axes.shape[0]
+            x = g(ops.AxialRope(x, AXIAL_POSITIONS, self.frequencies, self.axes, head_size, gap))
+            return x if self.magnitude == 1 else g(ops.Scale(x, self.magnitude))
+        turn = self.frequencies, head_size, self.interleaved, self.magnitude
+        return g(ops.Rope(x, positions, *turn))
 
 
 class LayerCache:
-    """The current layer's cache. Later layers may read it too."""
+    """The current layer's cache. Later layers may read it too. An encoder's is only the step's
+    own keys and values."""
 
     def __init__(
         self, g: Step, heads: int, key_size: int, value_size: int, window: int | None = None
@@ -53,6 +65,7 @@ class LayerCache:
         self._key_hadamard = _hadamard_size(types[0], key_size)
         self._value_hadamard = _hadamard_size(types[1], value_size)
         self._recent: dict[str, Any] = {}
+        self._own_rows: tuple[Tensor, ...] = ()
         if any(dtype in COARSE_TYPES for dtype in types):
             own = g.pool(0)
             f16 = replace(self._cache, pages=own.pages, key_type=DType.F16, value_type=DType.F16)
@@ -88,6 +101,11 @@ class LayerCache:
             # Turns add up, and position 0 turns nothing. So one batch can hold both kinds.
             turn = (LONG_POSITIONS, change, self._cache.key_size, rope.interleaved)
             q, k = (self._g(ops.Rope(x, *turn)) for x in (q, k))
+        if self._g.pooling or rope.axes:
+            if q_norm and k_norm and eps is not None:
+                q, k = self._g(ops.RmsNorm(q, q_norm, eps)), self._g(ops.RmsNorm(k, k_norm, eps))
+            self._store(self.queries(k, rope), self._mixed(v, self._value_hadamard))
+            return self.queries(q, rope)
         return self._g(
             ops.RopeKVWrite(
                 self._cache,
@@ -110,14 +128,34 @@ class LayerCache:
 
     def queries(self, q: Tensor, rope: Rotary, positions: Tensor | None = None) -> Tensor:
         """The queries for `attend`, in a layer that has no keys of its own."""
-        turn = (rope.frequencies, self._cache.key_size, rope.interleaved, rope.magnitude)
-        positions = positions or _PLACES[q.rows][0]
-        return self._mixed(self._g(ops.Rope(q, positions, *turn)), self._key_hadamard)
+        turned = rope.turn(self._g, q, self.key_size, positions or _PLACES[q.rows][0])
+        return self._mixed(turned, self._key_hadamard)
 
-    def attend(self, q: Tensor, scale: float, sinks: Weight | None = None) -> Tensor:
+    def attend(
+        self, q: Tensor, scale: float, sinks: Weight | None = None, *, whole_images: bool = False
+    ) -> Tensor:
+        """With `whole_images`, the rows of an image also attend to its later rows."""
+        g = self._g
+        if g.pooling:
+            if sinks:
+                raise ModelError("a model with attention sinks cannot give embeddings")
+            k, v = self._own_rows
+            return g(ops.SpanAttention(q, k, v, g.spans(self.window), self.key_size, scale))
         addresses = (*_PLACES[q.rows], self._table)
         op = ops.Attention(self._cache, q, *addresses, scale, self.window, sinks, **self._recent)
-        return self._mixed(self._g(op), self._value_hadamard)
+        # No output is asked of a row inside an image.
+        if whole_images and g.embeddings and q.rows is Extent.TOKENS:
+            op = replace(op, last_positions=LAST_POSITIONS)
+        return self._mixed(g(op), self._value_hadamard)
+
+    def _store(self, k: Tensor, v: Tensor) -> None:
+        if self._g.pooling:
+            self._own_rows = k, v
+            return
+        self._g.add(ops.KVWrite(self._cache, k, v, *_PLACES[k.rows], self._table))
+        if self._recent:
+            recent, table = self._recent.values()
+            self._g.add(ops.KVWrite(recent, k, v, *_PLACES[k.rows], table))
 
     def _mixed(self, x: Tensor, size: int | None) -> Tensor:
         return self._g(ops.Hadamard(x, size)) if size else x

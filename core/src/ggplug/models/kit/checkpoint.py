@@ -1,7 +1,7 @@
 """A file's sizes and weights, checked against each other as an architecture asks for them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import isfinite
 
@@ -11,6 +11,7 @@ from ggplug.errors import ModelError
 from ggplug.formats.metadata import Metadata
 from ggplug.formats.reencode import fold_scales
 from ggplug.graph import Weight
+from ggplug.models.kit.adapters import Adapter
 
 # Sizes and positions are 32-bit numbers in kernels.
 MAX_SIZE = 2**30
@@ -28,9 +29,12 @@ class Checkpoint:
         self._used: set[str] = set()
         self.head: Checkpoint | None = None
         """The prediction head that is to run with it."""
+        self.pooling: str | None = None
+        """How its tokens' states become one vector or score, if it is to run as an encoder."""
+        self.adapters: Sequence[Adapter] = ()
+        self.image_levels = 0
+        """If it is to see, how many vectors it gets for each row of an image."""
 
-        if not self.flag("attention.causal", True):
-            raise ModelError("this is an embedding model; ggplug runs only causal attention")
         if "prism.hadamard.version" in metadata:
             raise ModelError("ggplug cannot run weights that prism.hadamard has rotated")
         self.context = self.size("context_length")
@@ -71,6 +75,9 @@ class Checkpoint:
             raise ModelError(f"{name} is {value}, not in {least} to {MAX_SIZE:,}")
         return value
 
+    def sizes(self, key: str) -> list[int]:
+        return [int(size) for size in self._metadata.numbers(f"{self.architecture}.{key}")]
+
     def is_array(self, key: str) -> bool:
         return isinstance(self._metadata.get(f"{self.architecture}.{key}"), np.ndarray)
 
@@ -100,6 +107,10 @@ class Checkpoint:
 
     def has(self, name: str) -> bool:
         return name in self._weights
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """For a tensor whose size no key gives."""
+        return self._find(name).shape
 
     def skip(self, name: str) -> None:
         """For a tensor that files may hold and that the model never reads."""

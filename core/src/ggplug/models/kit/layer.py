@@ -72,6 +72,13 @@ class Layer:
     def norm(self, x: Tensor, module: str, size: int | None = None) -> Tensor:
         return self.g(ops.RmsNorm(x, self.weight(module, size or x.width), self.model.eps))
 
+    def layer_norm(self, x: Tensor, module: str) -> Tensor:
+        weight, bias = self.weight(module, x.width), self.vector(f"{module}.bias", x.width)
+        return self.g(ops.LayerNorm(x, weight, bias, self.model.eps))
+
+    def linear(self, x: Tensor, weight: Weight, bias: Weight | None) -> Tensor:
+        return self.g(ops.MatmulAdd(x, weight, bias) if bias else ops.Matmul(x, weight))
+
     def project(self, x: Tensor, module: str, outputs: int | None = None) -> Tensor:
         """To `outputs` values, or else to the model's width. It adds no bias."""
         return self.g(ops.Matmul(x, self.weight(module, outputs or self.model.width, x.width)))
@@ -96,6 +103,7 @@ def layers(
 
     The last `readers` layers write no state. With `all_rows`, `Layer.wanted` drops none.
     """
+    all_rows = all_rows or g.pooling == "mean" or bool(g.pooling and readers)
     for index in range(model.layers):
         g.layer = index
         yield Layer(model, g, index, index == model.layers - readers - 1 and not all_rows)

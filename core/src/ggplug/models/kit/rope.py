@@ -41,7 +41,19 @@ def rotary(model: Checkpoint, g: Step, *, interleaved: bool = False) -> Rotary:
     short, long, change = table("short"), table("long"), None
     if g.settings.pages * PAGE_SIZE > original and not np.array_equal(short, long):
         g.short_length, change = original, Weight.from_floats("rope.long_change", long - short)
-    return Rotary(Weight.from_floats("rope.frequencies", short), interleaved, magnitude, change)
+    frequencies = Weight.from_floats("rope.frequencies", short)
+    return Rotary(frequencies, interleaved, magnitude, change, _axes(model, pairs))
+
+
+def _axes(model: Checkpoint, pairs: int) -> Weight | None:
+    """Qwen's pairs follow time, row and column in turn, as far as each one's section goes.
+
+    For text the three are equal, so a model that is not to see needs none of this.
+    """
+    if not (model.image_levels and model.is_array("rope.dimension_sections")):
+        return None
+    sections, turns = np.array([*model.sizes("rope.dimension_sections"), 0, 0, 0]), np.arange(pairs)
+    return Weight.from_floats("rope.axes", turns % 3 * (turns // 3 < sections[turns % 3]))
 
 
 def local_rotary(model: Checkpoint, head_size: int) -> Rotary:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from math import log
 from typing import Any
 
+import numpy as np
+
 from ggplug.errors import ModelError
 from ggplug.graph import Array
 from ggplug.models.kit.config import Config, count, number, section
@@ -65,3 +67,13 @@ SCALINGS: Mapping[str, Scaling] = {
     "linear": lambda rope, shape: ({"type": "linear", "factor": number(rope, "factor")}, {}),
     "yarn": _yarn,
 }
+
+
+def section_keys(shape: Shape, config: Config | None = None) -> dict[str, Any]:
+    """How many pairs follow an image's time, row and column. By default they share evenly."""
+    pairs = (shape.rotated or shape.head_size) // 2
+    even = [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3]
+    sections = rope_parameters(config).get("mrope_section", even) if config else even
+    if not (isinstance(sections, list) and [type(size) for size in sections] == [int] * 3):
+        raise ModelError(f"mrope_section must be three whole numbers, not {sections!r:.60}")
+    return {"rope.dimension_sections": np.array([*np.clip(sections, 0, pairs), 0], np.int32)}

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
-from ggplug.graph import Builder, Counts, DType, Extent, Graph, RecurrentState, Tensor, ops
+from ggplug.errors import ModelError
+from ggplug.graph import Builder, Counts, DType, Extent, Graph, Op, RecurrentState, Tensor, ops
 
 if TYPE_CHECKING:
+    from ggplug.models.kit.adapters import Adapters
     from ggplug.models.kit.cache import LayerCache
 
 PAGE_SIZE = 32
@@ -29,6 +31,9 @@ POSITIONS = Tensor("positions", DType.I32, Extent.TOKENS)
 SEQUENCES = Tensor("sequences", DType.I32, Extent.TOKENS)
 # For graphs in which RoPE does not go by the address.
 ROPE_POSITIONS = Tensor("rope_positions", DType.I32, Extent.TOKENS)
+# In a model that sees, RoPE's time, row and column, and how far a row of an image reads ahead.
+AXIAL_POSITIONS = Tensor("axial_positions", DType.I32, Extent.TOKENS, (3,))
+LAST_POSITIONS = Tensor("last_positions", DType.I32, Extent.TOKENS)
 # POSITIONS in a sequence of more than `StepGraph.short_length` tokens, and 0 in any other.
 LONG_POSITIONS = Tensor("long_positions", DType.I32, Extent.TOKENS)
 OUTPUT_ROWS = Tensor("output_rows", DType.I32, Extent.OUTPUTS)
@@ -37,6 +42,9 @@ OUTPUT_POSITIONS = Tensor("output_positions", DType.I32, Extent.OUTPUTS)
 OUTPUT_SEQUENCES = Tensor("output_sequences", DType.I32, Extent.OUTPUTS)
 SLOT_TABLE = Tensor("slot_table", DType.I32, Extent.SEQUENCES, (2,))
 TOKEN_SLOTS = Tensor("token_slots", DType.I32, Extent.TOKENS)
+# In an encoder: 1 in the second text of a pair and else 0, and the rows of each whole input.
+SEGMENTS = Tensor("segments", DType.I32, Extent.TOKENS)
+TEXT_SPANS = Tensor("text_spans", DType.I32, Extent.OUTPUTS, (2,))
 
 
 @dataclass(frozen=True)
@@ -54,8 +62,6 @@ class StepSettings:
     micro_batch: int = MICRO_BATCH
     draft_slots: int = 0
     """How many drafted tokens of one step a recurrent model can go back over."""
-    embeddings: bool = False
-    """Whether a row may be an embedding in place of a token."""
     most_outputs: int = MAX_OUTPUT_ROWS
     most_sequences: int = MAX_OUTPUT_ROWS
     """In one step."""
@@ -73,6 +79,29 @@ class Pool(NamedTuple):
     reach: int | None = None
 
 
+class Reach(NamedTuple):
+    """How many tokens of its own text a token of an encoder reads, before it and after it."""
+
+    back: int
+    ahead: int
+
+    @property
+    def spans(self) -> Tensor:
+        return Tensor(f"spans.{self.back}.{self.ahead}", DType.I32, Extent.TOKENS, (2,))
+
+
+class Strength(NamedTuple):
+    """An input that has, for each row, `factor` times its sequence's scale for an adapter."""
+
+    adapter: int
+    factor: float
+    rows: Extent
+
+    @property
+    def tensor(self) -> Tensor:
+        return Tensor(f"lora.{self.adapter}.{self.factor}.{self.rows}", DType.F32, self.rows, (1,))
+
+
 class NamedGraph(NamedTuple):
     """A graph, with its outputs by name. An input's name is that of its tensor."""
 
@@ -88,7 +117,8 @@ class StepGraph(NamedTuple):
 
     The first of `pools` keeps every position. `slots` is 0 without recurrent state. The other
     pools and the slots have room for `settings.sequences` at once. A sequence of more than
-    `short_length` tokens has other keys at every position.
+    `short_length` tokens has other keys at every position. An encoder has a `pooling` and
+    `reaches`, and no state.
     """
 
     main: NamedGraph
@@ -97,6 +127,13 @@ class StepGraph(NamedTuple):
     pools: tuple[Pool, ...]
     slots: int
     short_length: float = inf
+    pooling: str | None = None
+    reaches: tuple[Reach, ...] = ()
+    strengths: tuple[Strength, ...] = ()
+    scales: tuple[float, ...] = ()
+    """Of its adapters, for a sequence that has none of its own."""
+    embeddings: Tensor | None = None
+    """The input for the rows of images, in a model that sees."""
 
     @property
     def graph(self) -> Graph:
@@ -160,8 +197,17 @@ class Step(Builder):
         self.residual: Tensor | None = None
         """What the last layer gave, once `unembed` has taken it."""
         self.caches: list[LayerCache] = []
+        self.pooling: str | None = None
+        """With one, this is an encoder: it reads whole texts at once, and keeps nothing."""
+        self.is_causal = True
+        self.reaches: dict[Reach, None] = {}
+        self.adapters: Adapters | None = None
+        self.embeddings: Tensor | None = None
         self._shared = shared or _Shared()
         self.pool(None)
+
+    def add(self, op: Op) -> tuple[Tensor, ...]:
+        return self.adapters.add(self, super().add, op) if self.adapters else super().add(op)
 
     def branch(self, name: str) -> Step:
         """A further graph over the same weights and state, which is run on its own."""
@@ -186,11 +232,20 @@ class Step(Builder):
         table = Tensor(name, DType.I32, Extent.SEQUENCES, (settings.pages,))
         return pools.setdefault(reach, Pool(table, pages, reach))
 
+    def spans(self, window: int | None = None) -> Tensor:
+        """The rows that each token of an encoder attends to. A window may lie to both sides."""
+        size = window or 2**31
+        reach = Reach(size - 1, 0) if self.is_causal else Reach(size // 2, size // 2)
+        self.reaches[reach] = None
+        return reach.spans
+
     def state_name(self, name: str) -> str:
         return name if self.layer is None else f"blk.{self.layer}.{name}"
 
     def state(self, name: str, size: int) -> RecurrentState:
         """Recurrent state for the current layer: a slot for each sequence, and a snapshot."""
+        if self.pooling:
+            raise ModelError("a model with recurrent layers cannot give embeddings")
         settings = self.settings
         self._shared.slots = 2 * min(settings.sequences, settings.pages) + settings.draft_slots
         return RecurrentState(self.state_name(name), self._shared.slots, size)
@@ -210,7 +265,9 @@ class Step(Builder):
         shared = self._shared
         others = {name: branch._named() for name, branch in shared.branches.items()}
         state = tuple(shared.pools.values()), shared.slots, self.short_length
-        return StepGraph(self._named(), others, self.settings, *state)
+        lora = (tuple(self.adapters.strengths), self.adapters.scales) if self.adapters else ((), ())
+        inputs = self.pooling, tuple(self.reaches), *lora, self.embeddings
+        return StepGraph(self._named(), others, self.settings, *state, *inputs)
 
     def _named(self) -> NamedGraph:
         return NamedGraph(self.finish(*self.outputs.values()), self.outputs)

@@ -1,7 +1,7 @@
 """Finds each GGUF tensor in a `transformers` checkpoint."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +34,7 @@ _NAMES = {
 }
 _EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 _HEAD = "mtp."
+_TEXT_PART = r"(?:language|text)_model\."
 _CHUNK_ROWS = 512
 
 
@@ -60,31 +61,36 @@ class Wanted:
 def wanted_tensor(
     model: Shape, tensor: str, shape: tuple[int, ...], own_names: Mapping[str, str]
 ) -> Wanted:
+    module, name = checkpoint_name(tensor, own_names)
+    if not name:
+        raise ModelError(f"the names in {model.architecture}'s Conversion lack {module}")
+    return Wanted(model, module, name, shape)
+
+
+def checkpoint_name(tensor: str, own_names: Mapping[str, str]) -> tuple[str, str | None]:
+    """A GGUF tensor's module, and its name in transformers if that is known."""
     layer = re.match(r"blk\.(\d+)\.", tensor)
     prefix = f"model.layers.{layer[1]}." if layer else "model."
     tensor, names = tensor.removeprefix(layer[0] if layer else ""), {**_NAMES, **own_names}
     module, _, kind = tensor.partition(".")
     if module == "output":
-        name = _OUTPUT
-    elif tensor in names:
-        name = prefix + names[tensor]
-    elif module.endswith("_exps"):
-        name = prefix + names["ffn_exps"]
-    elif module in names:
-        name = f"{prefix}{names[module]}.{kind}"
-    else:
-        raise ModelError(f"the names in {model.architecture}'s Conversion lack {module}")
-    return Wanted(model, module, name, shape)
+        return module, _OUTPUT
+    if tensor in names:
+        return module, prefix + names[tensor]
+    if module.endswith("_exps"):
+        return module, prefix + names["ffn_exps"]
+    return module, f"{prefix}{names[module]}.{kind}" if module in names else None
 
 
 class Tensors:
     """The text model in a folder. Each tensor is checked as it is taken."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, rename: Callable[[str], str] = str) -> None:
         from ggplug.formats.safetensors_reader import read_safetensors
 
         self._folder = folder
-        self._weights = _text_model(read_safetensors(folder))
+        stored = read_safetensors(folder)
+        self._weights = _text_model({rename(name): weight for name, weight in stored.items()})
         self._taken: set[str] = set()
 
     def has_own_output(self) -> bool:
@@ -99,6 +105,10 @@ class Tensors:
 
     def has(self, name: str) -> bool:
         return name in self._weights
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Empty for a tensor that it lacks."""
+        return self._weights[name].shape if self.has(name) else ()
 
     def untaken(self) -> list[str]:
         """Less RoPE's frequencies, which the settings give, and a head, which changes no text."""
@@ -146,10 +156,10 @@ def read_with_paired_heads(tensors: Tensors, wanted: Wanted) -> Source:
     if wanted.module not in ("attn_q", "attn_k"):
         return read_tensor(tensors, wanted)
     weight = tensors.take(wanted.name, wanted.shape)
-    return Source(weight.name, map(_paired, float_rows(weight, wanted.model.head_size)))
+    return Source(weight.name, map(paired, float_rows(weight, wanted.model.head_size)))
 
 
-def _paired(head: Array) -> Array:
+def paired(head: Array) -> Array:
     """GGUF's llama rotates neighbouring values, where transformers pairs a head's two halves."""
     return head.reshape(2, len(head) // 2, -1).swapaxes(0, 1).reshape(head.shape)
 
@@ -171,15 +181,18 @@ def _experts(tensors: Tensors, prefix: str, part: str, size: tuple[int, ...]) ->
 
 def _text_model(weights: Mapping[str, Weight]) -> dict[str, Weight]:
     """Under the names of a text-only model, without other senses."""
-    multimodal = any("language_model." in name for name in weights)
-    prefixes = r"^language_model\.|(?<=^model\.)language_model\.|^model\.(?=mtp\.)"
+    if not any(re.search(r"(^|\.)model\.|language_model\.", name) for name in weights):
+        return {f"model.{name}": weight for name, weight in weights.items()}  # It has no head.
+    multimodal = any(re.search(_TEXT_PART, name) for name in weights)
     return {
-        re.sub(prefixes, "", name): weight
+        text_name(name): weight
         for name, weight in weights.items()
-        if not multimodal
-        or name == _OUTPUT
-        or re.search(r"language_model\.|^(model\.)?mtp\.", name)
+        if not multimodal or name == _OUTPUT or re.search(rf"{_TEXT_PART}|^(model\.)?mtp\.", name)
     }
+
+
+def text_name(name: str) -> str:
+    return re.sub(rf"^{_TEXT_PART}|(?<=^model\.){_TEXT_PART}|^model\.(?=mtp\.)", "", name)
 
 
 def float_rows(weight: Weight, step: int = _CHUNK_ROWS) -> Iterator[Array]:

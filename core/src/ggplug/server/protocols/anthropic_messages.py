@@ -17,6 +17,7 @@ from ggplug.server.protocols.request import (
     UNSUPPORTED,
     ChatRequest,
     Strict,
+    content,
     unsupported,
 )
 from ggplug.server.served import Served
@@ -84,9 +85,10 @@ class Messages(ChatRequest):
         return found.given if found else self.json_schema
 
     def conversation(self, served: Served, client: str) -> tuple[list[Json], Json]:
-        system = _BILLING.sub("", "\n".join(_texts(self.system or [])))
+        system = _BILLING.sub("", "\n".join(map(str, _parts(self.system or [], False))))
         messages = [{"role": "system", "content": system}] if system else []
-        messages += [own for message in self.messages for own in _chat_messages(message)]
+        sees = "images" in served.model.abilities
+        messages += [own for message in self.messages for own in _chat_messages(message, sees)]
         choice, thinking, effort = self.tool_choice, self.thinking, self.output_config.effort
         if thinking:
             effort = "none" if thinking.type == "disabled" else effort or "medium"
@@ -136,7 +138,7 @@ def _function(tool: _Tool) -> Json:
     return {"type": "function", "function": own}
 
 
-def _chat_messages(message: _Message) -> Iterator[Json]:
+def _chat_messages(message: _Message, sees: bool) -> Iterator[Json]:
     """A user's results of tools are messages of their own, before the rest."""
     if isinstance(message.content, str):
         yield message.model_dump()
@@ -146,9 +148,12 @@ def _chat_messages(message: _Message) -> Iterator[Json]:
     for block in message.content:
         match block.get("type"):
             case "tool_result":
-                text = "\n".join(_texts(block.get("content") or [], is_result=True))
-                text = f"Error: {text}" if block.get("is_error") else text
-                yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text}
+                parts = _parts(block.get("content") or [], sees, is_result=True)
+                if block.get("is_error"):
+                    is_text = parts and isinstance(parts[0], str)
+                    parts.insert(0, f"Error: {parts.pop(0) if is_text else ''}")
+                result = {"role": "tool", "tool_call_id": block.get("tool_use_id")}
+                yield result | {"content": content(parts)}
             case "tool_use":
                 function = {"name": block.get("name"), "arguments": block.get("input")}
                 call = {"id": block.get("id"), "type": "function", "function": function}
@@ -161,28 +166,32 @@ def _chat_messages(message: _Message) -> Iterator[Json]:
             case _:
                 others.append(block)
     if others or len(own) > 1 or not message.content:
-        yield own | {"content": "\n".join(_texts(others))}
+        yield own | {"content": content(_parts(others, sees=True))}
 
 
-def _texts(content: Any, is_result: bool = False) -> list[str]:
+def _parts(given: Any, sees: bool, is_result: bool = False) -> list[str | Json]:
     """A tool's result stays in an agent's history, so one that cannot be read is only noted."""
-    if isinstance(content, str):
-        return [content]
-    if not (isinstance(content, list) and all(isinstance(block, dict) for block in content)):
+    if isinstance(given, str):
+        return [given]
+    if not (isinstance(given, list) and all(isinstance(block, dict) for block in given)):
         raise Refusal("content must be a text or a list of blocks", param="messages")
-    texts = []
-    for block in content:
+    texts: list[str | Json] = []
+    for block in given:
         match block:
             case {"type": "text"}:
                 texts.append(_text_of(block, "text"))
+            case {"type": "image", "source": {"type": "base64", "data": str(data)}} if sees:
+                texts.append({"type": "image_url", "image_url": f"data:;base64,{data}"})
+            case {"type": "image", "source": {"url": url}} if sees and not is_result:
+                texts.append({"type": "image_url", "image_url": url})
             case {"source": {"type": "text"} as source}:
                 texts.append(_text_of(source, "data"))
             case {"source": {"type": "content", "content": inner}}:
-                texts += _texts(inner, is_result)
+                texts += _parts(inner, sees, is_result)
             case {"type": "search_result", "content": inner}:
                 texts += [
                     f"{block.get('title')} ({block.get('source')})",
-                    *_texts(inner, is_result),
+                    *_parts(inner, sees, is_result),
                 ]
             case {"type": "tool_reference"}:
                 texts.append(_text_of(block, "tool_name"))

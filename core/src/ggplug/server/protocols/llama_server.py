@@ -18,7 +18,7 @@ from ggplug.server.errors import Refusal
 from ggplug.server.protocols.exchange import Exchange, Json, event, logprob_entries, timings
 from ggplug.server.protocols.openai_chat import ChatCompletion
 from ggplug.server.protocols.openai_completions import Prompts, mixed_ids
-from ggplug.server.protocols.request import Body, Strict
+from ggplug.server.protocols.request import AdapterScales, Body, Strict
 from ggplug.server.served import Served
 
 
@@ -153,6 +153,24 @@ def apply_template(body: ChatCompletion, served: Served, client: str) -> Json:
     return {"prompt": served.model.detokenize(ids[len(bos) :], special=True)}
 
 
+class _Adapters(Body):
+    lora: AdapterScales = Field([])
+
+
+def set_adapters(data: bytearray, served: Served, client: str) -> None:
+    scales = {own.id: own.scale for own in _Adapters.parse(b'{"lora":%b}' % data).lora}
+    served.model.complete([0], max_tokens=0, lora=scales)  # It checks them.
+    served.scales[client] = scales
+
+
+def adapters(served: Served, client: str) -> list[Json]:
+    own = served.scales.get(client)
+    return [
+        {"id": index, "path": name, "scale": scale if own is None else own.get(index, 0.0)}
+        for index, (name, scale) in enumerate(served.model.adapters)
+    ]
+
+
 def props(served: Served) -> Json:
     model = served.model
     settings = _settings(model.sampling | dict(served.defaults), model)
@@ -162,7 +180,7 @@ def props(served: Served) -> Json:
         "model_alias": served.name,
         "model_path": served.name,  # Clients show it, and need not learn this machine's folders.
         "chat_template": served.chat_defaults.get("chat_template") or model.chat_template,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": "images" in model.abilities, "audio": False},
         "build_info": f"ggplug {version('ggplug-core')}",
         "is_sleeping": False,
     }

@@ -26,7 +26,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **{name: (off,) for name, off in LACKING_SAMPLERS.items()},
     **dict.fromkeys(("best_of", "length_penalty"), (1,)),
     **dict.fromkeys(("use_beam_search", "grammar_lazy", "post_sampling_probs"), (False,)),
-    **dict.fromkeys(("functions", "stop_token_ids", "bad_words", "documents", "lora"), ([],)),
+    **dict.fromkeys(("functions", "stop_token_ids", "bad_words", "documents"), ([],)),
     **dict.fromkeys(("guided_choice", "structured_outputs", "allowed_token_ids"), ()),
     **dict.fromkeys(("audio", "web_search_options"), ()),
     **dict.fromkeys(("truncate_prompt_tokens", "prompt_logprobs"), ()),
@@ -80,6 +80,14 @@ class Body(Strict):
             raise Refusal(f"{place:.100}: {cause}", param=str(first["loc"][0])) from None
 
 
+def content(parts: Iterable[str | Json]) -> str | list[Json]:
+    """Texts and image parts as a message's content."""
+    given = list(parts)
+    if all(isinstance(part, str) for part in given):
+        return "\n".join(map(str, given))
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in given]
+
+
 def unsupported(name: str, param: str | None = None) -> Refusal:
     message = f"{name:.100} is not supported, and would change the answer; leave it out"
     return Refusal(message, code="unsupported_parameter", param=param or name)
@@ -98,6 +106,14 @@ if TYPE_CHECKING:
     _Samplers = Body
 else:
     _Samplers = create_model("Samplers", __base__=Body, **_SAMPLER_FIELDS)
+
+
+class AdapterScale(Strict):
+    id: int
+    scale: float
+
+
+AdapterScales = Annotated[list[AdapterScale], Field(max_length=256, fail_fast=True)]
 
 
 class Request(_Samplers, BaseModel):
@@ -123,6 +139,7 @@ class Request(_Samplers, BaseModel):
     seed: int | None = None
     cache_salt: Annotated[str, Field(max_length=MAX_SALT)] = ""
     cache_prompt: bool | None = None
+    lora: AdapterScales | None = None
 
     @property
     def size(self) -> int:
@@ -159,6 +176,9 @@ class Request(_Samplers, BaseModel):
         own = {name: getattr(self, name) for name in _AS_THEY_ARE}
         own |= {"json_schema": self.schema_of_reply(), "logprobs": self.logprob_count()}
         own |= {"logit_bias": self._bias(served), "cache_salt": repr((client, self.cache_salt))}
+        own["lora"] = {given.id: given.scale for given in self.lora or ()} or served.scales.get(
+            client
+        )
         # To llama.cpp's clients, -1 means "none" in each of these.
         own["top_k"] = 0 if own["top_k"] == -1 else own["top_k"]
         own["max_tokens"] = None if self.max_tokens == -1 else self.max_tokens

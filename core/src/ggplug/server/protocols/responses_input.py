@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ggplug.server.errors import Refusal
 from ggplug.server.protocols.exchange import Json
-from ggplug.server.protocols.request import UNSEEN, unsupported
+from ggplug.server.protocols.request import UNSEEN, content, unsupported
 
 _TEXT_KEYS = dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text"), "text")
 _TEXT_KEYS |= {"text": "text", "refusal": "refusal"}
@@ -62,7 +62,7 @@ def tool_choice(choice: Any, offered: Sequence[Offered]) -> Any:
     return named(choice)
 
 
-def chat_messages(items: Sequence[Json]) -> list[Json]:
+def chat_messages(items: Sequence[Json], sees: bool) -> list[Json]:
     """The items of one of the assistant's turns become one message."""
     messages: list[Json] = []
 
@@ -75,11 +75,13 @@ def chat_messages(items: Sequence[Json]) -> list[Json]:
     for item in items:
         match item.get("type") or ("message" if "role" in item else "item_reference"):
             case "message" if item.get("role") == "assistant":
-                turn(["content"])["content"] = _text(item.get("content"))
+                turn(["content"])["content"] = _content(item.get("content"))
             case "message":
-                messages.append({"role": item.get("role"), "content": _text(item.get("content"))})
+                messages.append(
+                    {"role": item.get("role"), "content": _content(item.get("content"), True)}
+                )
             case "reasoning":
-                if text := _text(item.get("content") or item.get("summary")):
+                if text := _content(item.get("content") or item.get("summary")):
                     turn(["content", "tool_calls", "reasoning_content"])["reasoning_content"] = text
             case "function_call" | "custom_tool_call" as kind:
                 arguments = item.get("arguments")
@@ -90,7 +92,10 @@ def chat_messages(items: Sequence[Json]) -> list[Json]:
                 call["function"] = {"name": name, "arguments": arguments}
                 turn([]).setdefault("tool_calls", []).append(call)
             case "function_call_output" | "custom_tool_call_output":
-                result = {"role": "tool", "content": _text(item.get("output"), is_result=True)}
+                result = {
+                    "role": "tool",
+                    "content": _content(item.get("output"), sees, is_result=True),
+                }
                 messages.append(result | {"tool_call_id": item.get("call_id")})
             case "web_search_call" | "file_search_call":
                 pass  # In a conversation that OpenAI began. Its findings are in the next message.
@@ -111,18 +116,21 @@ def _function_name(name: Any, namespace: Any) -> Any:
     return f"{namespace}__{name}" if namespace else name
 
 
-def _text(content: Any, is_result: bool = False) -> str:
-    if isinstance(content, str | None):
-        return content or ""
-    if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
+def _content(given: Any, sees: bool = False, is_result: bool = False) -> str | list[Json]:
+    if isinstance(given, str | None):
+        return given or ""
+    if not (isinstance(given, list) and all(isinstance(part, dict) for part in given)):
         raise Refusal("content must be a text or a list of parts", param="input")
-    texts = []
-    for part in content:
-        text = part.get(_TEXT_KEYS.get(str(part.get("type"))))
-        if not (isinstance(text, str) or is_result):
+    parts: list[str | Json] = []
+    for part in given:
+        text, url = part.get(_TEXT_KEYS.get(str(part.get("type")))), part.get("image_url")
+        if sees and url and not (is_result and not str(url).startswith("data:")):
+            parts.append({"type": "image_url", "image_url": url})
+        elif isinstance(text, str) or is_result:
+            parts.append(text if isinstance(text, str) else UNSEEN.format(part.get("type")))
+        else:
             raise unsupported(f"a part of type {part.get('type')} without text", "input")
-        texts.append(text if isinstance(text, str) else UNSEEN.format(part.get("type")))
-    return "\n".join(texts)
+    return content(parts)
 
 
 @lru_cache(64)

@@ -1,0 +1,85 @@
+"""Runs a model's vision tower, which loads at the first image, and keeps its latest results."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from hashlib import sha256, shake_256
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ggplug.engine.loaded import Loaded
+from ggplug.errors import NumericError
+from ggplug.graph import Array, Tensor
+from ggplug.scheduler import Program
+from ggplug.vision import Projector
+from ggplug.vision.pictures import read_picture
+
+if TYPE_CHECKING:
+    from ggplug.chat.images import Source
+
+# Enough for the largest image of the largest model.
+KEPT_BYTES = 512 << 20
+
+
+class Encoded(NamedTuple):
+    embeddings: Array
+    ids: list[int]
+    """What stands for each row among a sequence's tokens: negative, and this picture's alone."""
+
+
+class Tower:
+    def __init__(self, projector: Projector, load: Callable[[], Program]) -> None:
+        self.projector, self._load = projector, load
+        self._program: Program | None = None
+        self._kept = OrderedDict[tuple[Hashable, bytes], Encoded]()
+        # A decoded photo is large, so few are in memory at once.
+        self._checking, self._encoding = threading.Lock(), threading.Lock()
+
+    def encode(self, model: Loaded, sources: Sequence[Source], scope: Hashable) -> list[Encoded]:
+        """Only callers with one `scope` share results, since the time would tell on others."""
+        keys = [(scope, _digest(source)) for source in sources]
+        found = {key: self._kept.get(key) for key in keys}
+        new = {key: source for key, source in zip(keys, sources, strict=True) if not found[key]}
+        # A damaged picture is refused before it waits for any other to be encoded.
+        if len(new) > 1 or (new and self._encoding.locked()):
+            with self._checking:
+                for source in new.values():
+                    read_picture(source)
+        for key, source in new.items():
+            with self._encoding:
+                found[key] = own = self._kept.get(key) or self._encoded(model, source, key[1])
+                self._keep(key, own)
+        return [encoded for key in keys if (encoded := found[key])]
+
+    def _encoded(self, model: Loaded, source: Source, digest: bytes) -> Encoded:
+        def run(
+            inputs: Mapping[Tensor, Array], branch: str | None = None
+        ) -> Mapping[Tensor, Array]:
+            def step() -> None:
+                self._program = self._program or self._load()
+                outputs.update(self._program.run(inputs, None, branch).result())
+
+            outputs: dict[Tensor, Array] = {}
+            model.in_turn(step)
+            return outputs
+
+        rows = self.projector.encode(read_picture(source), run)
+        if not np.isfinite(rows).all():
+            raise NumericError("an image's embeddings are not finite: the projector is damaged")
+        hashes = np.frombuffer(shake_256(digest).digest(8 * len(rows)), np.int64)
+        return Encoded(rows, (hashes | np.iinfo(np.int64).min).tolist())
+
+    def _keep(self, key: tuple[Hashable, bytes], encoded: Encoded) -> None:
+        self._kept[key] = encoded
+        while sum(own.embeddings.nbytes for own in self._kept.values()) > KEPT_BYTES:
+            self._kept.popitem(last=False)
+
+
+def _digest(source: Source) -> bytes:
+    if isinstance(source, bytes):
+        return sha256(b"file" + source).digest()
+    picture = read_picture(source)
+    return sha256(repr(picture.size).encode() + picture.tobytes()).digest()
