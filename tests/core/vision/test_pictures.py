@@ -101,7 +101,8 @@ def test_what_is_transparent_is_white():
 
 
 @pytest.mark.parametrize(
-    ("mode", "format"), [("1", "PNG"), ("L", "JPEG"), ("P", "BMP"), ("CMYK", "JPEG"), ("CMYK", "TIFF")]
+    ("mode", "format"),
+    [("1", "PNG"), ("L", "JPEG"), ("P", "BMP"), ("CMYK", "JPEG"), ("CMYK", "TIFF")],
 )
 def test_other_modes_become_rgb(mode, format):
     picture = PICTURE.convert(mode)
@@ -154,7 +155,9 @@ def test_a_damaged_file_gives_a_picture_or_an_input_error(format):
 
 
 @pytest.mark.parametrize("function", [read_picture, picture_size])
-@pytest.mark.parametrize("size", [(10_000, MAX_PIXELS // 10_000 + 1), (60_000, 60_000), (MAX_SIDE + 1, 1)])
+@pytest.mark.parametrize(
+    "size", [(10_000, MAX_PIXELS // 10_000 + 1), (60_000, 60_000), (MAX_SIDE + 1, 1)]
+)
 def test_a_huge_picture_is_refused_from_its_header(function, size):
     with warnings.catch_warnings(action="error"), pytest.raises(InputError, match="too large"):
         function(png_header(*size))
@@ -190,6 +193,8 @@ def test_without_pillow_the_package_imports_and_names_the_extra():
         "import sys; sys.modules['PIL'] = None\n"
         "import ggplug.vision.pictures as pictures; pictures.read_picture(b'')"
     )
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=False
+    )
     assert "InputError: reading pictures needs Pillow" in result.stderr
     assert "ggplug[vision]" in result.stderr

@@ -117,7 +117,11 @@ def test_gemma4s_grids_are_the_processors(towers):
     projector = open_projector(towers("gemma4").file)
     for width, height in sizes(2000):
         rows, columns = get_aspect_ratio_preserving_size(height, width, 4, 70 * 9, 3)
-        assert projector.layout((width, height)) == ["<|image>", (rows / 12, columns / 12), "<image|>"]
+        assert projector.layout((width, height)) == [
+            "<|image>",
+            (rows / 12, columns / 12),
+            "<image|>",
+        ]
 
 
 def test_qwens_grids_are_the_processors_where_those_keep_to_the_bounds(towers):
@@ -154,7 +158,9 @@ def test_a_sliver_stays_within_the_limits(towers, family, size, bounds):
     file = towers(family).file
     assert np.isfinite(encoded(file, seeded_picture(*size), **bounds)).all()
     projector = open_projector(file, **bounds)
-    assert all(0 < tokens([grid]) <= projector.most_tokens for grid in grids(projector.layout(size)))
+    assert all(
+        0 < tokens([grid]) <= projector.most_tokens for grid in grids(projector.layout(size))
+    )
     assert projector.limits[Extent.OUTPUTS] == projector.most_tokens
 
 
@@ -330,7 +336,9 @@ def test_a_missing_or_misshapen_tensor_is_refused(towers, family):
 )
 def test_a_stray_tensor_or_a_damaged_bound_is_refused(towers, name, value, cause):
     with pytest.raises(ModelError, match=cause):
-        open_projector(changed(towers("gemma4").file, None, {name: Weight.from_floats(name, [value])}))
+        open_projector(
+            changed(towers("gemma4").file, None, {name: Weight.from_floats(name, [value])})
+        )
 
 
 def test_open_bounds_convert(towers, tmp_path):
@@ -360,7 +368,9 @@ def test_config_json_tells_whether_there_is_a_tower(towers):
 )
 def test_the_processors_settings_carry_over(towers, family, settings, tmp_path):
     tower = towers(family)
-    folder = edited(tower, tmp_path / "a", "preprocessor_config.json", lambda own: own.update(settings))
+    folder = edited(
+        tower, tmp_path / "a", "preprocessor_config.json", lambda own: own.update(settings)
+    )
     theirs = their_rows(SimpleNamespace(family=family, folder=folder, model=tower.model))
 
     # Newer versions of transformers save them inside the whole processor's file.
@@ -385,7 +395,10 @@ def test_the_processors_settings_carry_over(towers, family, settings, tmp_path):
 )
 def test_a_tower_that_would_change_is_not_converted(towers, family, settings, cause, tmp_path):
     folder = edited(
-        towers(family), tmp_path / "a", "config.json", lambda own: own["vision_config"].update(settings)
+        towers(family),
+        tmp_path / "a",
+        "config.json",
+        lambda own: own["vision_config"].update(settings),
     )
     with pytest.raises(ModelError, match=cause):
         convert_projector(folder, tmp_path / "a.gguf")

@@ -114,6 +114,7 @@ class Generations:
             if prompt_logprobs:
                 raise InputError("prompt_logprobs cannot be used with images")
             self._add_images(sequence, pictures)
+            sampler.image_token = pictures.stand_in
         text = ReplyText(stream, ReplyParser(markup), () if ignore_eos else tokenizer.stop_tokens)
         kind = ScoredGeneration if prompt_logprobs else Generation
         generation = kind(sequence, sampler, limit, text, shares_cache=cache_prompt)

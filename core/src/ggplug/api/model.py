@@ -226,8 +226,8 @@ class Model:
         from ggplug.chat.images import take_pictures
         from ggplug.chat.prompt import chat_prompt
 
-        tower = self._runner.tower
-        messages, pictures = take_pictures(messages, tower and tower.projector, self._tokenizer)
+        projector = tower.projector if (tower := self._runner.tower) else None
+        messages, pictures = take_pictures(messages, projector, self._tokenizer)
         own = {name: options[name] for name in PromptOptions.__annotations__ if name in options}
         return *chat_prompt(self._text, self.context, messages, pictures, **own), pictures
 

@@ -64,7 +64,8 @@ class Reply:
     @property
     def prompt(self) -> list[int]:
         """The ids that the model was given."""
-        return self._generation.sequence.tokens[: self.prompt_tokens]
+        ids = self._generation.sequence.tokens[: self.prompt_tokens]
+        return list(self._generation.sampler.visible(ids).tolist())
 
     @property
     def prompt_logprobs(self) -> list[Logprob]:

@@ -8,7 +8,7 @@ from hashlib import sha256
 from typing import Any
 
 from ggplug.chat.messages import Json, joined_text, written_id
-from ggplug.chat.template_traits import CallForm, Traits, with_reasoning
+from ggplug.chat.template_traits import CallForm, Traits, with_parts, with_reasoning
 from ggplug.chat.tool_formats.description import ID, INDEX, NAME, CallFormat
 from ggplug.chat.tool_formats.unwritten import Functions
 
@@ -36,7 +36,8 @@ def adapted_messages(
             messages = _with_calls(messages, form)
         else:
             messages = [_with_written_calls(message, write_calls) for message in messages]
-    return [_message(message, traits) for message in messages]
+    messages = [_message(message, traits) for message in messages]
+    return [*map(with_parts, messages)] if traits.needs_parts else messages
 
 
 def whole_tools(tools: Sequence[Json]) -> list[Json]:

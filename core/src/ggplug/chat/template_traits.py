@@ -48,6 +48,12 @@ def with_reasoning(message: Json, key: str, reasoning: str) -> dict[str, Any]:
     return {**message, "content": [{"type": "thinking", "thinking": reasoning}, *parts]}
 
 
+def with_parts(message: Json) -> dict[str, Any]:
+    if not isinstance(text := message.get("content"), str):
+        return dict(message)
+    return {**message, "content": [{"type": "text", "text": text}]}
+
+
 class Traits:
     def __init__(self, render: Render) -> None:
         self._render = render
@@ -57,6 +63,15 @@ class Traits:
         """Most templates want a string, and given a list of parts fail, drop it or print it."""
         prompt = self._tried(_user([{"type": "text", "text": "probe", "whole": "list"}]))
         return "probe" in prompt and not re.search(r"whole\W+list", prompt)
+
+    @cached_property
+    def needs_parts(self) -> bool:
+        """SmolVLM's reads a string as a list of parts, and so drops it."""
+
+        def shows(message: Json) -> bool:
+            return USER["content"] in (self._render(_chat([message])) or "")
+
+        return not shows(USER) and shows(with_parts(USER))
 
     @cached_property
     def drops_user(self) -> bool:
@@ -121,11 +136,15 @@ class Traits:
         return self._tried(USER, message, tools=TOOLS).rpartition(USER["content"])[2]
 
     def _ignores(self, messages: Callable[[str], Sequence[Json]]) -> bool:
-        first, second = (self._render(_chat(messages(text))) for text in ("One", "Another text"))
+        first, second = (self._rendered(messages(text)) for text in ("One", "Another text"))
         return first is not None and first == second
 
     def _tried(self, *messages: Json, **variables: Any) -> str:
-        return self._render(_chat(messages) | variables) or ""
+        return self._rendered(messages, **variables) or ""
+
+    def _rendered(self, messages: Sequence[Json], **variables: Any) -> str | None:
+        own = [*map(with_parts, messages)] if self.needs_parts else messages
+        return self._render(_chat(own) | variables)
 
 
 def _chat(messages: Sequence[Json]) -> dict[str, Any]:

@@ -105,14 +105,14 @@ def _modules(folder: Path, modules: list[tuple[str, str]]) -> Pooler:
     if not re.fullmatch("Pooling( Dense){0,2}( Normalize)?", kinds):
         raise ModelError(f"{folder / MODULES_FILE}: the modules {kinds:.100} are not supported")
     keys = _pooling(_mode(folder / modules[0][1] / "config.json"))
-    keys["normalize_embeddings"], tensors = kinds.endswith("Normalize"), {}
+    keys["normalize_embeddings"] = kinds.endswith("Normalize")
+    tensors: dict[str, Array] = {}
     dense = (folder / own for kind, own in modules if kind == "Dense")
     for ours, own in zip(PROJECTIONS, dense, strict=False):
         activation = str(read_json(own / "config.json").get("activation_function", "Tanh"))
         weights = read_file(own / SINGLE_FILE)
-        if not activation.endswith("Identity") or weights.keys() - {"linear.bias"} != {
-            "linear.weight"
-        }:
+        is_linear = weights.keys() - {"linear.bias"} == {"linear.weight"}
+        if not (is_linear and activation.endswith("Identity")):
             raise ModelError(f"{own}: only a plain linear map is supported, with no activation")
         tensors |= {name.replace("linear", ours): weights[name].floats() for name in weights}
         outputs, inputs = np.atleast_2d(tensors[f"{ours}.weight"]).shape[:2]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ggplug.engine.drafting import draft_settings
 from ggplug.engine.fitting import fit_tower
-from ggplug.engine.settings import Settings, adapter_scales
+from ggplug.engine.settings import LayerCount, Settings, adapter_scales
 from ggplug.errors import DeviceError, InputError, ModelError
 from ggplug.formats.gguf_reader import GgufFile
 from ggplug.graph import Extent
@@ -78,7 +78,7 @@ def _tower(
                 f"it gives {projector.levels} × {projector.text_width:,} values for a token, and "
                 f"the model takes {levels} × {width:,}; get the one that was published with it"
             )
-        layers = "auto" if settings.gpu_layers else 0
+        layers: LayerCount = "auto" if settings.gpu_layers else 0
         own = replace(draft_settings(settings), device=settings.device, gpu_layers=layers)
         return fit_tower(projector, own, machine)
     except (ModelError, DeviceError) as error:

@@ -53,7 +53,9 @@ def row_inputs(step: StepGraph, batch: abc.Sequence[Chunk]) -> dict[Tensor, Arra
     positions: list[int] = []
     owners: list[int] = []
     rows: list[int] = []
-    inputs = {pool.table: np.zeros((len(batch), pool.table.width), np.int32) for pool in step.pools}
+    inputs: dict[Tensor, Array] = {
+        pool.table: np.zeros((len(batch), pool.table.width), np.int32) for pool in step.pools
+    }
     for index, chunk in enumerate(batch):
         tokens += chunk.sequence.tokens[chunk.start : chunk.stop]
         tokens += chunk.draft

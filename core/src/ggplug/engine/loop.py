@@ -126,6 +126,9 @@ class Loop:
             admitted[sequence] = job
         while not cache.fit(admitted):
             admitted.popitem()
+        for sequence in self.admitted:
+            if sequence.released and sequence not in admitted:
+                sequence.images = []  # The cache keeps the sequence, and needs only their ids.
         self.admitted = admitted
 
 

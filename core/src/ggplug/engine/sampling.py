@@ -229,6 +229,7 @@ class Sampler:
         self.step = step
         self._settings = settings = settings.listed_only()
         self.grammar, self._budget = grammar, budget
+        self.image_token = 0
         self._random = random.Random(None if settings.seed is None else int(settings.seed))
         # These two may drop the likeliest token, so that even a temperature of 0 needs the others.
         drops_best = settings.typical_p < 1 or settings.xtc_probability > 0
@@ -267,6 +268,11 @@ class Sampler:
             if follower:
                 follower.accept(token)
         return token
+
+    def visible(self, history: list[int]) -> Array:
+        """The ids as users see them, with the model's placeholder for each row of an image."""
+        ids = np.array(history)
+        return np.where(ids < 0, self.image_token, ids)
 
     def _ranked(
         self, outputs: Mapping[Tensor, Array], history: list[int], row: int
@@ -317,7 +323,7 @@ class Sampler:
         settings, logits = self._settings, logits.copy()
         logits[self._bias[0]] += self._bias[1]
         for processor in settings.logits_processors or ():
-            logits = _processed(processor, history, logits)
+            logits = _processed(processor, self.visible(history), logits)
         recent = np.array(_last(history, settings.repeat_last_n), np.intp)
         seen, counts = np.unique(recent[recent >= 0], return_counts=True)
         penalty, old = settings.repeat_penalty, logits[seen]
@@ -356,8 +362,8 @@ def _last(history: list[int], count: int) -> list[int]:
     return history if count < 0 else history[max(len(history) - count, 0) :]
 
 
-def _processed(processor: LogitsProcessor, history: list[int], logits: Array) -> Array:
-    given = processor(np.array(history), logits)
+def _processed(processor: LogitsProcessor, history: Array, logits: Array) -> Array:
+    given = processor(history, logits)
     with suppress(TypeError, ValueError):
         result = np.array(given, np.float32)
         if result.shape == logits.shape and (result < inf).all():

@@ -13,6 +13,7 @@ from ggplug.engine.startup import plan_model, reencoded
 from ggplug.formats.gguf_reader import GgufFile
 from ggplug.graph import Extent, Fused, KVCache, RecurrentState, ops
 from ggplug.scheduler import Plan
+from ggplug.scheduler.fit import Fit
 from ggplug.scheduler.machine import Machine
 from ggplug.scheduler.pipeline import Pipeline
 from ggplug.scheduler.place import is_experts, matrices
@@ -69,7 +70,7 @@ def describe(
         }
 
 
-def _device(name: str, fit: ModelFit, machine: Machine) -> Record:
+def _device(name: str, fit: Fit[Any], machine: Machine) -> Record:
     share, info = fit.plan.shares[name], machine.choices[name].info
     nodes = [placed.node for placed in fit.plan.placed if placed.device == name]
     *layers, output = fit.layout.layers

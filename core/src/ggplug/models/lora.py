@@ -105,11 +105,11 @@ def _from_peft(folder: Path, base: GgufFile) -> dict[str, LowRank]:
     tensors = [name for name in (*base.weights, OUTPUT) if "_exps." not in name]
     ours = {checkpoint.checkpoint_name(name, conversion.names)[1]: name for name in tensors}
     halves: dict[str, dict[str, Weight]] = {}
-    for name, weight in read_file(folder / WEIGHTS_FILE).items():
-        if found := _PEFT_NAME.fullmatch(name):
+    for key, weight in read_file(folder / WEIGHTS_FILE).items():
+        if found := _PEFT_NAME.fullmatch(key):
             halves.setdefault(found[1], {})[found[2].lower()] = weight
-        elif ".base_layer." not in name:  # PEFT saves a copy of an embedding that it adapts.
-            raise ModelError(f"its tensor {name} is no half of a low-rank pair; merge it first")
+        elif ".base_layer." not in key:  # PEFT saves a copy of an embedding that it adapts.
+            raise ModelError(f"its tensor {key} is no half of a low-rank pair; merge it first")
     pairs = {}
     for module, own in halves.items():
         if not (name := ours.get(checkpoint.text_name(f"{module}.weight"))):

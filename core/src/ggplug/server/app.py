@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -177,12 +177,13 @@ class _Routes:
 
     @asynccontextmanager
     async def _body(self, request: Request, kind: type[B]) -> AsyncIterator[B]:
-        async with (
-            self._bodies.read(request) as data,
-            self._heavy_turn if len(data) > _HEAVY_BODY_BYTES else nullcontext(),
-        ):
+        async with self._bodies.read(request) as data, AsyncExitStack() as turn:
+            if len(data) > _HEAVY_BODY_BYTES:
+                await turn.enter_async_context(self._heavy_turn)
             is_quick = len(data) <= _QUICK_BODY_BYTES
             body = kind.parse(data) if is_quick else await asyncio.to_thread(kind.parse, data)
+            if self._sees and b"base64" in data:
+                await turn.aclose()  # Images wait for the device, and hold up no other thread.
             data.clear()
             yield body
 

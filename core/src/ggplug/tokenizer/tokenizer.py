@@ -206,7 +206,8 @@ class Tokenizer:
 def joined_parts(parts: Iterable[Part]) -> list[Part]:
     """Texts that meet are tokenized as one."""
     joined: list[Part] = []
-    for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+    for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
+        run = list(group)
         joined += ["".join(map(str, run))] if is_text else run
     return [part for part in joined if part != ""]
 

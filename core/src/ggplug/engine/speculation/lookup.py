@@ -98,7 +98,8 @@ class Lookup(Drafter):
 
         length, best = 0, 0
         for rank, (source, end) in enumerate(places):
-            if 0 < end < len(source) and (own := _match(source, end, text)) > length:
+            is_token = 0 < end < len(source) and source[end] >= 0  # An image's rows are negative.
+            if is_token and (own := _match(source, end, text)) > length:
                 length, best = own, rank
                 if length == LONGEST_MATCH:
                     break

@@ -264,10 +264,19 @@ class Step(Builder):
     def graphs(self) -> StepGraph:
         shared = self._shared
         others = {name: branch._named() for name, branch in shared.branches.items()}
-        state = tuple(shared.pools.values()), shared.slots, self.short_length
-        lora = (tuple(self.adapters.strengths), self.adapters.scales) if self.adapters else ((), ())
-        inputs = self.pooling, tuple(self.reaches), *lora, self.embeddings
-        return StepGraph(self._named(), others, self.settings, *state, *inputs)
+        return StepGraph(
+            self._named(),
+            others,
+            self.settings,
+            tuple(shared.pools.values()),
+            shared.slots,
+            self.short_length,
+            self.pooling,
+            tuple(self.reaches),
+            strengths=tuple(self.adapters.strengths) if self.adapters else (),
+            scales=self.adapters.scales if self.adapters else (),
+            embeddings=self.embeddings,
+        )
 
     def _named(self) -> NamedGraph:
         return NamedGraph(self.finish(*self.outputs.values()), self.outputs)

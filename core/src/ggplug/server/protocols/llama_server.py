@@ -158,7 +158,7 @@ class _Adapters(Body):
 
 
 def set_adapters(data: bytearray, served: Served, client: str) -> None:
-    scales = {own.id: own.scale for own in _Adapters.parse(b'{"lora":%b}' % data).lora}
+    scales = {own.id: own.scale for own in _Adapters.parse(b'{"lora":' + data + b"}").lora}
     served.model.complete([0], max_tokens=0, lora=scales)  # It checks them.
     served.scales[client] = scales
 

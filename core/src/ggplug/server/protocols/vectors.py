@@ -61,7 +61,7 @@ def llama_embeddings(body: Embeddings, served: Served, client: str) -> list[Json
 def rerank(body: Rerank, served: Served, client: str) -> Json | list[Json]:
     """With `texts` in place of `documents`, the answer is TEI's."""
     given = _counted(body.documents or body.texts or [], "documents")
-    texts = [own.get("text") if isinstance(own, dict) else own for own in given]
+    texts: list[Any] = [own.get("text") if isinstance(own, dict) else own for own in given]
     scores, tokens = served.model.vectors.rerank(body.query, texts, body.truncate)
     results = []
     for index in (-scores).argsort(kind="stable")[: body.top_n].tolist():
