@@ -1,18 +1,48 @@
 """Runs llama.cpp's programs as oracles."""
 
 import shutil
+import socket
 import subprocess
+import time
+from contextlib import contextmanager, suppress
+from tempfile import TemporaryFile
 
+import httpx2
 import pytest
+
+
+def _found(program):
+    return shutil.which(program) or pytest.skip(f"llama.cpp's {program} is not on PATH")
+
+
+@contextmanager
+def llama_server(*arguments):
+    """Gives a function that posts JSON to it. The other programs may lose their last output."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    words = [_found("llama-server"), "--port", port, "-t", 1, "-fa", "off", "-np", 1, *arguments]
+    with (
+        TemporaryFile() as log,
+        httpx2.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client,
+        subprocess.Popen([*map(str, words)], stdout=log, stderr=log) as process,
+    ):
+        try:
+            while process.poll() is None:
+                with suppress(httpx2.TransportError):
+                    if client.get("/health").is_success:
+                        break
+                time.sleep(0.02)
+            log.seek(0)
+            assert process.poll() is None, log.read()[-2000:]
+            yield lambda path, **body: client.post(path, json=body).raise_for_status().json()
+        finally:
+            process.kill()
 
 
 def run_llama(program, *arguments):
     """The program's output. Skips the test if it is not on PATH, and fails it if it fails."""
-    path = shutil.which(program)
-    if path is None:
-        pytest.skip(f"llama.cpp's {program} is not on PATH")
     done = subprocess.run(
-        [path, *map(str, arguments)],
+        [_found(program), *map(str, arguments)],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         encoding="utf-8",

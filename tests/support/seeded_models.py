@@ -149,7 +149,7 @@ def seed(model):
 def _mean_and_spread(name, values, config):
     if "gemma4" in config.model_type and name.endswith("q_norm.weight"):
         return len(values) ** -0.5, 0.05  # Nothing else scales its scores.
-    if "norm" in name or name.endswith(("scale", "scalar")):
+    if "norm" in name.lower() or name.endswith(("scale", "scalar")):
         return float(values.mean()), 0.3
     if name.endswith("A_log"):
         return -2.0, 1.0  # Some heads then remember across micro-batches.

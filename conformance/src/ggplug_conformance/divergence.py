@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ggplug.backend import Device
-from ggplug.graph import Graph, Node, Tensor, Weight, ops
+from ggplug.graph import Array, Extent, Graph, Node, Tensor, Weight, ops
 from ggplug.models import StepGraph
+from ggplug.models.kit.pooling import Text, encoder_inputs
 from ggplug.models.kit.step import (
     LONG_POSITIONS,
     OUTPUT_POSITIONS,
@@ -66,9 +67,23 @@ def steps_of(
             SLOT_TABLE: [(0, 0)],
             **tables,
         }
-        runs.append(
-            Run(graph, {tensor: np.array(inputs[tensor], np.int32) for tensor in graph.inputs})
-        )
+        arrays: dict[Tensor, Array] = {own: np.array(inputs[own], np.int32) for own in inputs}
+        for strength in step.strengths:
+            rows = stop - start if strength.rows is Extent.TOKENS else len(wanted)
+            scale = step.scales[strength.adapter] * strength.factor
+            arrays[strength.tensor] = np.full((rows, 1), scale, np.float32)
+        runs.append(Run(graph, {tensor: arrays[tensor] for tensor in graph.inputs}))
+    return runs
+
+
+def texts_of(step: StepGraph, tokens: Sequence[int], most: int, outputs: int) -> list[Run]:
+    """For an encoder: steps of `most` tokens, each with a long text and a short one."""
+    runs = []
+    for start in range(0, len(tokens), most):
+        ids = tokens[start : start + most]
+        cut = len(ids) * 3 // 4 if outputs > 1 else 0
+        inputs = encoder_inputs(step, [Text(own) for own in (ids[:cut], ids[cut:]) if own])
+        runs.append(Run(step.graph, {tensor: inputs[tensor] for tensor in step.graph.inputs}))
     return runs
 
 
@@ -118,7 +133,7 @@ def first_divergence(
     except Wrong as wrong:
         return Verdict(
             True,
-            "every node is right while all results are kept, but the logits diverge when they are "
+            "every node is right while all results are kept, but the outputs diverge when they are "
             f"not; suspect reused slots, or fusion across nodes\n    {wrong}",
         )
     report(len(nodes) + 1, len(nodes) + 1)

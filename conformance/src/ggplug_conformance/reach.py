@@ -11,9 +11,10 @@ from ggplug.backend import Device
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import DType, Node, Operand, Weight
 from ggplug.models import StepSettings, build_step, open_checkpoint
-from ggplug.tools.synth import TINY_SHAPES, TYPES, Shape, synth, wanted_type
+from ggplug.tools.synth import TINY_ENCODERS, TINY_SHAPES, TYPES, Shape, synth, wanted_type
 
 PAGES = 12
+SHAPES = TINY_SHAPES | TINY_ENCODERS
 # People download the mixes of these, and not the plain types.
 FILE_TYPES = tuple(name for name in TYPES if f"{name}_M" not in TYPES)
 
@@ -22,12 +23,12 @@ def reach(device: Device) -> str:
     """By what the device claims, with the default cache."""
     lacks = {
         (architecture, name): frozenset(_lacks(device, _retyped(nodes, shape, name)))
-        for architecture, shape in TINY_SHAPES.items()
+        for architecture, shape in SHAPES.items()
         for nodes in [_nodes(shape)]
         for name in FILE_TYPES
     }
     groups: dict[tuple[str, ...], list[str]] = {}
-    for architecture in TINY_SHAPES:
+    for architecture in SHAPES:
         types = tuple(name for name in FILE_TYPES if not lacks[architecture, name])
         groups.setdefault(types, []).append(architecture)
     lines = [

@@ -13,6 +13,7 @@ from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.metadata import Metadata
 from ggplug.graph import DType, Graph
 from ggplug.models import StepGraph, StepSettings, architectures, build_step, open_checkpoint
+from ggplug.models.kit.pooling import Text, encoder_inputs
 from ggplug.models.kit.step import (
     MAX_OUTPUT_ROWS,
     MICRO_BATCH,
@@ -24,7 +25,7 @@ from ggplug.models.kit.step import (
     SEQUENCES,
     TOKENS,
 )
-from ggplug.tools.synth import TINY_SHAPES, TYPES, synth
+from ggplug.tools.synth import TINY_ENCODERS, TINY_SHAPES, TYPES, synth
 from ggplug_conformance.cases import recurrent
 from ggplug_conformance.cases.pages import PageTable, Types, interleaved, pages_held
 from ggplug_conformance.draw import Draw
@@ -53,6 +54,8 @@ LARGE_STEPS = (
 LARGE_PAGES = 64
 # Enough that each sliding window, and the F16 `recent` cache, has its own pool and page table.
 PAGES = 12
+# The lengths of the texts in each of an encoder's steps.
+TEXTS = ((21, 1, 9), (2,), (5, 27))
 MISTRAL_LIKE = {"llama.attention.sliding_window": WINDOW, "llama.rope.dimension_count": 32}
 
 # These take every weight type. The others differ from them in their graphs alone.
@@ -92,6 +95,21 @@ def model(
         steps: Steps = LARGE_STEPS if large else LONGER_STEPS if is_coarse else STEPS
         steps = SINGLE_STEPS if single else steps
         return trial.check_placed(Scenario(graph, tuple(_runs(draw, step, graph, steps))))
+
+
+def encoder(trial: Trial, architecture: str, weights: str) -> Finding:
+    shape, rng = TINY_ENCODERS[architecture], trial.rng
+    shape = replace(shape, vocabulary=VOCABULARY, window=shape.window and WINDOW)
+    with TemporaryDirectory() as folder:
+        synth(shape, Path(folder, "tiny.gguf"), weights, seed=int(rng.integers(2**31)))
+        checkpoint = open_checkpoint(read_gguf(Path(folder, "tiny.gguf")))
+        step = build_step(checkpoint, StepSettings(1, DType.F32, DType.F32, 1, PAGE_SIZE))
+        runs = []
+        for lengths in TEXTS:
+            texts = [Text(rng.integers(VOCABULARY, size=n).tolist(), n // 2) for n in lengths]
+            inputs = encoder_inputs(step, texts)
+            runs.append(Run(step.graph, {tensor: inputs[tensor] for tensor in step.graph.inputs}))
+        return trial.check_placed(Scenario(step.graph, tuple(runs)))
 
 
 def _runs(draw: Draw, step: StepGraph, graph: Graph, steps: Steps) -> Iterator[Run]:
@@ -143,6 +161,10 @@ def cases() -> Iterator[Case]:
         yield _case(architecture == "llama", architecture, "F32", coarse)
         yield _case(architecture == "llama", architecture, "F32", large=True)
         yield _case(architecture == "llama", architecture, "F32", single=True)
+    for architecture in TINY_ENCODERS:
+        for weights in USUAL_WEIGHTS[:3]:
+            run = partial(encoder, architecture=architecture, weights=weights)
+            yield Case(f"model/{architecture}/{weights}".lower(), weights == "F32", run)
     yield _case(False, "llama", "Q4_K_M", large=True)
     for weights in ("F32", "Q4_K_M"):
         yield _case(weights == "F32", "llama", weights, window=True)

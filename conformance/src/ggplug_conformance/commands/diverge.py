@@ -7,6 +7,7 @@ import numpy as np
 
 from ggplug._progress import progress_bar
 from ggplug.cli import options
+from ggplug.engine.attachments import read_attachments
 from ggplug.engine.checks import require_integer
 from ggplug.errors import InputError
 from ggplug.graph import DType, Extent
@@ -14,7 +15,7 @@ from ggplug.models import StepSettings, build_step, open_checkpoint
 from ggplug.models.kit.checkpoint import MAX_SIZE
 from ggplug.models.kit.step import MICRO_BATCH, pages_for
 from ggplug.terminal import note, printable
-from ggplug_conformance.divergence import first_divergence, steps_of
+from ggplug_conformance.divergence import first_divergence, steps_of, texts_of
 
 # A full micro-batch and a short one, since a device may go wrong only in its later rows.
 RANDOM_TOKENS = MICRO_BATCH + 40
@@ -30,7 +31,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> int:
     require_integer("-n", args.decode, 0)
     file, settings, catalog = options.prepare(args)
-    model, rng = open_checkpoint(file), np.random.default_rng(0)
+    model = read_attachments(file, settings).attach(open_checkpoint(file))
+    rng = np.random.default_rng(0)
     if args.prompt is None:
         tokens = rng.integers(model.vocabulary, size=RANDOM_TOKENS).tolist()
     else:
@@ -53,7 +55,10 @@ def main(args: Namespace) -> int:
             )
             for extent in (Extent.TOKENS, Extent.OUTPUTS)
         )
-        runs = steps_of(step, tokens, args.decode, most, outputs)
+        if step.pooling:
+            runs = texts_of(step, tokens, min(most, model.context), outputs)
+        else:
+            runs = steps_of(step, tokens, args.decode, most, outputs)
         note(f"{len(tokens):,} tokens in {len(runs)} steps on {next(iter(choices))}")
         with progress_bar("Judging nodes", True) as report:
             verdict = first_divergence(runs, devices, rng, report)

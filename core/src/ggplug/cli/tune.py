@@ -6,6 +6,7 @@ The choices are for one model's shapes and types, or without a model for those o
 from argparse import ArgumentParser, Namespace
 
 from ggplug.cli import options
+from ggplug.engine.attachments import read_attachments
 from ggplug.measure.tune import fileless_model, tune
 from ggplug.models import open_checkpoint
 from ggplug.terminal import note, printable
@@ -19,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> None:
     if args.model or args.hf_repo:
         file, settings, catalog = options.prepare(args)
-        models = [open_checkpoint(file)]
+        models = [read_attachments(file, settings).attach(open_checkpoint(file))]
     else:
         settings, catalog = options.settings(args), options.catalog(args)
         models = [fileless_model(shape) for shape in SHAPES.values()]

@@ -34,20 +34,18 @@ class Attachments(NamedTuple):
         return model
 
 
-def read_attachments(
-    file: GgufFile, projector: GgufFile | None, settings: Settings, machine: Machine
-) -> Attachments:
+def read_attachments(file: GgufFile, settings: Settings) -> Attachments:
+    """All but the tower, which has to be fitted to a machine."""
     pooling = pooling_of(file, settings.pooling)
     if pooling and (settings.lora or settings.mmproj):
         raise InputError("an embedding or reranking model takes no adapter and no projector")
-    adapters: tuple[Adapter, ...] = ()
-    if settings.lora:
-        from ggplug.models.lora import read_adapter
+    if not settings.lora:
+        return Attachments(pooling)
+    from ggplug.models.lora import read_adapter
 
-        given = enumerate(adapter_scales(settings.lora))
-        adapters = tuple(read_adapter(path, scale, file, index) for index, (path, scale) in given)
-    tower = _tower(file, projector, settings, machine) if projector and not pooling else None
-    return Attachments(pooling, adapters, tower)
+    given = enumerate(adapter_scales(settings.lora))
+    adapters = (read_adapter(path, scale, file, index) for index, (path, scale) in given)
+    return Attachments(pooling, tuple(adapters))
 
 
 def encoder_settings(settings: Settings, model: Checkpoint, machine: Machine) -> Settings:
@@ -61,7 +59,7 @@ def encoder_settings(settings: Settings, model: Checkpoint, machine: Machine) ->
     )
 
 
-def _tower(
+def fitted_tower(
     file: GgufFile, mmproj: GgufFile, settings: Settings, machine: Machine
 ) -> Fit[Projector] | None:
     """A projector that nobody asked for is never the reason that a model is refused."""

@@ -14,7 +14,7 @@ from ggplug.backend import ESTIMATE_SLACK, Device, DeviceKind
 from ggplug.backend._memory import resident_bytes
 from ggplug.backend._reference import ReferenceBackend
 from ggplug.backend.discovery import Catalog
-from ggplug.engine.attachments import Attachments, encoder_settings, read_attachments
+from ggplug.engine.attachments import Attachments, encoder_settings, fitted_tower, read_attachments
 from ggplug.engine.drafting import (
     Drafters,
     cannot_go_back,
@@ -162,7 +162,9 @@ def plan_model(
     if settings.device == "auto" and len(machine.choices) == 1:
         causes = " ".join(map(str, pool.catalog.problems())) or "install ggplug-cpu."
         log.warning("only the slow NumPy reference is available: %s", causes)
-    attachments = read_attachments(file, projector, settings, machine)
+    attachments = read_attachments(file, settings)
+    if projector and not attachments.pooling:
+        attachments = attachments._replace(tower=fitted_tower(file, projector, settings, machine))
     drafters = Drafters() if attachments.pooling or not drafters else drafters
     try:
         return _planned(file, settings, machine, drafters, attachments)

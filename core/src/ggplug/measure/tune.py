@@ -31,7 +31,8 @@ def tune(
 ) -> Iterator[tuple[str, Path | None]]:
     """Each device, with the file that it wrote. A model need not fit on it."""
     graphs = [
-        step_graph(model, settings, settings.context or USEFUL_CONTEXT).graph for model in models
+        step_graph(model, settings, settings.context or min(model.context, USEFUL_CONTEXT)).graph
+        for model in models
     ]
     for name in (choice.name for choice in catalog.select(settings.device)):
         with DevicePool(catalog) as pool:

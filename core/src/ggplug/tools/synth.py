@@ -13,12 +13,12 @@ from ggplug.errors import InputError
 from ggplug.formats.gguf_writer import PendingWeight, write_gguf
 from ggplug.formats.random_blocks import RANDOM_TYPES, random_rows
 from ggplug.graph import DType
-from ggplug.models import architectures
+from ggplug.models import architectures, encoders
 from ggplug.models.families.qwen35 import DeltaNet
 from ggplug.models.kit.shape import Experts, Shape
 from ggplug.models.layout import architecture_of, model_metadata, stored_type, tensor_shapes
 
-__all__ = ["SHAPES", "TINY_SHAPES", "TYPES", "Experts", "Shape", "synth"]
+__all__ = ["SHAPES", "TINY_ENCODERS", "TINY_SHAPES", "TYPES", "Experts", "Shape", "synth"]
 
 SHAPES = {
     "smollm2-135m": Shape("llama", 30, 576, 1536, 9, 3, 64, 49_152, True, 8192, 1e5),
@@ -47,6 +47,7 @@ SHAPES = {
 }
 
 TINY_SHAPES = {name: architecture.tiny for name, architecture in architectures().items()}
+TINY_ENCODERS = {name: architecture.tiny for name, architecture in encoders().items()}
 
 # A mix -> the type of most of its matrices. The rest are Q6_K.
 _MIXES = {"Q4_K_M": DType.Q4_K, "Q5_K_M": DType.Q5_K}
