@@ -9,7 +9,7 @@ import pytest
 
 import ggplug
 from ggplug.hub.locate import fetch_safetensors
-from support.tiny_model import write_tiny_model
+from support.tiny_model import write_tiny_encoder, write_tiny_model
 
 
 @pytest.fixture(params=["cpu", "reference"])
@@ -20,6 +20,24 @@ def host_device(request):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("tiny") / "tiny.gguf")
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    return write_tiny_encoder(tmp_path_factory.mktemp("tiny") / "encoder.gguf")
+
+
+@pytest.fixture(scope="session")
+def tiny_reranker(tmp_path_factory):
+    return write_tiny_encoder(tmp_path_factory.mktemp("tiny") / "reranker.gguf", ranks=True)
+
+
+@pytest.fixture(scope="session")
+def tiny_vision(tmp_path_factory):
+    """A Qwen3-VL and its projector."""
+    from support.seeded_towers import chat_files
+
+    return chat_files("qwen3_vl", tmp_path_factory.mktemp("tiny"))[1:]
 
 
 @pytest.fixture(scope="session")

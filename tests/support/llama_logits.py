@@ -12,10 +12,12 @@ TEXT = "Whoever wants to know a river's length must first decide just where, on 
 IDS = [BOS, *TEXT.encode()]
 
 
-def llama_logits(path, context=512):
+def llama_logits(path, context=512, *more):
     out = path.with_suffix(".logits")
     exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-dev", "none", "-fit", "off")
-    run_llama("llama-results", "-m", path, "-p", TEXT, "-o", out, "-c", context, "-t", 1, *exact)
+    run_llama(
+        "llama-results", "-m", path, "-p", TEXT, "-o", out, "-c", context, "-t", 1, *exact, *more
+    )
     results = read_gguf(out).weights
     assert results["tokens"].read().view(np.int32).ravel().tolist() == IDS
     return results["logits"].floats().reshape(len(IDS), -1)

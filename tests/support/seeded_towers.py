@@ -1,7 +1,9 @@
 """Tiny `transformers` models that see, with the text sides of `seeded_models`."""
 
 import copy
+import io
 import json
+from base64 import b64encode
 
 import numpy as np
 
@@ -9,7 +11,7 @@ from support.seeded_models import EXPERTS, MODELS, SIZES, rope, seed
 
 # The ids that stand for a picture's rows, and for what comes before and after them.
 IMAGE, OPENING, CLOSING = 259, 258, 257
-_VIDEO, _AUDIO, _PADDING = 256, 255, 254
+_VIDEO, _AUDIO, _PADDING = 256, 255, 0
 
 _VISION = {"hidden_size": 64, "intermediate_size": 96, "patch_size": 4}
 _SIGLIP = _VISION | {"num_hidden_layers": 2, "num_attention_heads": 4, "layer_norm_eps": 0.01}
@@ -179,3 +181,60 @@ def _generator():
     import torch
 
     return torch.Generator().manual_seed(1)
+
+
+# A family -> the spellings of CLOSING, OPENING and IMAGE, and what its template writes for one.
+_QWEN_MARKS = ("<|vision_end|>", "<|vision_start|>", "<|image_pad|>")
+_MARKS = {
+    "idefics3": (("<global-img>", "<fake_token_around_image>", "<image>"), "<image>"),
+    "gemma3": (("<end_of_image>", "<start_of_image>", "<image_soft_token>"), "<start_of_image>"),
+    "gemma4": (("<image|>", "<|image>", "<|image|>"), "<|image|>"),
+}
+
+
+def chat_files(family, folder, **changes):
+    """Gives the model, its F32 file with a template and bytes as tokens, and its projector."""
+    from ggplug.convert.convert import convert
+    from ggplug.convert.projector import convert_projector
+    from support.llama_logits import VOCABULARY
+    from support.tiny_model import rewrite
+
+    model = saved_model(family, folder, **changes)
+    convert(folder, folder / "plain.gguf", "F32")
+    convert_projector(folder, folder / "mmproj.gguf", "F32")
+    marks, written = _MARKS.get(family, (_QWEN_MARKS, "".join(_QWEN_MARKS[i] for i in (1, 2, 0))))
+    tokens = [*VOCABULARY["tokenizer.ggml.tokens"][:254], "Ã©", "</s>", "<s>", *marks]
+    keys = VOCABULARY | {
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": np.array([1] * 255 + [3] * 5, np.int32),
+        "tokenizer.ggml.eos_token_id": 255,
+        "tokenizer.ggml.add_bos_token": False,
+        "tokenizer.chat_template": (
+            "{% for m in messages %}{{ m.role }}: {% if m.content is string %}{{ m.content }}"
+            "{% else %}{% for part in m.content %}"
+            f"{{{{ part.text if part.type == 'text' else '{written}' }}}}"
+            "{% endfor %}{% endif %};{% endfor %}assistant: "
+        ),
+    }
+    return (
+        model,
+        rewrite(folder / "plain.gguf", folder / "model.gguf", keys),
+        folder / "mmproj.gguf",
+    )
+
+
+def data_url(picture, kind="PNG"):
+    file = io.BytesIO()
+    picture.save(file, kind)
+    return f"data:image/{kind.lower()};base64,{b64encode(file.getvalue()).decode()}"
+
+
+def asking(*parts):
+    """A user's message of texts and PIL pictures."""
+    content = [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {"type": "image_url", "image_url": {"url": data_url(part)}}
+        for part in parts
+    ]
+    return {"role": "user", "content": content}

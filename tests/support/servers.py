@@ -102,7 +102,7 @@ class Gate:
     """Holds each step of a model until it is let through. `steps` counts those that have come."""
 
     def __init__(self, model):
-        self.steps, self._passes, program = 0, Semaphore(0), model._runner.program
+        self.steps, self._passes, program = 0, Semaphore(0), model._loaded.program
         run = program.run
 
         def held(*arguments):

@@ -58,8 +58,42 @@ def rewrite(source, path, metadata=None, tensors=None):
     return _write(path, dict(file.metadata) | (metadata or {}), own | (tensors or {}))
 
 
+def write_adapter(base, path, seed=0, rank=4):
+    """A GGUF adapter for each matrix of the base's layers."""
+    file, rng, tensors = read_gguf(base), np.random.default_rng(seed), {}
+    for name, weight in file.weights.items():
+        if name.startswith("blk.") and len(weight.shape) > 1:
+            *experts, outputs, inputs = weight.shape
+            tensors[f"{name}.lora_a"] = rng.normal(0, 0.1, (*experts, rank, inputs))
+            tensors[f"{name}.lora_b"] = rng.normal(0, 0.1, (*experts, outputs, rank))
+    keys = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 6.0}
+    return _write(
+        path, {"general.architecture": file.metadata["general.architecture"]} | keys, tensors
+    )
+
+
 def _write(path, metadata, tensors):
     arrays = {name: np.asarray(it, np.float32) for name, it in tensors.items() if it is not None}
     weights = [PendingWeight(name, DType.F32, it.shape, [it]) for name, it in arrays.items()]
     write_gguf(path, {key: it for key, it in metadata.items() if it is not None}, weights)
     return path
+
+
+def write_tiny_encoder(path, ranks=False):
+    """A BERT whose WordPiece vocabulary has a token for each printable ASCII character."""
+    shape = Shape("bert", 2, 64, 96, 4, 4, 16, 260, True, context=130, extra=2)
+    printable = [*map(chr, range(33, 127))]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *(f"▁{own}" for own in printable), *printable]
+    tokens += [f"▁unused{number}" for number in range(len(tokens), 260)]
+    keys = model_metadata(shape, "tiny", "F32") | {
+        "tokenizer.ggml.model": "bert",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": np.array([3] * 4 + [1] * 256, np.int32),
+        "tokenizer.ggml.unknown_token_id": 1,
+        "tokenizer.ggml.bos_token_id": 2,
+        "tokenizer.ggml.seperator_token_id": 3,
+    }
+    rng = np.random.default_rng(0)
+    sizes = tensor_shapes(shape) | ({"cls.output.weight": (1, 64)} if ranks else {})
+    means = {name: len(size) == 1 and name.endswith("weight") for name, size in sizes.items()}
+    return _write(path, keys, {name: rng.normal(means[name], 0.2, sizes[name]) for name in sizes})

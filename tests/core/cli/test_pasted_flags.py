@@ -14,11 +14,7 @@ import pytest
 from ggplug.server import listener
 from support.servers import HELLO, Client, wait_until
 
-LINES = [
-    line
-    for line in Path(__file__).with_name("commands.txt").read_text().splitlines()
-    if "--embedding" not in line
-]
+LINES = Path(__file__).with_name("commands.txt").read_text().splitlines()
 
 
 @pytest.fixture
@@ -50,7 +46,11 @@ def serve(cli, monkeypatch):
 @pytest.mark.parametrize("line", LINES)
 def test_a_pasted_command_runs(cli, serve, tiny_model, tmp_path, monkeypatch, line):
     def visit(client):
-        answers.append(client.chat(max_tokens=4).choices[0].message.content)
+        if "--embedding" in line:
+            (vector,) = client.openai.embeddings.create(model="any", input="Hello").data
+            answers.extend(map(str, vector.embedding))
+        else:
+            answers.append(client.chat(max_tokens=4).choices[0].message.content)
 
     monkeypatch.chdir(tmp_path)
     Path("json.gbnf").write_text('root ::= "{" [a-z]{3} "}"\n')

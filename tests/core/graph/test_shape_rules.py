@@ -177,6 +177,28 @@ CASES = [
         [(DType.F32, TOKENS, 16), (DType.I32, TOKENS, 16)],
         [{"k": 0}, {"k": 17}, {"x": INT_MATRIX}],
     ),
+    (
+        ops.LayerNorm(X, weight(16), weight(16), 1e-5),
+        [(DType.F32, TOKENS, 16)],
+        [{"weight": weight(8)}, {"bias": weight(8)}, {"x": INT_MATRIX}],
+    ),
+    (ops.Gelu(X, True), [(DType.F32, TOKENS, 16)], [{"x": INT_MATRIX}]),
+    (ops.Clamp(X, -1, 1), [(DType.F32, TOKENS, 16)], [{"low": 2}, {"high": float("inf")}]),
+    (
+        ops.AxialRope(Q, CHOICES, weight(4), weight(4), 8, 2),
+        [(DType.F32, TOKENS, 32)],
+        [{"axes": weight(3)}, {"gap": 3}, {"head_size": 4}, {"positions": X}],
+    ),
+    (
+        ops.SpanAttention(Q, K, K, CHOICES, 8, 0.5),
+        [(DType.F32, TOKENS, 32)],
+        [{"v": V}, {"q": floats(24)}, {"head_size": 3}, {"spans": INT_MATRIX}],
+    ),
+    (
+        ops.SpanMean(X, replace(CHOICES, rows=OUTPUTS)),
+        [(DType.F32, OUTPUTS, 16)],
+        [{"x": INT_MATRIX}, {"spans": INT_MATRIX}],
+    ),
     (ops.LogSumExp(X), [(DType.F32, TOKENS, 1)], [{"x": indices()}]),
     (
         ops.MatmulAdd(X, weight(5, 16), weight(5)),

@@ -190,8 +190,8 @@ def test_a_repository_with_both_converts_what_it_has_no_file_for(hub):
 def test_what_cannot_be_converted_is_refused_before_its_weights_are_fetched(hub):
     with pytest.raises(InputError, match="cannot convert to 'Q4_K_M'"):
         locate_model(hf="a/plain:Q4_K_M")
-    hub.repositories["a/plain"]["config.json"] = b'{"architectures": ["BertModel"]}'
-    with pytest.raises(ModelError, match="BertModel"):
+    hub.repositories["a/plain"]["config.json"] = b'{"architectures": ["T5Model"]}'
+    with pytest.raises(ModelError, match="T5Model"):
         locate_model(hf="a/plain")
     hub.repositories["a/old"] = {"config.json": b"{}", "pytorch_model.bin": b"pickle"}
     with pytest.raises(HubError, match="neither a GGUF model nor a safetensors one"):

@@ -142,7 +142,6 @@ def test_keys_may_be_left_to_their_defaults_or_given_by_layer(tiny, architecture
         ("qwen3moe", "expert_used_count", 7, "cannot use 7 of 6 experts"),
         ("qwen3moe", "expert_count", None, "lacks the required metadata key qwen3moe.expert_count"),
         ("qwen3moe", "expert_count", 5, r"ffn_gate_inp.weight has shape \(6, 64\)"),
-        ("qwen3moe", "attention.causal", False, "embedding model"),
         ("qwen35", "ssm.group_count", 3, "not 4 heads of 64 on 3 key heads"),
         ("qwen35", "ssm.conv_kernel", 1, "conv_kernel is 1"),
         ("qwen35", "nextn_predict_layers", 2, "only a draft model"),

@@ -113,7 +113,7 @@ def test_anthropics_structured_output_and_errors(server):
     with claude(server) as client:
         assert client.parse(output_format=Days, **options).parsed_output == Days(days=2)
         image = {"type": "image", "source": {"type": "url", "url": "x"}}
-        for content, cause in (([image], "type image"), ("a" * 5000, "prompt is too long")):
+        for content, cause in (([image], "cannot take images"), ("a" * 5000, "prompt is too long")):
             with pytest.raises(anthropic.BadRequestError, match=cause) as raised:
                 client.create(**options | {"messages": [{"role": "user", "content": content}]})
             assert raised.value.body["type"] == "error"

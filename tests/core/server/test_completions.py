@@ -58,7 +58,9 @@ def test_a_scored_prompt_has_one_more_entry_even_if_the_model_ends_there(own_ser
 
 
 def test_what_editors_ask_for(own_server, tmp_path):
-    write_reciting_model(path := tmp_path / "m.gguf", {"code": "first\n    second\n  third\nlast"})
+    write_reciting_model(
+        path := tmp_path / "m.gguf", {"code": "first\n    second\n  third\nthe last"}
+    )
     server, body = own_server(ggplug.load(path)), {"prompt": LONG, "samplers": ["top_k", "infill"]}
     assert post(server, "/completion", n_predict=0, **body)["content"] == ""
     fields = ["content", "timings/cache_n", "absent/key"]

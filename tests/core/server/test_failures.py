@@ -40,7 +40,7 @@ BAD_BODIES = [
     ({"messages": []}, "messages must be a list"),
     ({"messages": [{"role": "im_end", "content": "a"}]}, "one of system, developer"),
     ({"messages": [{"role": ["user"], "content": "a"}]}, "one of system, developer"),
-    ({"messages": [{"role": "user", "content": [IMAGE]}]}, '"type": "text"'),
+    ({"messages": [{"role": "user", "content": [IMAGE]}]}, "cannot take images"),
     ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "a call in message 1"),
     ({"messages": HELLO * 16_385}, "at most 16384"),
     ({"messages": [{"role": "user", "content": "a " * 500_000}]}, "far more tokens"),
@@ -125,7 +125,7 @@ def test_checking_a_long_body_holds_up_no_other_request(server, monkeypatch):
 
 
 def test_wrong_routes_get_errors_of_the_same_shape(server):
-    assert_error(server.http.post("/v1/embeddings"), 404, "POST /v1/embeddings")
+    assert_error(server.http.post("/v1/moderations"), 404, "POST /v1/moderations")
     assert_error(server.http.post("/chat"), 404, "routes are /v1/completions, /v1/chat/")
     assert_error(server.http.get("/v1/completions"), 405, "GET /v1/completions")
 

@@ -96,7 +96,7 @@ def test_brackets_inside_strings_are_not_values(server):
 def test_large_bodies_in_hand_are_bounded_and_small_ones_still_pass(own_server, monkeypatch):
     monkeypatch.setattr(body, "MAX_HELD_BYTES", 600_000)
     bodies = body.Bodies()
-    monkeypatch.setattr("ggplug.server.app.Bodies", lambda: bodies)
+    monkeypatch.setattr("ggplug.server.app.Bodies", lambda most: bodies)
     server, large = own_server(), {"prompt": "a", "max_tokens": 1, "x": " " * 500_000}
     with server.send(large, missing=1):
         wait_until(lambda: bodies._held > 500_000)

@@ -80,7 +80,7 @@ def test_varied_requests_level_off(runner):
 def test_nodes_are_timed(gpu):
     run = Run(graph_of(ops.Scale(floats(64), 2.0), ops.Matmul(floats(64), weight(4096, 64))), X)
     with Rig(gpu(), [run]) as rig:
-        ((_, executable),) = rig._compiled[run.graph]
+        _, (executable,) = rig._compiled[run.graph]
         seconds = executable.time_nodes(X, run.live)
     assert len(seconds) == 2
     assert all(0 < it < 60 for it in seconds)
@@ -113,7 +113,7 @@ def test_timing_stays_within_metals_command_buffers(gpu, monkeypatch):
     monkeypatch.setattr(Gpu, "time", lambda gpu, it: passes.append(len(it)) or time(gpu, it))
     run = Run(graph_of(*(ops.Scale(floats(64), it + 2.0) for it in range(1400))), X)
     with Rig(gpu(), [run]) as rig:
-        ((_, executable),) = rig._compiled[run.graph]
+        _, (executable,) = rig._compiled[run.graph]
         assert len(executable.time_nodes(X, run.live)) == sum(passes) == 1400
     assert 3 * max(passes) < 4096
 

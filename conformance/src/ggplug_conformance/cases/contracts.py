@@ -129,6 +129,8 @@ def _varied(run: Run) -> Run:
     for tensor, array in run.inputs.items():
         if tensor.dtype is DType.F32:
             inputs[tensor] = np.roll(array, 1) / -2
+        elif any(getattr(node.op, "spans", None) == tensor for node in run.graph.nodes):
+            inputs[tensor] = array[::-1].copy()
         elif not run.graph.states:
             # A row of expert ids must have no duplicates.
             inputs[tensor] = array[::-1, ::-1].copy() if tensor.row_shape else array // 2

@@ -119,14 +119,14 @@ class Model:
         or else the model says otherwise. A text that is too long is an error, unless `truncate`.
         """
         several = [texts] if isinstance(texts, str) else texts
-        rows = self.vectors.embed(several, truncate, dimensions, normalize).values
+        rows = self._vectors.embed(several, truncate, dimensions, normalize).values
         return rows[0] if isinstance(texts, str) else rows
 
     def rerank(
         self, query: str, documents: Iterable[str], *, truncate: bool = False
     ) -> NDArray[np.float32]:
         """A score for each document, in their order. The higher, the better it answers."""
-        return self.vectors.rerank(query, documents, truncate).values
+        return self._vectors.rerank(query, documents, truncate).values
 
     def chat(self, messages: Sequence[Json], **options: Unpack[ChatOptions]) -> Reply:
         """The assistant's next turn. A conversation that goes on reuses its cache.
@@ -209,8 +209,8 @@ class Model:
         return self._generations.runner
 
     @property
-    def vectors(self) -> Vectors:
-        """For the server, which also counts their tokens."""
+    def _vectors(self) -> Vectors:
+        """The server uses this too, since it also counts the tokens."""
         from ggplug.api.vectors import Vectors
 
         if isinstance(self._loaded, Runner):

@@ -66,12 +66,13 @@ class OpDevice(KitDevice):
         return 0
 
     def load(self, weights: WeightSet) -> Any:
-        with self._ledger.taking(self.footprint(weights)) as held:
+        # What is counted is what is uploaded, whatever a subclass's footprint says.
+        with self._ledger.taking(OpDevice.footprint(self, weights)) as held:
             held.value = {weight: self.upload(weight.floats().copy()) for weight in weights.uses}
         return held
 
     def allocate(self, spec: State | Scratch) -> Any:
-        with self._ledger.taking(self.footprint(spec)) as held:
+        with self._ledger.taking(OpDevice.footprint(self, spec)) as held:
             if isinstance(spec, RecurrentState):
                 held.value = self.upload(np.zeros((spec.slots, spec.size), np.float32))
             elif isinstance(spec, KVCache):

@@ -50,6 +50,8 @@ def main(args: Namespace) -> int:
     limit, images = reply_options.get("max_tokens"), [*map(image_part, args.image)]
 
     with options.start_model(args) as model:
+        if "chat" not in model.abilities:
+            model.complete("")  # It says what the model is for, before any question is typed.
         if args.raw and prompt is not None:
             special = args.parse_special is not False
             show(model.complete(prompt, special=special, **reply_options), limit)

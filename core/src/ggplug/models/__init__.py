@@ -116,7 +116,11 @@ def build_step(model: Checkpoint, settings: StepSettings) -> StepGraph:
 
 
 def _architecture(file: GgufFile) -> str:
-    return file.metadata.text("general.architecture")
+    if file.metadata.text("general.type", "") == "adapter":
+        raise ModelError("this file is an adapter; give the model, and this with --lora")
+    if (name := file.metadata.text("general.architecture")) == "clip":
+        raise ModelError("this file is a projector; give the model, and this with --mmproj")
+    return name
 
 
 def _head_layers(file: GgufFile) -> int:

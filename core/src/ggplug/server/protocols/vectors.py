@@ -17,6 +17,7 @@ MAX_TEXTS = 4096
 
 class Embeddings(Body):
     input: str | list[Any] = Field(validation_alias=AliasChoices("input", "content"))
+    model: str = ""
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     truncate: bool = False
@@ -26,8 +27,14 @@ class Embeddings(Body):
         given = self.input
         is_one = isinstance(given, str) or (given and type(given[0]) is int)
         texts = _counted([given] if is_one else list(given), "input")
+        if self.model.startswith("text-embedding-") and not all(type(own) is str for own in texts):
+            raise Refusal(
+                "these look like the ids of OpenAI's tokenizer, which mean other words here; send "
+                "texts (in LangChain, check_embedding_ctx_length=False)",
+                param="input",
+            )
         normalize = served.normalize if self.embd_normalize is None else self.embd_normalize == 2
-        return served.model.vectors.embed(texts, self.truncate, self.dimensions, normalize)
+        return served.model._vectors.embed(texts, self.truncate, self.dimensions, normalize)
 
     def encoded(self, row: Array) -> Any:
         if self.encoding_format == "base64":
@@ -62,7 +69,7 @@ def rerank(body: Rerank, served: Served, client: str) -> Json | list[Json]:
     """With `texts` in place of `documents`, the answer is TEI's."""
     given = _counted(body.documents or body.texts or [], "documents")
     texts: list[Any] = [own.get("text") if isinstance(own, dict) else own for own in given]
-    scores, tokens = served.model.vectors.rerank(body.query, texts, body.truncate)
+    scores, tokens = served.model._vectors.rerank(body.query, texts, body.truncate)
     results = []
     for index in (-scores).argsort(kind="stable")[: body.top_n].tolist():
         score, text = float(scores[index]), {"text": texts[index]}
