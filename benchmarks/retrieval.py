@@ -20,6 +20,7 @@ import ggplug
 from harness import (
     GGPLUG,
     Table,
+    apart,
     in_turns,
     large_model,
     made,
@@ -107,7 +108,7 @@ def scaling(args: argparse.Namespace) -> Table:
         with tempfile.NamedTemporaryFile("w") as file:
             print(json.dumps(mixed_texts(args.text, TEXTS) * copies), file=file, flush=True)
             model = converted(args, MINILM, "Q8_0")
-            done = run(sys.executable, "-c", script, file.name, model, args.threads)
+            done = apart(run, sys.executable, "-c", script, file.name, model, args.threads)
         seconds, held = map(float, done.stdout.split())
         return seconds, (done.peak_bytes - held) / 1e6
 
