@@ -5,7 +5,7 @@
 
 typedef struct Pool Pool;
 
-enum { MAX_HADAMARD = 128, MAX_TAPS = 16 };
+enum { MAX_HADAMARD = 128, MAX_TAPS = 16, MAX_ROUTED = 4096 };
 typedef enum { UNGATED, SILU, GELU, SIGMOID, CLAMPED_SILU } Activation;
 
 // A weight in the panel layout of kernels/formats.h. `type` is a GGUF id.
@@ -148,15 +148,21 @@ typedef struct {
     int32_t width;
 } Gather;
 
-// For top_k, log_sum_exp and route.
+// For top_k and log_sum_exp.
 typedef struct {
     const int32_t *rows;
     const float *x;
     float *y;
     int32_t *ids;
     int32_t width, k;
-    const float *scales;
 } Reduction;
+
+typedef struct {
+    Reduction choice;
+    const float *scales, *bias;
+    int32_t groups, used_groups;
+    bool sigmoid, normalized;
+} Route;
 
 typedef struct {
     const float *x, *norm;

@@ -47,7 +47,7 @@ PUBLISHED = {
         "cache q k v positions sequences page_table frequencies interleaved",
         "q_norm k_norm eps magnitude key_hadamard value_hadamard recent recent_table",
     ),
-    "route": ("x k", "scales"),
+    "route": ("x k", "scales sigmoid bias normalized groups used_groups"),
     "scale": ("x factor", "cap"),
     "slice": ("x run start size", ""),
     "span_attention": ("q k v spans head_size scale", ""),

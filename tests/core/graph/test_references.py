@@ -80,6 +80,22 @@ def test_hadamard_follows_its_formula_and_undoes_itself():
     assert_allclose(ops.Hadamard.reference(y, 8), x)
 
 
+def test_a_router_with_groups_and_a_bias_is_deepseek_v3s():
+    from transformers import DeepseekV3Config
+    from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
+
+    sizes = {"n_routed_experts": 24, "num_experts_per_tok": 5, "n_group": 4, "topk_group": 2}
+    theirs = DeepseekV3TopkRouter(DeepseekV3Config(hidden_size=24, **sizes))
+    logits, bias = normal(9, 24), normal(24) / 4
+    theirs.weight.data, theirs.e_score_correction_bias = torch.eye(24), torch.tensor(bias)
+    _, shares, ids = theirs(torch.tensor(logits))
+    expected, ours = np.zeros((2, 9, 24))
+    np.put_along_axis(expected, ids.numpy(), shares.detach().numpy(), axis=1)
+    shares, ids = ops.Route.reference(logits, 5, np.full(24, 2.5), True, bias, True, 4, 2)
+    np.put_along_axis(ours, ids, shares, axis=1)
+    assert_allclose(ours, expected, rtol=1e-5)
+
+
 def test_the_expert_ops_are_a_mixture_with_renormalised_shares():
     x, logits, scales = normal(3, 8), normal(3, 6), normal(6)
     up, down, bias = normal(6, 5, 8), normal(6, 4, 5), normal(6, 5)

@@ -1,6 +1,7 @@
 """Cases of a mixture of experts. Each token makes `top` choices among `experts`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from typing import Literal
 
 import numpy as np
@@ -25,10 +26,20 @@ def route(
     scales: bool = False,
     values: str = "normal",
     t: Sequence[int] = TOKENS,
+    sigmoid: bool = False,
+    bias: bool = False,
+    normalized: bool = True,
+    groups: tuple[int, int] = (1, 1),
 ) -> Scenario:
+    """`groups` has how many there are, and how many are used."""
     x = floats("logits", experts)
-    graph = graph_of(ops.Route(x, top, draw.vector(experts) if scales else None))
-    return draw.replays(graph, t, given=lambda rows: {x: logits(draw, rows, experts, values)})
+    factors, lifts = (draw.vector(experts) if present else None for present in (scales, bias))
+    graph = graph_of(ops.Route(x, top, factors, sigmoid, lifts, normalized, *groups))
+    # The sigmoids of large values are so close that rounding would decide between groups.
+    spread = 0.25 if sigmoid else 1.0
+    return draw.replays(
+        graph, t, given=lambda rows: {x: spread * logits(draw, rows, experts, values)}
+    )
 
 
 def weighted_sum(
@@ -107,6 +118,7 @@ def cases() -> Iterator[OpCase]:
         yield case(experts == 128, route, F32, experts=experts, top=top, scales=True)
     for values in ("ties", "equal", "rising", "large"):
         yield case(values in ("ties", "large"), route, F32, experts=256, top=8, values=values)
+    yield from _router_cases()
     for width, top in ((1, 1), (17, 10), (512, 8), (211, 3), (2048, 8), (2880, 4)):
         yield case(width in (211, 512), weighted_sum, F32, width=width, top=top)
     for dtype in WEIGHT_TYPES:
@@ -117,6 +129,18 @@ def cases() -> Iterator[OpCase]:
         yield case(False, expert_glu, DType.Q4_K, n=768, k=2048, t=t, experts=12, top=8)
         yield case(False, expert_matmul, DType.Q6_K, n=2048, k=768, t=t, experts=12, top=8)
         yield case(False, expert_matmul, DType.MXFP4, n=720, k=2880, t=t, experts=6, top=4)
+
+
+def _router_cases() -> Iterator[OpCase]:
+    # By whether they have sigmoids and a bias: DeepSeek V3's, V2's, and the two that are left.
+    for sigmoid, bias in product((True, False), repeat=2):
+        rules = {"sigmoid": sigmoid, "bias": bias, "normalized": sigmoid}
+        yield case(True, route, F32, experts=264, top=6, **rules, groups=(8, 3))
+        yield case(False, route, F32, experts=6, top=4, **rules, groups=(3, 2))
+        yield case(False, route, F32, experts=384, top=8, **rules, scales=True)
+    for values in ("equal", "large"):
+        deepseek = {"experts": 64, "top": 4, "sigmoid": True, "groups": (4, 2)}
+        yield case(values == "equal", route, F32, **deepseek, values=values)
 
 
 def _type_cases(dtype: DType) -> Iterator[OpCase]:

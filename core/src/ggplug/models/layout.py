@@ -6,6 +6,7 @@ from typing import Any
 from ggplug.errors import InputError, ModelError
 from ggplug.graph import DType
 from ggplug.models.kit import Architecture, Shape, TensorShapes
+from ggplug.models.kit.blocks import SIGMOID, SOFTMAX
 from ggplug.models.registry import find_architecture
 
 # What llama-quantize stores when a type's block does not divide a row. F16 is the last resort.
@@ -76,6 +77,16 @@ def _keys(shape: Shape) -> dict[str, Any]:
             "expert_count": experts.count,
             "expert_used_count": experts.used,
             "expert_feed_forward_length": experts.feed_forward,
+            "expert_shared_count": experts.shared,
+            "leading_dense_block_count": experts.dense_layers,
+        }
+    if router := experts and experts.router:
+        keys |= {
+            "expert_gating_func": SIGMOID if router.sigmoid else SOFTMAX,
+            "expert_weights_norm": router.normalized,
+            "expert_weights_scale": float(router.scale),
+            "expert_group_count": router.groups,
+            "expert_group_used_count": router.used_groups,
         }
     if shape.head:
         keys |= {"block_count": shape.layers + 1, "nextn_predict_layers": 1}

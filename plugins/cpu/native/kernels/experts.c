@@ -85,17 +85,52 @@ static bool experts(Pool *pool, const void *arguments) {
     return true;
 }
 
+INLINE float logistic(float x) { return 1 / (1 + expf(-x)); }
+
+// Sets the keys of all but the best groups to −∞.
+static void keep_best_groups(const Route *op, float *keys) {
+    int size = op->choice.width / op->groups;
+    float marks[MAX_ROUTED / 2];
+    for (int group = 0; group < op->groups; group++) {
+        float best[2];
+        top_k_row(&(Reduction){NULL, keys + group * size, best, (int32_t[2]){0}, size, 2}, 0, 0);
+        marks[group] = !op->sigmoid ? best[0]
+                       : op->bias   ? best[0] + best[1]
+                                    : logistic(best[0]) + logistic(best[1]);
+    }
+    for (int group = 0; group < op->groups; group++) {
+        int better = 0;
+        for (int i = 0; i < op->groups; i++)
+            better += marks[i] > marks[group] || (marks[i] == marks[group] && i < group);
+        if (better < op->used_groups) continue;
+        for (int i = 0; i < size; i++) keys[group * size + i] = -INFINITY;
+    }
+}
+
 static void route_row(const void *context, int64_t row, int thread) {
-    const Reduction *op = context;
-    top_k_row(op, row, thread);
-    float *shares = op->y + row * op->k, peak = shares[0], total = 0;
-    for (int i = 0; i < op->k; i++) total += shares[i] = expf(shares[i] - peak);
-    for (int i = 0; i < op->k; i++)
-        shares[i] = shares[i] / total * (op->scales ? op->scales[op->ids[row * op->k + i]] : 1);
+    const Route *op = context;
+    int width = op->choice.width, k = op->choice.k;
+    const float *x = op->choice.x + row * width;
+    float keys[MAX_ROUTED], *shares = op->choice.y + row * k, peak = -INFINITY, total = 1, sum = 0;
+    int32_t *ids = op->choice.ids + row * k;
+    for (int i = 0; i < width; i++) peak = MAX(peak, x[i]);
+    // Where only normalized shares depend on the softmax's total, it cancels.
+    if (!op->sigmoid && (op->bias || !op->normalized)) {
+        total = 0;
+        for (int i = 0; i < width; i++) total += expf(x[i] - peak);
+    }
+#define SCORE(i) (op->sigmoid ? logistic(x[i]) : expf(x[i] - peak) / total)
+    for (int i = 0; i < width; i++) keys[i] = op->bias ? SCORE(i) + op->bias[i] : x[i];
+    if (op->groups > 1) keep_best_groups(op, keys);
+    top_k_row(&(Reduction){NULL, keys, shares, ids, width, k}, 0, thread);
+    for (int i = 0; i < k; i++) sum += shares[i] = SCORE(ids[i]);
+#undef SCORE
+    sum = op->normalized ? sum + 1e-20f : 1;
+    for (int i = 0; i < k; i++) shares[i] = shares[i] / sum * (op->scales ? op->scales[ids[i]] : 1);
 }
 
 static bool route(Pool *pool, const void *arguments) {
-    parallel_for(pool, *((const Reduction *)arguments)->rows, route_row, arguments);
+    parallel_for(pool, *((const Route *)arguments)->choice.rows, route_row, arguments);
     return true;
 }
 

@@ -101,7 +101,8 @@ class Lowering:
             case ops.LogSumExp(x):
                 return [call("log_sum_exp", "Reduction", x.rows, x, ys[0], None, x.width)]
             case ops.Route(x, k, scales):
-                return [call("route", "Reduction", x.rows, x, *ys, x.width, k, scales)]
+                rules = (op.bias, op.groups, op.used_groups, op.sigmoid, op.normalized)
+                return [call("route", "Route", (x.rows, x, *ys, x.width, k), scales, *rules)]
             case ops.WeightedSum(x, shares):
                 sizes = (ys[0].width, shares.width)
                 return [call("weighted_sum", "WeightedSum", x.rows, x, shares, ys[0], *sizes)]

@@ -37,7 +37,7 @@ OPS = {
         *("q", "k", "v", "frequencies", "interleaved", "q_norm", "k_norm", "eps"),
         *("magnitude", "key_hadamard", "value_hadamard"),
     ),
-    "route": ("x", "k", "scales"),
+    "route": ("x", "k", "scales", "sigmoid", "bias", "normalized", "groups", "used_groups"),
     "scale": ("x", "factor", "cap"),
     "slice": ("x", "run", "start", "size"),
     "span_attention": ("q", "k", "v", "spans", "head_size", "scale"),
@@ -81,6 +81,8 @@ def support(node: Node, page_size: int) -> Support:
         return Support.no(f"it has no {activation} activation")
     if isinstance(op, ops.CausalConv) and op.weight.shape[0] > lib.MAX_TAPS * op.x.width:
         return Support.no(f"its convolutions stop at {lib.MAX_TAPS} taps")
+    if isinstance(op, ops.Route) and op.x.width > lib.MAX_ROUTED:
+        return Support.no(f"it routes among at most {lib.MAX_ROUTED:,} experts")
     quantized = any(len(weight.shape) > 1 and weight.dtype.block_size > 1 for weight in weights)
     rounds = quantized and not isinstance(op, ops.Lookup)
     return Support.yes(Precision.INT8 if rounds else Precision.F32)

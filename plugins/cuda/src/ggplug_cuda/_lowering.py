@@ -42,7 +42,7 @@ OPS = {
         *(*ADDRESSES, *RECENT, "q", "k", "v", "frequencies", "interleaved", "magnitude"),
         *("q_norm", "k_norm", "eps", "key_hadamard", "value_hadamard"),
     ),
-    "route": ("x", "k", "scales"),
+    "route": ("x", "k", "scales", "sigmoid", "bias", "normalized", "groups", "used_groups"),
     "scale": ("x", "factor", "cap"),
     "slice": ("x", "run", "start", "size"),
     "span_attention": ("q", "k", "v", "spans", "head_size", "scale"),
@@ -97,8 +97,11 @@ def refusals(node: Node, scope: Scope) -> Iterator[str]:
             limits.append(("head sizes", size, MAX_HEAD_SIZE))
         case ops.GatedDelta(key_size=size):
             limits.append(("recurrent keys", size, MAX_DELTA_KEY_SIZE))
-        case ops.TopK(k=k) | ops.Route(k=k):
+        case ops.TopK(k=k):
             limits.append(("choices of a row", k, MAX_TOP_K))
+        case ops.Route(x, k, groups=groups):
+            limits.append(("choices of a row", k, MAX_TOP_K))
+            limits += [("experts", x.width, REDUCTION_CHUNK), ("groups", groups, THREADS)]
         case ops.Glu() | ops.NormGlu() | ops.ExpertGlu() if op.activation not in ACTIVATIONS:
             yield f"it has no {op.activation} activation"
     yield from (f"its {what} stop at {most:,}" for what, size, most in limits if size > most)
@@ -123,9 +126,9 @@ def lower(node: Node, scope: Scope) -> list[Step]:
         case ops.TopK(x, k):
             return list(_top_k(scope, x, k, *ys))
         case ops.Route(x, k, scales):
-            arguments = (x.rows, k, scales, *ys)
-            share = Launch(module("reductions"), "share", scope.capacity[x.rows], arguments, 32)
-            return [*_top_k(scope, x, k, *ys), share]
+            rules = (op.groups, op.used_groups, int(op.sigmoid), int(op.normalized))
+            arguments = (x.rows, (scales, op.bias, x.width, k, *rules), x, *ys)
+            return [Launch(module("reductions"), "route", scope.capacity[x.rows], arguments)]
         case ops.LogSumExp(x):
             return list(_log_sum_exp(scope, x, ys[0]))
     return [_only_launch(node, scope, ys[0])]

@@ -6,7 +6,7 @@ from ggplug_wgpu._layout import CODINGS, FIELDS, PAGE, row_bytes, row_count, sha
 from ggplug_wgpu._settings import Settings
 from ggplug_wgpu.lowering.caches import MAX_HEAD
 from ggplug_wgpu.lowering.linear import MAX_EXPERTS, Linear, is_int8
-from ggplug_wgpu.lowering.rows import ACTIVATIONS, MAX_K
+from ggplug_wgpu.lowering.rows import ACTIVATIONS, CHUNK, MAX_K, THREADS
 
 PAGES = ("cache", "positions", "sequences", "page_table")
 RECENT = ("recent", "recent_table")
@@ -41,7 +41,7 @@ OPS = {
         *("q", "k", "v", "frequencies", "interleaved", "magnitude"),
         *("q_norm", "k_norm", "eps", "key_hadamard", "value_hadamard"),
     ),
-    "route": ("x", "k", "scales"),
+    "route": ("x", "k", "scales", "sigmoid", "bias", "normalized", "groups", "used_groups"),
     "scale": ("x", "factor", "cap"),
     "slice": ("x", "run", "start", "size"),
     "span_attention": ("q", "k", "v", "spans", "head_size", "scale"),
@@ -82,6 +82,8 @@ def _refusal(op: Op, binding_bytes: int) -> str | None:
         return f"its heads stop at {MAX_HEAD} values"
     if isinstance(op, ops.TopK | ops.Route) and op.k > MAX_K:
         return f"it ranks at most {MAX_K:,} values"
+    if isinstance(op, ops.Route) and (op.x.width > CHUNK or op.groups > THREADS):
+        return f"it routes among at most {CHUNK:,} experts in {THREADS} groups"
     if (activation := getattr(op, "activation", ACTIVATIONS[0])) not in ACTIVATIONS:
         return f"it has no {activation} activation"
     stored = (*op.operands(Weight), *op.states)

@@ -263,6 +263,11 @@ typedef struct {
     const ggplug_view *x;
     int32_t k;
     const ggplug_view *scales;
+    int32_t sigmoid;
+    const ggplug_view *bias;
+    int32_t normalized;
+    int32_t groups;
+    int32_t used_groups;
 } ggplug_route;
 
 /* y = factor × x, or with a `cap`, cap × tanh(factor × x / cap) */

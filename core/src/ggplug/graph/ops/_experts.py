@@ -19,23 +19,62 @@ class Route(Primitive):
 
     With `scales`, each share is then multiplied by scales[id]. In a row that holds NaN, the ids
     are in range, and otherwise unspecified.
+
+    In full, a score is the softmax of the whole row, or with `sigmoid` that of one value. Experts
+    are ranked by x, or with `bias` by score + bias. A share is a chosen expert's score, without the
+    bias. If `normalized`, it is divided by the sum of the k scores, plus 10⁻²⁰.
+
+    With `groups`, a row is cut into that many runs, and only the best `used_groups` are chosen
+    from. A run counts by its largest score + bias, or with `sigmoid` by the sum of its two largest.
     """
 
     x: Tensor
     k: int
     scales: Weight | None = None
+    sigmoid: bool = False
+    bias: Weight | None = None
+    normalized: bool = True
+    groups: int = 1
+    used_groups: int = 1
 
     def results(self) -> tuple[Tensor, ...]:
-        self.require(is_floats(self.x) and 0 < self.k <= self.x.width, "k must fit in a row of x")
-        self.require(not self.scales or is_vector(self.scales, self.x.width), "needs a scale each")
+        width, groups = self.x.width, self.groups
+        self.require(is_floats(self.x) and 0 < self.k <= width, "k must fit in a row of x")
+        self.require(not self.scales or is_vector(self.scales, width), "needs a scale each")
+        self.require(not self.bias or is_vector(self.bias, width), "needs a bias each")
+        self.require(0 < self.used_groups <= groups, "the used groups must be among the groups")
+        is_even = groups == 1 or (width % groups == 0 and width > groups)
+        self.require(is_even, "the groups must be equal, and of two experts or more")
+        self.require(self.k <= width // groups * self.used_groups, "k must fit in the used groups")
         shares = floats(self.x.rows, self.k)
         return shares, replace(shares, dtype=DType.I32)
 
     @staticmethod
-    def reference(x: Array, k: int, scales: Array | None = None) -> tuple[Array, Array]:
-        largest, ids = TopK.reference(x, k)
-        shares = np.exp(largest - largest[:, :1])
-        shares /= shares.sum(axis=1, keepdims=True)
+    def reference(
+        x: Array,
+        k: int,
+        scales: Array | None = None,
+        sigmoid: bool = False,
+        bias: Array | None = None,
+        normalized: bool = True,
+        groups: int = 1,
+        used_groups: int = 1,
+    ) -> tuple[Array, Array]:
+        scores = np.exp(-np.logaddexp(0, -x) if sigmoid else x - x.max(axis=1, keepdims=True))
+        if not sigmoid:
+            scores /= scores.sum(axis=1, keepdims=True)
+        ranked = x if bias is None else scores + bias
+        if groups > 1:
+            size = x.shape[1] // groups
+            counted = scores if sigmoid and bias is None else ranked
+            runs = np.sort(counted.reshape(len(x), groups, size))
+            _, best = TopK.reference(runs[..., -2 if sigmoid else -1 :].sum(axis=2), used_groups)
+            is_used = (np.arange(x.shape[1]) // size == best[..., None]).any(axis=1)
+            ranked = np.where(is_used, ranked, -np.inf)
+        _, ids = TopK.reference(ranked, k)
+        shares = np.take_along_axis(scores, ids, axis=1)
+        if normalized:
+            shares /= shares.sum(axis=1, keepdims=True) + 1e-20
         return shares if scales is None else shares * scales[ids], ids
 
 

@@ -2,6 +2,7 @@
 
 from ggplug.models.kit.architecture import Architecture, Conversion, Head
 from ggplug.models.kit.blocks import (
+    add_mixture,
     attention,
     attention_inputs,
     attention_matrices,
@@ -11,12 +12,21 @@ from ggplug.models.kit.blocks import (
     glu,
     head_norms,
     project_pair,
+    route,
     unembed,
     with_image_level,
 )
 from ggplug.models.kit.cache import LayerCache, Rotary
 from ggplug.models.kit.checkpoint import Checkpoint
-from ggplug.models.kit.config import Config, ConfigRules, count, number, read_experts, section
+from ggplug.models.kit.config import (
+    Config,
+    ConfigRules,
+    count,
+    number,
+    read_experts,
+    read_router,
+    section,
+)
 from ggplug.models.kit.layer import Layer, layers
 from ggplug.models.kit.layout import (
     TensorShapes,
@@ -24,12 +34,13 @@ from ggplug.models.kit.layout import (
     expert_tensors,
     glu_tensors,
     llama_tensors,
+    mixture_tensors,
     norm_tensors,
 )
 from ggplug.models.kit.pooling import pool
 from ggplug.models.kit.rope import local_rotary, rotary
 from ggplug.models.kit.rope_config import SCALINGS, Scaled, rope_type, section_keys
-from ggplug.models.kit.shape import TINY_EXPERTS, Experts, Shape, Sizes, tiny_shape
+from ggplug.models.kit.shape import TINY_EXPERTS, Experts, Router, Shape, Sizes, tiny_shape
 from ggplug.models.kit.step import Step
 from ggplug.models.kit.tensors import (
     Source,
@@ -54,6 +65,7 @@ __all__ = [
     "Layer",
     "LayerCache",
     "Rotary",
+    "Router",
     "Scaled",
     "Shape",
     "Sizes",
@@ -62,6 +74,7 @@ __all__ = [
     "TensorShapes",
     "Tensors",
     "Wanted",
+    "add_mixture",
     "attention",
     "attention_inputs",
     "attention_matrices",
@@ -78,16 +91,19 @@ __all__ = [
     "layers",
     "llama_tensors",
     "local_rotary",
+    "mixture_tensors",
     "norm_tensors",
     "number",
     "pool",
     "project_pair",
     "read_experts",
+    "read_router",
     "read_tensor",
     "read_with_norms_from_zero",
     "read_with_paired_heads",
     "rope_type",
     "rotary",
+    "route",
     "section",
     "section_keys",
     "tiny_shape",

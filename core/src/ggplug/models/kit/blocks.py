@@ -14,6 +14,9 @@ from ggplug.models.kit.layer import Layer
 from ggplug.models.kit.pooling import pool
 from ggplug.models.kit.step import IS_TOKEN, OUTPUT_ROWS, TOKENS, Step
 
+# The values of `expert_gating_func`. Both softmaxes are one, once the shares are normalized.
+SOFTMAX, SIGMOID, SOFTMAX_OF_CHOSEN = 1, 2, 3
+
 
 def embed(model: Checkpoint, g: Step, scale: float | None = None) -> Tensor:
     """`scale` multiplies the tokens' embeddings, and not those of images."""
@@ -121,6 +124,53 @@ def glu(
     return layer.g(op)  # (T, feed-forward size)
 
 
+def add_mixture(layer: Layer, x: Tensor, norm: str = "ffn_norm") -> Tensor:
+    """x + a feed-forward block: dense in the leading layers, and then routed and shared experts."""
+    g, is_leading = layer.g, layer.index < layer.size("leading_dense_block_count", 0, least=0)
+    if is_leading or not layer.size("expert_count", 0, least=0):
+        return layer.add_projection(x, glu(layer, x, norm), "ffn_down")
+    y = g(ops.Add(x, experts(layer, layer.norm(x, norm))))
+    if not layer.has("ffn_up_shexp"):
+        return y
+    size = layer.model.shape(layer.name("ffn_up_shexp.weight"))[0]
+    gate, up = (layer.weight(f"ffn_{name}_shexp", size, x.width) for name in ("gate", "up"))
+    shared = g(ops.NormGlu(x, layer.weight(norm, x.width), layer.model.eps, gate, up))
+    return layer.add_projection(y, shared, "ffn_down_shexp")
+
+
+def route(layer: Layer, x: Tensor, scores: Tensor | None = None) -> tuple[Tensor, ...]:
+    """Each token's shares and experts, by `scores` or else by a router on x.
+
+    The file's keys give the rules. Without any, the shares are the softmax of the best scores.
+    """
+    model, count, used = layer.model, layer.size("expert_count"), layer.size("expert_used_count")
+    if used > count:
+        raise ModelError(f"a token cannot use {used} of {count} experts")
+    gating = layer.size("expert_gating_func", SOFTMAX, least=0)
+    if gating > SOFTMAX_OF_CHOSEN:
+        raise ModelError(f"ggplug has no router whose expert_gating_func is {gating}")
+    groups = layer.size("expert_group_count", 1, least=0) or 1
+    used_groups = layer.size("expert_group_used_count") if groups > 1 else 1
+    if used_groups == groups:
+        groups = used_groups = 1
+    size, rest = divmod(count, groups)
+    if groups > 1 and (rest or size < 2 or used_groups > groups or used > used_groups * size):
+        raise ModelError(
+            f"a token cannot use {used} of {count} experts from {used_groups} of {groups} groups"
+        )
+
+    if scores is None:
+        router = layer.weight("ffn_gate_inp", count, x.width)
+        scores = layer.linear(x, router, layer.optional("ffn_gate_inp.bias", count))
+    scales = layer.optional("ffn_down_exps.scale", count)
+    if (factor := model.number("expert_weights_scale", 1.0)) not in (0, 1):
+        each = scales.floats() if scales else np.ones(count)
+        scales = Weight.from_floats(layer.name("expert_scales"), factor * each)
+    normalized = gating == SOFTMAX_OF_CHOSEN or model.flag("expert_weights_norm", True)
+    rules = gating == SIGMOID, layer.optional("exp_probs_b.bias", count), normalized
+    return layer.g.add(ops.Route(scores, used, scales, *rules, groups, used_groups))
+
+
 def experts(
     layer: Layer,
     x: Tensor,
@@ -129,18 +179,11 @@ def experts(
     scores: Tensor | None = None,
     size: int = 0,
 ) -> Tensor:
-    """The weighted sum of each token's best experts, by `scores` or else by a router on x."""
-    g, count, used = layer.g, layer.size("expert_count"), layer.size("expert_used_count")
-    if used > count:
-        raise ModelError(f"a token cannot use {used} of {count} experts")
+    """The weighted sum of the experts that `route` gives each token."""
+    g, count = layer.g, layer.size("expert_count")
+    shares, ids = route(layer, x, scores)
     size = size or layer.size("expert_feed_forward_length", 0, least=0)
-    size = size or layer.size("feed_forward_length") // used
-
-    if scores is None:
-        router = layer.weight("ffn_gate_inp", count, x.width)
-        bias = layer.optional("ffn_gate_inp.bias", count)
-        scores = g(ops.MatmulAdd(x, router, bias) if bias else ops.Matmul(x, router))
-    shares, ids = g.add(ops.Route(scores, used, layer.optional("ffn_down_exps.scale", count)))
+    size = size or layer.size("feed_forward_length") // ids.width
 
     if layer.has("ffn_gate_up_exps"):
         both = g(

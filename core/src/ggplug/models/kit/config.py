@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ggplug.errors import ModelError
-from ggplug.models.kit.shape import Experts
+from ggplug.models.kit.shape import Experts, Router
 
 Config = Mapping[str, Any]
 
@@ -48,4 +48,17 @@ def read_experts(config: Config, size_key: str = "moe_intermediate_size") -> Exp
         count(config, "num_experts", config.get("num_local_experts")),
         count(config, "num_experts_per_tok", config.get("top_k_experts")),
         count(config, size_key, config.get("expert_intermediate_size")),
+    )
+
+
+def read_router(config: Config, *, sigmoid: bool = True, biased: bool = True) -> Router:
+    """From the keys that DeepSeek V3 brought."""
+    groups = count(config, "n_group", 1)
+    return Router(
+        sigmoid,
+        biased,
+        bool(config.get("norm_topk_prob", True)),
+        number(config, "routed_scaling_factor", 1.0),
+        groups,
+        count(config, "topk_group", groups),
     )

@@ -42,7 +42,17 @@ def expert_tensors(shape: Shape, *, biases: bool = False) -> TensorShapes:
     tensors |= {name: (experts.count, *size) for name, size in matrices.items()}
     if biases:
         tensors |= {name.replace(".weight", ".bias"): size[:-1] for name, size in tensors.items()}
+    if experts.router and experts.router.biased:
+        tensors["exp_probs_b.bias"] = (experts.count,)
+    if experts.shared:
+        tensors |= glu_tensors(shape, experts.shared * experts.feed_forward, "_shexp")
     return tensors
+
+
+def mixture_tensors(shape: Shape, layer: int) -> TensorShapes:
+    """Those that `add_mixture` reads, but for its norm."""
+    is_dense = not shape.experts or layer < (shape.experts.dense_layers or 0)
+    return glu_tensors(shape) if is_dense else expert_tensors(shape)
 
 
 def llama_tensors(shape: Shape, layer: int) -> TensorShapes:

@@ -24,12 +24,30 @@ class Sizes:
 
 
 @dataclass(frozen=True)
+class Router(Sizes):
+    """How experts are chosen and weighed. `ops.Route` says what each field means."""
+
+    sigmoid: bool = False
+    biased: bool = False
+    normalized: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    used_groups: int = 1
+
+
+@dataclass(frozen=True)
 class Experts(Sizes):
-    """Each token takes `used` of `count` experts, whose hidden size is `feed_forward`."""
+    """Each token takes `used` of `count` experts, whose hidden size is `feed_forward`.
+
+    It also takes `shared` more, which all tokens do. The first `dense_layers` have no experts.
+    """
 
     count: int
     used: int
     feed_forward: int
+    shared: int | None = None
+    dense_layers: int | None = None
+    router: Router | None = None
 
 
 @dataclass(frozen=True)

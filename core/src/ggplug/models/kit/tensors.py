@@ -27,6 +27,7 @@ _NAMES = {
     "post_attention_norm": "post_attention_layernorm",
     "ffn_norm": "post_attention_layernorm",
     "ffn_gate_inp": "mlp.gate",
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
     "ffn_exps": "mlp.experts",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},

@@ -2,7 +2,7 @@
 // row is reduced to a narrower one, which the next launch reads.
 #include "common.cuh"
 
-constexpr int THREADS = 256, EACH = 16, CHUNK = THREADS * EACH;
+constexpr int THREADS = 256, EACH = 16, CHUNK = THREADS * EACH, MAX_CHOSEN = 1024;
 
 KERNEL(THREADS)
 void log_sum_exp(Rows rows, int width, const float *x, float *y) {
@@ -92,17 +92,63 @@ void top_k(Rows rows, int width, const u64 *earlier, u64 *later, const float *x,
     }
 }
 
-// Turns the results of `top_k` into a router's shares, in place. A block is one warp.
-KERNEL(32)
-void share(Rows rows, int k, const float *scales, float *values, const int *ids) {
+struct Router {
+    const float *scales, *bias;
+    int width, k, groups, used_groups, sigmoid, normalized;
+};
+
+// A block routes one row, of at most CHUNK values. Each is ranked by counting the better ones.
+KERNEL(THREADS)
+void route(Rows rows, Router op, const float *x, float *shares, int *ids) {
+    __shared__ u64 keys[CHUNK];
+    __shared__ float marks[THREADS], partials[3][THREADS / 32];
+    __shared__ int chosen[MAX_CHOSEN];
     begin_kernel();
     if (blockIdx.x >= rows.live()) return;
-    values += u64(blockIdx.x) * k;
-    ids += u64(blockIdx.x) * k;
-    float peak = values[0], sum = 0;
-    for (int i = lane_id(); i < k; i += 32) sum += expf(values[i] - peak);
-    sum = warp_sum(sum);
-    __syncwarp();
-    for (int i = lane_id(); i < k; i += 32)
-        values[i] = expf(values[i] - peak) / sum * (scales ? scales[ids[i]] : 1);
+    x += u64(blockIdx.x) * op.width;
+    const int thread = threadIdx.x, size = op.width / op.groups;
+    float peak = minus_infinity(), total = 0, sum = 0;
+    if (!op.sigmoid) {
+        for (int i = thread; i < op.width; i += THREADS) peak = max(peak, x[i]);
+        peak = block_max(peak, partials[0]);
+        for (int i = thread; i < op.width; i += THREADS) total += expf(x[i] - peak);
+        total = block_sum(total, partials[1]);
+    }
+    auto score = [&](int i) {
+        return op.sigmoid ? 1 / (1 + expf(-x[i])) : expf(x[i] - peak) / total;
+    };
+    auto ranked = [&](int i) { return op.bias ? score(i) + op.bias[i] : x[i]; };
+    for (int i = thread; i < op.width; i += THREADS) keys[i] = key_of(ranked(i), i);
+    __syncthreads();
+    if (op.groups > 1) {
+        if (thread < op.groups) {
+            u64 best = 0, second = 0;
+            for (int i = thread * size; i < (thread + 1) * size; i++) {
+                if (keys[i] > second) second = keys[i] > best ? best : keys[i];
+                if (keys[i] > best) best = keys[i];
+            }
+            const int a = ~u32(best), b = ~u32(second);
+            marks[thread] = !op.sigmoid ? ranked(a)
+                            : op.bias   ? ranked(a) + ranked(b)
+                                        : score(a) + score(b);
+        }
+        __syncthreads();
+        for (int i = thread; i < op.width; i += THREADS) {
+            int better = 0;
+            for (int group = 0; group < op.groups; group++)
+                better += key_of(marks[group], group) > key_of(marks[i / size], i / size);
+            if (better >= op.used_groups) keys[i] = key_of(minus_infinity(), i);
+        }
+        __syncthreads();
+    }
+    for (int i = thread; i < op.width; i += THREADS) {
+        const int rank = rank_of(keys[i], keys, op.width);
+        if (rank < op.k) chosen[rank] = i, sum += score(i);
+    }
+    sum = block_sum(sum, partials[2]);
+    sum = op.normalized ? sum + 1e-20f : 1;
+    for (int i = thread; i < op.k; i += THREADS) {
+        const int id = ids[u64(blockIdx.x) * op.k + i] = chosen[i];
+        shares[u64(blockIdx.x) * op.k + i] = score(id) / sum * (op.scales ? op.scales[id] : 1);
+    }
 }

@@ -1,5 +1,5 @@
 // A workgroup ranks the k best of CHUNK values of a row. Its results are ranked again in the same
-// way, until a row has one chunk. `route` then takes their softmax.
+// way, until a row has one chunk.
 //
 // Each thread finds the best of its own values. The k-th best of those is a bar that few values
 // pass, and each that does is ranked by counting the better ones.
@@ -11,15 +11,12 @@ struct Params {
     // Of a row of results. Its last chunk may give fewer than k.
     kept: u32,
     has_ids: u32,
-    routes: u32,
-    has_scales: u32,
 }
 
 @group(0) @binding(0) var<storage, read_write> x: array<f32>;
 @group(0) @binding(1) var<storage, read_write> x_ids: array<u32>;
 @group(0) @binding(2) var<storage, read_write> y: array<f32>;
 @group(0) @binding(3) var<storage, read_write> y_ids: array<u32>;
-@group(0) @binding(4) var<storage, read> scales: array<f32>;
 
 // An entry is a value's bits, made to order as it does, and its column. No two are equal.
 var<workgroup> entries: array<vec2u, CHUNK>;
@@ -92,20 +89,9 @@ fn work(group: u32) {
 
     for (var i = thread; i < min(p.k, count); i += THREADS) {
         var id = ranked[i];
-        var value = x[row + id];
+        let value = x[row + id];
         if p.has_ids != 0u {
             id = x_ids[row + id];
-        }
-        if p.routes != 0u {
-            let peak = x[row + ranked[0]];
-            var total = 0.0;
-            for (var j = 0u; j < p.k; j++) {
-                total += exp(x[row + ranked[j]] - peak);
-            }
-            value = exp(value - peak) / total;
-            if p.has_scales != 0u {
-                value *= scales[id];
-            }
         }
         let at = group / chunks * p.kept + group % chunks * p.k + i;
         y[at] = value;

@@ -22,7 +22,9 @@ def launches(node: Node, site: Site) -> list[Launch]:
             return rows.span_mean(op, ys[0], site)
         case ops.LogSumExp():
             return rows.log_sum_exp(op, ys[0], site)
-        case ops.TopK() | ops.Route():
+        case ops.Route():
+            return rows.route(op, ys, site)
+        case ops.TopK():
             return rows.top_k(op, ys, site)
         case ops.Hadamard():
             return caches.hadamard(op, ys[0], site)
@@ -51,7 +53,7 @@ def workspace_parts(node: Node, capacity: Counts, settings: Settings) -> list[in
     if isinstance(op, linear.Linear):
         return linear.workspace(op, capacity, settings)
     match op:
-        case ops.LogSumExp() | ops.TopK() | ops.Route():
+        case ops.LogSumExp() | ops.TopK():
             return rows.workspace(op, capacity)
         case ops.RopeKVWrite():
             return [op.k.nbytes(capacity), op.v.nbytes(capacity) if op.value_hadamard else 0]

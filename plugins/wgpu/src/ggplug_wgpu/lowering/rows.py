@@ -80,7 +80,7 @@ def span_mean(op: ops.SpanMean, y: Tensor, site: Site) -> list[Launch]:
     return [site.launch(kernel, groups, MOVE * groups * MEAN_COLUMNS * x_rows, **given)]
 
 
-def workspace(op: ops.LogSumExp | ops.TopK | ops.Route, capacity: Counts) -> list[int]:
+def workspace(op: ops.LogSumExp | ops.TopK, capacity: Counts) -> list[int]:
     """The values and the ids of each round but the last."""
     k = 1 if isinstance(op, ops.LogSumExp) else op.k
     kept = _round_widths(op.x.width, k)[1:]
@@ -112,15 +112,24 @@ def log_sum_exp(op: ops.LogSumExp, y: Tensor, site: Site) -> list[Launch]:
     ]
 
 
-def top_k(op: ops.TopK | ops.Route, ys: Sequence[Tensor], site: Site) -> list[Launch]:
+def top_k(op: ops.TopK, ys: Sequence[Tensor], site: Site) -> list[Launch]:
     kernel = site.kernel("top_k", THREADS=THREADS, CHUNK=CHUNK, MAX_K=MAX_K)
     rows, widths = site.rows(op.x), [*_round_widths(op.x.width, op.k), op.k]
     stages, launches = [op.x, None, *site.workspace, *ys], []
     for i, width in enumerate(widths[:-1]):
         given: dict[str, Any] = {"width": width, "k": op.k, "kept": widths[i + 1], "has_ids": i > 0}
         given |= zip(("x", "x_ids", "y", "y_ids"), stages[2 * i :], strict=False)
-        if isinstance(op, ops.Route) and width <= CHUNK:
-            given |= {"routes": True, "scales": op.scales, "has_scales": bool(op.scales)}
         groups = rows * ceil_div(width, CHUNK)
         launches.append(site.launch(kernel, groups, groups * THREADS * CHUNK, **given))
     return launches
+
+
+def route(op: ops.Route, ys: Sequence[Tensor], site: Site) -> list[Launch]:
+    kernel = site.kernel("route teams", THREADS=THREADS, CHUNK=CHUNK, MAX_K=MAX_K)
+    rows, width = site.rows(op.x), op.x.width
+    given: dict[str, Any] = {"x": op.x, "y": ys[0], "y_ids": ys[1], "width": width, "k": op.k}
+    given |= {"runs": op.groups, "used_runs": op.used_groups}
+    given |= {"sigmoid": op.sigmoid, "normalized": op.normalized}
+    given |= {"scales": op.scales, "has_scales": bool(op.scales)}
+    given |= {"bias": op.bias, "has_bias": bool(op.bias)}
+    return [site.launch(kernel, rows, rows * max(width, THREADS) * width, **given)]
