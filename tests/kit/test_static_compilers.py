@@ -18,10 +18,11 @@ from ggplug.backend import (
     compiled_once,
     part_key,
 )
-from ggplug.backend.discovery import Catalog, Plugin
+from ggplug.backend.discovery import Catalog, Plugin, discover
 from ggplug.engine.settings import Settings
 from ggplug.graph import Extent
 from ggplug.models.kit.step import POSITIONS
+from support.seeded_towers import asking, seeded_picture
 from support.sound_devices import OneDevice, session_on
 from support.tiny_model import write_tiny_model
 
@@ -66,9 +67,10 @@ def static(tmp_path, monkeypatch):
     return Static
 
 
-def loaded(path, device):
-    catalog = Catalog([Plugin("test", "", OneDevice(device))], {})
-    return Model(*load_parts(path, None, Settings(device="test"), catalog, progress=False))
+def loaded(path, device, *others, **settings):
+    catalog = Catalog([Plugin("test", "", OneDevice(device)), *others], {})
+    chosen = Settings(device="test", **settings)
+    return Model(*load_parts(path, None, chosen, catalog, progress=False))
 
 
 def chats(model):
@@ -89,6 +91,15 @@ def test_a_chat_compiles_each_bucket_once_and_a_second_load_none(tiny_model, sta
         assert sorted(static.compiled) == compiled
         static.compiled.clear()
     assert sorted(static.ran) == BUCKETS
+
+
+def test_a_tower_past_the_devices_limits_runs_on_the_host(tiny_vision, static):
+    (path, projector), chat = tiny_vision, [asking(seeded_picture(60, 40))]
+    with ggplug.load(path, device="reference", mmproj=projector) as model:
+        expected = model.chat(chat, max_tokens=4, temperature=0).read()
+    with loaded(path, static, *discover(), mmproj=projector, context=256) as model:
+        assert model.chat(chat, max_tokens=4, temperature=0).read() == expected
+    assert static.ran
 
 
 def test_a_file_that_has_changed_is_compiled_again(tmp_path, static):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ggplug
+from ggplug.tokenizer.tokenizer import Tokenizer
 from support.servers import HELLO, Gate, wait_until
 from support.tiny_model import write_tiny_model
 
@@ -43,6 +44,23 @@ def test_a_long_text_is_refused_with_both_counts_or_cut_inside_its_marks(model):
     with pytest.raises(ggplug.InputError, match=r"text 0 has over [\d,]+ tokens"):
         model.embed("a " * 10**7)
     assert np.array_equal(model.embed("a " * 10**7, truncate=True), model.embed("a " * 128))
+
+
+def test_a_refusal_comes_before_later_texts_are_tokenized(model, monkeypatch):
+    sizes, encode = [], Tokenizer.encode_texts
+    monkeypatch.setattr(
+        Tokenizer,
+        "encode_texts",
+        lambda own, texts: sizes.extend(map(len, texts)) or encode(own, texts),
+    )
+    with pytest.raises(ggplug.InputError, match="text 0 has"):
+        model.embed(["." * 8000] * 512)
+    assert 0 < sum(sizes) < 300_000
+
+
+def test_a_reranker_that_lost_its_pooler_gets_a_notice(tiny_reranker, caplog):
+    ggplug.load(tiny_reranker).close()
+    assert "lacks BERT's pooler" in caplog.text
 
 
 def test_only_a_pairs_document_is_cut(reranker):

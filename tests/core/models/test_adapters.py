@@ -153,3 +153,26 @@ def test_what_is_not_a_plain_sum_is_refused(trained, change, tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(ggplug.ModelError, match="merge it first"):
         load(path, lora=config.parent)
+
+
+def test_saved_tensors_beside_the_pairs_are_never_dropped_unless_they_change_nothing(
+    trained, tmp_path
+):
+    from safetensors.numpy import load_file, save_file
+
+    path, adapter, _, after = trained("ends")
+    file = shutil.copytree(adapter, tmp_path / "a") / "adapter_model.safetensors"
+    saved, start = load_file(file), "base_model.model.model."
+    copy, tower = f"{start}embed_tokens.base_layer.weight", f"{start}vision_tower.q_proj.lora_"
+    ones = np.ones((8, 8), np.float32)
+    for extra, cause in (
+        ({f"{start}layers.0.mlp.up_proj.base_layer.bias": ones[0]}, "base_layer.bias"),
+        ({copy: saved[copy][::-1].copy()}, "embed_tokens is not this model's"),
+        ({f"{tower}A.weight": ones, f"{tower}B.weight": 2 * ones}, "vision_tower"),
+    ):
+        save_file(saved | extra, file)
+        with pytest.raises(ggplug.ModelError, match=cause):
+            load(path, lora=file)
+    save_file(saved | {f"{tower}A.weight": ones, f"{tower}B.weight": 0 * ones}, file)
+    with load(path, lora=file) as model:
+        assert distance(model.logits(IDS), after) < TOLERANCE

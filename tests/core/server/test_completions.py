@@ -140,8 +140,16 @@ def test_a_grammar_holds_the_answer(server):
 
 def test_the_client_that_stores_the_most_loses_its_oldest():
     store = Store(10_000)
-    store.put("quiet", "a", "x")
+    store.put("quiet", "a", ["x"])
     for number in range(9):
-        store.put("busy", str(number), "x" * 2000)
+        store.put("busy", str(number), [str(number) * 2000])
     assert [bool(store.get("busy", str(number))) for number in range(9)] == [False] * 6 + [True] * 3
-    assert (store.get("quiet", "a"), store.get("busy", "a")) == ("x", None)
+    assert (store.get("quiet", "a"), store.get("busy", "a")) == (["x"], None)
+
+
+def test_the_turns_of_a_conversation_store_its_photo_once():
+    store, items = Store(100_000), ["photo" * 8000]
+    store.put("one", "other", ["x"])
+    for turn in range(12):
+        store.put("one", str(turn), items := [*items, turn])
+    assert (store.get("one", "other"), store.get("one", "11")) == (["x"], items)

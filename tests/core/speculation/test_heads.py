@@ -9,6 +9,7 @@ import ggplug
 from ggplug.convert.convert import convert
 from ggplug.formats.gguf_reader import read_gguf
 from support.seeded_models import GEMMA4, SIZES, seed, seeded_model
+from support.seeded_towers import chat_files
 from support.speculating import PROMPTS, Guesser, eager, outcomes, texts_of
 from support.tiny_model import rewrite, tiny_metadata
 
@@ -105,6 +106,13 @@ def qwen(request, tmp_path_factory):
 def test_qwens_head(qwen, host_device):
     path, expected = qwen
     for text, known, logits in guesses(path, host_device):
+        assert_close(logits, expected(text, known))
+
+
+def test_qwens_head_beside_a_projector(qwen, tmp_path):
+    path, expected = qwen
+    projector = chat_files("qwen3_5", tmp_path)[2]
+    for text, known, logits in guesses(path, "cpu", mmproj=projector)[:9]:
         assert_close(logits, expected(text, known))
 
 

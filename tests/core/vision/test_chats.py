@@ -130,6 +130,16 @@ def test_replies_with_images_are_the_same_together_and_with_drafts(files, name):
         assert [reply.read() for reply in replies] == alone
 
 
+def test_a_chats_images_are_kept_however_large_and_others_make_room(files, monkeypatch):
+    monkeypatch.setattr("ggplug.engine.tower.KEPT_BYTES", 1)
+    encodings, encoded = [], Tower._encoded
+    monkeypatch.setattr(Tower, "_encoded", lambda *own: encodings.append(own) or encoded(*own))
+    with load(files, "gemma3") as model:
+        for chat, count in ((CHAT, 2), (CHAT, 2), ([asking(FIRST)], 2), (CHAT, 3)):
+            scored(model, chat)
+            assert len(encodings) == count
+
+
 def test_logits_processors_see_ids_of_the_vocabulary(files):
     seen = []
     with load(files, "qwen3_vl") as model:

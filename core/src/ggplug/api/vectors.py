@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import accumulate, groupby, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ggplug.tokenizer.tokenizer import Part
 
 # Texts are tokenized so many at a time, so that memory stays level.
-GROUP = 512
+GROUP, GROUP_CHARACTERS = 512, 1 << 18
 # Hardly any text has this many characters for a token, so one that is far too long shows early.
 CHARACTERS_PER_TOKEN = 64
 
@@ -141,11 +141,16 @@ class Vectors:
         for text in texts:
             check_text(text)
         most = CHARACTERS_PER_TOKEN * context
-        for text, ids in zip(texts, encode([text[:most] for text in texts]), strict=True):
-            if len(text) > most and len(ids) <= 2 * context:
-                yield encode([text])[0], True
-            else:
-                yield ids, len(text) <= most
+        ends = accumulate(min(len(text), most) for text in texts)
+        for _, run in groupby(
+            zip(ends, texts, strict=True), lambda own: own[0] // GROUP_CHARACTERS
+        ):
+            some = [text for _, text in run]
+            for text, ids in zip(some, encode([text[:most] for text in some]), strict=True):
+                read = most
+                while len(text) > read and len(ids) <= 2 * context:
+                    (ids,) = encode([text[: (read := 2 * read)]])
+                yield ids, len(text) <= read
 
     def _fitted(
         self,

@@ -76,6 +76,10 @@ def fitted_tower(
                 f"it gives {projector.levels} × {projector.text_width:,} values for a token, and "
                 f"the model takes {levels} × {width:,}; get the one that was published with it"
             )
+        if any(projector.limits.get(key, 0) > most for key, most in machine.limits().items()):
+            # A picture's patches attend to each other, so they cannot be cut into steps.
+            settings = replace(settings, device=machine.host)
+            machine = Machine(machine.pool, machine.host)
         layers: LayerCount = "auto" if settings.gpu_layers else 0
         own = replace(draft_settings(settings), device=settings.device, gpu_layers=layers)
         return fit_tower(projector, own, machine)

@@ -183,14 +183,20 @@ def _planned(
     if drafters.draft:
         require_same_vocabulary(file, drafters.draft)
         small = open_checkpoint(drafters.draft)
+    if model.pooling == "rank" and model.architecture == "bert" and not model.has("cls.weight"):
+        log.warning(
+            "the file lacks BERT's pooler, which llama.cpp's converter drops, so its scores are "
+            "not the model's; load the original repository with -hf"
+        )
     if model.pooling:
         settings = encoder_settings(settings, model, machine)
     if extra.tower and LAST_POSITIONS in step_graph(model, settings, PAGE_SIZE).graph.inputs:
         # An image's rows go in one step, beside a token of each reply.
         least = extra.tower.step.most_tokens + settings.sequences
-        settings = (
-            replace(settings, micro_batch=least) if least > settings.most_tokens else settings
-        )
+        if least > settings.most_tokens:
+            if settings.micro_batch:
+                log.warning("a step takes up to %d tokens, to hold a whole image", least)
+            settings = replace(settings, micro_batch=least)
 
     planned = _fitted(model, small, settings, machine, extra)
     if planned.draft and (cause := cannot_go_back(planned.draft.fit.step, planned.draft.machine)):

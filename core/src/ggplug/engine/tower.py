@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from hashlib import sha256, shake_256
 from typing import TYPE_CHECKING, NamedTuple
@@ -20,7 +19,6 @@ from ggplug.vision.pictures import read_picture
 if TYPE_CHECKING:
     from ggplug.chat.images import Source
 
-# Enough for the largest image of the largest model.
 KEPT_BYTES = 512 << 20
 
 
@@ -34,7 +32,8 @@ class Tower:
     def __init__(self, projector: Projector, load: Callable[[], Program]) -> None:
         self.projector, self._load = projector, load
         self._program: Program | None = None
-        self._kept = OrderedDict[tuple[Hashable, bytes], Encoded]()
+        self._kept = dict[tuple[Hashable, bytes], Encoded]()
+        self._keeping = threading.Lock()
         # A decoded photo is large, so few are in memory at once.
         self._checking, self._encoding = threading.Lock(), threading.Lock()
 
@@ -50,8 +49,9 @@ class Tower:
                     read_picture(source)
         for key, source in new.items():
             with self._encoding:
-                found[key] = own = self._kept.get(key) or self._encoded(model, source, key[1])
-                self._keep(key, own)
+                found[key] = self._kept.get(key) or self._encoded(model, source, key[1])
+                self._keep(found)
+        self._keep(found)
         return [encoded for key in keys if (encoded := found[key])]
 
     def _encoded(self, model: Loaded, source: Source, digest: bytes) -> Encoded:
@@ -72,10 +72,16 @@ class Tower:
         hashes = np.frombuffer(shake_256(digest).digest(8 * len(rows)), np.int64)
         return Encoded(rows, (hashes | np.iinfo(np.int64).min).tolist())
 
-    def _keep(self, key: tuple[Hashable, bytes], encoded: Encoded) -> None:
-        self._kept[key] = encoded
-        while sum(own.embeddings.nbytes for own in self._kept.values()) > KEPT_BYTES:
-            self._kept.popitem(last=False)
+    def _keep(self, latest: Mapping[tuple[Hashable, bytes], Encoded | None]) -> None:
+        """The latest chat's stay whatever their size, which its context bounds."""
+        with self._keeping:
+            kept = {key: own for key, own in self._kept.items() if key not in latest}
+            kept |= {key: own for key, own in latest.items() if own}
+            excess = sum(own.embeddings.nbytes for own in kept.values()) - KEPT_BYTES
+            for key in [key for key in kept if key not in latest]:
+                if excess > 0:
+                    excess -= kept.pop(key).embeddings.nbytes
+            self._kept = kept
 
 
 def _digest(source: Source) -> bytes:

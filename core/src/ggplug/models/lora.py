@@ -22,6 +22,7 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 # With any of these, the sum of the base and the two matrices is not the model that was trained.
 _REFUSED = ("use_dora", "alora_invocation_tokens", "fan_in_fan_out", "layer_replication")
 _CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq")
+_COPY, _COMPARED_ROWS = ".base_layer.weight", 256
 _PEFT_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
 
 
@@ -77,10 +78,28 @@ def _is_unchanged(norm: Weight, base: GgufFile) -> bool:
     )
 
 
-def _checked(name: str, halves: Mapping[str, Weight], base: GgufFile) -> tuple[Weight, Weight]:
+def _is_copy(saved: Weight, stored: Weight) -> bool:
+    """By the rows at both ends, where added tokens lie, and allowing for two-bit rounding."""
+    if saved.shape != stored.shape:
+        return False
+    for first in (0, max(saved.row_count - _COMPARED_ROWS, 0)):
+        theirs, ours = (
+            own.cut("", first, first + _COMPARED_ROWS).floats() for own in (saved, stored)
+        )
+        if np.linalg.norm(theirs - ours) > np.linalg.norm(ours) * 0.4:
+            return False
+    return True
+
+
+def _matrix(name: str, base: GgufFile) -> Weight:
     matrix = base.weights.get(name) or (base.weights.get(EMBEDDING) if name == OUTPUT else None)
     if not matrix or len(matrix.shape) < 2:
         raise ModelError(f"it changes {name}, a matrix that the model lacks")
+    return matrix
+
+
+def _checked(name: str, halves: Mapping[str, Weight], base: GgufFile) -> tuple[Weight, Weight]:
+    matrix = _matrix(name, base)
     if len(halves) < 2:
         raise ModelError(f"it has only one half of the pair for {name}")
     a, b = halves["a"], halves["b"]
@@ -105,15 +124,22 @@ def _from_peft(folder: Path, base: GgufFile) -> dict[str, LowRank]:
     tensors = [name for name in (*base.weights, OUTPUT) if "_exps." not in name]
     ours = {checkpoint.checkpoint_name(name, conversion.names)[1]: name for name in tensors}
     halves: dict[str, dict[str, Weight]] = {}
+    copies: dict[str, Weight] = {}
     for key, weight in read_file(folder / WEIGHTS_FILE).items():
         if found := _PEFT_NAME.fullmatch(key):
             halves.setdefault(found[1], {})[found[2].lower()] = weight
-        elif ".base_layer." not in key:  # PEFT saves a copy of an embedding that it adapts.
+        elif key.endswith(_COPY):  # PEFT saves a copy of an embedding that it adapts.
+            copies[key.removeprefix("base_model.model.").removesuffix(_COPY)] = weight
+        else:
             raise ModelError(f"its tensor {key} is no half of a low-rank pair; merge it first")
     pairs = {}
     for module, own in halves.items():
         if not (name := ours.get(checkpoint.text_name(f"{module}.weight"))):
+            if "b" in own and not own["b"].floats().any():
+                continue  # Training on text leaves a vision tower's pairs as they began.
             raise ModelError(f"it changes {module}, a matrix that the model lacks")
+        if module in copies and not _is_copy(copies[module], _matrix(name, base)):
+            raise ModelError(f"its {module} is not this model's; merge it first")
         if name == EMBEDDING and "a" in own:
             own["a"] = Weight.from_floats("", own["a"].floats().T)
         a, b = _reordered(model, conversion, name, *_checked(name, own, base))

@@ -127,7 +127,7 @@ class PredictionHead(Drafter):
         self.cost = _cost(self._head.graph, model)
         self.wanted = (model.step.main.outputs["hidden"],)
         self._has_cache = any(
-            isinstance(node.op, ops.RopeKVWrite) for node in self._head.graph.nodes
+            isinstance(node.op, ops.RopeKVWrite | ops.KVWrite) for node in self._head.graph.nodes
         )
         self._states: dict[Draft, tuple[int, Array]] = {}
         """Each with the length of the text that it is for."""
