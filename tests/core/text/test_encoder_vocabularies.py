@@ -1,5 +1,6 @@
 """WordPiece and Unigram vocabularies, and the frames of every kind."""
 
+import base64
 import json
 import random
 import shutil
@@ -294,7 +295,7 @@ def test_an_unknown_normalizer_is_refused(convert, build):
     ("build", "changes", "message"),
     [
         (bert, {"normalizer.lowercase": 1}, "true or false"),
-        (bert, {"unknown_token_id": 9999}, "only"),
+        (bert, {"bos_token_id": 9999}, "only"),
         (bert, {"tokens": [*"abcde"], "token_type": None, "bos_token_id": None}, r"no \[CLS\]"),
         (xlm_roberta, {"unknown_token_id": None, "token_type": None}, "unknown characters"),
         (xlm_roberta, {"scores": np.zeros(3)}, "3 entries"),
@@ -322,3 +323,10 @@ def test_damaged_metadata_is_refused(convert, build, changes, message):
 def test_a_damaged_charsmap_is_refused(convert, data, message):
     with pytest.raises(ModelError, match=message):
         load(convert(xlm_roberta()), precompiled_charsmap=np.frombuffer(data, np.uint8))
+
+
+def test_ollamas_charsmap_is_in_base64(convert):
+    keys = convert(xlm_roberta())
+    spelled = load(keys, precompiled_charsmap=list(base64.b64encode(CHARSMAP).decode()))
+    bare = load(keys, precompiled_charsmap=None)
+    assert spelled.encode("ﬁ") == load(keys).encode("ﬁ") != bare.encode("ﬁ")

@@ -120,7 +120,6 @@ def test_bad_text(tokenizer, text, cause):
         ({"merges": ["q z"]}, "merge"),
         ({"merges": np.zeros(3)}, "array of strings"),
         ({"tokens": []}, "0 tokens"),
-        ({"tokens": ["a", "b", "a"]}, "'a' appears 2 times"),
         ({"tokens": ["a" * 5000]}, "over the limit"),
         ({"token_type": np.ones(3, np.int32)}, "token_type has 3 entries"),
         ({"eos_token_id": 10**6}, "eos_token_id is 1000000"),
@@ -158,3 +157,23 @@ def test_only_a_text_that_is_far_too_long_is_refused_early(byte_level_keys):
     assert tokenizer.encode(text, context=len(ids)) == ids
     with pytest.raises(InputError, match="far more tokens"):
         tokenizer.encode(text, context=len(ids) // 3)
+
+
+def test_two_tokens_may_have_one_spelling(keys, tokenizer):
+    tokens, types = (keys[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
+    *_, word = plain = tokenizer.encode("Hello\nworld", add_bos=False)
+    end, size = tokenizer.control_tokens["<|im_end|>"], len(tokens)
+    changes = {
+        "tokens": [*tokens, tokens[word], tokens[end]],
+        "token_type": np.append(types, [1, 3]),
+    }
+    twice = Tokenizer(changed(keys, **changes, scores=np.zeros(size + 2)))
+    assert twice.decode(twice.encode("Hello\nworld")) == twice.decode(plain) == "Hello\nworld"
+    assert twice.piece(size) == twice.piece(word)
+    assert twice.stop_tokens == tokenizer.stop_tokens | {size + 1}
+
+
+def test_ollamas_list_of_ends_stops_a_reply(keys, tokenizer):
+    token = tokenizer.control_tokens["[INST]"]
+    listed = Tokenizer(changed(keys, eos_token_ids=np.int32([token, -1, 10**6])))
+    assert listed.stop_tokens == tokenizer.stop_tokens | {token}

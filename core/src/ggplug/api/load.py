@@ -20,7 +20,7 @@ from ggplug.engine.startup import plan_model
 from ggplug.errors import InputError
 from ggplug.formats.gguf_reader import GgufFile, read_gguf
 from ggplug.hub.locate import read_head, read_model, read_projector
-from ggplug.models import can_have_head, can_see, has_head, is_only_head
+from ggplug.models import can_have_head, can_see, has_head, is_only_head, respelled
 from ggplug.scheduler.pool import DevicePool
 
 
@@ -115,7 +115,7 @@ def load_parts(
     has_devices = threading.Event()
 
     def read() -> tuple[GgufFile, LazyText]:
-        file = read_model(path, hf, progress=progress)
+        file = respelled(read_model(path, hf, progress=progress))
         text = LazyText(file.metadata)
         if not has_devices.is_set():
             text.prepare()
@@ -161,7 +161,7 @@ def read_drafters(
     """The model's head and its draft model, as far as the settings want them."""
     wanted, given = settings.drafters, None
     if wanted & {"draft", "mtp"} and (settings.draft or settings.draft_hf):
-        given = read_model(settings.draft, settings.draft_hf, progress=progress)
+        given = respelled(read_model(settings.draft, settings.draft_hf, progress=progress))
     if given and is_only_head(given):
         return Drafters(head=given, is_head_required=True)
     head, is_required = None, "mtp" in settings.required_drafters

@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> None:
-    file = options.read_model(args)
+    file = options.read_as_stored(args)
     if args.json:
         print(json.dumps(_as_json(file)))
         return

@@ -32,6 +32,7 @@ from ggplug.engine.startup import start_runner
 from ggplug.errors import InputError
 from ggplug.formats.gguf_reader import GgufFile
 from ggplug.hub import locate
+from ggplug.models import respelled
 from ggplug.models.kit.step import MICRO_BATCH
 from ggplug.terminal import note
 
@@ -295,6 +296,10 @@ def _first_of_each(rules: Sequence[tuple[str, str]]) -> dict[str, str] | None:
 
 
 def read_model(args: Namespace) -> GgufFile:
+    return respelled(read_as_stored(args))
+
+
+def read_as_stored(args: Namespace) -> GgufFile:
     return locate.read_model(args.model, hub_name(args), progress=True)
 
 

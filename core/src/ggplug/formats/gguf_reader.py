@@ -16,6 +16,7 @@ import numpy as np
 
 from ggplug.errors import ModelError
 from ggplug.formats.metadata import Metadata
+from ggplug.formats.rows import from_paired_codes
 from ggplug.formats.shards import shard_names
 from ggplug.graph import DType, FileRange, Weight
 
@@ -34,6 +35,8 @@ _WINDOW_BYTES, _SHORTEST_RUN = 1 << 16, 256
 _STRING, _ARRAY = 8, 9
 # Value type -> its code in both `struct` and NumPy.
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+# ggml gave this number up before GGUF. Ollama's first gpt-oss files use it for MXFP4.
+_OLLAMA_MXFP4 = 4
 _LEGACY_MAGICS = {b"lmgg": "ggml", b"fmgg": "ggmf", b"tjgg": "ggjt", b"algg": "ggla"}
 
 
@@ -149,7 +152,7 @@ def _parse(path: Path, stamp: tuple[int, ...], cursor: "_Cursor") -> GgufFile:
     data_start = cursor.position + -cursor.position % alignment
     weights: dict[str, Weight] = {}
     end, previous = 0, ""
-    for offset, name, dtype, shape in sorted(entries, key=lambda entry: entry[0]):
+    for offset, name, dtype, shape, is_paired in sorted(entries, key=lambda entry: entry[0]):
         if name in weights:
             raise ModelError(f"the tensor {name!r} appears twice")
         if offset < end:
@@ -157,14 +160,17 @@ def _parse(path: Path, stamp: tuple[int, ...], cursor: "_Cursor") -> GgufFile:
         if offset % alignment:
             raise ModelError(f"the tensor {name!r} is not aligned to {alignment} bytes")
         weights[name] = Weight(name, dtype, shape, FileRange(str(path), data_start + offset, stamp))
+        if is_paired:
+            weights[name] = from_paired_codes(weights[name])
         end, previous = offset + weights[name].nbytes, name
         if data_start + end > cursor.size:
             raise cursor.cut_short(f"the tensor {name!r} of shape {shape}", data_start + end)
     return GgufFile((path,), version, metadata, weights)
 
 
-def _tensor_entry(cursor: "_Cursor") -> tuple[int, str, DType, tuple[int, ...]]:
-    """A tensor's offset among the data, its name, its type and its shape in NumPy's order."""
+def _tensor_entry(cursor: "_Cursor") -> tuple[int, str, DType, tuple[int, ...], bool]:
+    """A tensor's offset among the data, its name, its type, its shape in NumPy's order, and
+    whether its codes are in Ollama's order."""
     name = cursor.string(MAX_NAME_BYTES)
     rank = cursor.integer("I")
     if rank > MAX_RANK:
@@ -174,7 +180,7 @@ def _tensor_entry(cursor: "_Cursor") -> tuple[int, str, DType, tuple[int, ...]]:
         raise ModelError(f"the tensor {name!r} has the empty shape {shape}")
     type_id = cursor.integer("I")
     try:
-        dtype = DType(type_id)
+        dtype = DType.MXFP4 if type_id == _OLLAMA_MXFP4 else DType(type_id)
     except ValueError:
         known = ", ".join(DType.__members__)
         raise ModelError(
@@ -185,7 +191,7 @@ def _tensor_entry(cursor: "_Cursor") -> tuple[int, str, DType, tuple[int, ...]]:
             f"the tensor {name!r} has rows of {shape[-1]} values, "
             f"not a multiple of {dtype.name}'s block of {dtype.block_size}"
         )
-    return cursor.integer("Q"), name, dtype, shape
+    return cursor.integer("Q"), name, dtype, shape, type_id == _OLLAMA_MXFP4
 
 
 class _Cursor:

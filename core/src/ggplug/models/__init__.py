@@ -10,6 +10,7 @@ from ggplug.models.kit.adapters import Adapters
 from ggplug.models.kit.checkpoint import Checkpoint
 from ggplug.models.kit.pooling import POOLINGS
 from ggplug.models.kit.step import Step, StepGraph, StepSettings
+from ggplug.models.published import respelled
 from ggplug.models.registry import architectures, encoders, find_architecture, named_like
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "is_only_head",
     "open_checkpoint",
     "pooling_of",
+    "respelled",
 ]
 
 

@@ -1,6 +1,10 @@
 """Vocabularies that Ollama's converter wrote, which would otherwise be misread."""
 
+import base64
+from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from ggplug.formats.metadata import Metadata
 
@@ -19,4 +23,8 @@ def respelled(metadata: Metadata) -> Metadata:
         for (token, text), name in _PRE_TOKENIZERS.items():
             if tokens[token : token + 1] == [text]:
                 wrong["tokenizer.ggml.pre"] = name
+    if isinstance(metadata.get(key := "tokenizer.ggml.precompiled_charsmap"), list):
+        with suppress(ValueError):  # It is base64, one character to a string.
+            data = base64.b64decode("".join(metadata.strings(key)), validate=True)
+            wrong[key] = np.frombuffer(data, np.uint8)
     return Metadata({**metadata, **wrong}) if wrong else metadata

@@ -1,7 +1,6 @@
 """A GGUF file's tokens, checked, with the roles that llama.cpp gives them."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -96,12 +95,13 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         )
     ids = dict(zip(tokens, range(len(tokens)), strict=True))
     kind = metadata.text("tokenizer.ggml.model")
-    # Empty tokens are placeholders, and may repeat. So may an encoder's, where the last counts.
-    has_repeats = ids.pop("", None) is not None or len(ids) < len(tokens)
-    if has_repeats and kind not in ("bert", "t5"):
-        for text, count in Counter(tokens).items():
-            if text and count > 1:
-                raise damaged(f"the token {text!r:.60} appears {count} times")
+    # Empty tokens are placeholders. Where any other spelling repeats, text encodes to the last.
+    ids.pop("", None)
+    shadowed = (
+        [id_ for id_, text in enumerate(tokens) if ids.get(text, id_) != id_]
+        if len(ids) < len(tokens)
+        else []
+    )
 
     roles = _roles(metadata, len(tokens))
     types = per_token(metadata, "token_type", len(tokens), TokenType.NORMAL)
@@ -113,12 +113,16 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
             raise damaged(f"the byte token {tokens[id_]!r:.60} is not of the form <0x0A>")
 
     def ids_of(texts: Iterable[str]) -> frozenset[int]:
-        return frozenset(ids[text] for text in texts if text in ids)
+        last = frozenset(ids[text] for text in texts if text in ids)
+        return last.union(id_ for id_ in shadowed if ids[tokens[id_]] in last)
 
     exceptions = ids_of(other for text, other in _STOP_EXCEPTIONS.items() if text in ids)
     exceptions -= {roles.get("eos")}
     spelled = ids_of(_STOP_SPELLINGS) - exceptions
-    stop_tokens = spelled.union(roles[role] for role in _STOP_ROLES if role in roles) - exceptions
+    named = [roles[role] for role in _STOP_ROLES if role in roles]
+    listed = metadata.numbers("tokenizer.ggml.eos_token_ids", np.empty(0))  # Ollama's key.
+    named += [int(id_) for id_ in listed.flat if 0 <= id_ < len(tokens)]
+    stop_tokens = spelled.union(named) - exceptions
     shown = ids_of((*GEMMA4_MARKUP, *_GPT_OSS_MARKUP)) - stop_tokens
     types[list(spelled | shown)] = TokenType.CONTROL
 
@@ -167,7 +171,7 @@ def _roles(metadata: Metadata, size: int) -> dict[str, int]:
         # Some converters write -1, as an unsigned number, for "none".
         if key in metadata and (id_ := metadata.integer(key)) not in (-1, 2**32 - 1):
             if not 0 <= id_ < size:
-                if role in _INFILL_ROLES:  # Some converters wrote another model's.
+                if role not in ("bos", "eos"):  # Some converters wrote another model's.
                     continue
                 raise damaged(f"{key} is {id_}, but there are only {size:,} tokens")
             roles[role] = id_

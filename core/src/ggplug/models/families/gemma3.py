@@ -5,7 +5,7 @@ from typing import Any
 from ggplug.backend import hookimpl
 from ggplug.errors import ModelError
 from ggplug.formats.metadata import Metadata
-from ggplug.graph import Activation, Tensor, ops
+from ggplug.graph import Activation, Tensor, Weight, ops
 from ggplug.models.kit import (
     Architecture,
     Checkpoint,
@@ -13,6 +13,7 @@ from ggplug.models.kit import (
     ConfigRules,
     Conversion,
     Shape,
+    Spelling,
     Step,
     TensorShapes,
     attention,
@@ -32,7 +33,7 @@ from ggplug.models.kit import (
     unembed,
 )
 
-LAYERS_OF_27B = 62
+LAYERS_OF_1B, LAYERS_OF_27B = 26, 62
 
 
 def gemma3(model: Checkpoint, g: Step) -> Tensor:
@@ -65,27 +66,39 @@ def _layer_tensors(shape: Shape, layer: int) -> TensorShapes:
     )
 
 
-_OLLAMA_SPELLINGS = {
-    "gemma3.rope.global.freq_base": "rope.freq_base",
-    "gemma3.rope.local.freq_base": "rope.freq_base_swa",
-}
-_SIGNS_OF_OLLAMA = (
-    *_OLLAMA_SPELLINGS,
-    "gemma3.mm.tokens_per_image",
-    "tokenizer.ggml.add_padding_token",
+def _mend_ollamas(keys: dict[str, Any], weights: dict[str, Weight]) -> None:
+    """All sizes but the 1B scale their positions by 8, and the 1B was given Gemma 2's cap."""
+    sizes = Metadata(keys)
+    depth = sizes.integer("block_count", 0)
+    if depth in (34, 48, LAYERS_OF_27B) or sizes.integer("context_length", 0) >= 131_072:
+        keys.setdefault("rope.scaling.factor", 8.0)
+    if depth == LAYERS_OF_1B and sizes.number("final_logit_softcapping", 0) == 30:
+        del keys["final_logit_softcapping"]
+
+
+_EPSILON = "attention.layer_norm_rms_epsilon"
+_OLLAMA = Spelling(
+    signs=(
+        *("rope.global.freq_base", "rope.local.freq_base", "mm.tokens_per_image"),
+        *("vision.block_count", "dense.0.weight"),
+        *("tokenizer.ggml.add_padding_token", "tokenizer.ggml.add_unknown_token"),
+    ),
+    lacks=(_EPSILON,),
+    keys={
+        "rope.global.freq_base": "rope.freq_base",
+        "rope.local.freq_base": "rope.freq_base_swa",
+        "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
+        "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
+    },
+    defaults={_EPSILON: 1e-6, "rope.freq_base": 1e6},
+    mend=_mend_ollamas,
 )
-# All sizes but the 1B have this context, and scale their positions by 8.
-_SCALED_CONTEXT = 131_072
-
-
-def _ollama_defaults(metadata: Metadata) -> dict[str, Any]:
-    if not any(key in metadata for key in _SIGNS_OF_OLLAMA):
-        return {}
-    defaults = {"rope.freq_base": 1e6}
-    if metadata.integer("gemma3.context_length", 0) >= _SCALED_CONTEXT:
-        defaults["rope.scaling.factor"] = 8.0
-    spellings = _OLLAMA_SPELLINGS.items()
-    return defaults | {ours: metadata[key] for key, ours in spellings if key in metadata}
+_OLLAMA_EMBEDDING = Spelling(
+    means="gemma-embedding",
+    signs=("dense.0.weight",),
+    keys={"attention.causal": None, "attention.sliding_window_pattern": None},
+    tensors={"dense.0": "dense_2", "dense.1": "dense_3", "norm": "output_norm"},
+)
 
 
 def seeded_scale(shape: Shape, tensor: str) -> float | None:
@@ -141,7 +154,7 @@ def ggplug_architectures() -> list[Architecture]:
             features="Windows, soft-capping",
             tiny=tiny_shape("gemma3", tied_output=True, window=40, period=2),
             layer_tensors=_layer_tensors,
-            defaults=_ollama_defaults,
+            spellings=(_OLLAMA, _OLLAMA_EMBEDDING),
             seeded_scale=seeded_scale,
             conversion=conversion,
             image_token="<start_of_image>",

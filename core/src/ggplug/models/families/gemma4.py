@@ -27,6 +27,7 @@ from ggplug.models.kit import (
     Scaled,
     Shape,
     Sizes,
+    Spelling,
     Step,
     TensorShapes,
     attention_inputs,
@@ -257,6 +258,17 @@ def _is_unread(shape: Shape, name: str) -> bool:
     return bool(keys and _shares_cache(shape, int(keys[1])))
 
 
+_OLLAMA = Spelling(
+    keys={"rope.local.freq_base": "rope.freq_base_swa"},
+    tensors={
+        "ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale",
+        "layer_scalar": "layer_output_scale.weight",
+        "attn_post_norm": "post_attention_norm",
+        "ffn_pre_norm": "ffn_norm",
+        "ffn_pre_norm_2": "pre_ffw_norm_2",
+        **{f"ffn_post_norm{end}": f"post_ffw_norm{end}" for end in ("", "_1", "_2")},
+    },
+)
 _NAMES = gemma3.NAMES | {
     "ffn_exps": "experts",
     "post_ffw_norm_1": "post_feedforward_layernorm_1",
@@ -313,6 +325,7 @@ def ggplug_architectures() -> list[Architecture]:
             layer_tensors=_layer_tensors,
             model_tensors=_model_tensors,
             keys=_keys,
+            spellings=(_OLLAMA,),
             optional_sizes=("experts",),
             seeded_scale=_seeded_scale,
             conversion=conversion,

@@ -25,6 +25,7 @@ def ggplug_architectures() -> list[Architecture]:
             tiny=replace(decoder.tiny, architecture="gemma-embedding"),
             keys=lambda shape: {"attention.causal": False},
             conversion=replace(decoder.conversion, classes={"Gemma3Text": rules}),
+            spellings=(),
             is_encoder=True,
             image_token=None,
         )

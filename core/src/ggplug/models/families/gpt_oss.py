@@ -1,8 +1,11 @@
 """gpt-oss: attention with sinks, within a window in every other layer, then clamped experts."""
 
+from typing import Any
+
 import numpy as np
 
 from ggplug.backend import hookimpl
+from ggplug.formats.rows import alternate_rows
 from ggplug.graph import Activation, Array, DType, Tensor, Weight, ops
 from ggplug.models.kit import (
     TINY_EXPERTS,
@@ -12,6 +15,7 @@ from ggplug.models.kit import (
     Conversion,
     Shape,
     Source,
+    Spelling,
     Step,
     Tensors,
     TensorShapes,
@@ -86,6 +90,33 @@ def _mxfp4(codes: Weight, scales: Weight, expert: int) -> Array:
     return np.concatenate([exponents, values[:, :, 0] | values[:, :, 1] << 4], axis=-1)
 
 
+def _mend_ollamas(keys: dict[str, Any], weights: dict[str, Weight]) -> None:
+    """Its experts' biases may be BF16. In its first files, the outputs of gate and up alternate."""
+    for name, weight in list(weights.items()):
+        if name.endswith("_exps.bias") and weight.dtype is not DType.F32:
+            weights[name] = Weight.from_floats(name, weight.floats())
+        if name.endswith("down_exps.weight"):
+            keys.setdefault("expert_feed_forward_length", weight.shape[-1])
+        if "gate_up_exps" in name and len(weight.shape) > 1:
+            del weights[name]
+            for first, own in enumerate(name.replace("gate_up", part) for part in ("gate", "up")):
+                if name.endswith(".bias"):
+                    weights[own] = Weight.from_floats(own, weight.floats()[:, first::2])
+                else:
+                    weights[own] = alternate_rows(weight, first, own)
+
+
+_OLLAMA = Spelling(
+    architecture="gptoss",
+    tensors={
+        "attn_out": "attn_output",
+        "attn_sinks": "attn_sinks.weight",
+        "ffn_norm": "post_attention_norm",
+    },
+    defaults={"rope.scaling.type": "yarn"},
+    pre_tokenizer="gpt-4o",
+    mend=_mend_ollamas,
+)
 _CONFIG_DEFAULTS = {
     "max_position_embeddings": 131_072,
     "head_dim": 64,
@@ -122,6 +153,7 @@ def ggplug_architectures() -> list[Architecture]:
             layer_tensors=_layer_tensors,
             # Most files are older than this key, which the model sets to false.
             defaults=lambda metadata: {"rope.scaling.yarn_truncate": False},
+            spellings=(_OLLAMA,),
             conversion=conversion,
         )
     ]

@@ -23,6 +23,7 @@ from ggplug.models.kit import (
     Shape,
     Sizes,
     Source,
+    Spelling,
     Step,
     Tensors,
     TensorShapes,
@@ -294,6 +295,18 @@ def _reorder(model: Checkpoint, module: str, a: Array, b: Array) -> tuple[Array,
     return a, b[_head_order(module, len(b), net)]
 
 
+def _mend_ollamas(keys: dict[str, Any], weights: dict[str, Weight]) -> None:
+    """It counts key-value heads by layer, with none in the recurrent ones and none for a head."""
+    if isinstance(heads := keys.get("attention.head_count_kv"), np.ndarray) and not heads.all():
+        keys.setdefault("attention.recurrent_layers", heads == 0)
+        keys["attention.head_count_kv"] = heads.max().item()
+
+
+OLLAMA = Spelling(
+    keys=dict.fromkeys(("rope.mrope_section", "mrope_sections"), "rope.dimension_sections"),
+    tensors={"ssm_dt": "ssm_dt.bias"},
+    mend=_mend_ollamas,
+)
 _NET_KEYS = ("group_count", "time_step_rank", "state_size")
 _NAMES = {
     "attn_qkv": "linear_attn.in_proj_qkv",
@@ -331,6 +344,7 @@ def ggplug_architectures() -> list[Architecture]:
         tiny=tiny_shape("qwen35", rotated=16, period=2, extra=DeltaNet(2, 4, 64)),
         layer_tensors=_layer_tensors,
         keys=_keys,
+        spellings=(OLLAMA,),
         optional_sizes=("rotated",),
         conversion=conversion,
         head=head,

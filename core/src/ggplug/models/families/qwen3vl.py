@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ggplug.backend import hookimpl
+from ggplug.graph import Weight
 from ggplug.models.families import qwen
 from ggplug.models.kit import (
     Architecture,
@@ -18,6 +19,7 @@ from ggplug.models.kit import (
     Conversion,
     Shape,
     Source,
+    Spelling,
     Tensors,
     Wanted,
     float_rows,
@@ -50,6 +52,19 @@ def _read(tensors: Tensors, wanted: Wanted) -> Source:
     return Source(weight.name, map(np.ascontiguousarray, experts))
 
 
+def _mend_ollamas(keys: dict[str, Any], weights: dict[str, Weight]) -> None:
+    if isinstance(deep := keys.get("vision.deepstack_visual_indexes"), np.ndarray):
+        keys.setdefault("n_deepstack_layers", len(deep))
+
+
+_OLLAMA = Spelling(
+    lacks=("rope.dimension_sections",),
+    keys=dict.fromkeys(("rope.mrope_section", "mrope_sections"), "rope.dimension_sections"),
+    defaults={"rope.dimension_sections": np.array([24, 20, 20, 0], np.int32)},
+    mend=_mend_ollamas,
+)
+
+
 @hookimpl
 def ggplug_architectures() -> list[Architecture]:
     _, qwen3, qwen3moe = qwen.ggplug_architectures()
@@ -60,6 +75,7 @@ def ggplug_architectures() -> list[Architecture]:
         features="RoPE on three axes, and an image's features in several layers",
         tiny=replace(qwen3.tiny, architecture="qwen3vl"),
         keys=section_keys,
+        spellings=(_OLLAMA,),
         conversion=Conversion(classes={"Qwen3VL": rules}, keys=_config_keys),
         image_token="<|image_pad|>",
     )

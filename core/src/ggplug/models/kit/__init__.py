@@ -41,6 +41,7 @@ from ggplug.models.kit.pooling import pool
 from ggplug.models.kit.rope import local_rotary, rotary
 from ggplug.models.kit.rope_config import SCALINGS, Scaled, rope_type, section_keys
 from ggplug.models.kit.shape import TINY_EXPERTS, Experts, Router, Shape, Sizes, tiny_shape
+from ggplug.models.kit.spelling import Spelling
 from ggplug.models.kit.step import Step
 from ggplug.models.kit.tensors import (
     Source,
@@ -70,6 +71,7 @@ __all__ = [
     "Shape",
     "Sizes",
     "Source",
+    "Spelling",
     "Step",
     "TensorShapes",
     "Tensors",

@@ -1,6 +1,6 @@
 """The one record that tells ggplug all that it knows of an architecture."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from ggplug.models.kit.config import Config, ConfigRules
 from ggplug.models.kit.layout import TensorShapes
 from ggplug.models.kit.rope_config import SCALINGS, Scaling
 from ggplug.models.kit.shape import Shape
+from ggplug.models.kit.spelling import Spelling
 from ggplug.models.kit.step import Step
 from ggplug.models.kit.tensors import Source, Tensors, Wanted, read_tensor
 
@@ -80,6 +81,8 @@ class Architecture:
     """What a file of that shape has beside the usual keys, or in their place."""
     defaults: Callable[[Metadata], Keys] = _nothing
     """The values of keys that a file lacks, or has under an older spelling."""
+    spellings: Sequence[Spelling] = ()
+    """How other programs write such a file."""
     optional_sizes: Collection[str] = ()
     """Fields of `Shape` that may be None or not. Any other is None if it is so in `tiny`."""
     seeded_scale: Callable[[Shape, str], float | None] = lambda shape, tensor: None

@@ -120,6 +120,11 @@ def glu(
     """A gated feed-forward block, from its norm up to its output matrix."""
     shape = layer.size("feed_forward_length"), x.width
     gate, up = layer.weight("ffn_gate", *shape), layer.weight("ffn_up", *shape)
+    biases = tuple(layer.optional(f"ffn_{name}.bias", shape[0]) for name in ("gate", "up"))
+    if any(biases):
+        both = ops.NormProject(x, layer.weight(norm, x.width), layer.model.eps, (gate, up), biases)
+        gates, ups = layer.g.add(both)
+        return layer.g(ops.Glu(gates, ups, activation))
     op = ops.NormGlu(x, layer.weight(norm, x.width), layer.model.eps, gate, up, activation)
     return layer.g(op)  # (T, feed-forward size)
 
