@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -154,7 +155,7 @@ def llama_tokenize(tmp_path):
         write_gguf(path, {"general.architecture": "llama", **vocabulary}, [])
         command = [program, "-m", path, "--stdin", "--ids", "--no-escape", *options]
         done = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
-        if b"unknown pre-tokenizer type: 'minicpm5'" in done.stderr:
+        if re.search(rb"unknown (pre-tokenizer type|tokenizer): ", done.stderr):
             pytest.skip("this llama-tokenize is older than the pre-tokenizer")
         assert done.returncode == 0, done.stderr[-2000:]
         return json.loads(done.stdout)

@@ -1,12 +1,10 @@
 from concurrent.futures import ThreadPoolExecutor
-from unicodedata import category
 
 import numpy as np
 import pytest
 
 from ggplug.errors import InputError, ModelError
 from ggplug.formats.metadata import Metadata
-from ggplug.tokenizer.pretokenizers import PRE_TOKENIZERS
 from ggplug.tokenizer.tokenizer import Tokenizer, has_vocabulary
 
 
@@ -22,18 +20,6 @@ def test_ids_equal_llama_cpps_test_data(shared_vocabulary, name):
     for text, ids in cases[::-1] + cases:
         assert tokenizer.encode(text, add_bos=False) == ids
         assert tokenizer.decode(ids) == text
-
-
-@pytest.mark.parametrize("name", [entry.names[0] for entry in PRE_TOKENIZERS])
-def test_pre_tokenizers_equal_llama_cpp(byte_level_keys, mixed_text, llama_tokenize, name):
-    keys = dict(changed(byte_level_keys, pre=name))
-    del keys["tokenizer.ggml.add_bos_token"]
-    if name in ("gpt-4o", "tekken"):
-        # Unlike these models' own tokenizers, llama.cpp knows capitals only in ASCII, and older
-        # builds cut words at combining marks.
-        unlike = ("Lu", "Ll", "Mn", "Mc")
-        mixed_text = "".join(it for it in mixed_text if it.isascii() or category(it) not in unlike)
-    assert Tokenizer(Metadata(keys)).encode(mixed_text) == llama_tokenize(keys, mixed_text)
 
 
 def test_sentencepiece_ties_equal_llama_cpp(shared_vocabulary, mixed_text, llama_tokenize):

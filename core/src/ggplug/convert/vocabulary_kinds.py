@@ -63,9 +63,10 @@ def _pre_tokenizer_name(tokenizer: Json) -> str:
     steps = [step for step in steps_of(tokenizer.get("normalizer")) if step["type"] != "NFC"]
     steps += steps_of(tokenizer["pre_tokenizer"])
     patterns = tuple(filter(None, map(_pattern, steps)))
-    matching = [entry for entry in PRE_TOKENIZERS if entry.patterns == patterns]
+    rows = [entry for entry in PRE_TOKENIZERS if entry.alphabet == "bytes"]
+    matching = [entry for entry in rows if entry.patterns == patterns]
     if not matching:
-        known = ", ".join(entry.names[0] for entry in PRE_TOKENIZERS)
+        known = ", ".join(entry.names[0] for entry in rows)
         raise _unknown(steps, f"ggplug knows {known}")
     whole_words = bool(tokenizer["model"].get("ignore_merges"))
     return max(matching, key=lambda entry: entry.whole_words == whole_words).names[0]

@@ -1,5 +1,6 @@
 """The three kinds of vocabulary that join neighbouring tokens, pair by pair."""
 
+import re
 from collections.abc import Iterable, Sequence
 from itertools import repeat
 
@@ -8,9 +9,17 @@ import tokenizers
 from tokenizers import models, pre_tokenizers
 
 from ggplug.formats.metadata import Metadata
-from ggplug.tokenizer.pretokenizers import pre_tokenizer_named
+from ggplug.tokenizer.pretokenizers import FASTER, pre_tokenizer_named
 from ggplug.tokenizer.segmenter import Ids, Loaded, Segmenter
-from ggplug.tokenizer.vocabulary import SPACE_MARK, TokenType, Vocabulary, damaged, per_token
+from ggplug.tokenizer.vocabulary import (
+    BYTE_TOKEN,
+    SPACE_MARK,
+    TokenType,
+    Vocabulary,
+    damaged,
+    per_token,
+    unknown_token,
+)
 
 Merges = list[tuple[str, str]]
 
@@ -23,28 +32,65 @@ _BYTE_OF = {chr(byte): bytes([byte]) for byte in range(256)} | {
 }
 
 
-class ByteLevelBpe(Segmenter):
-    """GPT-2's kind: text is cut into words, whose bytes are joined by a ranked list of merges."""
+class WordBpe(Segmenter):
+    """GPT-2's kind: text is cut into words, whose bytes are joined by a ranked list of merges.
+
+    With a few pre-tokenizers, characters are joined instead.
+    """
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
         self._lookups_per_model = len(self._ids) // 2  # Each goes through all the merges.
-        self._pre = pre_tokenizer_named(metadata.text("tokenizer.ggml.pre", "") or "default")
-        self.adds_bos = self._pre.adds_bos
+        self._pre = pre = pre_tokenizer_named(metadata.text("tokenizer.ggml.pre", "") or "default")
+        self.adds_bos, self.needs_bos = pre.adds_bos, pre.needs_bos
         self._ranked = _read_merges(metadata, vocabulary.ids)
-        cuts = [pre_tokenizers.Split(tokenizers.Regex(p), "isolated") for p in self._pre.patterns]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        self._cutter = pre_tokenizers.Sequence([*cuts, to_bytes])
+        self._lowercase = pre.lowercase
+        self._unknown = vocabulary.tokens[unknown_token(vocabulary)] if pre.marks_unknown else None
+        self._fallbacks: Ids = {}
+        patterns = (tokenizers.Regex(FASTER.get(pattern, pattern)) for pattern in pre.patterns)
+        cuts: list[pre_tokenizers.PreTokenizer]
+        cuts = [pre_tokenizers.Split(pattern, "isolated") for pattern in patterns]
+        if metadata.text("tokenizer.ggml.model") == "whitespace":
+            cuts.append(pre_tokenizers.WhitespaceSplit())
+            self._lowercase = metadata.flag("tokenizer.ggml.normalizer.lowercase", False)
+        if pre.alphabet == "bytes":
+            cuts.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+        else:
+            spellings = [self._unknown] if self._unknown else map("<0x{:02X}>".format, range(256))
+            self._fallbacks = {
+                own: vocabulary.ids[own] for own in spellings if own in vocabulary.ids
+            }
+            scheme = metadata.text("tokenizer.ggml.metaspace.prepend_scheme", "")
+            self.adds_space = self.spaces_only_first = scheme == "first"
+        self._cutter = pre_tokenizers.Sequence(cuts)
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        for pattern, replacement in self._pre.replacements:
+            texts = [re.sub(pattern, replacement, text) for text in texts]
+        if self._lowercase:  # One character at a time, so that a final sigma is like any other.
+            texts = ["".join(map(str.lower, text)) for text in texts]
+        return super().encode(texts)
+
+    def spaced(self, text: str) -> str:
+        return text if text.startswith((" ", SPACE_MARK)) else super().spaced(text)
 
     def piece(self, token: str) -> bytes:
-        return b"".join(_BYTE_OF.get(character) or character.encode() for character in token)
+        if self._pre.alphabet == "bytes":
+            return b"".join(_BYTE_OF.get(character) or character.encode() for character in token)
+        return bytes.fromhex(token[3:5]) if BYTE_TOKEN.fullmatch(token) else super().piece(token)
 
     def _words(self, text: str) -> Iterable[str]:
         return [word for word, _ in self._cutter.pre_tokenize_str(text)]
 
     def _model(self, ids: Ids) -> Loaded:
-        merges = _merges_among(ids, self._ranked, few=ids is not self._ids)
-        model = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=self._pre.whole_words))
+        bpe = models.BPE(
+            ids | self._fallbacks if self._fallbacks else ids,
+            _merges_among(ids, self._ranked, few=ids is not self._ids),
+            unk_token=self._unknown,
+            byte_fallback=bool(self._fallbacks) and not self._unknown,
+            ignore_merges=self._pre.whole_words,
+        )
+        model = tokenizers.Tokenizer(bpe)
         model.pre_tokenizer = self._cutter
         return Loaded(model)
 
@@ -87,6 +133,8 @@ class SentencePieceBpe(Segmenter):
 
 class Gemma4Bpe(SentencePieceBpe):
     """SentencePiece's tokens, joined by a ranked list of merges instead of by scores."""
+
+    needs_bos = True
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
         super().__init__(metadata, vocabulary)

@@ -35,7 +35,11 @@ class Segmenter(ABC):
     """
 
     adds_bos = False
+    needs_bos = False
+    """Whatever a file says."""
     adds_space = False
+    spaces_only_first = False
+    """Whether a text that follows a token gets no such space."""
     withheld: tuple[TokenType, ...] = (TokenType.CONTROL, TokenType.UNKNOWN)
     """The library is not given tokens of these types, so no text encodes to them."""
 

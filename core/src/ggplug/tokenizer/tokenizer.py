@@ -48,7 +48,7 @@ class Tokenizer:
         usually_adds_bos = self._segmenter.adds_bos or is_like_roberta(metadata, vocabulary.roles)
         adds_bos = metadata.flag("tokenizer.ggml.add_bos_token", usually_adds_bos)
         # Gemma 4 and BERT need theirs, though some of their files say otherwise.
-        adds_bos = adds_bos or kind in ("gemma4", "bert")
+        adds_bos = adds_bos or self._segmenter.needs_bos or kind == "bert"
 
         self.size = len(vocabulary.tokens)
         self.bos = vocabulary.roles.get("bos") if adds_bos else None
@@ -175,6 +175,7 @@ class Tokenizer:
         self, parts: Sequence[Part], user_defined: Mapping[str, int], spaces_every_text: bool
     ) -> list[Part]:
         """The parts with user-defined tokens picked out, and each text as it is to be encoded."""
+        spaces_every_text = spaces_every_text and not self._segmenter.spaces_only_first
         parts = [
             inner
             for part in parts
