@@ -82,7 +82,7 @@ def test_the_types_are_all_that_the_gguf_package_can_write():
     def writable(dtype):
         try:
             gguf.quants.quantize(np.ones(256, np.float32), gguf.GGMLQuantizationType(dtype.value))
-        except NotImplementedError:
+        except (NotImplementedError, ValueError):
             return False
         return True
 

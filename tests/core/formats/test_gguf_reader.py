@@ -101,8 +101,7 @@ def test_any_mix_of_types_and_extra_tensors_loads(read):
     tensors += [tensor("v.scalar", (), 0, 2048 * len(DType) + 64)]
     weights = read(gguf_bytes([], tensors, bytes(2048 * len(tensors)))).weights
     for dtype in DType:
-        size, stored = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype.name]]
-        assert weights[dtype.name].nbytes == 256 // size * stored
+        assert weights[dtype.name].nbytes == 256 // dtype.block_size * dtype.block_bytes
     assert (weights["v.patch"].shape, weights["v.scalar"].shape) == ((2, 2, 2, 2), (1,))
 
 

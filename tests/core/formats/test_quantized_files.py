@@ -108,3 +108,35 @@ def test_nvfp4_with_a_scale_for_each_matrix_and_expert(tmp_path, architecture, h
     expected = llama_logits(scaled)
     assert distance(scaled, host_device, expected) < ROUNDING
     assert distance(plain, host_device, expected) > 5 * ROUNDING
+
+
+def test_q1_0_gives_llama_cpps_logits(tmp_path):
+    source, path = seeded(tmp_path / "f32.gguf", "llama", layers=1), tmp_path / "q1.gguf"
+    run_llama("llama-quantize", source, path, "Q1_0", 1)
+    assert layer_types(path) == {0: {"Q1_0"}}
+    expected = llama_logits(path)
+    assert distance(path, "reference", expected) < ROUNDING
+    assert distance(path, "cpu", expected) < ROUNDING
+
+
+@pytest.mark.parametrize("dtype", [DType.Q2_0, DType.F8_E4M3], ids=lambda dtype: dtype.name)
+def test_the_newest_types_give_the_logits_of_their_values(tmp_path, dtype):
+    """FP8 has a scale beside each matrix."""
+    source, rng = seeded(tmp_path / "f32.gguf", "qwen3moe", layers=1), np.random.default_rng(0)
+    file, weights, values = read_gguf(source), [], {}
+    for name, weight in file.weights.items():
+        if name.startswith("blk.") and len(weight.shape) > 1 and "gate_inp" not in name:
+            count, scales = np.prod(weight.shape) // dtype.block_size, np.ones(1)
+            blocks = rng.integers(0, 256, (count, dtype.block_bytes), np.uint8)
+            if dtype is DType.Q2_0:
+                blocks[:, :2] = rng.uniform(0.02, 0.04, (count, 1)).astype("f2").view(np.uint8)
+            else:
+                blocks &= 0xF7
+                scales = rng.uniform(5e-4, 1e-3, weight.shape[:-2] or 1)
+                weights.append(Weight.from_floats(name.replace("weight", "scale"), scales))
+            weight = Weight(name, dtype, weight.shape, blocks.tobytes())
+            values[name] = (weight.floats().T * scales).T
+        weights.append(weight)
+    path = copy(weights, dict(file.metadata), tmp_path / "stored.gguf")
+    with ggplug.load(rewrite(source, source, tensors=values), device="reference") as model:
+        assert distance(path, "cpu", model.logits(IDS)) < ROUNDING

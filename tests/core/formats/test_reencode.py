@@ -15,6 +15,9 @@ from ggplug.graph import DType, FileRange, Weight
 # Type -> its target, and the squared error allowed as a share of the squared values. Random blocks
 # are harder than real ones, whose neighbouring scales are alike.
 TARGETS = {
+    DType.Q1_0: (DType.Q2_K, 0.0005),
+    DType.Q2_0: (DType.Q2_K, 0.0005),
+    DType.F8_E4M3: (DType.Q8_0, 5e-5),
     DType.TQ1_0: (DType.Q2_K, 0),
     DType.TQ2_0: (DType.Q2_K, 0),
     DType.IQ1_S: (DType.Q2_K, 0.003),
@@ -38,6 +41,8 @@ def random_weight(dtype, shape=(64, 1024), scale=0.001, name="w.weight"):
         # Groups with one sign, or none, must be exact too.
         values[:, :16], values[:, 16:32] = 0, abs(values[:, 16:32])
         blocks = gguf.quants.quantize(values, gguf.GGMLQuantizationType(dtype.value))
+    elif dtype is DType.F8_E4M3:
+        blocks[blocks & 0x7F == 0x7F] = 0  # NaN
     elif dtype is DType.NVFP4:
         blocks[:, :4] = rng.integers(0x60, 0x7F, (count, 4))
     elif dtype is DType.IQ1_M:
@@ -151,3 +156,15 @@ def test_other_scales_are_left_or_refused():
     assert fold_scales(native) == native
     with pytest.raises(ModelError, match=r"w\.scale has shape \(2,\)"):
         fold_scales({"w.weight": weight, "w.scale": scale})
+
+
+def test_the_values_of_the_types_that_gguf_lacks():
+    half = np.float16(0.5).tobytes()
+    q1 = Weight("w", DType.Q1_0, (128,), half + bytes([0b110, *[0] * 14, 0x80])).floats()
+    assert (np.flatnonzero(q1 > 0).tolist(), set(q1.tolist())) == ([1, 2, 127], {-0.5, 0.5})
+    q2 = Weight("w", DType.Q2_0, (64,), half + bytes([0b11100100, *[0b01010101] * 15])).floats()
+    assert q2.tolist() == [-0.5, 0, 0.5, 1, *[0] * 60]
+    torch = pytest.importorskip("torch")
+    expected = torch.arange(256).byte().view(torch.float8_e4m3fn).float().numpy()
+    f8 = Weight("w", DType.F8_E4M3, (256,), bytes(range(256)))
+    np.testing.assert_array_equal(f8.floats(), expected)

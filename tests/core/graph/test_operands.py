@@ -12,6 +12,7 @@ def test_the_type_table_is_the_gguf_packages():
     theirs = {it.name: (it.value, *sizes) for it, sizes in gguf.GGML_QUANT_SIZES.items()}
     # These two only ever hold activations, so no file has them.
     del theirs["Q8_1"], theirs["Q8_K"]
+    theirs = {"Q2_0": (42, 64, 18), "F8_E4M3": (43, 1, 1)} | theirs  # Newer than its release.
     assert {it.name: (it.value, it.block_size, it.block_bytes) for it in DType} == theirs
 
 

@@ -30,7 +30,7 @@ from ggplug.graph import (
     Weight,
 )
 
-NOT_WEIGHTS = {DType.I8, DType.I16, DType.I32, DType.I64, DType.F64, DType.Q1_0}
+NOT_WEIGHTS = {DType.I8, DType.I16, DType.I32, DType.I64, DType.F64}
 
 
 class OpDevice(KitDevice):

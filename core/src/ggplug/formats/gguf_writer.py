@@ -85,7 +85,7 @@ def _write_header(
                 writer.add_key_value(key, value, scalars[type(value)])
         for weight in weights:
             # With any NumPy type but bytes, the writer takes the shape as a count of values.
-            stored_type = gguf.GGMLQuantizationType(weight.dtype.value)
+            stored_type: Any = weight.dtype.value  # The package has no name for the newest.
             writer.add_tensor_info(
                 weight.name, weight.shape, np.dtype(np.float32), weight.nbytes, stored_type
             )

@@ -34,6 +34,13 @@ def shifted_ternary(values: Floats) -> tuple[Floats, Floats]:
     return (values.max(axis=0) - lowest) / 2, -lowest
 
 
+def whole_multiples(values: Floats) -> tuple[Floats, Floats]:
+    """Q1_0's and Q2_0's levels: up to four multiples in a row of the smallest magnitude."""
+    sizes = np.abs(values)
+    unit = np.where(sizes > 0, sizes, sizes.max(axis=0)).min(axis=0)
+    return unit, np.maximum(-values.min(axis=0), 0)
+
+
 def odd_multiples(values: Floats) -> tuple[Floats, Floats]:
     """IQ3's levels: odd multiples, up to 15, of a unit that is mostly the smallest magnitude."""
     sizes = np.abs(values)

@@ -1,6 +1,6 @@
 """Presents a weight of a type that devices lack as a weight of a type that they have.
 
-`gguf.quants` unpacks a few rows at a time, as a device reads them, and `k_quants` packs them again.
+A few rows at a time are unpacked, as a device reads them, and `k_quants` packs them again.
 """
 
 from collections.abc import Callable, Mapping
@@ -11,13 +11,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggplug.errors import ModelError
-from ggplug.formats.k_quants import odd_multiples, q2_k, q4_k, q6_k, shifted_ternary, symmetric
+from ggplug.formats.k_quants import (
+    odd_multiples,
+    q2_k,
+    q4_k,
+    q6_k,
+    shifted_ternary,
+    symmetric,
+    whole_multiples,
+)
 from ggplug.graph import DType, Weight
 
 _Encoder = Callable[[NDArray[np.float32]], NDArray[np.uint8]]
 
 # Each type maps to the smallest native type that adds little error. docs/files.md has figures.
-_ENCODERS: dict[DType, tuple[DType, _Encoder]] = {
+_ENCODERS: dict[DType, tuple[DType, _Encoder | None]] = {
+    DType.Q1_0: (DType.Q2_K, partial(q2_k, fit=whole_multiples, top=15)),
+    DType.Q2_0: (DType.Q2_K, partial(q2_k, fit=whole_multiples, top=15)),
+    DType.F8_E4M3: (DType.Q8_0, None),
     DType.TQ1_0: (DType.Q2_K, partial(q2_k, fit=symmetric(3), top=1)),
     DType.TQ2_0: (DType.Q2_K, partial(q2_k, fit=symmetric(3), top=1)),
     DType.IQ1_S: (DType.Q2_K, partial(q2_k, fit=shifted_ternary, top=15)),
@@ -52,11 +63,10 @@ class _Reencoded:
 
         width = self.stored.shape[-1]
         small_type, encode = _ENCODERS[self.stored.dtype]
-        if self.dtype is not small_type:
+        if self.dtype is not small_type or not encode:
             encode = partial(
                 gguf.quants.quantize, qtype=gguf.GGMLQuantizationType(self.dtype.value)
             )
-        stored_type = gguf.GGMLQuantizationType(self.stored.dtype.value)
         scales = None if self.scales is None else self.scales.floats()
 
         encoded = np.empty((len(rows), self.dtype.nbytes(width)), np.uint8)
@@ -66,8 +76,9 @@ class _Reencoded:
             # A damaged scale must come out as NaN in the logits, not as a warning here.
             with np.errstate(all="ignore"):
                 # gguf works on sixteen rows at a time, however short, so it is given one long row.
-                blocks = self.stored.read(piece.start, piece.stop).reshape(1, -1)
-                values = gguf.quants.dequantize(blocks, stored_type).reshape(len(piece), width)
+                own = self.stored.cut(self.stored.name, piece.start, piece.stop)
+                own = replace(own, shape=(len(piece) * width,), source=own.read().tobytes())
+                values = own.floats().reshape(len(piece), width)
                 if scales is not None:
                     values *= scales[np.array(piece) * len(scales) // self.stored.row_count, None]
                 blocks = encode(values.reshape(1, -1)).view(np.uint8)
@@ -90,7 +101,7 @@ def reencodings(weight: Weight) -> tuple[Weight, ...]:
 
 
 def fold_scales(weights: Mapping[str, Weight]) -> dict[str, Weight]:
-    """Multiplies each `X.weight` that needs re-encoding by its `X.scale`, which NVFP4 files have.
+    """Multiplies each `X.weight` that needs re-encoding by its `X.scale`, as NVFP4 and FP8 do.
 
     Drops those scales, and the ones that only serve to round activations and caches to FP4 or FP8.
     """
@@ -116,6 +127,6 @@ def _reencodings(stored: Weight, scales: Weight | None) -> tuple[Weight, ...]:
         return ()
     return tuple(
         replace(stored, dtype=dtype, source=_Reencoded(stored, dtype, scales))
-        for dtype in (_ENCODERS[stored.dtype][0], *_FALLBACKS)
+        for dtype in dict.fromkeys((_ENCODERS[stored.dtype][0], *_FALLBACKS))
         if stored.shape[-1] % dtype.block_size == 0
     )

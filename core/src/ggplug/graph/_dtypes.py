@@ -9,7 +9,7 @@ from ggplug.errors import InputError
 class DType(Enum):
     """A type that stores `block_size` values in `block_bytes` bytes. Its value is its GGUF id.
 
-    The `gguf` package has the same table, but importing it would slow every start.
+    The `gguf` package has most of this table, but importing it would slow every start.
     """
 
     block_size: int
@@ -54,6 +54,8 @@ class DType(Enum):
     MXFP4 = 39, 32, 17
     NVFP4 = 40, 64, 36
     Q1_0 = 41, 128, 18
+    Q2_0 = 42, 64, 18
+    F8_E4M3 = 43, 1, 1
 
     @classmethod
     def parse(cls, name: str) -> "DType":

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from ggplug.errors import ModelError
 from ggplug.graph._dtypes import DType
 from ggplug.graph._rounding import stored_values
+from ggplug.graph._unpacking import unpacked
 
 Array = NDArray[Any]
 
@@ -175,11 +176,8 @@ class Weight:
         """The whole weight as float32, in its own shape."""
         if self.dtype is DType.F32:
             return self.read().view(np.float32).reshape(self.shape)
-        import gguf
-
-        stored_type = gguf.GGMLQuantizationType(self.dtype.value)
         try:
-            values = gguf.quants.dequantize(self.read(), stored_type)
+            values = unpacked(self.read(), self.dtype)
         except NotImplementedError:
             raise ModelError(
                 f"{self.name} has the type {self.dtype.name}, which ggplug cannot read; "
