@@ -8,7 +8,10 @@ from urllib.parse import unquote, urlsplit
 
 
 class MockHub(ThreadingHTTPServer):
-    """`repositories` is name -> file -> bytes. `refusals` is URL part -> (status, headers)."""
+    """`repositories` is name -> file -> bytes. `refusals` is URL part -> (status, headers).
+
+    A name may end in @REVISION, for a branch other than main.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -33,13 +36,20 @@ class _Handler(BaseHTTPRequestHandler):
             if part in path:
                 return self._answer(status, headers)
         name, _, file = path.removeprefix("/api/models")[1:].partition("/resolve/")
+        name, _, revision = name.partition("/revision/")
+        if file:
+            revision, _, file = file.partition("/")
         if name not in hub.repositories:
             return self._answer(404, {"X-Error-Code": "RepoNotFound"})
-        files, commit = hub.repositories[name], hub.commit(name)
+        for branch in (own for own in hub.repositories if own.partition("@")[0] == name):
+            files, commit = hub.repositories[branch], hub.commit(branch)
+            if (revision or "main") in (commit, branch.partition("@")[2] or "main"):
+                break
+        else:
+            return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
         if not file:
             info = {"id": name, "sha": commit, "siblings": [{"rfilename": f} for f in files]}
             return self._answer(200, {}, json.dumps(info).encode())
-        file = file.removeprefix(f"{commit}/")
         if file not in files:
             return self._answer(404, {"X-Error-Code": "EntryNotFound"})
         if self.command == "GET":

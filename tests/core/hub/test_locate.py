@@ -5,14 +5,21 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from huggingface_hub import constants
+import tokenizers
+from huggingface_hub import constants, hf_hub_download
 
 import ggplug
 from ggplug.convert import convert
 from ggplug.errors import HubError, InputError, ModelError
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import DType
-from ggplug.hub.locate import cache_folder, fetch_safetensors, locate_model, read_model
+from ggplug.hub.locate import (
+    cache_folder,
+    fetch_safetensors,
+    locate_model,
+    read_model,
+    read_projector,
+)
 from support.llama_programs import run_llama
 from support.mock_hub import MockHub
 from support.safetensors_folder import save_folder, tiny_tensors
@@ -146,9 +153,10 @@ def test_q8_0_is_the_second_default_and_drafts_are_not_models(hub):
 
 
 def test_an_ambiguous_or_absent_quant_lists_the_candidates(hub):
-    with pytest.raises(HubError, match="has 2 models that match IQ4_XS") as ambiguous:
-        locate_model(hf="a/gguf:IQ4_XS")
-    assert str(ambiguous.value).split("\n  ")[1:] == ["m-IQ4_XS.gguf", "m-UD-IQ4_XS.gguf"]
+    hub.repositories["a/two"] = dict.fromkeys(two := ["m-Q4_0.gguf", "m-chat-Q4_0.gguf"], b"")
+    with pytest.raises(HubError, match="has 2 models that match Q4_0") as ambiguous:
+        locate_model(hf="a/two:Q4_0")
+    assert str(ambiguous.value).split("\n  ")[1:] == two
     with pytest.raises(HubError, match="has no models that match F32") as absent:
         locate_model(hf="a/gguf:F32")
     assert str(absent.value).split("\n  ")[1:] == sorted(GGUF_FILES[:8])
@@ -248,7 +256,22 @@ def test_offline_mode_and_an_unreachable_hub_are_told_apart(hub, monkeypatch):
         locate_model(hf="a/gguf")
 
 
-@pytest.mark.parametrize("name", ["", "..", "../x", "/x", "a/b/c", "a--b", "a/b c"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "",
+        "..",
+        "../x",
+        "/x",
+        "a/b/c",
+        "a--b",
+        "a/b c",
+        "a/b@",
+        "a/b@../c",
+        "https://example.org/a/b",
+        "hf.co/a/b/c",
+    ],
+)
 def test_a_malformed_name_is_refused(hub, name):
     with pytest.raises(InputError, match="OWNER/MODEL"):
         locate_model(hf=name)
@@ -345,3 +368,95 @@ def test_a_repositorys_head_is_fetched_once_with_the_model(hub, tmp_path, monkey
         branches("a/bare", speculation="mtp")
     hub.refusals.clear()
     assert branches("a/bare", draft_hf="a/headed:mtp-m-Q8_0.gguf") == ["head"]
+
+
+SPLIT = ["m-Q4_K_M-00001-of-00002.gguf", "m-Q4_K_M-00002-of-00002.gguf"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["m-Q4_K_M.gguf", *SPLIT],
+        ["m-Q4_K_M.gguf", *(f"Q4_K_M/{shard}" for shard in SPLIT)],
+        ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m.i1-Q4_K_M.gguf"],
+        [*SPLIT, "m-UD-Q4_K_M.gguf"],
+    ],
+)
+def test_a_type_means_the_exact_name_and_the_merged_file(hub, files):
+    hub.repositories["a/m"] = {name: name.encode() for name in files}
+    assert [locate_model(hf=name).read_text() for name in ("a/m:Q4_K_M", "a/m")] == [files[0]] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("https://huggingface.co/a/gguf", "m-Q4_K_M.gguf"),
+        ("https://huggingface.co/a/gguf/tree/main/", "m-Q4_K_M.gguf"),
+        ("hf.co/a/gguf:Q6_K", "m-Q6_K.gguf"),
+        ("https://huggingface.co/a/gguf/resolve/main/m-Q6_K_L.gguf?download=true", "m-Q6_K_L.gguf"),
+        ("a/gguf@main", "m-Q4_K_M.gguf"),
+        ("a/gguf@v1", "first"),
+        ("a/gguf@v1:Q4_K_M", "first"),
+        ("huggingface.co/a/gguf/blob/v1/m-Q4_K_M.gguf", "first"),
+        ("a/gguf@refs/pr/3", "proposed"),
+        ("https://huggingface.co/a/gguf/tree/refs%2Fpr%2F3", "proposed"),
+    ],
+)
+def test_addresses_and_revisions_name_a_model(hub, name, content):
+    hub.repositories["a/gguf@v1"] = {"m-Q4_K_M.gguf": b"first"}
+    hub.repositories["a/gguf@refs/pr/3"] = {"m-Q4_K_M.gguf": b"proposed"}
+    main = locate_model(hf="a/gguf")
+    assert locate_model(hf=name).read_text() == content
+    hub.stop()
+    assert (locate_model(hf=name).read_text(), locate_model(hf="a/gguf")) == (content, main)
+
+
+def test_a_revision_may_be_a_commit_and_a_wrong_one_is_named(hub):
+    assert locate_model(hf=f"a/gguf@{hub.commit('a/gguf')}").read_text() == "m-Q4_K_M.gguf"
+    with pytest.raises(HubError, match=r"a/gguf@v9: .* no such branch, tag or commit"):
+        locate_model(hf="a/gguf@v9")
+
+
+def test_a_record_of_the_released_cache_is_used(hub, tmp_path):
+    (model := tmp_path / "m-Q6_K.gguf").touch()
+    (entry := tmp_path / "cache/ggplug/v1/hub/a--gguf").mkdir(parents=True)
+    (entry / "Q6_K.path").write_text(str(model))
+    assert locate_model(hf="a/gguf:q6_k") == locate_model(hf="hf.co/a/gguf:Q6_K") == model
+
+
+def test_offline_another_programs_download_is_found_and_not_kept_as_the_default(hub, monkeypatch):
+    hub.repositories["a/gguf@v1"] = {"m-Q4_K_M.gguf": b"first"}
+    for file in ("m-Q6_K.gguf", "Q8_0/m-00001-of-00002.gguf"):
+        hf_hub_download("a/gguf", file)
+    hub.repositories["a/gguf"]["mtp-m-Q4_K_M.gguf"] = b"a draft in a later commit"
+    hf_hub_download("a/gguf", "mtp-m-Q4_K_M.gguf")
+    hf_hub_download("a/gguf", "m-Q4_K_M.gguf", revision="v1")
+    hub.repositories["a/gguf@v3"] = {"m-Q4_K_M.gguf": b"third"}
+    locate_model(hf="a/gguf@v3")
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        found = [locate_model(hf=f"a/gguf{end}").read_text() for end in ("", ":Q6_K", "@v1")]
+        assert found == ["m-Q6_K.gguf", "m-Q6_K.gguf", "first"]
+        with pytest.raises(HubError, match=r"OFFLINE is set.* cached files:\n  m-Q6_K.gguf$"):
+            locate_model(hf="a/gguf:Q8_0")
+        with pytest.raises(HubError, match=r"OFFLINE is set$"):
+            locate_model(hf="a/gguf@v2")
+    assert locate_model(hf="a/gguf").read_text() == "m-Q4_K_M.gguf"
+
+
+def test_with_no_hub_another_programs_checkpoint_and_projector_are_found(hub, tiny_model):
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "ab": 2}, [("a", "b")]))
+    letters.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    hub.repositories["a/bare"] = hub.repositories["a/plain"].copy()
+    texts = {"tokenizer_config.json": b"{}", "tokenizer.json": letters.to_str().encode()}
+    hub.repositories["a/plain"] |= texts
+    hub.repositories["a/m"] = dict.fromkeys(("m.gguf", "mmproj-F16.gguf"), tiny_model.read_bytes())
+    for name in ("a/plain", "a/bare", "a/m"):
+        for file in hub.repositories[name]:
+            hf_hub_download(name, file)
+    hub.stop()
+    assert read_model(hf="a/plain").metadata["tokenizer.ggml.merges"] == ["a b"]
+    assert locate_model(hf="a/m").name == "m.gguf"
+    assert read_projector(None, "a/m").paths[0].name == "mmproj-F16.gguf"
+    with pytest.raises(HubError, match="refused"):  # Its tokenizer may only not be fetched yet.
+        locate_model(hf="a/bare")

@@ -59,7 +59,7 @@ def load(
 
     Args:
         path: A GGUF file, any shard of one, or a safetensors folder.
-        hf: In place of `path`, a hub repository as `REPO[:QUANT]`.
+        hf: In place of `path`, a hub repository as `REPO[@REVISION][:QUANT]` or its address.
         device: `auto`, or a comma list such as `cpu`, the most preferred first.
         context: The positions that the cache holds. By default the most that fit, up to the
             model's own.

@@ -32,6 +32,7 @@ from ggplug.engine.startup import start_runner
 from ggplug.errors import InputError
 from ggplug.formats.gguf_reader import GgufFile
 from ggplug.hub import locate
+from ggplug.hub.names import parse_name
 from ggplug.models import respelled
 from ggplug.models.kit.step import MICRO_BATCH
 from ggplug.terminal import note
@@ -106,7 +107,7 @@ def hub_name(args: Namespace) -> str | None:
     if args.hf_file and not args.hf_repo:
         raise InputError("--hf-file needs its repository; give -hf")
     name: str | None = args.hf_repo
-    return f"{name.partition(':')[0]}:{args.hf_file}" if name and args.hf_file else name
+    return str(parse_name(name)._replace(quant=args.hf_file)) if name and args.hf_file else name
 
 
 def add_model_arguments(

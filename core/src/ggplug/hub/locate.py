@@ -5,7 +5,6 @@ What is cached is found with a few file checks: no network, and none of the heav
 
 import logging
 import os
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +15,8 @@ from urllib.parse import quote
 from ggplug.errors import HubError, InputError, ModelError
 from ggplug.formats.gguf_reader import CutShort, GgufFile, read_gguf
 from ggplug.formats.shards import shard_names
-from ggplug.hub.repository_files import may_be_draft
+from ggplug.hub.names import HubName, parse_name
+from ggplug.hub.repository_files import gguf_models, may_be_draft
 
 if TYPE_CHECKING:
     from ggplug.hub.repository import Repository
@@ -25,15 +25,14 @@ if TYPE_CHECKING:
 _CACHE_VERSION = "v1"
 # A machine that is offline should not wait for the hub at every load, for a head that is optional.
 _RETRY_SECONDS = 24 * 3600
-_REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
 def locate_model(
     path: str | os.PathLike[str] | None = None, hf: str | None = None, *, progress: bool = False
 ) -> Path:
-    """The GGUF file for a `path` (a file or a safetensors folder) or for `hf`, REPO[:QUANT]."""
+    """The GGUF file for a `path` (a file or a safetensors folder) or for a name on the hub."""
     if hf is not None and path is None:
-        return _from_hub(hf, progress)
+        return _from_hub(parse_name(hf), progress)
     if path is None or hf is not None:
         raise InputError("give one model: a path (-m) or a hub repository (-hf)")
     with _naming_file_errors():
@@ -57,7 +56,7 @@ def read_model(
                 located.unlink(missing_ok=True)
             again = locate_model(path, hf, progress=progress)
         elif hf is not None and isinstance(error, CutShort):
-            again = _from_hub(hf, progress, afresh=True)
+            again = _from_hub(parse_name(hf), progress, afresh=True)
         else:
             raise
     return read_gguf(again)
@@ -85,7 +84,7 @@ def read_projector(
     def fetch(repository: "Repository", entry: Path) -> Path | None:
         from ggplug.hub.fetch import fetch_projector
 
-        return fetch_projector(repository, str(hf).partition(":")[2], entry, progress)
+        return fetch_projector(repository, parse_name(str(hf)).quant, entry, progress)
 
     def locate() -> Path | None:
         if hf:
@@ -111,7 +110,8 @@ def _beside(
     source: str, kind: str, fetch: Callable[["Repository", Path], Path | None], insist: bool
 ) -> Path | None:
     """A file that goes with a repository's model. An empty record says that it has none."""
-    record, failure = _record(source, kind), _record(source, f"{kind}-failed")
+    name = parse_name(source)
+    record, failure = _record(name, kind), _record(name, f"{kind}-failed")
     if path := _recorded_model(record):
         return path
     has_none = record.exists() and not record.stat().st_size
@@ -122,10 +122,12 @@ def _beside(
 
     with _locked(record.parent):
         try:
-            path = fetch(list_repository(source.partition(":")[0]), record.parent)
+            path = fetch(list_repository(name), record.parent)
         except HubError:
             failure.touch()
-            raise
+            cached = (fetch(snapshot, record.parent) for snapshot in _snapshots(name))
+            if not (path := next(filter(None, cached), None)):
+                raise
         _write_record(record, path or "")
     return path
 
@@ -149,7 +151,7 @@ def fetch_safetensors(repo: str, *, progress: bool = False) -> Path:
     from ggplug.hub.fetch import fetch_folder
     from ggplug.hub.repository import list_repository
 
-    return fetch_folder(list_repository(_checked_name(repo)), progress)
+    return fetch_folder(list_repository(parse_name(repo)), progress)
 
 
 def cache_folder() -> Path:
@@ -183,9 +185,8 @@ def _from_folder(folder: Path, progress: bool) -> Path:
     return converted
 
 
-def _from_hub(source: str, progress: bool, afresh: bool = False) -> Path:
-    name, _, quant = source.partition(":")
-    entry = (record := _record(source, "path")).parent
+def _from_hub(name: HubName, progress: bool, afresh: bool = False) -> Path:
+    quant, entry = name.quant, (record := _record(name, "path")).parent
     with _naming_file_errors():
         cached = None if afresh else _recorded_model(record)
         # An earlier release could choose a draft, and only the repository's list can tell.
@@ -197,9 +198,11 @@ def _from_hub(source: str, progress: bool, afresh: bool = False) -> Path:
 
         try:
             repository = list_repository(name)
-        except HubError:
-            if not cached:
+        except HubError as failure:
+            if afresh:
                 raise
+            if not cached:
+                return _from_snapshots(name, entry, progress, failure)
             notice = "the hub cannot be asked whether %s is only a draft, so it is used"
             logging.getLogger("ggplug").warning(notice, cached.name)
             return cached
@@ -209,11 +212,44 @@ def _from_hub(source: str, progress: bool, afresh: bool = False) -> Path:
     return model
 
 
-def _record(source: str, kind: str) -> Path:
-    """The file that holds the path of what was fetched for REPO[:QUANT]."""
-    name, _, quant = source.partition(":")
-    entry = cache_folder() / "hub" / _checked_name(name).replace("/", "--")
-    return entry / f"{quote(quant.upper(), safe='') or 'default'}.{kind}"
+def _from_snapshots(name: HubName, entry: Path, progress: bool, failure: HubError) -> Path:
+    """The choice is not recorded, since the hub's whole list may have a better one."""
+    from ggplug.hub.fetch import fetch_model
+    from ggplug.hub.snapshots import without_companions
+
+    others: set[str] = set()
+    for snapshot in _snapshots(name):
+        own = without_companions(snapshot, name.quant)
+        try:
+            with _locked(entry):
+                model = fetch_model(own, name.quant, entry, progress, afresh=False)
+        except (HubError, InputError):
+            others.update(gguf_models(own.files))
+        else:
+            notice = "the hub cannot be asked for %s, so the cached %s of commit %.7s is used"
+            logging.getLogger("ggplug").warning(notice, name, model.name, own.commit)
+            return model
+    if not others:
+        raise failure
+    listed = "".join(f"\n  {file}" for file in sorted(others))
+    raise HubError(f"{failure}; after the colon, name one of these cached files:{listed}")
+
+
+def _snapshots(name: HubName) -> list["Repository"]:
+    """Ours are fetched by their commit, so only our records tell those of other revisions."""
+    from ggplug.hub.snapshots import snapshots
+
+    entry = _record(name, "path").parent
+    records = () if name.revision else entry.parent.glob(f"{entry.name}@*/*.path")
+    others = {part for record in records for part in Path(os.fsdecode(record.read_bytes())).parts}
+    return snapshots(name, others)
+
+
+def _record(name: HubName, kind: str) -> Path:
+    """The file that holds the path of what was fetched for that name."""
+    revision = f"@{quote(name.revision, safe='')}" if name.revision else ""
+    entry = cache_folder() / "hub" / (name.repository.replace("/", "--") + revision)
+    return entry / f"{quote(name.quant.upper(), safe='') or 'default'}.{kind}"
 
 
 def _write_record(record: Path, path: Path | str) -> None:
@@ -229,12 +265,6 @@ def _recorded_model(record: Path) -> Path | None:
     model = Path(os.fsdecode(record.read_bytes()))
     whole = all((model.parent / name).is_file() for name in shard_names(model.name))
     return model if whole else None
-
-
-def _checked_name(name: str) -> str:
-    if not _REPOSITORY.fullmatch(name) or "--" in name or ".." in name:
-        raise InputError(f"{name!r} is not a repository's name, which looks like OWNER/MODEL")
-    return name
 
 
 def _digest(value: object) -> str:

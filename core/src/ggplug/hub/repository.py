@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ggplug.errors import HubError
+from ggplug.hub.names import HubName
 
 _TIMEOUT_SECONDS = 30
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
@@ -19,15 +20,18 @@ class Repository:
     name: str
     commit: str | None
     files: tuple[str, ...]
+    folder: Path | None = None
+    """Where all of them are, if they are a snapshot in the cache."""
 
 
-def list_repository(name: str) -> Repository:
-    """Asks the hub what the main branch holds now."""
+def list_repository(name: HubName) -> Repository:
+    """Asks the hub what that revision holds now."""
     from huggingface_hub import HfApi
 
-    with _explained(name):
-        info = HfApi().model_info(name, timeout=_TIMEOUT_SECONDS)
-    return Repository(name, info.sha, tuple(sorted(file.rfilename for file in info.siblings or ())))
+    with _explained(str(name._replace(quant=""))):
+        info = HfApi().model_info(name.repository, revision=name.revision, timeout=_TIMEOUT_SECONDS)
+    files = sorted(file.rfilename for file in info.siblings or ())
+    return Repository(name.repository, info.sha, tuple(files))
 
 
 def download(
@@ -43,6 +47,8 @@ def download(
 
     if file not in repository.files:
         raise HubError(f"{repository.name} lacks the file {file}")
+    if repository.folder:
+        return repository.folder / file
     with _explained(f"{file} from {repository.name}"):
         path = hf_hub_download(
             repository.name, file, revision=repository.commit, tqdm_class=Bar, force_download=afresh
@@ -66,7 +72,7 @@ def _cause(error: BaseException) -> str:
     if isinstance(error, errors.LocalEntryNotFoundError):
         error = error.__cause__ or error
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return "it is not in ggplug's cache, and HF_HUB_OFFLINE is set"
+        return "it is not cached, and HF_HUB_OFFLINE is set"
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror} (downloads go to {constants.HF_HUB_CACHE})"
     if not isinstance(error, errors.HfHubHTTPError):
@@ -76,6 +82,8 @@ def _cause(error: BaseException) -> str:
     answer = f"the hub answered {status} ({error.server_message or error.response.reason_phrase})"
     if isinstance(error, errors.GatedRepoError):
         return f"{answer}. The model is gated: accept its terms on its page, and {_LOG_IN}"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{answer}. It has no such branch, tag or commit"
     if status == 404 or isinstance(error, errors.RepositoryNotFoundError):
         return f"{answer}. Check the name; if the repository is private, {_LOG_IN}"
     if status in (401, 403):

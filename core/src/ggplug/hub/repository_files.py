@@ -23,6 +23,8 @@ _TYPE = re.compile(
     r"(?![a-z0-9])",
     re.IGNORECASE,
 )
+# Words for another recipe of the same model and type, or for the same file in shards.
+_RECIPES, _SPLIT = {"ud", "i1", "imat", "imatrix"}, re.compile(r"split|of|[0-9]{5}")
 # Roughly what scales and finer tensors add to a type's bits for each weight.
 _EXTRA_BITS = {
     "XXS": 0.1,
@@ -54,11 +56,11 @@ def gguf_models(files: Iterable[str], quant: str | None = None) -> list[str]:
         return shard_names(quant)[:1]
     # F16 is not BF16, and Q6_K is not Q6_K_L.
     word = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?![a-z0-9_])", re.IGNORECASE)
-    return [model for model in models if word.search(model)]
+    return _plainest([model for model in models if word.search(model)])
 
 
 def nearest_to_default(models: Sequence[str]) -> list[str]:
-    return _nearest(models, DEFAULT_QUANT)
+    return _plainest(_nearest(models, DEFAULT_QUANT))
 
 
 def head_file(files: Iterable[str], model: str) -> str | None:
@@ -79,6 +81,16 @@ def projector_file(files: Iterable[str]) -> str | None:
 
 def _first_shards(files: Iterable[str]) -> list[str]:
     return sorted({shard_names(file)[0] for file in files if file.endswith(".gguf")})
+
+
+def _plainest(models: Sequence[str]) -> list[str]:
+    """Of files that hold one model in one type, the usual recipe, and then the merged one."""
+    forms: dict[frozenset[str], dict[tuple[int, bool], list[str]]] = {}
+    for model in models:
+        words = {word for word in re.split("[/.-]", model.lower()) if not _SPLIT.fullmatch(word)}
+        rank = len(words & _RECIPES), len(shard_names(model)) > 1
+        forms.setdefault(frozenset(words - _RECIPES), {}).setdefault(rank, []).append(model)
+    return sorted(model for ranked in forms.values() for model in ranked[min(ranked)])
 
 
 def _nearest(models: Sequence[str], wanted: str) -> list[str]:
