@@ -10,6 +10,9 @@ from tempfile import TemporaryFile
 import httpx2
 import pytest
 
+# conda-forge's build is older than these.
+LATE_ARCHITECTURES = ("muse-glimmer",)
+
 
 def _found(program):
     return shutil.which(program) or pytest.skip(f"llama.cpp's {program} is not on PATH")
@@ -49,6 +52,9 @@ def run_llama(program, *arguments):
         errors="replace",
         timeout=120,
     )
+    for name in LATE_ARCHITECTURES:
+        if f"unknown model architecture: '{name}'" in done.stderr:
+            pytest.skip(f"this build of llama.cpp has no {name}")
     assert done.returncode == 0, done.stderr[-2000:]
     return done.stdout
 

@@ -58,6 +58,30 @@ GPT_OSS = {
     "num_experts_per_tok": 2,
     "rope_parameters": YARN,
 }
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
+FEW_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
+MIXTURE = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "n_shared_experts": 2,
+    "first_k_dense_replace": 1,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+}
+MSCALES = {"mscale": 1.0, "mscale_all_dim": 1.0}
+TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 # A name -> the start of the model's class, and its settings.
 MODELS = {
     "qwen2": ("Qwen2", {}),
@@ -121,6 +145,26 @@ MODELS = {
     ),
     "phi3": ("Phi3", {"rope_parameters": LONGROPE, **ORIGINAL}),
     "phi3-window": ("Phi3", {"sliding_window": 20}),
+    "mistral3": (
+        "Ministral3",
+        {"head_dim": 32, "rope_parameters": YARN | MSCALES | {"llama_4_scaling_beta": 0.5}},
+    ),
+    "smollm3": ("SmolLM3", {"num_hidden_layers": 4}),
+    "granite": ("Granite", MULTIPLIERS),
+    "granitemoe": ("GraniteMoe", MULTIPLIERS | FEW_EXPERTS),
+    "muse-glimmer": (
+        "MuseGlimmer",
+        {
+            "layer_types": ["sliding_attention", "full_attention"],
+            "sliding_window": 20,
+            "head_dim": 32,
+            "final_logit_softcapping": 4.0,
+            "output_multiplier": 0.7,
+            "qk_scale_factor": 1.7,
+        },
+    ),
+    "glm4moe": ("Glm4Moe", MIXTURE | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True}),
+    "minimax-m2": ("MiniMaxM2", FEW_EXPERTS | {"head_dim": 32, "rotary_dim": 16}),
 }
 
 
@@ -130,8 +174,13 @@ def seeded_model(name, **changes):
     import transformers
 
     family, settings = MODELS[name]
+    settings = copy.deepcopy(SIZES | settings | changes)
+    if family == "MuseGlimmer":  # It has no class for text alone.
+        kind, sizes = transformers.MuseGlimmerForConditionalGeneration, {"out_hidden_size": 64}
+        sizes |= {"projector_hidden_size": 16, "vision_config": TOWER}
+        return seed(kind(kind.config_class(text_config=settings, **sizes)))
     kind = getattr(transformers, f"{family}ForCausalLM")
-    config = kind.config_class(**copy.deepcopy(SIZES | settings | changes))
+    config = kind.config_class(**settings)
     return seed(kind(config))
 
 

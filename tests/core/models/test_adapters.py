@@ -34,6 +34,7 @@ ADAPTERS = {
     "gemma4": ("gemma4", {"target_modules": "all-linear"}),
     "hybrid": ("qwen35", {"target_modules": "all-linear"}),
     "mixture": ("qwen3moe", {"target_modules": ATTENTION}),
+    "muse-glimmer": ("muse-glimmer", {"target_modules": r".*language.*\.(q|k|gate)_proj"}),
     "gpt-oss": ("gpt-oss", {"target_modules": ATTENTION}),
 }
 

@@ -16,7 +16,7 @@ from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import DType, Extent
 from ggplug.models import StepSettings, build_step, open_checkpoint
 from support.llama_logits import IDS, VOCABULARY, llama_logits
-from support.seeded_models import MODELS, seed, seeded_model, their_logits
+from support.seeded_models import MODELS, TOWER, seed, seeded_model, their_logits
 from support.tiny_model import rewrite, tiny_metadata
 
 TOLERANCE = 1e-3
@@ -114,6 +114,8 @@ def test_every_kind_of_norm_bias_scale_and_factor_matters(seeded, name, tmp_path
     vectors = (it for it in weights if len(it.shape) == 1 or it.name.endswith(".bias"))
     kinds = {re.sub(r"blk\.\d+\.", "", it.name): it for it in reversed([*vectors])}
     kinds.pop("rope_factors_short.weight", None)
+    if name == "muse-glimmer":  # The model has no such weights, so its file holds ones.
+        assert set(kinds.pop("attn_k_norm.weight").floats()) == {1}
     assert len(kinds) >= 3
     for kind, vector in kinds.items():
         neutral = (
@@ -159,6 +161,13 @@ def test_every_kind_of_norm_bias_scale_and_factor_matters(seeded, name, tmp_path
         ("phi3", "rope.scaling.attn_factor", None),
         ("phi3", "rope.scaling.original_context_length", None),
         ("phi3-window", "attention.sliding_window", 0),
+        ("mistral3", "attention.temperature_scale", None),
+        ("granite", "residual_scale", None),
+        ("granite", "rope.scaling.finetuned", False),
+        ("muse-glimmer", "final_logit_softcapping", None),
+        ("glm4moe", "expert_group_count", None),
+        ("glm4moe", "expert_weights_norm", None),
+        ("minimax-m2", "rope.dimension_count", None),
     ],
 )
 def test_every_setting_matters(seeded, name, key, value, tmp_path):
@@ -256,6 +265,29 @@ def test_a_gpt_oss_file_without_the_key_is_not_truncated(seeded, tmp_path):
     assert error(older, IDS, expected) < TOLERANCE
 
 
+def test_mistrals_published_key_cancels_yarns_magnitude(seeded, tmp_path):
+    path, expected, _ = seeded("mistral3")
+    keys = {"attn_factor": None, "yarn_log_multiplier": 1.0}
+    keys = {f"mistral3.rope.scaling.{key}": value for key, value in keys.items()}
+    assert error(rewrite(path, tmp_path / "m.gguf", keys), IDS, expected) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["glm4moe"])
+def test_a_prediction_heads_layer_stops_neither_convert_nor_a_load(seeded, name, tmp_path):
+    from safetensors.numpy import load_file, save_file
+
+    path, expected, model = seeded(name)
+    model.save_pretrained(tmp_path)
+    saved, head = tmp_path / "model.safetensors", np.ones((64, 128), np.float32)
+    save_file(load_file(saved) | {"model.layers.2.eh_proj.weight": head}, saved)
+    convert(tmp_path, tmp_path / "model.gguf", "F32")
+    own = read_gguf(path).metadata["general.architecture"]
+    keys = {f"{own}.block_count": 3, f"{own}.nextn_predict_layers": 1}
+    tensors = {"blk.2.nextn.eh_proj.weight": head}
+    path = rewrite(tmp_path / "model.gguf", tmp_path / "m.gguf", keys, tensors)
+    assert error(path, IDS, expected) < TOLERANCE
+
+
 def test_ollamas_gemma_3_keys_are_read(seeded, tmp_path):
     path, expected, _ = seeded("gemma3")
     keys = dict.fromkeys(it for it in read_gguf(path).metadata if it.startswith("gemma3.rope."))
@@ -270,12 +302,6 @@ def test_gemma_3_at_27b_scales_its_scores_by_width_over_heads(tmp_path):
     assert error(converted(model, tmp_path), IDS[:9], their_logits(model, IDS[:9])) < TOLERANCE
 
 
-TOWER = {
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-}
 QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}
 
 

@@ -14,7 +14,7 @@ from ggplug.models.families.gemma4 import Gemma4
 from ggplug.models.families.qwen35 import DeltaNet
 from ggplug.models.layout import tensor_shapes
 from ggplug.tools.synth import SHAPES, TINY_SHAPES, TYPES, Experts, Shape, synth
-from support.llama_programs import llama_bench, run_llama
+from support.llama_programs import LATE_ARCHITECTURES, llama_bench, run_llama
 
 TINY = Shape("llama", 1, 256, 256, 4, 2, 64, 600)
 
@@ -41,7 +41,8 @@ def test_named_shapes_have_the_real_models_parameter_counts(name, published):
 
 def test_llama_cpp_runs_every_type_and_architecture(tmp_path):
     cases = [(TINY, type_name) for type_name in TYPES]
-    cases += [(TINY_SHAPES[name], "Q4_K_M") for name in architectures()]
+    names = [name for name in architectures() if name not in LATE_ARCHITECTURES]
+    cases += [(TINY_SHAPES[name], "Q4_K_M") for name in names]
     paths = [tmp_path / f"{index}.gguf" for index in range(len(cases))]
     for path, (shape, type_name) in zip(paths, cases, strict=True):
         synth(shape, path, type_name)

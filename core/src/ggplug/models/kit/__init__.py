@@ -2,6 +2,7 @@
 
 from ggplug.models.kit.architecture import Architecture, Conversion, Head
 from ggplug.models.kit.blocks import (
+    SIGMOID,
     add_mixture,
     attention,
     attention_inputs,
@@ -13,10 +14,11 @@ from ggplug.models.kit.blocks import (
     head_norms,
     project_pair,
     route,
+    shared_glu,
     unembed,
     with_image_level,
 )
-from ggplug.models.kit.cache import LayerCache, Rotary
+from ggplug.models.kit.cache import NO_ROPE, LayerCache, Rotary
 from ggplug.models.kit.checkpoint import Checkpoint
 from ggplug.models.kit.config import (
     Config,
@@ -24,6 +26,7 @@ from ggplug.models.kit.config import (
     count,
     number,
     read_experts,
+    read_mixture,
     read_router,
     section,
 )
@@ -38,23 +41,29 @@ from ggplug.models.kit.layout import (
     norm_tensors,
 )
 from ggplug.models.kit.pooling import pool
-from ggplug.models.kit.rope import local_rotary, rotary
+from ggplug.models.kit.rope import local_rotary, query_scales, rotary, yarn_magnitude
 from ggplug.models.kit.rope_config import SCALINGS, Scaled, rope_type, section_keys
 from ggplug.models.kit.shape import TINY_EXPERTS, Experts, Router, Shape, Sizes, tiny_shape
 from ggplug.models.kit.spelling import Spelling
 from ggplug.models.kit.step import Step
 from ggplug.models.kit.tensors import (
+    SHARED_EXPERTS,
     Source,
     Tensors,
     Wanted,
     float_rows,
+    is_head_layer,
+    paired,
     read_tensor,
     read_with_norms_from_zero,
     read_with_paired_heads,
 )
 
 __all__ = [
+    "NO_ROPE",
     "SCALINGS",
+    "SHARED_EXPERTS",
+    "SIGMOID",
     "TINY_EXPERTS",
     "Architecture",
     "Checkpoint",
@@ -90,15 +99,19 @@ __all__ = [
     "glu",
     "glu_tensors",
     "head_norms",
+    "is_head_layer",
     "layers",
     "llama_tensors",
     "local_rotary",
     "mixture_tensors",
     "norm_tensors",
     "number",
+    "paired",
     "pool",
     "project_pair",
+    "query_scales",
     "read_experts",
+    "read_mixture",
     "read_router",
     "read_tensor",
     "read_with_norms_from_zero",
@@ -108,7 +121,9 @@ __all__ = [
     "route",
     "section",
     "section_keys",
+    "shared_glu",
     "tiny_shape",
     "unembed",
     "with_image_level",
+    "yarn_magnitude",
 ]

@@ -37,8 +37,8 @@ def with_image_level(g: Step, x: Tensor, level: int) -> Tensor:
     return g(ops.Add(x, rows if rows.rows is x.rows else g(ops.Gather(rows, OUTPUT_ROWS))))
 
 
-def unembed(model: Checkpoint, g: Step, x: Tensor, cap: float = 0.0) -> Tensor:
-    """The logits, or in an encoder what `pool` gives."""
+def unembed(model: Checkpoint, g: Step, x: Tensor, cap: float = 0.0, scale: float = 1.0) -> Tensor:
+    """The logits, times `scale` and then capped, or in an encoder what `pool` gives."""
     g.residual = x
     if g.pooling:
         for unused in ("output.weight", "output.bias"):
@@ -49,7 +49,8 @@ def unembed(model: Checkpoint, g: Step, x: Tensor, cap: float = 0.0) -> Tensor:
     norm = model.weight("output_norm.weight", model.width)
     bias = model.optional("output.bias", model.vocabulary)
     logits = g(ops.NormProject(x, norm, model.eps, (model.output,), (bias,) if bias else ()))
-    return g(ops.Scale(logits, 1.0, cap)) if cap else logits  # (O, vocabulary)
+    is_plain = scale == 1 and not cap
+    return logits if is_plain else g(ops.Scale(logits, scale, cap or None))  # (O, vocabulary)
 
 
 def final_hidden(model: Checkpoint, g: Step) -> Tensor:
@@ -99,6 +100,7 @@ def attention(
     sinks: bool = False,
     scale: float | None = None,
     whole_images: bool = False,
+    query_scales: Tensor | None = None,
 ) -> Tensor:
     """Grouped-query attention, from its norm up to its output matrix."""
     heads, kv_heads = layer.head_counts()
@@ -106,6 +108,7 @@ def attention(
     q, k, v = attention_inputs(
         layer, x, attn_q=heads * keys, attn_k=kv_heads * keys, attn_v=kv_heads * values
     )
+    q = layer.g(ops.WeightedSum(q, query_scales)) if query_scales else q
     cache = LayerCache(layer.g, kv_heads, keys, values, window)
     q = cache.write(q, k, v, rope, head_norms(layer, keys) if normalized_heads else ())
     sink_scores = layer.weight("attn_sinks", heads) if sinks else None
@@ -135,12 +138,17 @@ def add_mixture(layer: Layer, x: Tensor, norm: str = "ffn_norm") -> Tensor:
     if is_leading or not layer.size("expert_count", 0, least=0):
         return layer.add_projection(x, glu(layer, x, norm), "ffn_down")
     y = g(ops.Add(x, experts(layer, layer.norm(x, norm))))
+    shared = shared_glu(layer, x, norm)
+    return layer.add_projection(y, shared, "ffn_down_shexp") if shared else y
+
+
+def shared_glu(layer: Layer, x: Tensor, norm: str = "ffn_norm") -> Tensor | None:
+    """As `glu`, for the experts that all tokens take, if the layer has any."""
     if not layer.has("ffn_up_shexp"):
-        return y
+        return None
     size = layer.model.shape(layer.name("ffn_up_shexp.weight"))[0]
     gate, up = (layer.weight(f"ffn_{name}_shexp", size, x.width) for name in ("gate", "up"))
-    shared = g(ops.NormGlu(x, layer.weight(norm, x.width), layer.model.eps, gate, up))
-    return layer.add_projection(y, shared, "ffn_down_shexp")
+    return layer.g(ops.NormGlu(x, layer.weight(norm, x.width), layer.model.eps, gate, up))
 
 
 def route(layer: Layer, x: Tensor, scores: Tensor | None = None) -> tuple[Tensor, ...]:

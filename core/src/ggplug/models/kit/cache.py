@@ -48,6 +48,10 @@ class Rotary:
         return g(ops.Rope(x, positions, *turn))
 
 
+# Turns one pair by no angle, so that one op still prepares the heads and writes the cache.
+NO_ROPE = Rotary(Weight.from_floats("rope.none", [0]))
+
+
 class LayerCache:
     """The current layer's cache. Later layers may read it too. An encoder's is only the step's
     own keys and values."""

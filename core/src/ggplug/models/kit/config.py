@@ -62,3 +62,13 @@ def read_router(config: Config, *, sigmoid: bool = True, biased: bool = True) ->
         groups,
         count(config, "topk_group", groups),
     )
+
+
+def read_mixture(config: Config, router: Router) -> Experts:
+    """With shared experts and leading dense layers, in DeepSeek's keys."""
+    shared, dense = (
+        count(config, key) if config.get(key) else None
+        for key in ("n_shared_experts", "first_k_dense_replace")
+    )
+    total, used = count(config, "n_routed_experts"), count(config, "num_experts_per_tok")
+    return Experts(total, used, count(config, "moe_intermediate_size"), shared, dense, router)

@@ -1,14 +1,15 @@
 """Folds a model's RoPE settings into one table of frequencies, so that no backend sees them."""
 
+from dataclasses import dataclass, replace
 from math import log
 
 import numpy as np
 
 from ggplug.errors import ModelError
-from ggplug.graph import Array, Weight
+from ggplug.graph import Array, DType, Tensor, Weight, ops
 from ggplug.models.kit.cache import Rotary
 from ggplug.models.kit.checkpoint import Checkpoint
-from ggplug.models.kit.step import PAGE_SIZE, Step
+from ggplug.models.kit.step import PAGE_SIZE, POSITIONS, Step
 
 SCALINGS = ("none", "linear", "yarn", "longrope")
 # No weight has vouched for the head size yet when a table of that length is made.
@@ -22,15 +23,13 @@ def rotary(model: Checkpoint, g: Step, *, interleaved: bool = False) -> Rotary:
     scaling = model.text("rope.scaling.type", "linear")
     if scaling not in SCALINGS:
         raise ModelError(f"unknown RoPE scaling {scaling!r}; ggplug has {', '.join(SCALINGS)}")
-    factor = model.number("rope.scaling.factor", model.number("rope.scale_linear", 0.0)) or 1.0
-    original = model.size("rope.scaling.original_context_length", 0, least=0) or model.context
-    magnitude = model.number("rope.scaling.attn_factor", 1.0)
+    factor, original = _factor(model), _original_length(model)
+    magnitude = model.number("rope.scaling.attn_factor", 1.0) * yarn_magnitude(model)
 
     slowdown = np.full(pairs, 1.0 if scaling == "none" else factor)
     if scaling == "yarn":
         slowed = _yarn_ramp(model, pairs, base, original)
         slowdown = 1 / (slowed / factor + 1 - slowed)
-        magnitude *= 1 + 0.1 * log(max(factor, 1))
     if factors := model.optional("rope_freqs.weight", pairs):
         slowdown = slowdown * factors.floats()
 
@@ -43,6 +42,48 @@ def rotary(model: Checkpoint, g: Step, *, interleaved: bool = False) -> Rotary:
         g.short_length, change = original, Weight.from_floats("rope.long_change", long - short)
     frequencies = Weight.from_floats("rope.frequencies", short)
     return Rotary(frequencies, interleaved, magnitude, change, _axes(model, pairs))
+
+
+def yarn_magnitude(model: Checkpoint, strength: float = 1.0) -> float:
+    """What YaRN multiplies queries and keys by. It is 1 under any other scaling."""
+    is_yarn = model.text("rope.scaling.type", "linear") == "yarn"
+    return 1 + 0.1 * strength * log(max(_factor(model), 1)) * is_yarn
+
+
+def query_scales(model: Checkpoint, g: Step) -> Tensor | None:
+    """Each token's factor on its queries, in a model where that grows with the position."""
+    beta = model.number("attention.temperature_scale", 0.0)
+    step = model.size("attention.temperature_length", 0, least=0) or _original_length(model)
+    positions = model.context if g.pooling else g.settings.pages * PAGE_SIZE
+    if not beta or positions <= step:
+        return None
+    table = Weight("attention.query_scales", DType.F32, (positions, 1), _Temperatures(beta, step))
+    return g(ops.Lookup(table, POSITIONS))
+
+
+@dataclass(frozen=True)
+class _Temperatures:
+    """Made when it is read, since a plan tries contexts that no device could hold."""
+
+    beta: float
+    step: int
+    first: int = 0
+
+    def read(self, rows: range) -> Array:
+        steps = (self.first + np.arange(rows.start, rows.stop)) // self.step
+        scales: Array = (1 + self.beta * np.log1p(steps)).astype(np.float32)
+        return scales.view(np.uint8)
+
+    def cut(self, name: str, rows: range) -> "_Temperatures":
+        return replace(self, first=self.first + rows.start)
+
+
+def _factor(model: Checkpoint) -> float:
+    return model.number("rope.scaling.factor", model.number("rope.scale_linear", 0.0)) or 1.0
+
+
+def _original_length(model: Checkpoint) -> int:
+    return model.size("rope.scaling.original_context_length", 0, least=0) or model.context
 
 
 def _axes(model: Checkpoint, pairs: int) -> Weight | None:

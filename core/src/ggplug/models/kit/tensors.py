@@ -33,6 +33,10 @@ _NAMES = {
     **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
     **{f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")},
 }
+SHARED_EXPERTS = {
+    f"ffn_{name}_shexp": f"mlp.shared_experts.{name}_proj" for name in ("gate", "up", "down")
+}
+"""DeepSeek's names for them, for `Conversion.names`."""
 _EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 _HEAD = "mtp."
 _TEXT_PART = r"(?:language|text)_model\."
@@ -158,6 +162,12 @@ def read_with_paired_heads(tensors: Tensors, wanted: Wanted) -> Source:
         return read_tensor(tensors, wanted)
     weight = tensors.take(wanted.name, wanted.shape)
     return Source(weight.name, map(paired, float_rows(weight, wanted.model.head_size)))
+
+
+def is_head_layer(shape: Shape, name: str) -> bool:
+    """For `Conversion.is_unread`, where a prediction head is stored as layers after the last."""
+    layer = re.match(r"model\.layers\.([0-9]{1,9})\.", name)
+    return bool(layer and int(layer[1]) >= shape.layers)
 
 
 def paired(head: Array) -> Array:
