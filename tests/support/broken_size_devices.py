@@ -41,8 +41,8 @@ for op, argument, bits in (
     *(("expert_matmul", "ids", 8), ("expert_glu", "ids", 8)),
     *((it, "page_table", 13) for it in ("kv_write", "rope_kv_write", "attention")),
     *((it, "sequences", bits) for it in ("kv_write", "attention") for bits in (4, 8)),
-    *((it, "slot_table", 8) for it in ("causal_conv", "gated_delta")),
-    *((it, "positions", 16) for it in ("causal_conv", "gated_delta")),
+    *((it, "slot_table", 8) for it in ("causal_conv", "gated_delta", "selective_scan")),
+    *((it, "positions", 16) for it in ("causal_conv", "gated_delta", "selective_scan")),
 ):
     members = {"op": op, "argument": argument, "bits": bits}
     caught_by(f"{op}/")(type(f"{op}_{argument}_in_{bits}_bits", (NarrowIndex,), members))

@@ -84,7 +84,7 @@ typedef struct {
     float eps;
 } LayerNorm;
 
-// A bias has `b_stride` 0.
+// Of `add` and `mul`. A vector has `b_stride` 0.
 typedef struct {
     const int32_t *rows;
     const float *a, *b;
@@ -256,6 +256,7 @@ typedef struct {
     const float *x, *weight;
     float *y;
     int32_t channels, taps, silu;
+    const float *bias; // Or null.
 } CausalConv;
 
 typedef struct {
@@ -264,7 +265,15 @@ typedef struct {
     float *y;
     int32_t key_heads, key_size, heads, value_size;
     float eps;
+    int32_t grouped;
 } GatedDelta;
+
+typedef struct {
+    Slots at;
+    const float *xbc, *dt, *rate, *bias, *skip;
+    float *y;
+    int32_t groups, state_size, heads, head_size;
+} SelectiveScan;
 
 // Takes one of the structs above. Returns false, with nothing written, if an index is out of range.
 typedef bool (*Kernel)(Pool *pool, const void *arguments);
@@ -294,7 +303,7 @@ typedef struct {
 
     Kernel lookup, linear, norm, add, glu, scale, slice, hadamard, gather, top_k, log_sum_exp;
     Kernel rope, kv_write, attention, copy_pages;
-    Kernel route, experts, weighted_sum, causal_conv, gated_delta;
+    Kernel route, experts, weighted_sum, causal_conv, gated_delta, selective_scan, mul;
     Kernel layer_norm, gelu, clamp, axial_rope, span_attention, span_mean;
 
     // The ceilings. `sweep` reads a buffer, in a power of two of streams for each thread. `spin`

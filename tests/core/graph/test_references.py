@@ -148,6 +148,23 @@ def test_gated_delta_is_the_delta_rule_in_its_matrix_form():
             assert_allclose(y[t].reshape(4, 5)[head], q @ s / math.sqrt(3))
 
 
+def test_selective_scan_is_masked_attention_with_a_decay():
+    xbc, dt, rate = normal(7, 32), normal(7, 4), -np.exp(normal(4))
+    bias, skip = normal(4, seed=1), normal(4, seed=2)
+
+    def step(state, t, *at):
+        return ops.SelectiveScan.reference(state, xbc[t], dt[t], rate, bias, skip, 2, 3, *at)
+
+    y = in_two_steps(step, 60).reshape(7, 4, 5)
+    for head in range(4):
+        x = xbc[:, :20].reshape(7, 4, 5)[:, head]
+        b, c = xbc[:, 20:].reshape(7, 2, 2, 3)[:, :, head // 2].swapaxes(0, 1)
+        steps = np.log1p(np.exp(dt[:, head] + bias[head]))
+        elapsed = np.cumsum(steps)
+        scores = np.tril(c @ b.T * np.exp(rate[head] * (elapsed[:, None] - elapsed)) * steps)
+        assert_allclose(y[:, head], scores @ x + skip[head] * x)
+
+
 def test_ropes_magnitude_spares_the_values_that_pass_through():
     x, turn = normal(3, 8), (np.arange(3), np.ones(3), 8, False)
     plain = ops.Rope.reference(x, *turn)

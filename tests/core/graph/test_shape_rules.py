@@ -68,6 +68,11 @@ CASES = [
         [{"weight": weight(5)}, {"weight": weight(0)}, {"weight": weight(1, 16)}],
     ),
     (
+        ops.Mul(X, weight(16)),
+        [(DType.F32, TOKENS, 16)],
+        [{"factor": it} for it in (Q, OTHER_ROWS, INT_MATRIX, weight(8), weight(1, 16))],
+    ),
+    (
         ops.Add(X, X),
         [(DType.F32, TOKENS, 16)],
         [{"addend": it} for it in (Q, OTHER_ROWS, INT_MATRIX, weight(8), weight(1, 16))],
@@ -122,7 +127,25 @@ CASES = [
     (
         ops.CausalConv(STATE, X, weight(64), *SLOTS),
         [(DType.F32, TOKENS, 16)],
-        [{"weight": weight(16, 4)}, {"weight": weight(65)}, {"weight": weight(16)}, *BAD_SLOTS],
+        [
+            {"weight": weight(16, 4)},
+            {"weight": weight(65)},
+            {"weight": weight(16)},
+            {"bias": weight(15)},
+            *BAD_SLOTS,
+        ],
+    ),
+    (
+        ops.SelectiveScan(STATE, floats(28), floats(4), *[weight(4)] * 3, 2, 4, *SLOTS),
+        [(DType.F32, TOKENS, 12)],
+        [
+            {"xbc": floats(29)},
+            {"xbc": X},
+            {"skip": weight(2)},
+            {"groups": 3},
+            {"groups": 0},
+            *BAD_SLOTS,
+        ],
     ),
     (
         ops.GatedDelta(

@@ -83,7 +83,8 @@ def modules(architecture):
                 kind = macros.get("FORMAT", macros.get("KEYS", "F16"))
                 is_common = kind in COMMON_TYPES and macros.get("KEY_RUNS", 4) == 4
                 found.setdefault(step.module, is_common and not precision)
-    found |= {module("gated_delta", KEY_SIZE=it): it == 128 for it in (128, 256)}
+    for name in ("gated_delta", "selective_scan"):
+        found |= {module(name, KEY_SIZE=it): it == 128 for it in (128, 256)}
     # A tuning plan can choose it where no default does.
     found.setdefault(module("int8_tiles", FORMAT="Q4_K"), True)
     specialised = {it.file for it in found if it.macros}

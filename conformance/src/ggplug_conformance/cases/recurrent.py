@@ -128,10 +128,12 @@ def causal_conv(
     name: str = "state",
     draft: int = 0,
     silu: bool = True,
+    bias: bool = False,
 ) -> Scenario:
     state, kept = _state(name, (taps - 1) * width, sequences, draft), TOKEN_SLOTS if draft else None
     weight = draw.vector(width * taps, dtype)
-    op = ops.CausalConv(state, floats("x", width), weight, *ADDRESSES, kept, silu)
+    offsets = draw.vector(width, dtype) if bias else None
+    op = ops.CausalConv(state, floats("x", width), weight, *ADDRESSES, kept, silu, offsets)
     steps = _steps(t, crowd, sequences, draft)
     return _played(graph_of(op), draw, steps, lambda _, rows: draw.rows(rows, width, values))
 
@@ -150,16 +152,16 @@ def gated_delta(
     gates: float = 1,
     eps: float = 1e-6,
     draft: int = 0,
+    grouped: bool = False,
 ) -> Scenario:
     """`gates` is the size of alpha and beta."""
     heads = key_heads * group
     width = heads * (value_size or size)
     qkv = floats("qkv", 2 * key_heads * size + width)
-    # Some heads forget within a token or two, and others remember a hundred.
-    rate = Weight.from_floats("rate", -draw.rng.permutation(np.geomspace(0.01, 2, heads)))
+    rate = _rates(draw, heads)
     state, kept = _state("state", size * width, sequences, draft), TOKEN_SLOTS if draft else None
     gating = (floats("alpha", heads), floats("beta", heads), rate, draw.vector(heads))
-    op = ops.GatedDelta(state, qkv, *gating, key_heads, size, eps, *ADDRESSES, kept)
+    op = ops.GatedDelta(state, qkv, *gating, key_heads, size, eps, *ADDRESSES, kept, grouped)
 
     def activations(tensor: Tensor, rows: int) -> Array:
         if tensor == qkv:
@@ -167,6 +169,41 @@ def gated_delta(
         return draw.rows(rows, heads) * np.float32(gates)
 
     return _played(graph_of(op), draw, _steps(t, crowd, sequences, draft), activations)
+
+
+def selective_scan(
+    draw: Draw,
+    dtype: DType,
+    size: int,
+    head_size: int,
+    groups: int = 2,
+    each: int = 3,
+    t: Sequence[int] = (),
+    crowd: int = 0,
+    sequences: int = 0,
+    values: Pattern = "normal",
+    gates: float = 1,
+    draft: int = 0,
+) -> Scenario:
+    """A group has `each` heads. `gates` is the size of dt."""
+    heads = groups * each
+    xbc = floats("xbc", heads * head_size + 2 * groups * size)
+    state = _state("state", size * heads * head_size, sequences, draft)
+    constants = (_rates(draw, heads), draw.vector(heads), draw.vector(heads))
+    addresses = (*ADDRESSES, TOKEN_SLOTS if draft else None)
+    op = ops.SelectiveScan(state, xbc, floats("dt", heads), *constants, groups, size, *addresses)
+
+    def activations(tensor: Tensor, rows: int) -> Array:
+        if tensor == xbc:
+            return draw.rows(rows, xbc.width, values)
+        return draw.rows(rows, heads) * np.float32(gates)
+
+    return _played(graph_of(op), draw, _steps(t, crowd, sequences, draft), activations)
+
+
+def _rates(draw: Draw, heads: int) -> Weight:
+    """Some heads forget within a token or two, and others remember a hundred."""
+    return Weight.from_floats("rate", -draw.rng.permutation(np.geomspace(0.01, 2, heads)))
 
 
 def cases() -> Iterator[OpCase]:
@@ -183,6 +220,7 @@ def cases() -> Iterator[OpCase]:
     for taps, draft in ((4, 4), (4, 9), (2, 5)):
         yield case(draft == 9, causal_conv, F32, width=211, taps=taps, draft=draft)
     yield case(True, causal_conv, F32, width=211, taps=2, crowd=9, silu=False)
+    yield case(True, causal_conv, F32, width=211, t=(9, 1), bias=True)
 
     for size in (16, 32, 64, 128, 256):
         yield case(size == 32, gated_delta, F32, size=size, crowd=37)
@@ -194,6 +232,7 @@ def cases() -> Iterator[OpCase]:
     for size, value_size in ((20, 13), (64, 128), (128, 64), (96, 192)):
         sizes = {"size": size, "value_size": value_size}
         yield case(size == 20, gated_delta, F32, **sizes, group=3, crowd=5)
+    yield case(True, gated_delta, F32, size=32, group=3, t=(3, 1), grouped=True)
     yield case(True, gated_delta, F32, size=32, t=(9, 2), gates=60)
     yield case(True, gated_delta, F32, size=32, t=(9, 2), values="tiny", eps=1e-4)
     for values in ("outliers", "large", "zeros"):
@@ -201,3 +240,16 @@ def cases() -> Iterator[OpCase]:
     yield case(False, gated_delta, F32, size=128, key_heads=1, t=(63, 64, 65, 513))
     for t in (1, 16):  # Qwen3.5 35B-A3B.
         yield case(False, gated_delta, F32, size=128, key_heads=16, t=(2, t))
+
+    odd = {"size": 20, "head_size": 45}
+    yield case(True, selective_scan, F32, **odd, crowd=11)
+    yield case(True, selective_scan, F32, **odd, groups=1, each=2, draft=9)
+    yield case(True, selective_scan, F32, size=128, head_size=64, each=1, t=(9, 1), gates=60)
+    for values in ("outliers", "large", "tiny", "zeros"):
+        yield case(False, selective_scan, F32, **odd, t=(9, 2), values=values)
+    for size, head_size in ((16, 1), (64, 128), (128, 80), (256, 64)):
+        yield case(False, selective_scan, F32, size=size, head_size=head_size, crowd=37)
+    yield case(False, selective_scan, F32, size=128, head_size=64, each=1, draft=131)
+    yield case(False, selective_scan, F32, size=128, head_size=64, each=1, t=(63, 64, 65, 513))
+    # Nemotron 3 Nano.
+    yield case(False, selective_scan, F32, size=128, head_size=64, groups=8, each=8, t=(2, 1, 16))

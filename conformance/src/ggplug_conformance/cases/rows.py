@@ -22,6 +22,11 @@ def add(draw: Draw, dtype: DType, width: int, addend: str, t: Sequence[int] = TO
     return draw.replays(graph_of(ops.Add(floats("x", width), other)), t)
 
 
+def mul(draw: Draw, dtype: DType, width: int, factor: str, t: Sequence[int] = TOKENS) -> Scenario:
+    other = draw.vector(width, dtype) if factor == "vector" else floats(factor, width)
+    return draw.replays(graph_of(ops.Mul(floats("x", width), other)), t)
+
+
 def glu(
     draw: Draw,
     dtype: DType,
@@ -159,11 +164,14 @@ def _elementwise_cases() -> Iterator[OpCase]:
         quick = width in QUICK_WIDTHS
         yield case(quick, add, F32, width=width, addend="residual")
         yield case(quick, add, F32, width=width, addend="bias")
+        for factor in ("gate", "vector"):
+            yield case(width == 211, mul, F32, width=width, factor=factor)
         yield case(quick, glu, F32, width=width)
         yield case(quick, rms_norm, F32, width=width)
         yield case(quick, gather, F32, width=width)
         yield case(width == 211, scale, F32, width=width, factor=-1.7)
     yield case(True, add, F32, width=100, addend="x")
+    yield case(True, mul, F32, width=100, factor="x")
     yield case(False, add, F32, width=3, addend="bias", t=(65_537,))
     for dtype in (DType.F16, DType.BF16):
         yield case(False, add, dtype, width=211, addend="bias")

@@ -93,11 +93,13 @@ def cases() -> Iterator[OpCase]:
     crowd = {"sequences": MANY, "t": (MICRO_BATCH,)}
     yield case(True, recurrent.causal_conv, F32, width=5, **crowd)
     yield case(True, recurrent.gated_delta, F32, size=16, key_heads=1, group=1, **crowd)
+    yield case(True, recurrent.selective_scan, F32, size=8, head_size=4, groups=1, each=1, **crowd)
 
 
 def _row_cases() -> Iterator[OpCase]:
     for addend in ("residual", "bias"):
         yield case(True, rows.add, F32, width=19, addend=addend, t=TOKENS)
+    yield case(True, rows.mul, F32, width=19, factor="gate", t=TOKENS)
     for build in (rows.glu, rows.rms_norm, rows.gather):
         yield case(True, build, F32, width=19, t=TOKENS)
     yield case(False, rows.gather, F32, width=1, t=(VAST,))

@@ -66,7 +66,7 @@ def draft_settings(settings: Settings) -> Settings:
 def cannot_go_back(step: StepGraph, machine: Machine) -> str | None:
     """Why the model's recurrent state would have to leave a device if it drafted, if it would."""
     for node in step.graph.nodes:
-        if not isinstance(node.op, ops.CausalConv | ops.GatedDelta):
+        if not isinstance(node.op, ops.CausalConv | ops.GatedDelta | ops.SelectiveScan):
             continue
         plain = replace(node, op=replace(node.op, token_slots=None))
         for name, device in machine.devices(()).items():

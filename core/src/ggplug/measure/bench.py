@@ -177,7 +177,7 @@ def _work(runner: Runner, case: Case) -> Work:
     for piece in (piece for node in runner.step.graph.nodes for piece in node.primitives()):
         if isinstance(piece.op, ops.Attention):
             nbytes += case.n_parallel * piece.op.work(cached, live).nbytes
-        elif isinstance(piece.op, ops.CausalConv | ops.GatedDelta):
+        elif isinstance(piece.op, ops.CausalConv | ops.GatedDelta | ops.SelectiveScan):
             nbytes += steps * piece.op.work({SEQUENCES: each}, live).nbytes
         elif isinstance(piece.op, ops.Matmul | ops.ExpertMatmul):
             work = piece.op.work({}, live)

@@ -13,6 +13,18 @@ static bool add(Pool *pool, const void *arguments) {
     return true;
 }
 
+static void mul_row(const void *context, int64_t row, int thread) {
+    const Add *op = context;
+    const float *a = op->a + row * op->width, *b = op->b + row * op->b_stride;
+    float *y = op->y + row * op->width;
+    for (int i = 0, width = op->width; i < width; i++) y[i] = a[i] * b[i];
+}
+
+static bool mul(Pool *pool, const void *arguments) {
+    parallel_for(pool, *((const Add *)arguments)->rows, mul_row, arguments);
+    return true;
+}
+
 static void scale_row(const void *context, int64_t row, int thread) {
     const Scale *op = context;
     for (int64_t i = row * op->width, end = i + op->width; i < end; i += LANES) {

@@ -1,6 +1,6 @@
-// The causal convolution and the gated delta rule.
+// The causal convolution, the gated delta rule and the selective scan.
 //
-// Neither mixes its columns, so a task is a strip of columns of one sequence, and takes the tokens
+// None mixes its columns, so a task is a strip of columns of one sequence, and takes the tokens
 // in order. A slot holds exactly what the next token would have found, so where a step ends makes
 // no difference.
 //
@@ -8,6 +8,7 @@
 #include "formats.h"
 
 enum { CONV_STRIP = 128, DELTA_VECTORS = 4, DELTA_STRIP = DELTA_VECTORS * LANES };
+enum { SCAN_TOKENS = 4, SCAN_VECTORS = 2, SCAN_STRIP = SCAN_VECTORS * LANES };
 
 // One sequence's tokens. With no `source`, it starts from zeros.
 typedef struct {
@@ -73,7 +74,7 @@ static void conv_strip(const void *context, int64_t task, int thread) {
         const float *rows[MAX_TAPS];
         for (int j = 0; j < taps; j++) rows[j] = conv_row(op, it, t - (taps - 1) + j, left);
         for (int i = 0; i < width; i += LANES) {
-            vfloat sum = {0};
+            vfloat sum = op->bias ? load_some(op->bias + left + i, width - i) : (vfloat){0};
             for (int j = 0; j < taps; j++)
                 sum = vfma(load_some(weights[j] + i, width - i), load_some(rows[j] + i, width - i),
                            sum);
@@ -94,6 +95,13 @@ static bool causal_conv(Pool *pool, const void *arguments) {
     return true;
 }
 
+// Puts a part of the state that these tokens start from in their target, to be updated there.
+INLINE float *start_in_target(Tokens it, size_t offset, size_t bytes) {
+    if (!it.source) memset(it.target + offset, 0, bytes);
+    if (it.source && it.source != it.target) memcpy(it.target + offset, it.source + offset, bytes);
+    return it.target + offset;
+}
+
 INLINE float softplus(float x) { return MAX(x, 0) + log1pf(expf(-fabsf(x))); }
 
 // One token on `width` columns of a head's matrix, which are stored together as [key][width]. The
@@ -102,7 +110,8 @@ INLINE void delta_token(const GatedDelta *op, int64_t token, int head, int left,
                         float *state) {
     int64_t size = op->key_size, keys = op->key_heads * size, gate = token * op->heads + head;
     const float *row = op->qkv + token * (2 * keys + op->heads * op->value_size);
-    const float *q = row + head % op->key_heads * size, *k = q + keys;
+    int key_head = op->grouped ? head / (op->heads / op->key_heads) : head % op->key_heads;
+    const float *q = row + key_head * size, *k = q + keys;
     const float *value = row + 2 * keys + head * op->value_size + left;
     float q_scale = 1 / sqrtf((sum_squares(q, size) + op->eps) * size);
     float k_scale = 1 / sqrtf(sum_squares(k, size) + op->eps);
@@ -145,9 +154,7 @@ static void delta_strip(const void *context, int64_t task, int thread) {
 
     size_t offset = (size_t)(head * op->value_size + left) * op->key_size;
     size_t bytes = width * sizeof(float) * op->key_size;
-    float *state = it.target + offset;
-    if (!it.source) memset(state, 0, bytes);
-    if (it.source && it.source != it.target) memcpy(state, it.source + offset, bytes);
+    float *state = start_in_target(it, offset, bytes);
     for (int64_t t = it.first; t < it.end; t++) {
         if (width == DELTA_STRIP) delta_token(op, t, head, left, DELTA_STRIP, state);
         if (width != DELTA_STRIP) delta_token(op, t, head, left, width, state);
@@ -162,5 +169,91 @@ static bool gated_delta(Pool *pool, const void *arguments) {
     if (sequences < 0) return false;
     int64_t strips = op->heads * ceil_div(op->value_size, DELTA_STRIP);
     parallel_for(pool, sequences * strips, delta_strip, op);
+    return true;
+}
+
+// What one token gives a head.
+typedef struct {
+    const float *x, *b, *c;
+    float *y;
+    float step, decay, skip;
+} ScanToken;
+
+// `count` tokens on `width` columns of a head's matrix, which are stored together as [row][width].
+// Each value stays in a register through all the tokens, and meets the same sums as with one.
+INLINE void scan_strip(const ScanToken *tokens, int count, int64_t rows, int left, int width,
+                       float *state) {
+    vfloat x[SCAN_TOKENS][SCAN_VECTORS] = {0}, y[SCAN_TOKENS][SCAN_VECTORS] = {0};
+    ScanToken own[SCAN_TOKENS]; // The stores to the state cannot change a copy.
+#define EACH_TOKEN_AND_VECTOR                                                                      \
+    UNROLL                                                                                         \
+    for (int t = 0; t < count; t++) UNROLL                                                         \
+    for (int v = 0, at = 0; v < SCAN_VECTORS; v++, at += LANES)                                    \
+        if (at < width)
+    EACH_TOKEN_AND_VECTOR {
+        own[t] = tokens[t];
+        vfloat input = load_some(own[t].x + left + at, width - at);
+        x[t][v] = input * own[t].step, y[t][v] = input * own[t].skip;
+    }
+    for (int64_t i = 0; i < rows; i++, state += width) {
+        vfloat s[SCAN_VECTORS] = {0};
+        EACH_TOKEN_AND_VECTOR {
+            // Decoding comes to each strip once, and finds it in no cache.
+            if (count == 1 && at * sizeof(float) % CACHE_LINE == 0)
+                prefetch(state + at, PREFETCH_BYTES);
+            if (t == 0) s[v] = load_some(state + at, width - at);
+            s[v] = vfma(vsplat(own[t].b[i]), x[t][v], s[v] * own[t].decay);
+            y[t][v] = vfma(vsplat(own[t].c[i]), s[v], y[t][v]);
+            if (t == count - 1) store_some(state + at, s[v], width - at);
+        }
+    }
+    EACH_TOKEN_AND_VECTOR store_some(own[t].y + left + at, y[t][v], width - at);
+}
+
+static void scan_head(const void *context, int64_t task, int thread) {
+    const SelectiveScan *op = context;
+    int64_t head = task % op->heads, size = op->head_size, rows = op->state_size;
+    int64_t values = op->heads * size, stride = values + 2 * op->groups * rows;
+    Tokens it = tokens_at(&op->at, task / op->heads);
+    size_t offset = head * size * rows, bytes = size * rows * sizeof(float);
+    float *state = start_in_target(it, offset, bytes);
+
+    for (int64_t t = it.first; t < it.end;) {
+        // A run of tokens ends early where the state is to be kept.
+        ScanToken tokens[SCAN_TOKENS];
+        float *kept = NULL;
+        int count = 0;
+        for (; count < SCAN_TOKENS && t < it.end && !kept; count++, t++) {
+            const float *row = op->xbc + t * stride, *x = row + head * size;
+            const float *b = row + values + head / (op->heads / op->groups) * rows;
+            float step = softplus(op->dt[t * op->heads + head] + op->bias[head]);
+            float *y = op->y + t * values + head * size, decay = expf(op->rate[head] * step);
+            tokens[count] =
+                (ScanToken){x, b, b + op->groups * rows, y, step, decay, op->skip[head]};
+            kept = token_slot(&op->at, t);
+            // Rows lie too far apart for the processor to guess.
+            for (int i = 0; i < size; i += CACHE_LINE / sizeof(float))
+                prefetch(x + i, SCAN_TOKENS * stride * sizeof(float));
+        }
+        for (int left = 0; left < size; left += SCAN_STRIP) {
+            float *strip = state + left * rows;
+            if (size - left < SCAN_STRIP)
+                for (int i = 0; i < count; i++)
+                    scan_strip(tokens + i, 1, rows, left, size - left, strip);
+            else if (count < SCAN_TOKENS)
+                for (int i = 0; i < count; i++)
+                    scan_strip(tokens + i, 1, rows, left, SCAN_STRIP, strip);
+            else
+                scan_strip(tokens, SCAN_TOKENS, rows, left, SCAN_STRIP, strip);
+        }
+        if (kept) memcpy(kept + offset, state, bytes);
+    }
+}
+
+static bool selective_scan(Pool *pool, const void *arguments) {
+    const SelectiveScan *op = arguments;
+    int sequences = find_sequences(&op->at);
+    if (sequences < 0) return false;
+    parallel_for(pool, (int64_t)sequences * op->heads, scan_head, op);
     return true;
 }

@@ -10,7 +10,7 @@ from ggplug_cpu._support import ACTIVATIONS
 
 LinearOp = ops.Matmul | ops.MatmulAdd | ops.NormProject | ops.NormGlu
 ExpertOp = ops.ExpertMatmul | ops.ExpertGlu
-RecurrentOp = ops.CausalConv | ops.GatedDelta
+RecurrentOp = ops.CausalConv | ops.GatedDelta | ops.SelectiveScan
 MAX_INT32 = 2**31 - 1
 
 
@@ -85,8 +85,8 @@ class Lowering:
                 return [call("gelu", "Gelu", x.rows, x, ys[0], x.width, exact)]
             case ops.Clamp(x, low, high):
                 return [call("clamp", "Clamp", x.rows, x, ys[0], x.width, low, high)]
-            case ops.Add(a, b):
-                return [call("add", "Add", a.rows, a, b, ys[0], a.width, _stride(b))]
+            case ops.Add(a, b) | ops.Mul(a, b):
+                return [call(op.name, "Add", a.rows, a, b, ys[0], a.width, _stride(b))]
             case ops.Glu(gate, up, activation):
                 shape = (up.width, gate.width == 1, ACTIVATIONS[activation])
                 return [call("glu", "Glu", up.rows, gate, up, ys[0], *shape)]
@@ -174,10 +174,14 @@ class Lowering:
         at = (data, state.slots, state.size, *addresses, ffi.cast("int32_t *", workspace))
         if isinstance(op, ops.CausalConv):
             shape = (y.width, op.weight.shape[0] // y.width, op.silu)
-            return self._call("causal_conv", "CausalConv", at, op.x, op.weight, y, *shape)
+            return self._call("causal_conv", "CausalConv", at, op.x, op.weight, y, *shape, op.bias)
+        if isinstance(op, ops.SelectiveScan):
+            inputs = (op.xbc, op.dt, op.rate, op.bias, op.skip)
+            heads = (op.groups, op.state_size, op.dt.width, y.width // op.dt.width)
+            return self._call("selective_scan", "SelectiveScan", at, *inputs, y, *heads)
         operands = (op.qkv, op.alpha, op.beta, op.rate, op.bias, y)
         sizes = (op.key_heads, op.key_size, op.alpha.width, y.width // op.alpha.width)
-        return self._call("gated_delta", "GatedDelta", at, *operands, *sizes, op.eps)
+        return self._call("gated_delta", "GatedDelta", at, *operands, *sizes, op.eps, op.grouped)
 
     def _rope_kv_write(self, op: ops.RopeKVWrite, q: Tensor, workspace: Any) -> Iterator[Any]:
         """The workspace holds the keys, and then the values if they change."""

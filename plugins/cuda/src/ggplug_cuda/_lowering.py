@@ -18,12 +18,15 @@ OPS = {
     "add": ("x", "addend"),
     "attention": (*ADDRESSES, *RECENT, "q", "scale", "window", "sinks", "last_positions"),
     "axial_rope": ("x", "positions", "frequencies", "axes", "head_size", "gap"),
-    "causal_conv": (*SLOTS, "x", "weight", "silu"),
+    "causal_conv": (*SLOTS, "x", "weight", "silu", "bias"),
     "clamp": ("x", "low", "high"),
     "copy_pages": ("cache", "sources", "targets"),
     "expert_glu": ("x", "gate", "up", "ids", "activation", "gate_bias", "up_bias"),
     "expert_matmul": ("x", "weight", "ids", "bias"),
-    "gated_delta": (*SLOTS, "qkv", "alpha", "beta", "rate", "bias", "key_heads", "key_size", "eps"),
+    "gated_delta": (
+        *(*SLOTS, "qkv", "alpha", "beta", "rate", "bias"),
+        *("key_heads", "key_size", "eps", "grouped"),
+    ),
     "gather": ("x", "rows"),
     "gelu": ("x", "exact"),
     "glu": ("gate", "up", "activation"),
@@ -34,6 +37,7 @@ OPS = {
     "lookup": ("table", "ids"),
     "matmul": ("x", "weight"),
     "matmul_add": ("x", "weight", "addend"),
+    "mul": ("x", "factor"),
     "norm_glu": ("x", "norm", "eps", "gate", "up", "activation"),
     "norm_project": ("x", "norm", "eps", "weights", "biases"),
     "rms_norm": ("x", "weight", "eps"),
@@ -44,6 +48,7 @@ OPS = {
     ),
     "route": ("x", "k", "scales", "sigmoid", "bias", "normalized", "groups", "used_groups"),
     "scale": ("x", "factor", "cap"),
+    "selective_scan": (*SLOTS, "xbc", "dt", "rate", "bias", "skip", "groups", "state_size"),
     "slice": ("x", "run", "start", "size"),
     "span_attention": ("q", "k", "v", "spans", "head_size", "scale"),
     "span_mean": ("x", "spans"),
@@ -95,7 +100,7 @@ def refusals(node: Node, scope: Scope) -> Iterator[str]:
     match op:
         case ops.Rope(head_size=size) | ops.SpanAttention(head_size=size):
             limits.append(("head sizes", size, MAX_HEAD_SIZE))
-        case ops.GatedDelta(key_size=size):
+        case ops.GatedDelta(key_size=size) | ops.SelectiveScan(state_size=size):
             limits.append(("recurrent keys", size, MAX_DELTA_KEY_SIZE))
         case ops.TopK(k=k):
             limits.append(("choices of a row", k, MAX_TOP_K))
@@ -147,8 +152,8 @@ def modules_of(node: Node, scope: Scope) -> list[Module]:
 def _only_launch(node: Node, scope: Scope, y: Tensor) -> Launch:
     op, rows = node.op, scope.capacity[y.rows]
     match op:
-        case ops.Add(x, addend):
-            return scope.each_value("add", y, x, addend, y.width * isinstance(addend, Tensor))
+        case ops.Add(x, other) | ops.Mul(x, other):
+            return scope.each_value(op.name, y, x, other, y.width * isinstance(other, Tensor))
         case ops.Scale(x, factor, cap):
             return scope.each_value("scale", y, x, float(factor), float(cap or 0))
         case ops.Glu(gate, up, activation):
@@ -193,24 +198,36 @@ def _only_launch(node: Node, scope: Scope, y: Tensor) -> Launch:
             return _attention.attention(op, y, scope)
         case ops.CausalConv(_, x, weight):
             shape = (y.width, weight.shape[0] // y.width, int(op.silu))
-            conv = (_slots(op, y.rows), *shape, x, weight, y)
+            conv = (_slots(op, y.rows), *shape, x, weight, op.bias, y)
             blocks = ceil_div(rows * y.width, THREADS)
             return Launch(module("causal_conv"), "causal_conv", blocks, conv)
         case ops.GatedDelta():
-            heads, size = op.alpha.width, y.width // op.alpha.width
             inputs = (op.qkv, op.alpha, op.beta, op.rate, op.bias)
-            delta = (_slots(op, y.rows), (*inputs, y, heads, op.key_heads, size, float(op.eps)))
-            blocks = scope.capacity[op.slot_table.rows] * heads * ceil_div(size, 16)
-            kernels = module("gated_delta", KEY_SIZE=op.key_size)
-            return Launch(kernels, "gated_delta", blocks, delta, 128)
+            heads = (op.alpha.width, op.key_heads, y.width // op.alpha.width)
+            delta = (*inputs, y, *heads, int(op.grouped), float(op.eps))
+            return _columns(op, scope, y, op.alpha.width, delta)
+        case ops.SelectiveScan(_, xbc, dt, rate, bias, skip):
+            scan = (xbc, dt, rate, bias, skip, y, dt.width, op.groups, y.width // dt.width)
+            return _columns(op, scope, y, dt.width, scan)
     raise AssertionError(f"{op.name} is in OPS and has no lowering")
+
+
+def _columns(
+    op: ops.GatedDelta | ops.SelectiveScan, scope: Scope, y: Tensor, heads: int, own: Any
+) -> Launch:
+    """A kernel that is built on columns.cuh, with its `own` arguments."""
+    blocks = scope.capacity[op.slot_table.rows] * heads * ceil_div(y.width // heads, 16)
+    kernels = module(op.name, KEY_SIZE=op.state.size // y.width)
+    return Launch(kernels, op.name, blocks, (_slots(op, y.rows), own), 128)
 
 
 def _norm_threads(size: int) -> int:
     return min(round_up(ceil_div(size, 4), 32), 1024)
 
 
-def _slots(op: ops.CausalConv | ops.GatedDelta, rows: Extent) -> tuple[Any, ...]:
+def _slots(
+    op: ops.CausalConv | ops.GatedDelta | ops.SelectiveScan, rows: Extent
+) -> tuple[Any, ...]:
     table, state = op.slot_table, op.state
     return (
         rows,

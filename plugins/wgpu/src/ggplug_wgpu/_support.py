@@ -15,12 +15,15 @@ OPS = {
     "add": ("x", "addend"),
     "attention": (*PAGES, *RECENT, "q", "scale", "window", "sinks", "last_positions"),
     "axial_rope": ("x", "positions", "frequencies", "axes", "head_size", "gap"),
-    "causal_conv": (*SLOTS, "x", "weight", "silu"),
+    "causal_conv": (*SLOTS, "x", "weight", "silu", "bias"),
     "clamp": ("x", "low", "high"),
     "copy_pages": ("cache", "sources", "targets"),
     "expert_glu": ("x", "gate", "up", "ids", "activation", "gate_bias", "up_bias"),
     "expert_matmul": ("x", "weight", "ids", "bias"),
-    "gated_delta": (*SLOTS, "qkv", "alpha", "beta", "rate", "bias", "key_heads", "key_size", "eps"),
+    "gated_delta": (
+        *(*SLOTS, "qkv", "alpha", "beta", "rate", "bias"),
+        *("key_heads", "key_size", "eps", "grouped"),
+    ),
     "gather": ("x", "rows"),
     "gelu": ("x", "exact"),
     "glu": ("gate", "up", "activation"),
@@ -31,6 +34,7 @@ OPS = {
     "lookup": ("table", "ids"),
     "matmul": ("x", "weight"),
     "matmul_add": ("x", "weight", "addend"),
+    "mul": ("x", "factor"),
     "norm_glu": ("x", "norm", "eps", "gate", "up", "activation"),
     "norm_project": ("x", "norm", "eps", "weights", "biases"),
     "rms_norm": ("x", "weight", "eps"),
@@ -43,6 +47,7 @@ OPS = {
     ),
     "route": ("x", "k", "scales", "sigmoid", "bias", "normalized", "groups", "used_groups"),
     "scale": ("x", "factor", "cap"),
+    "selective_scan": (*SLOTS, "xbc", "dt", "rate", "bias", "skip", "groups", "state_size"),
     "slice": ("x", "run", "start", "size"),
     "span_attention": ("q", "k", "v", "spans", "head_size", "scale"),
     "span_mean": ("x", "spans"),
@@ -70,7 +75,7 @@ def _refusal(op: Op, binding_bytes: int) -> str | None:
             return f"it has no {weight.dtype.name} weights"
         if len(weight.shape) == 3 and weight.shape[0] > MAX_EXPERTS:
             return f"it groups at most {MAX_EXPERTS:,} experts"
-    heads = [getattr(op, name, 0) for name in ("head_size", "key_size")]
+    heads = [getattr(op, name, 0) for name in ("head_size", "key_size", "state_size")]
     for cache in op.operands(KVCache):
         for dtype in (cache.key_type, cache.value_type):
             if dtype not in CODINGS:

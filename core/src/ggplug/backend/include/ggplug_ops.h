@@ -56,6 +56,7 @@ typedef struct {
     const ggplug_view *slot_table;
     const ggplug_view *token_slots;
     int32_t silu;
+    const ggplug_view *bias;
 } ggplug_causal_conv;
 
 /* y = min(max(x, low), high) */
@@ -113,6 +114,7 @@ typedef struct {
     const ggplug_view *sequences;
     const ggplug_view *slot_table;
     const ggplug_view *token_slots;
+    int32_t grouped;
 } ggplug_gated_delta;
 
 /* y[i] = x[rows[i]] */
@@ -191,6 +193,13 @@ typedef struct {
     const ggplug_view *weight;
     const ggplug_view *addend;
 } ggplug_matmul_add;
+
+/* y = x × factor, where the factor is a tensor like x, or a vector that multiplies each row */
+typedef struct {
+    uint32_t struct_size;
+    const ggplug_view *x;
+    const ggplug_view *factor;
+} ggplug_mul;
 
 /* y = glu(rms_norm(x) · gateᵀ, rms_norm(x) · upᵀ) */
 typedef struct {
@@ -277,6 +286,24 @@ typedef struct {
     float factor;
     float cap;
 } ggplug_scale;
+
+/* For each head, with its matrix S of state size × head size, and token by token: Δ =
+ * softplus(dt + bias); S ← S × exp(rate × Δ) + B ⊗ x × Δ; y = C · S + skip × x */
+typedef struct {
+    uint32_t struct_size;
+    const ggplug_view *state;
+    const ggplug_view *xbc;
+    const ggplug_view *dt;
+    const ggplug_view *rate;
+    const ggplug_view *bias;
+    const ggplug_view *skip;
+    int32_t groups;
+    int32_t state_size;
+    const ggplug_view *positions;
+    const ggplug_view *sequences;
+    const ggplug_view *slot_table;
+    const ggplug_view *token_slots;
+} ggplug_selective_scan;
 
 /* y = values `start` to `start + size` of each run of `run` values in a row of x */
 typedef struct {

@@ -5,11 +5,11 @@ op reshapes or aliases anything.
 """
 
 from ggplug.graph.ops._attention import Attention, AxialRope, CopyPages, KVWrite, Rope
-from ggplug.graph.ops._elementwise import Add, Clamp, Gelu, Glu, Scale
+from ggplug.graph.ops._elementwise import Add, Clamp, Gelu, Glu, Mul, Scale
 from ggplug.graph.ops._experts import ExpertMatmul, Route, WeightedSum
 from ggplug.graph.ops._fused import ExpertGlu, MatmulAdd, NormGlu, NormProject, RopeKVWrite
 from ggplug.graph.ops._linear import Gather, Hadamard, LayerNorm, Lookup, Matmul, RmsNorm, Slice
-from ggplug.graph.ops._recurrent import CausalConv, GatedDelta
+from ggplug.graph.ops._recurrent import CausalConv, GatedDelta, SelectiveScan
 from ggplug.graph.ops._reductions import LogSumExp, TopK
 from ggplug.graph.ops._spans import SpanAttention, SpanMean
 
@@ -33,6 +33,7 @@ __all__ = [
     "Lookup",
     "Matmul",
     "MatmulAdd",
+    "Mul",
     "NormGlu",
     "NormProject",
     "RmsNorm",
@@ -40,6 +41,7 @@ __all__ = [
     "RopeKVWrite",
     "Route",
     "Scale",
+    "SelectiveScan",
     "Slice",
     "SpanAttention",
     "SpanMean",

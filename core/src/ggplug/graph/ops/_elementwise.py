@@ -25,6 +25,12 @@ def sigmoid(x: Array) -> Array:
     return y
 
 
+def _match(x: Tensor, other: Tensor | Weight) -> bool:
+    if isinstance(other, Weight):
+        return is_floats(x) and has_rank(other, 1) and other.shape == x.row_shape
+    return is_floats(x) and is_floats(other, x.rows, x.width)
+
+
 @dataclass(frozen=True)
 class Add(Primitive):
     """y = x + addend, where the addend is a tensor like x, or a vector that is added to each row"""
@@ -33,17 +39,29 @@ class Add(Primitive):
     addend: Tensor | Weight
 
     def results(self) -> tuple[Tensor, ...]:
-        x, addend = self.x, self.addend
-        if isinstance(addend, Weight):
-            fits = has_rank(addend, 1) and addend.shape == x.row_shape
-        else:
-            fits = is_floats(addend, x.rows, x.width)
-        self.require(is_floats(x) and fits, "the addend must match x or one row of it")
-        return (x,)
+        self.require(_match(self.x, self.addend), "the addend must match x or one row of it")
+        return (self.x,)
 
     @staticmethod
     def reference(x: Array, addend: Array) -> Array:
         y: Array = x + addend
+        return y
+
+
+@dataclass(frozen=True)
+class Mul(Primitive):
+    """y = x × factor, where the factor is a tensor like x, or a vector that multiplies each row"""
+
+    x: Tensor
+    factor: Tensor | Weight
+
+    def results(self) -> tuple[Tensor, ...]:
+        self.require(_match(self.x, self.factor), "the factor must match x or one row of it")
+        return (self.x,)
+
+    @staticmethod
+    def reference(x: Array, factor: Array) -> Array:
+        y: Array = x * factor
         return y
 
 

@@ -27,7 +27,8 @@ class CausalConv(Primitive):
     """y[t, c] = silu(Σ weight[c, j] × x[t − (taps − 1) + j, c]), over j from 0 to taps − 1
 
     The weight is a vector of channels × taps values. A slot holds the last taps − 1 rows of x.
-    Without `silu`, y is the sum itself.
+    A `bias` has a value for each channel, and is added to the sum. Without `silu`, y is the sum
+    itself.
     """
 
     state: RecurrentState
@@ -38,6 +39,7 @@ class CausalConv(Primitive):
     slot_table: Tensor
     token_slots: Tensor | None = None
     silu: bool = True
+    bias: Weight | None = None
 
     def results(self) -> tuple[Tensor, ...]:
         x = self.x
@@ -45,12 +47,12 @@ class CausalConv(Primitive):
         taps, extra = divmod(self.weight.shape[0], x.width)
         self.require(taps > 1 and not extra, "each channel needs as many taps, and two or more")
         self.require(self.state.size == (taps - 1) * x.width, "a slot must hold taps − 1 rows")
+        self.require(not self.bias or is_vector(self.bias, x.width), "needs a bias per channel")
         _require_slots(self, x.rows)
         return (x,)
 
     def work(self, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
-        slots = 2 * len(np.unique(inputs[self.sequences]))  # Each is read and written.
-        nbytes = super().work(inputs, live).nbytes + slots * DType.F32.nbytes(self.state.size)
+        nbytes = super().work(inputs, live).nbytes + _slot_bytes(self, inputs)
         return Work(nbytes, 2 * live[self.sequences.rows] * self.weight.shape[0])
 
     @staticmethod
@@ -63,6 +65,7 @@ class CausalConv(Primitive):
         slot_table: Array,
         token_slots: Array | None = None,
         silu: bool = True,
+        bias: Array | None = None,
     ) -> Array:
         taps = weight.reshape(x.shape[1], -1).T
         y = np.empty_like(x)
@@ -72,6 +75,7 @@ class CausalConv(Primitive):
             state[target] = rows[len(tokens) :].ravel()
             for done, t in enumerate(tokens, 1):
                 _keep(state, token_slots, t, rows[done : done + len(taps) - 1])
+        y = y if bias is None else y + bias
         return y * sigmoid(y) if silu else y
 
 
@@ -83,7 +87,8 @@ class GatedDelta(Primitive):
 
     A row of `qkv` has the queries, then the keys, each of `key_heads` heads, then the values. Each
     query and key is first divided by sqrt(Σ x² + eps). `alpha`, `beta`, `rate` and `bias` have one
-    value for each value head, and value head h reads key head h % `key_heads`.
+    value for each value head, and value head h reads key head h % `key_heads`. If `grouped`,
+    the value heads that share a key head are neighbours instead.
     """
 
     state: RecurrentState
@@ -99,6 +104,7 @@ class GatedDelta(Primitive):
     sequences: Tensor
     slot_table: Tensor
     token_slots: Tensor | None = None
+    grouped: bool = False
 
     def results(self) -> tuple[Tensor, ...]:
         rows, heads = self.qkv.rows, self.alpha.width
@@ -114,8 +120,7 @@ class GatedDelta(Primitive):
         return (floats(rows, values),)
 
     def work(self, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
-        slots = 2 * len(np.unique(inputs[self.sequences]))  # Each is read and written.
-        nbytes = super().work(inputs, live).nbytes + slots * DType.F32.nbytes(self.state.size)
+        nbytes = super().work(inputs, live).nbytes + _slot_bytes(self, inputs)
         # The state is multiplied by the key, by the update and by the query.
         return Work(nbytes, 2 * live[self.sequences.rows] * 3 * self.state.size)
 
@@ -134,11 +139,13 @@ class GatedDelta(Primitive):
         sequences: Array,
         slot_table: Array,
         token_slots: Array | None = None,
+        grouped: bool = False,
     ) -> Array:
         (count, heads), split = alpha.shape, 2 * key_heads * key_size
         qk = qkv[:, :split].reshape(count, 2, key_heads, key_size)
         qk = qk / np.sqrt((qk * qk).sum(axis=3, keepdims=True) + eps)
-        q, k = np.tile(qk, (1, 1, heads // key_heads, 1)).swapaxes(0, 1)[..., None]
+        read = np.arange(heads) // (heads // key_heads) if grouped else np.arange(heads) % key_heads
+        q, k = qk[:, :, read].swapaxes(0, 1)[..., None]
         v = qkv[:, split:].reshape(count, heads, (qkv.shape[1] - split) // heads)
         decay, strength = np.exp(rate * np.logaddexp(0, alpha + bias)), sigmoid(beta)
         y = np.empty_like(v)
@@ -151,6 +158,87 @@ class GatedDelta(Primitive):
                 _keep(state, token_slots, t, s)
             state[target] = s.ravel()
         return y.reshape(count, qkv.shape[1] - split)
+
+
+@dataclass(frozen=True)
+class SelectiveScan(Primitive):
+    """For each head, with its matrix S of state size × head size, and token by token:
+    Δ = softplus(dt + bias); S ← S × exp(rate × Δ) + B ⊗ x × Δ; y = C · S + skip × x
+
+    This is Mamba-2's recurrence. A row of `xbc` has x for each head, then B, then C. Those two have
+    `state_size` values for each of `groups` runs of neighbouring heads. `dt`, `rate`, `bias` and
+    `skip` have one value for each head.
+    """
+
+    state: RecurrentState
+    xbc: Tensor
+    dt: Tensor
+    rate: Weight
+    bias: Weight
+    skip: Weight
+    groups: int
+    state_size: int
+    positions: Tensor
+    sequences: Tensor
+    slot_table: Tensor
+    token_slots: Tensor | None = None
+
+    def results(self) -> tuple[Tensor, ...]:
+        rows, heads = self.xbc.rows, self.dt.width
+        constants = all(is_vector(each, heads) for each in (self.rate, self.bias, self.skip))
+        self.require(is_floats(self.dt, rows) and constants, "needs each head's dt and constants")
+        has_groups = min(self.groups, self.state_size) > 0 and heads % self.groups == 0
+        self.require(has_groups, "each group needs as many heads")
+        values = self.xbc.width - 2 * self.groups * self.state_size
+        self.require(is_floats(self.xbc) and values > 0 == values % heads, "needs whole heads")
+        self.require(self.state.size == self.state_size * values, "a slot must hold each matrix")
+        _require_slots(self, rows)
+        return (floats(rows, values),)
+
+    def work(self, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
+        nbytes = super().work(inputs, live).nbytes + _slot_bytes(self, inputs)
+        # The state takes the update, and is multiplied by C.
+        return Work(nbytes, 2 * live[self.sequences.rows] * 2 * self.state.size)
+
+    @staticmethod
+    def reference(
+        state: Array,
+        xbc: Array,
+        dt: Array,
+        rate: Array,
+        bias: Array,
+        skip: Array,
+        groups: int,
+        state_size: int,
+        positions: Array,
+        sequences: Array,
+        slot_table: Array,
+        token_slots: Array | None = None,
+    ) -> Array:
+        (count, heads), values = dt.shape, xbc.shape[1] - 2 * groups * state_size
+        x = xbc[:, :values].reshape(count, heads, values // heads)
+        bc = xbc[:, values:].reshape(count, 2, groups, state_size)
+        b, c = bc.repeat(heads // groups, axis=2).swapaxes(0, 1)[..., None]
+        step = np.logaddexp(0, dt + bias)
+        decay, y = np.exp(rate * step), skip[:, None] * x
+        for tokens, past, target in _runs(state, positions, sequences, slot_table):
+            s = past.reshape(heads, state_size, -1).astype(xbc.dtype)
+            for t in tokens:
+                s *= decay[t, :, None, None]
+                s += b[t] * (x[t] * step[t, :, None])[:, None]
+                y[t] += (c[t] * s).sum(axis=1)
+                _keep(state, token_slots, t, s)
+            state[target] = s.ravel()
+        result: Array = y.reshape(count, values)
+        return result
+
+
+RecurrentOp = CausalConv | GatedDelta | SelectiveScan
+
+
+def _slot_bytes(op: RecurrentOp, inputs: Mapping[Tensor, Array]) -> int:
+    """Each sequence's slot is read and written."""
+    return 2 * len(np.unique(inputs[op.sequences])) * DType.F32.nbytes(op.state.size)
 
 
 def _runs(
@@ -168,7 +256,7 @@ def _keep(state: Array, token_slots: Array | None, token: int, values: Array) ->
         state[token_slots[token]] = values.ravel()
 
 
-def _require_slots(op: CausalConv | GatedDelta, rows: Extent) -> None:
+def _require_slots(op: RecurrentOp, rows: Extent) -> None:
     per_token = is_indices(op.positions, rows) and is_indices(op.sequences, rows)
     op.require(per_token, "needs a position and a sequence per row")
     op.require(op.state.slots > 0, "the state needs a slot")

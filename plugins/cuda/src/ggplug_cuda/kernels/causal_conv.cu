@@ -4,7 +4,7 @@
 
 KERNEL(256)
 void causal_conv(Slots slots, int channels, int taps, int silu, const float *x, const float *weight,
-                 float *y) {
+                 const float *bias, float *y) {
     begin_kernel();
     const int token = thread_id() / channels, channel = thread_id() % channels, kept = taps - 1;
     if (token >= slots.rows.live()) return;
@@ -25,7 +25,7 @@ void causal_conv(Slots slots, int channels, int taps, int silu, const float *x, 
     };
     const int end = is_first ? slots.end(token) : token + 1;
     for (int t = token; t < min(token + kept, end); t++) {
-        float sum = 0;
+        float sum = bias ? bias[channel] : 0;
         for (int j = 0; j < taps; j++) sum += weight[channel * taps + j] * input(t - kept + j);
         y[u64(t) * channels + channel] = silu ? sum * sigmoid(sum) : sum;
         store_rows(t + 1, slots.token_slot(t));

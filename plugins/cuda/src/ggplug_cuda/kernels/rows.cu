@@ -21,6 +21,12 @@ void add(Rows rows, int width, const float *x, const float *addend, int stride, 
 }
 
 KERNEL(256)
+void mul(Rows rows, int width, const float *x, const float *factor, int stride, float *y) {
+    Place at = begin_value(rows, width);
+    if (at.is_live) y[at.index] = x[at.index] * factor[at.row * stride + at.column];
+}
+
+KERNEL(256)
 void scale(Rows rows, int width, const float *x, float factor, float cap, float *y) {
     Place at = begin_value(rows, width);
     if (!at.is_live) return;

@@ -10,11 +10,13 @@ struct Params {
     tokens: u32,
     channels: u32,
     taps: u32,
+    has_bias: u32,
 }
 
 @group(0) @binding(5) var<storage, read_write> x: array<f32>;
 @group(0) @binding(6) var<storage, read_write> y: array<f32>;
 @group(0) @binding(7) var<storage, read> weight: array<f32>;
+@group(0) @binding(8) var<storage, read> bias: array<f32>;
 
 // Row i of the slot's rows followed by those of x from token `first`.
 fn joined(slots: Slots, first: u32, i: u32, channel: u32) -> f32 {
@@ -33,6 +35,9 @@ fn store_rows(slots: Slots, first: u32, count: u32, channel: u32, start: u32) {
 
 fn convolve(slots: Slots, first: u32, i: u32, channel: u32) {
     var sum = 0.0;
+    if p.has_bias != 0u {
+        sum = bias[channel];
+    }
     for (var tap = 0u; tap < p.taps; tap++) {
         sum += weight[channel * p.taps + tap] * joined(slots, first, i + tap, channel);
     }

@@ -9,6 +9,7 @@ const WEIGHTED_SUM = 5u;
 const PLAIN_GELU = 6u;
 const CLAMP = 7u;
 const AXIAL_ROPE = 8u;
+const MUL = 9u;
 
 struct Params {
     groups: vec2u,
@@ -69,6 +70,12 @@ fn turned(i: u32, row: u32, j: u32) -> f32 {
 }
 
 fn value(i: u32, row: u32, column: u32) -> f32 {
+    if OP == MUL {
+        if p.other_width == 0u {
+            return x[i] * vector[column];
+        }
+        return x[i] * other[i];
+    }
     if OP == ADD {
         if p.other_width == 0u {
             return x[i] + vector[column];

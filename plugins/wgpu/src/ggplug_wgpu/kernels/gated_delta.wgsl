@@ -1,8 +1,4 @@
-// The gated delta rule, token by token, with the state in registers.
-//
-// A slot holds each head's matrix column by column. A team owns four columns of one head, and a
-// thread has every 32nd of their rows. There are workgroups for each token of a dispatch, and only
-// those of a sequence's first token stay.
+// The gated delta rule, in the layout of columns.wgsl.
 
 struct Params {
     groups: vec2u,
@@ -16,91 +12,41 @@ struct Params {
     key_heads: u32,
     key_size: u32,
     value_size: u32,
+    // How many neighbouring value heads read one key head.
+    run: u32,
     eps: f32,
 }
 
 @group(0) @binding(5) var<storage, read_write> qkv: array<f32>;
 @group(0) @binding(6) var<storage, read_write> alpha: array<f32>;
 @group(0) @binding(7) var<storage, read_write> beta: array<f32>;
-@group(0) @binding(8) var<storage, read_write> y: array<f32>;
-@group(0) @binding(9) var<storage, read> rate: array<f32>;
-@group(0) @binding(10) var<storage, read> bias: array<f32>;
 
-fn softplus(x: f32) -> f32 {
-    // Near 1, a driver's log has too few digits.
-    let e = exp(-abs(x));
-    return max(x, 0.0) + select(log(1.0 + e), e * (1.0 - e * (0.5 - e / 3.0)), e < 0.02);
-}
-
-fn store_columns(s: ptr<function, array<vec4f, THREAD_ROWS>>, columns: vec4u, count: u32, start: u32) {
-    for (var j = 0u; j < count; j++) {
-        for (var i = 0u; i < THREAD_ROWS; i++) {
-            let row = i * TEAM + thread % TEAM;
-            if row < p.key_size {
-                state[start + columns[j] * p.key_size + row] = (*s)[i][j];
-            }
-        }
-    }
-}
-
-fn work(group: u32) {
-    let column_tiles = ceil_div(p.value_size, 4u * TEAMS);
-    let first = p.tokens.x + group / column_tiles / p.heads;
-    let follows = first > 0u && sequences[max(first, 1u) - 1u] == sequences[first];
-    let slots = slots_of(first, follows);
-    if (follows && first > p.tokens.x) || !slots.is_served {
-        return;
-    }
-    let head = group / column_tiles % p.heads;
+fn advance(s: ptr<function, array<vec4f, THREAD_ROWS>>, token: u32, head: u32, columns: vec4u) -> vec4f {
     let lane = thread % TEAM;
-    let first_column = (group % column_tiles * TEAMS + thread / TEAM) * 4u;
-    // Spare columns repeat the last, and are not written.
-    let columns = head * p.value_size + min(first_column + vec4(0u, 1u, 2u, 3u), vec4(p.value_size - 1u));
-    let own_columns = min(p.value_size - min(first_column, p.value_size), 4u);
-
-    var s: array<vec4f, THREAD_ROWS>;
-    for (var j = 0u; j < own_columns; j++) {
-        for (var i = 0u; i < THREAD_ROWS; i++) {
-            if i * TEAM + lane < p.key_size {
-                s[i][j] = past_value(slots, columns[j] * p.key_size + i * TEAM + lane);
-            }
-        }
-    }
-
     let keys = p.key_heads * p.key_size;
     let values = p.heads * p.value_size;
-    let stop = sequence_end(first, p.tokens.y);
-    for (var token = first; token < stop; token++) {
-        let row = token * (2u * keys + values);
-        var qk = array<vec2f, THREAD_ROWS>();
-        var squares = vec2f();
-        var recalled = vec4f();
-        for (var i = 0u; i < THREAD_ROWS; i++) {
-            let at = row + head % p.key_heads * p.key_size + i * TEAM + lane;
-            if i * TEAM + lane < p.key_size {
-                qk[i] = vec2(qkv[at], qkv[at + keys]);
-            }
-            squares += qk[i] * qk[i];
-            recalled += qk[i].y * s[i];
+    let row = token * (2u * keys + values);
+    var qk = array<vec2f, THREAD_ROWS>();
+    var squares = vec2f();
+    var recalled = vec4f();
+    for (var i = 0u; i < THREAD_ROWS; i++) {
+        let at = row + head / p.run % p.key_heads * p.key_size + i * TEAM + lane;
+        if i * TEAM + lane < p.key_size {
+            qk[i] = vec2(qkv[at], qkv[at + keys]);
         }
-        let units = inverseSqrt(team_sum(squares.xyxy).xy + p.eps);
-        let gate = token * p.heads + head;
-        let decay = exp(rate[head] * softplus(alpha[gate] + bias[head]));
-        let at = row + 2u * keys + columns;
-        let v = vec4(qkv[at.x], qkv[at.y], qkv[at.z], qkv[at.w]);
-        let change = (v - decay * units.y * team_sum(recalled)) * sigmoid(beta[gate]) * units.y;
-        var read = vec4f();
-        for (var i = 0u; i < THREAD_ROWS; i++) {
-            s[i] = decay * s[i] + qk[i].y * change;
-            read += qk[i].x * s[i];
-        }
-        let result = team_sum(read) * units.x * inverseSqrt(f32(p.key_size));
-        if lane < own_columns {
-            y[token * values + columns[lane]] = result[lane];
-        }
-        if is_kept(token) {
-            store_columns(&s, columns, own_columns, token_slots[token] * p.slot_size);
-        }
+        squares += qk[i] * qk[i];
+        recalled += qk[i].y * (*s)[i];
     }
-    store_columns(&s, columns, own_columns, slots.future);
+    let units = inverseSqrt(team_sum(squares.xyxy).xy + p.eps);
+    let gate = token * p.heads + head;
+    let decay = exp(rate[head] * softplus(alpha[gate] + bias[head]));
+    let at = row + 2u * keys + columns;
+    let v = vec4(qkv[at.x], qkv[at.y], qkv[at.z], qkv[at.w]);
+    let change = (v - decay * units.y * team_sum(recalled)) * sigmoid(beta[gate]) * units.y;
+    var read = vec4f();
+    for (var i = 0u; i < THREAD_ROWS; i++) {
+        (*s)[i] = decay * (*s)[i] + qk[i].y * change;
+        read += qk[i].x * (*s)[i];
+    }
+    return team_sum(read) * units.x * inverseSqrt(f32(p.key_size));
 }

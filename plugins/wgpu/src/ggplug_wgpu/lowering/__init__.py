@@ -44,6 +44,8 @@ def launches(node: Node, site: Site) -> list[Launch]:
             return recurrent.causal_conv(op, ys[0], site)
         case ops.GatedDelta():
             return recurrent.gated_delta(op, ys[0], site)
+        case ops.SelectiveScan():
+            return recurrent.selective_scan(op, ys[0], site)
     raise AssertionError(f"{op.name} is in OPS and has no lowering")
 
 

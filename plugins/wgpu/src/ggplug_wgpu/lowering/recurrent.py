@@ -10,13 +10,15 @@ from ggplug_wgpu.lowering.linear import TEAM
 from ggplug_wgpu.lowering.rows import THREADS
 from ggplug_wgpu.lowering.site import MOVE, Site
 
-DELTA_THREADS = 128
-DELTA_COLUMNS = 4 * DELTA_THREADS // TEAM
+SCAN_THREADS = 128
+SCAN_COLUMNS = 4 * SCAN_THREADS // TEAM
 # A workgroup runs its tokens one after another, so a dispatch takes only this many.
-DELTA_TOKENS = 128
+SCAN_TOKENS = 128
 
 
-def _shard_arguments(op: ops.CausalConv | ops.GatedDelta, site: Site) -> list[dict[str, Any]]:
+def _shard_arguments(
+    op: ops.CausalConv | ops.GatedDelta | ops.SelectiveScan, site: Site
+) -> list[dict[str, Any]]:
     """For each dispatch, what slots.wgsl needs."""
     common = {
         name: getattr(op, name) for name in ("positions", "sequences", "slot_table", "token_slots")
@@ -41,6 +43,7 @@ def causal_conv(op: ops.CausalConv, y: Tensor, site: Site) -> list[Launch]:
     tokens, taps = site.rows(y), op.weight.shape[0] // y.width
     size = ceil_div(tokens * y.width, THREADS), MOVE * tokens * y.width * taps
     given = {"x": op.x, "y": y, "weight": op.weight, "tokens": tokens, "channels": y.width}
+    given |= {"bias": op.bias, "has_bias": bool(op.bias)}
     return [
         site.launch(kernel, *size, taps=taps, **given, **arguments)
         for arguments in _shard_arguments(op, site)
@@ -48,18 +51,33 @@ def causal_conv(op: ops.CausalConv, y: Tensor, site: Site) -> list[Launch]:
 
 
 def gated_delta(op: ops.GatedDelta, y: Tensor, site: Site) -> list[Launch]:
-    files, rows = "gated_delta slots activations teams", ceil_div(op.key_size, TEAM)
+    given = {name: getattr(op, name) for name in ("qkv", "alpha", "beta", "eps", "key_heads")}
+    given["run"] = op.alpha.width // op.key_heads if op.grouped else 1
+    return _columns(op, y, site, given)
+
+
+def selective_scan(op: ops.SelectiveScan, y: Tensor, site: Site) -> list[Launch]:
+    given = {"xbc": op.xbc, "dt": op.dt, "skip": op.skip, "key_heads": op.groups}
+    return _columns(op, y, site, given)
+
+
+def _columns(
+    op: ops.GatedDelta | ops.SelectiveScan, y: Tensor, site: Site, given: dict[str, Any]
+) -> list[Launch]:
+    """A kernel that is built on columns.wgsl, `given` its own arguments."""
+    tokens, heads, key_size = site.rows(y), op.rate.shape[0], op.state.size // y.width
     kernel = site.kernel(
-        files, THREADS=DELTA_THREADS, THREAD_ROWS=rows, TOKEN_SLOTS=bool(op.token_slots)
+        f"{op.name} columns slots activations teams",
+        THREADS=SCAN_THREADS,
+        THREAD_ROWS=ceil_div(key_size, TEAM),
+        TOKEN_SLOTS=bool(op.token_slots),
     )
-    tokens, heads = site.rows(y), op.alpha.width
-    given = {name: getattr(op, name) for name in ("qkv", "alpha", "beta", "rate", "bias", "eps")}
-    given |= {"y": y, "heads": heads, "value_size": y.width // heads}
-    given |= {"key_heads": op.key_heads, "key_size": op.key_size}
+    given |= {"y": y, "rate": op.rate, "bias": op.bias}
+    given |= {"heads": heads, "key_size": key_size, "value_size": y.width // heads}
     launches = []
-    for first in range(0, tokens, DELTA_TOKENS):
-        count = min(tokens - first, DELTA_TOKENS)
-        groups = count * heads * ceil_div(y.width // heads, DELTA_COLUMNS)
+    for first in range(0, tokens, SCAN_TOKENS):
+        count = min(tokens - first, SCAN_TOKENS)
+        groups = count * heads * ceil_div(y.width // heads, SCAN_COLUMNS)
         work = 2 * MOVE * count * op.state.size
         launches += [
             site.launch(kernel, groups, work, tokens=(first, first + count), **given, **arguments)

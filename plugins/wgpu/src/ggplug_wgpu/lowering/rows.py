@@ -20,6 +20,7 @@ Elementwise = (
     | ops.Gelu
     | ops.Clamp
     | ops.AxialRope
+    | ops.Mul
 )
 ELEMENTWISE = get_args(Elementwise)
 # The columns that one workgroup of span_mean.wgsl averages.
@@ -34,9 +35,13 @@ def elementwise(op: Elementwise, y: Tensor, site: Site) -> list[Launch]:
     rows, width = site.rows(y), y.width
     given: dict[str, Any]
     match op:
-        case ops.Add(x, Tensor() as other) | ops.WeightedSum(x, other):
+        case (
+            ops.Add(x, Tensor() as other)
+            | ops.Mul(x, Tensor() as other)
+            | ops.WeightedSum(x, other)
+        ):
             given = {"other": other, "other_width": other.width}
-        case ops.Add(x, vector):
+        case ops.Add(x, vector) | ops.Mul(x, vector):
             given = {"vector": vector}
         case ops.Scale(x, factor, cap):
             given = {"factor": factor, "cap": cap}
