@@ -82,6 +82,28 @@ TOWER = {
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
 }
+LFM2 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["conv", "full_attention", "conv"],
+    "norm_eps": 0.01,
+}
+GRANITE_HYBRID = MULTIPLIERS | {
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "mamba_n_heads": 8,
+    "mamba_d_state": 8,
+    "mamba_chunk_size": 16,
+    "shared_intermediate_size": 48,
+}
+NEMOTRON = {
+    "head_dim": 32,
+    "layer_norm_epsilon": 0.01,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 12,
+    "n_groups": 2,
+    "chunk_size": 16,
+}
 # A name -> the start of the model's class, and its settings.
 MODELS = {
     "qwen2": ("Qwen2", {}),
@@ -102,6 +124,36 @@ MODELS = {
     "qwen35moe": (
         "Qwen3_5Moe",
         QWEN35 | EXPERTS | {"num_experts_per_tok": 2, "shared_expert_intermediate_size": 48},
+    ),
+    "qwen3next": (
+        "Qwen3Next",
+        QWEN35
+        | EXPERTS
+        | {
+            "num_experts_per_tok": 2,
+            "shared_expert_intermediate_size": 48,
+            "rope_parameters": rope("default", partial_rotary_factor=0.5),
+        },
+    ),
+    "lfm2": ("Lfm2", LFM2 | {"block_multiple_of": 48}),
+    "lfm2moe": ("Lfm2Moe", LFM2 | EXPERTS | {"num_experts_per_tok": 2, "num_dense_layers": 1}),
+    "granitehybrid": ("GraniteMoeHybrid", GRANITE_HYBRID | {"num_local_experts": 6}),
+    "granitehybrid-rope": (
+        "GraniteMoeHybrid",
+        GRANITE_HYBRID | {"num_local_experts": 0, "position_embedding_type": "rope"},
+    ),
+    "nemotron_h": ("NemotronH", NEMOTRON | {"hybrid_override_pattern": "M-*M"}),
+    "nemotron_h_moe": (
+        "NemotronH",
+        NEMOTRON
+        | {
+            "hybrid_override_pattern": "M*E",
+            "n_routed_experts": 6,
+            "moe_intermediate_size": 32,
+            "moe_shared_expert_intermediate_size": 48,
+            "moe_latent_size": 40,
+            "routed_scaling_factor": 2.5,
+        },
     ),
     "gemma3": (
         "Gemma3",

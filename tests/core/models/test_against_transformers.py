@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from functools import cache
 
 import numpy as np
@@ -22,6 +23,7 @@ from support.tiny_model import rewrite, tiny_metadata
 TOLERANCE = 1e-3
 # Long enough that layers with a window get a pool of their own, whose pages are reused.
 CONTEXT = 2048
+WIDE_VECTORS = (".bias", "ssm_a", "ssm_d", "ssm_norm.weight")
 
 
 def distance(logits, expected):
@@ -111,7 +113,7 @@ def test_llama_cpp_agrees_on_the_converted_file(seeded, name, tmp_path):
 def test_every_kind_of_norm_bias_scale_and_factor_matters(seeded, name, tmp_path):
     path, expected, _ = seeded(name)
     weights = read_gguf(path).weights.values()
-    vectors = (it for it in weights if len(it.shape) == 1 or it.name.endswith(".bias"))
+    vectors = (it for it in weights if len(it.shape) == 1 or it.name.endswith(WIDE_VECTORS))
     kinds = {re.sub(r"blk\.\d+\.", "", it.name): it for it in reversed([*vectors])}
     kinds.pop("rope_factors_short.weight", None)
     if name == "muse-glimmer":  # The model has no such weights, so its file holds ones.
@@ -143,6 +145,13 @@ def test_every_kind_of_norm_bias_scale_and_factor_matters(seeded, name, tmp_path
         ("qwen3moe", "rope.scaling.original_context_length", None),
         ("qwen35", "rope.dimension_count", None),
         ("qwen35moe", "expert_used_count", 3),
+        ("granitehybrid", "attention.scale", None),
+        ("granitehybrid", "embedding_scale", None),
+        ("granitehybrid", "residual_scale", None),
+        ("granitehybrid", "logit_scale", None),
+        ("granitehybrid", "rope.scaling.finetuned", None),
+        ("nemotron_h_moe", "expert_weights_scale", None),
+        ("nemotron_h_moe", "expert_weights_norm", None),
         ("gemma3", "attention.sliding_window", 21),
         ("gemma3", "attention.sliding_window_pattern", None),
         ("gemma3", "final_logit_softcapping", None),
@@ -294,6 +303,55 @@ def test_ollamas_gemma_3_keys_are_read(seeded, tmp_path):
     keys |= {"gemma3.rope.global.freq_base": 500.0, "gemma3.rope.local.freq_base": 100.0}
     keys["gemma3.context_length"] = 131_072  # Ollama leaves out the scaling that goes with it.
     assert error(rewrite(path, tmp_path / "m.gguf", keys), IDS, expected) < TOLERANCE
+
+
+def test_the_first_qwen3_next_files_have_the_checkpoints_own_matrix(seeded, tmp_path):
+    path, expected, model = seeded("qwen3next")
+    tensors = {}
+    for layer in (0, 2):
+        whole = model.model.layers[layer].linear_attn.in_proj_qkvz.weight.detach().numpy()
+        own = {"ssm_in": whole, "attn_qkv": None, "attn_gate": None}
+        tensors |= {f"blk.{layer}.{module}.weight": values for module, values in own.items()}
+    assert error(rewrite(path, tmp_path / "m.gguf", {}, tensors), IDS, expected) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("name", "older"),
+    [
+        ("lfm2", {"layer_types": None, "full_attn_idxs": [1]}),
+        ("lfm2", {"intermediate_size": 5, "block_ff_dim": 96}),
+        ("granitehybrid", {"layer_types": ["mamba", "attention", "mamba"]}),
+        ("nemotron_h", {"layers_block_type": None, "hybrid_override_pattern": "M-*M"}),
+        ("nemotron_h", {"head_dim": None, "attention_head_dim": 32}),
+        ("nemotron_h", {"time_step_limit": [0.0, np.inf]}),
+    ],
+)
+def test_the_keys_of_published_hybrids_give_the_same_file(seeded, name, older, tmp_path):
+    path = seeded(name)[0]
+    folder = shutil.copytree(path.parent, tmp_path / path.parent.name)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | older))
+    convert(folder, tmp_path / "m.gguf", "F32")
+    assert (tmp_path / "m.gguf").read_bytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("lfm2", {"conv_bias": True}, "conv_bias = True"),
+        ("lfm2", {"layer_types": ["conv", "sliding_attention", "conv"]}, "layer_types"),
+        ("granitehybrid", {"layer_types": ["mamba"]}, "not supported for 3 layers"),
+        ("granitehybrid", {"mamba_n_groups": 3}, "cannot form 3 groups"),
+        ("nemotron_h", {"time_step_limit": [0.001, 0.1]}, "time_step_limit"),
+        ("nemotron_h", {"mlp_hidden_act": "silu"}, "mlp_hidden_act"),
+        ("nemotron_h", {"layers_block_type": None, "hybrid_override_pattern": "MX"}, "no order"),
+    ],
+)
+def test_what_a_hybrids_file_cannot_hold_is_refused(seeded, name, change, cause, tmp_path):
+    config = json.loads((seeded(name)[0].parent / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | change))
+    with pytest.raises(ggplug.ModelError, match=cause):
+        convert(tmp_path, tmp_path / "m.gguf", "F32")
 
 
 def test_gemma_3_at_27b_scales_its_scores_by_width_over_heads(tmp_path):

@@ -91,6 +91,19 @@ def test_biases_on_gate_and_up_give_llama_cpps_logits(tmp_path, biased):
             {"ssm_dt.bias": "ssm_dt"},
         ),
         ("qwen35moe", {}, {"feed_forward_length": 0}, {"ssm_dt.bias": "ssm_dt"}),
+        (
+            "qwen3next",
+            {},
+            {"attention.head_count_kv": np.uint32([0, 2])},
+            {"ssm_dt.bias": "ssm_dt"},
+        ),
+        ("lfm2", {}, {"feed_forward_length": 48}, {"token_embd_norm": "output_norm"}),
+        (
+            "nemotron_h_moe",
+            {},
+            {"moe_latent_size": None, "expert_gating_func": None, EPSILON: None},
+            {"latent_down": "latent_in", "latent_up": "latent_out"},
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -57,7 +57,8 @@ def test_the_rarer_types_dealt_round_the_matrices(architecture, tmp_path):
     matrices = [
         name
         for name, weight in read_gguf(source).weights.items()
-        if len(weight.shape) > 1 and re.fullmatch(r"blk(?!.*(conv1d|gate_inp)).*weight", name)
+        if len(weight.shape) > 1
+        and re.fullmatch(r"blk(?!.*(conv1d|conv.conv|gate_inp|norm)).*weight", name)
     ]
     dealt = dict(zip(matrices, cycle(RARER)))
     assert set(dealt.values()) == set(RARER)

@@ -157,7 +157,7 @@ def test_a_grammars_forced_text_is_drafted(tiny_model):
     assert accepted >= len("first_name") + len("is_member") - 6
 
 
-@pytest.mark.parametrize("architecture", ["gemma3", "qwen35"])
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen35", "nemotron_h"])
 def test_the_next_turn_resumes_from_a_reply_that_drafted(made, architecture):
     first = plain(made(architecture), prompts=PROMPTS[:1])
     (turn,) = texts_of(first, PROMPTS[:1])

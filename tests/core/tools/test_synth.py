@@ -31,6 +31,7 @@ def tensor_types(path):
         ("llama2-7b", 6_738_415_616),
         ("qwen3-8b", 8_190_735_360),
         ("qwen3.5-0.8b", 752_393_024),
+        ("granite4-h-1b", 1_461_538_368),
         # OLMoE normalizes Q and K over all 2048 values, and Qwen 3 over each head of 128.
         ("olmoe-1b-7b", 6_919_161_856 - 16 * 2 * (2048 - 128)),
     ],

@@ -190,8 +190,8 @@ def selective_scan(
     xbc = floats("xbc", heads * head_size + 2 * groups * size)
     state = _state("state", size * heads * head_size, sequences, draft)
     constants = (_rates(draw, heads), draw.vector(heads), draw.vector(heads))
-    addresses = (*ADDRESSES, TOKEN_SLOTS if draft else None)
-    op = ops.SelectiveScan(state, xbc, floats("dt", heads), *constants, groups, size, *addresses)
+    dt, kept = floats("dt", heads), TOKEN_SLOTS if draft else None
+    op = ops.SelectiveScan(state, xbc, dt, *constants, groups, size, *ADDRESSES, kept)
 
     def activations(tensor: Tensor, rows: int) -> Array:
         if tensor == xbc:

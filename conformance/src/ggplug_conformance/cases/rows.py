@@ -164,8 +164,8 @@ def _elementwise_cases() -> Iterator[OpCase]:
         quick = width in QUICK_WIDTHS
         yield case(quick, add, F32, width=width, addend="residual")
         yield case(quick, add, F32, width=width, addend="bias")
-        for factor in ("gate", "vector"):
-            yield case(width == 211, mul, F32, width=width, factor=factor)
+        for other in ("gate", "vector"):
+            yield case(width == 211, mul, F32, width=width, factor=other)
         yield case(quick, glu, F32, width=width)
         yield case(quick, rms_norm, F32, width=width)
         yield case(quick, gather, F32, width=width)

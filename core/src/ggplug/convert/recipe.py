@@ -70,7 +70,7 @@ def read_recipe(path: Path) -> Recipe:
 
 
 def _recipe(whole: Config) -> Recipe:
-    architecture, conversion, rules, task = _find_class(whole.get("architectures"))
+    architecture, conversion, rules, task = _find_class(whole)
     config = {**DEFAULTS, **rules.defaults, **whole, **section(whole, "text_config")}
     config |= conversion.respell(config)
     if whole.get("tie_word_embeddings"):
@@ -94,11 +94,12 @@ def _recipe(whole: Config) -> Recipe:
     return Recipe(conversion, shape, {**settings, **conversion.keys(shape, config)}, factors, task)
 
 
-def _find_class(names: object) -> tuple[Architecture, Conversion, ConfigRules, str]:
+def _find_class(whole: Config) -> tuple[Architecture, Conversion, ConfigRules, str]:
+    names, config = whole.get("architectures"), {**whole, **section(whole, "text_config")}
     classes = {
         name: (architecture, conversion, rules)
         for architecture in all_architectures().values()
-        if (conversion := architecture.conversion)
+        if (conversion := architecture.conversion) and conversion.is_for(config)
         for name, rules in conversion.classes.items()
     }
     found = re.fullmatch(rf"\['(\w+)({'|'.join(TASKS)})'\]", repr(names))

@@ -98,14 +98,17 @@ def _matrix(name: str, base: GgufFile) -> Weight:
     return matrix
 
 
-def _checked(name: str, halves: Mapping[str, Weight], base: GgufFile) -> tuple[Weight, Weight]:
+def _checked(
+    name: str, halves: Mapping[str, Weight], base: GgufFile, rows: int = 0
+) -> tuple[Weight, Weight]:
+    """`rows` are those that B must have, if not the matrix's own."""
     matrix = _matrix(name, base)
     if len(halves) < 2:
         raise ModelError(f"it has only one half of the pair for {name}")
     a, b = halves["a"], halves["b"]
     *experts, outputs, inputs = matrix.shape
     rank = max((1, *b.shape)[-1], 1)
-    wanted = (*experts, rank, inputs), (*experts, outputs, rank)
+    wanted = (*experts, rank, inputs), (*experts, rows or outputs, rank)
     if name == EMBEDDING:
         wanted = (outputs, rank), (inputs, rank)
     if (a.shape, b.shape) != wanted:
@@ -121,8 +124,10 @@ def _from_peft(folder: Path, base: GgufFile) -> dict[str, LowRank]:
     _require_plain(config)
     if not (conversion := find_architecture(model.architecture).conversion):
         raise ModelError(f"ggplug does not know transformers' names for {model.architecture}")
-    tensors = [name for name in (*base.weights, OUTPUT) if "_exps." not in name]
-    ours = {checkpoint.checkpoint_name(name, conversion.names)[1]: name for name in tensors}
+    ours: dict[str | None, list[str]] = {}
+    for name in dict.fromkeys((*base.weights, OUTPUT)):
+        if "_exps." not in name:
+            ours.setdefault(checkpoint.checkpoint_name(name, conversion.names)[1], []).append(name)
     halves: dict[str, dict[str, Weight]] = {}
     copies: dict[str, Weight] = {}
     for key, weight in read_file(folder / WEIGHTS_FILE).items():
@@ -134,16 +139,19 @@ def _from_peft(folder: Path, base: GgufFile) -> dict[str, LowRank]:
             raise ModelError(f"its tensor {key} is no half of a low-rank pair; merge it first")
     pairs = {}
     for module, own in halves.items():
-        if not (name := ours.get(checkpoint.text_name(f"{module}.weight"))):
+        if not (names := ours.get(checkpoint.text_name(conversion.rename(f"{module}.weight")))):
             if "b" in own and not own["b"].floats().any():
                 continue  # Training on text leaves a vision tower's pairs as they began.
             raise ModelError(f"it changes {module}, a matrix that the model lacks")
         if module in copies and not _is_copy(copies[module], _matrix(name, base)):
             raise ModelError(f"its {module} is not this model's; merge it first")
-        if name == EMBEDDING and "a" in own:
+        if names == [EMBEDDING] and "a" in own:
             own["a"] = Weight.from_floats("", own["a"].floats().T)
-        a, b = _reordered(model, conversion, name, *_checked(name, own, base))
-        pairs[name] = LowRank(a, b, _factor(config, module, b.shape[-1]))
+        # One matrix of the checkpoint may be several of the file.
+        rows = sum(base.weights[name].row_count for name in names) if names[1:] else 0
+        for name in names:
+            a, b = _reordered(model, conversion, name, *_checked(name, own, base, rows))
+            pairs[name] = LowRank(a, b, _factor(config, module, b.shape[-1]))
     return pairs
 
 

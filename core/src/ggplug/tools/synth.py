@@ -15,6 +15,7 @@ from ggplug.formats.random_blocks import RANDOM_TYPES, random_rows
 from ggplug.graph import DType
 from ggplug.models import architectures, encoders
 from ggplug.models.families.qwen35 import DeltaNet
+from ggplug.models.kit.mamba import Mamba
 from ggplug.models.kit.shape import Experts, Shape
 from ggplug.models.layout import architecture_of, model_metadata, stored_type, tensor_shapes
 
@@ -43,6 +44,11 @@ SHAPES = {
         period=4,
         extra=DeltaNet(16, 32, 128),
         head=True,
+    ),
+    "granite4-h-1b": Shape(
+        "granitehybrid",
+        *(40, 1536, 4096, 12, 4, 128, 100_352, True, 131_072),
+        extra=Mamba("MMMMM*MMMM", 4, 48, 64, 128, 1),
     ),
 }
 
@@ -101,13 +107,13 @@ def _draw(
     tensor: str, dtype: DType, size: tuple[int, ...], shape: Shape, rng: np.random.Generator
 ) -> Iterator[NDArray[Any]]:
     scale = architecture_of(shape).seeded_scale(shape, tensor)
-    if len(size) == 1 or tensor.endswith(".bias"):
+    if len(size) == 1 or tensor.endswith((".bias", "ssm_a", "ssm_d", "ssm_norm.weight")):
         yield (_draw_vector(tensor, size, rng) * (scale or 1.0)).astype(np.float32)
         return
     rows, inputs = prod(size[:-1]), size[-1]
     embedding = tensor == "token_embd.weight"
     std = inputs**-0.5  # unit inputs give unit outputs
-    if re.search("attn_output|ssm_out|ffn_down", tensor):
+    if re.search("attn_output|ssm_out|out_proj|ffn_down", tensor):
         std *= shape.layers**-0.5  # every layer adds to the residual stream
     elif embedding and not shape.tied_output:
         std = 1.0

@@ -185,13 +185,13 @@ INLINE void scan_strip(const ScanToken *tokens, int count, int64_t rows, int lef
                        float *state) {
     vfloat x[SCAN_TOKENS][SCAN_VECTORS] = {0}, y[SCAN_TOKENS][SCAN_VECTORS] = {0};
     ScanToken own[SCAN_TOKENS]; // The stores to the state cannot change a copy.
+    memcpy(own, tokens, count * sizeof *own);
 #define EACH_TOKEN_AND_VECTOR                                                                      \
     UNROLL                                                                                         \
     for (int t = 0; t < count; t++) UNROLL                                                         \
     for (int v = 0, at = 0; v < SCAN_VECTORS; v++, at += LANES)                                    \
         if (at < width)
     EACH_TOKEN_AND_VECTOR {
-        own[t] = tokens[t];
         vfloat input = load_some(own[t].x + left + at, width - at);
         x[t][v] = input * own[t].step, y[t][v] = input * own[t].skip;
     }

@@ -1,6 +1,7 @@
 """Granite: Llama, with a factor on the embedding, the scores, each block and the logits."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -44,24 +45,31 @@ MULTIPLIERS = {
 }
 
 
-def granite(model: Checkpoint, g: Step) -> Tensor:
+def granite(
+    model: Checkpoint, g: Step, recurrent: Callable[[Layer, Tensor], Tensor] | None = None
+) -> Tensor:
+    """In a hybrid, the layers without key-value heads have the block `recurrent`."""
     has_rope = model.flag("rope.scaling.finetuned", True)
     rope = rotary(model, g, interleaved=True) if has_rope else NO_ROPE
     x = embed(model, g, model.number("embedding_scale", 0.0))
     for layer in layers(model, g):
-        heads = attention(layer, x, rope, scale=model.number("attention.scale", 0.0))
+        if recurrent and not layer.size("attention.head_count_kv", least=0):
+            heads, output = recurrent(layer, x), "ssm_out"
+        else:
+            scale = model.number("attention.scale", 0.0)
+            heads, output = attention(layer, x, rope, scale=scale), "attn_output"
         x, heads = layer.wanted(x, heads)
-        x = add_scaled(layer, x, _output(layer, heads, "attn_output"))
-        x = add_scaled(layer, x, feed_forward(layer, x))
+        x = _add_scaled(layer, x, _output(layer, heads, output))
+        x = _add_scaled(layer, x, _feed_forward(layer, x))
     return unembed(model, g, x, scale=1 / (model.number("logit_scale") or 1))
 
 
-def add_scaled(layer: Layer, x: Tensor, y: Tensor) -> Tensor:
+def _add_scaled(layer: Layer, x: Tensor, y: Tensor) -> Tensor:
     factor = layer.model.number("residual_scale", 0.0) or 1.0
     return layer.g(ops.Add(x, layer.g(ops.Scale(y, factor))))
 
 
-def feed_forward(layer: Layer, x: Tensor) -> Tensor:
+def _feed_forward(layer: Layer, x: Tensor) -> Tensor:
     if not layer.has("ffn_gate_inp"):
         return _output(layer, glu(layer, x), "ffn_down")
     y = experts(layer, layer.norm(x, "ffn_norm"), size=layer.size("feed_forward_length"))
@@ -80,7 +88,7 @@ def _layer_tensors(shape: Shape, layer: int) -> TensorShapes:
     return mixer | norm_tensors(shape, "ffn_norm") | mixture_tensors(shape, layer)
 
 
-def _keys(shape: Shape) -> dict[str, Any]:
+def seeded_keys(shape: Shape) -> dict[str, Any]:
     """Factors under which seeded weights give activations of the usual size."""
     keys = dict(zip(MULTIPLIERS, (1.5, 1.25 * shape.head_size**-0.5, 0.75, 1.25), strict=True))
     return keys | ({"feed_forward_length": shape.experts.feed_forward} if shape.experts else {})
@@ -105,7 +113,7 @@ def ggplug_architectures() -> list[Architecture]:
         features="Factors on the embedding, the scores, each block and the logits",
         tiny=tiny_shape("granite"),
         layer_tensors=_layer_tensors,
-        keys=_keys,
+        keys=seeded_keys,
         conversion=Conversion(
             classes={"Granite": rules}, keys=config_keys, read=read_with_paired_heads
         ),

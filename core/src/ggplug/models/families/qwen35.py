@@ -52,23 +52,24 @@ from ggplug.models.kit import (
 from ggplug.models.kit.step import OUTPUT_ROWS, TOKENS
 
 L2_EPS = 1e-6  # Fixed in the model's own code, whatever its other norms use.
+Block = Callable[[Layer, Tensor], Tensor]
 
 
 def qwen35(model: Checkpoint, g: Step) -> Tensor:
-    return _decoder(model, g, _dense)
+    return decoder(model, g, _delta_net, _dense)
 
 
 def qwen35moe(model: Checkpoint, g: Step) -> Tensor:
-    return _decoder(model, g, _sparse)
+    return decoder(model, g, _delta_net, sparse)
 
 
-def _decoder(model: Checkpoint, g: Step, feed_forward: Callable[[Layer, Tensor], Tensor]) -> Tensor:
+def decoder(model: Checkpoint, g: Step, delta_net: Block, feed_forward: Block) -> Tensor:
     rope = rotary(model, g)
     period = model.size("full_attention_interval", 4)
     x = embed(model, g)
     for layer in layers(model, g, all_rows=bool(model.head)):
         if layer.size("attention.recurrent_layers", (layer.index + 1) % period, least=0):
-            heads, output = _delta_net(layer, x), "ssm_out"
+            heads, output = delta_net(layer, x), "ssm_out"
         else:
             heads, output = _attention(layer, x, rope), "attn_output"
         x, heads = layer.wanted(x, heads)
@@ -77,26 +78,34 @@ def _decoder(model: Checkpoint, g: Step, feed_forward: Callable[[Layer, Tensor],
 
 
 def _delta_net(layer: Layer, x: Tensor) -> Tensor:
-    g, eps, taps = layer.g, layer.model.eps, layer.size("ssm.conv_kernel", least=2)
-    key_heads, heads = layer.size("ssm.group_count"), layer.size("ssm.time_step_rank")
-    size, values = layer.size("ssm.state_size"), layer.size("ssm.inner_size")
+    net, norm = net_of(layer), layer.weight("attn_norm", x.width)
+    weights = layer.siblings("attn_qkv_gate", attn_qkv=net.channels, attn_gate=net.values)
+    weights += layer.siblings("ssm_beta_alpha", ssm_beta=net.value_heads, ssm_alpha=net.value_heads)
+    return delta_rule(layer, net, *layer.g.add(ops.NormProject(x, norm, layer.model.eps, weights)))
+
+
+def delta_rule(layer: Layer, net: "DeltaNet", *inputs: Tensor, grouped: bool = False) -> Tensor:
+    """From the projections (qkv, gate, beta and alpha) up to the output matrix."""
+    g, (qkv, gate, beta, alpha), slots = layer.g, inputs, layer.g.slot_addresses
+    kernel = layer.vector("ssm_conv1d.weight", net.channels, net.taps)
+    qkv = g(ops.CausalConv(g.state("conv", (net.taps - 1) * net.channels), qkv, kernel, *slots))
+    state, heads, size = g.state("delta", net.head_size * net.values), net.key_heads, net.head_size
+    rate, bias = (layer.vector(name, net.value_heads) for name in ("ssm_a", "ssm_dt.bias"))
+    y = g(ops.GatedDelta(state, qkv, alpha, beta, rate, bias, heads, size, L2_EPS, *slots, grouped))
+    return g(ops.Glu(gate, layer.norm(y, "ssm_norm", size)))
+
+
+def net_of(sizes: Layer | Checkpoint) -> "DeltaNet":
+    key_heads, heads = sizes.size("ssm.group_count"), sizes.size("ssm.time_step_rank")
+    size, values = sizes.size("ssm.state_size"), sizes.size("ssm.inner_size")
     if heads % key_heads or values != heads * size:
         raise ModelError(
             f"{values} values are not {heads} heads of {size} on {key_heads} key heads"
         )
-    channels = 2 * key_heads * size + values
-    weights = layer.siblings("attn_qkv_gate", attn_qkv=channels, attn_gate=values)
-    weights += layer.siblings("ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
-    norm = layer.weight("attn_norm", x.width)
-    qkv, gate, beta, alpha = g.add(ops.NormProject(x, norm, eps, weights))
-
-    slots = g.slot_addresses
-    kernel = layer.vector("ssm_conv1d.weight", channels, taps)
-    qkv = g(ops.CausalConv(g.state("conv", (taps - 1) * channels), qkv, kernel, *slots))
-    state = g.state("delta", size * values)
-    rate, bias = layer.vector("ssm_a", heads), layer.vector("ssm_dt.bias", heads)
-    y = g(ops.GatedDelta(state, qkv, alpha, beta, rate, bias, key_heads, size, L2_EPS, *slots))
-    return g(ops.Glu(gate, layer.norm(y, "ssm_norm", size)))
+    try:
+        return DeltaNet(key_heads, heads, size, sizes.size("ssm.conv_kernel", least=2))
+    except InputError as error:
+        raise ModelError(f"in the recurrent layers, {error}") from None
 
 
 def _attention(layer: Layer, x: Tensor, rope: Rotary, cache: LayerCache | None = None) -> Tensor:
@@ -123,7 +132,7 @@ def _dense(layer: Layer, x: Tensor) -> Tensor:
     return layer.add_projection(x, glu(layer, x, "post_attention_norm"), "ffn_down")
 
 
-def _sparse(layer: Layer, x: Tensor) -> Tensor:
+def sparse(layer: Layer, x: Tensor) -> Tensor:
     """Routed experts, and a shared one that each token weighs with a gate of its own."""
     g, size = layer.g, layer.size("expert_shared_feed_forward_length", 0, least=0)
     size = size or layer.size("feed_forward_length")
@@ -160,7 +169,7 @@ def _head(model: Checkpoint, head: Checkpoint, g: Step) -> None:
     layer = replace(layer, g=h)
     x = block_input(layer, h.input("hidden", model.width))
     x = layer.add_projection(x, _attention(layer, x, rope, cache.in_branch(h)), "attn_output")
-    x = (_sparse if layer.has("ffn_gate_inp") else _dense)(layer, x)
+    x = (sparse if layer.has("ffn_gate_inp") else _dense)(layer, x)
     norm = layer.optional("nextn.shared_head_norm.weight", x.width)
     norm = norm or model.weight("output_norm.weight", x.width)
     x = h.outputs["hidden"] = h(ops.RmsNorm(h(ops.Gather(x, OUTPUT_ROWS)), norm, model.eps))
@@ -183,6 +192,15 @@ class DeltaNet(Sizes):
             raise InputError(
                 f"{self.value_heads} value heads cannot share {self.key_heads} key heads"
             )
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.head_size
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: the queries, the keys and the values."""
+        return 2 * self.key_heads * self.head_size + self.values
 
 
 def _keys(shape: Shape) -> dict[str, Any]:
@@ -223,8 +241,7 @@ def _head_tensors(shape: Shape) -> TensorShapes:
 
 
 def _delta_net_tensors(net: DeltaNet, width: int) -> TensorShapes:
-    values = net.value_heads * net.head_size
-    channels = 2 * net.key_heads * net.head_size + values
+    values, channels = net.values, net.channels
     return {
         "attn_qkv.weight": (channels, width),
         "attn_gate.weight": (values, width),
@@ -251,7 +268,7 @@ def _sparse_sizes(config: Config) -> dict[str, Any]:
     return _dense_sizes(config) | {"experts": read_experts(config), "feed_forward": shared}
 
 
-def _read(tensors: Tensors, wanted: Wanted) -> Source:
+def read(tensors: Tensors, wanted: Wanted) -> Source:
     module, shape = wanted.module, wanted.shape
     own = wanted.name.removeprefix(f"model.layers.{wanted.model.layers}.")
     if own != wanted.name:  # The head's.
@@ -289,7 +306,7 @@ def _head_order(module: str, length: int, net: DeltaNet) -> Array:
 def _reorder(model: Checkpoint, module: str, a: Array, b: Array) -> tuple[Array, Array]:
     if not _NAMES.get(module, "").startswith("linear_attn."):
         return a, b
-    net = DeltaNet(*(model.size(f"ssm.{key}") for key in _NET_KEYS))
+    net = net_of(model)
     if module == "ssm_out":
         return a[:, _head_order(module, a.shape[1], net)], b
     return a, b[_head_order(module, len(b), net)]
@@ -307,7 +324,6 @@ OLLAMA = Spelling(
     tensors={"ssm_dt": "ssm_dt.bias"},
     mend=_mend_ollamas,
 )
-_NET_KEYS = ("group_count", "time_step_rank", "state_size")
 _NAMES = {
     "attn_qkv": "linear_attn.in_proj_qkv",
     "attn_gate": "linear_attn.in_proj_z",
@@ -323,17 +339,17 @@ _NAMES = {
     "nextn.hnorm.weight": "pre_fc_norm_hidden.weight",
     "nextn.shared_head_norm.weight": "norm.weight",
 }
-_RULES = ConfigRules({"head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4})
+RULES = ConfigRules({"head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4})
 
 
 @hookimpl
 def ggplug_architectures() -> list[Architecture]:
     conversion = Conversion(
-        classes={"Qwen3_5": _RULES},
+        classes={"Qwen3_5": RULES},
         sizes=_dense_sizes,
         keys=section_keys,
         names=_NAMES,
-        read=_read,
+        read=read,
         reorder=_reorder,
     )
     head = Head(of="qwen35", graph=_head, tensors=_head_tensors, marker="mtp.fc.weight")
@@ -350,13 +366,13 @@ def ggplug_architectures() -> list[Architecture]:
         head=head,
         image_token="<|image_pad|>",
     )
-    sparse = replace(
+    mixture = replace(
         dense,
         graph=qwen35moe,
         models="Qwen3.5-35B-A3B and larger",
         features="The same, with experts and a shared expert",
         tiny=replace(dense.tiny, architecture="qwen35moe", experts=TINY_EXPERTS),
-        conversion=replace(conversion, classes={"Qwen3_5Moe": _RULES}, sizes=_sparse_sizes),
+        conversion=replace(conversion, classes={"Qwen3_5Moe": RULES}, sizes=_sparse_sizes),
         head=replace(head, of="qwen35moe"),
     )
-    return [dense, sparse]
+    return [dense, mixture]

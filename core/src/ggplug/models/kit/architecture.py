@@ -29,6 +29,8 @@ class Conversion:
 
     classes: Mapping[str, ConfigRules]
     """By the class's name, less its ending, such as ForCausalLM or Model."""
+    is_for: Callable[[Config], bool] = lambda config: True
+    """Chooses among architectures that share a class."""
     respell: Callable[[Config], Config] = _nothing
     """The values of config.json's usual keys, where it has others in their place."""
     rename: Callable[[str], str] = str
@@ -45,7 +47,8 @@ class Conversion:
     """Finds a tensor, and puts it in GGUF's order."""
     reorder: Callable[[Checkpoint, str, Array, Array], tuple[Array, Array]] | None = None
     """Does to an adapter's A and B what `read` does to the module's matrix. A `read` of the
-    family's own needs it, for adapters in PEFT's format."""
+    family's own needs it, for adapters in PEFT's format. Where one matrix of the checkpoint gives
+    several, B has the rows of them all, and this picks the module's."""
     is_unread: Callable[[Shape, str], bool] = lambda shape, name: False
     """Whether transformers itself never reads the checkpoint's tensor of that name."""
 

@@ -37,26 +37,34 @@ def with_image_level(g: Step, x: Tensor, level: int) -> Tensor:
     return g(ops.Add(x, rows if rows.rows is x.rows else g(ops.Gather(rows, OUTPUT_ROWS))))
 
 
-def unembed(model: Checkpoint, g: Step, x: Tensor, cap: float = 0.0, scale: float = 1.0) -> Tensor:
+def unembed(
+    model: Checkpoint,
+    g: Step,
+    x: Tensor,
+    cap: float = 0.0,
+    scale: float = 1.0,
+    *,
+    norm: str = "output_norm",
+) -> Tensor:
     """The logits, times `scale` and then capped, or in an encoder what `pool` gives."""
     g.residual = x
     if g.pooling:
         for unused in ("output.weight", "output.bias"):
             model.skip(unused)
-        return pool(model, g, final_hidden(model, g))
+        return pool(model, g, final_hidden(model, g, norm))
     if x.rows is Extent.TOKENS:
         x = g(ops.Gather(x, OUTPUT_ROWS))
-    norm = model.weight("output_norm.weight", model.width)
+    weight = model.weight(f"{norm}.weight", model.width)
     bias = model.optional("output.bias", model.vocabulary)
-    logits = g(ops.NormProject(x, norm, model.eps, (model.output,), (bias,) if bias else ()))
+    logits = g(ops.NormProject(x, weight, model.eps, (model.output,), (bias,) if bias else ()))
     is_plain = scale == 1 and not cap
     return logits if is_plain else g(ops.Scale(logits, scale, cap or None))  # (O, vocabulary)
 
 
-def final_hidden(model: Checkpoint, g: Step) -> Tensor:
+def final_hidden(model: Checkpoint, g: Step, norm: str = "output_norm") -> Tensor:
     """The rows that `unembed` was given, after the last norm. Prediction heads read these."""
     assert g.residual
-    return g(ops.RmsNorm(g.residual, model.weight("output_norm.weight", model.width), model.eps))
+    return g(ops.RmsNorm(g.residual, model.weight(f"{norm}.weight", model.width), model.eps))
 
 
 def project_pair(g: Step, left: Tensor, right: Tensor, weight: Weight) -> Tensor:
