@@ -46,7 +46,11 @@ def build(folder: Path) -> None:
         sets |= {"avx2": AVX2, "avx512": AVX2 if "-DGGPLUG_SIMDE" in extra else AVX512}
     elif target.startswith(("aarch64", "arm64")):
         sets |= {"neon": NEON}
-    units = {isa: ["kernels.c", f"-DISA={isa}", *flags.split()] for isa, flags in sets.items()}
+    units = {
+        f"{name}_{isa}": [f"{name}.c", f"-DISA={isa}", *flags.split()]
+        for name in ("kernels", "encode")
+        for isa, flags in sets.items()
+    }
     units |= {name: [f"{name}.c"] for name in ("platform", "pool", "run")}
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:

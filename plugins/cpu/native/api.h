@@ -288,6 +288,11 @@ typedef struct {
     const char *name;
     int32_t panel_rows, page_size;
 
+    // Writes `count` rows of finite floats as a file's blocks. `importance` is NULL, or has a
+    // weight for each column. False for a type that it cannot write, which no rows are needed to
+    // learn.
+    bool (*encode)(int32_t type, const float *rows, const float *importance, int64_t count,
+                   int32_t columns, uint8_t *blocks);
     // Fills the panels of the matrix's first `count` rows.
     void (*repack)(const Matrix *matrix, const uint8_t *rows, int32_t count);
     // Reads each piece into `spare` and repacks it. False if one cannot be read.

@@ -1,10 +1,6 @@
 // Compiled once for each instruction set, with ISA set to its name. Each file builds on those
 // above it, and all of them inline into one table.
-#define QUOTE(text) #text
-#define STRING(text) QUOTE(text)
-#define JOIN(a, b) a##b
-#define TABLE_NAME(isa) JOIN(isa, _kernels)
-#define ISA_HEADER STRING(ISA.h)
+#include "isa.h"
 
 #include "kernels/rows.c"
 #include "kernels/elementwise.c"
@@ -23,10 +19,11 @@
 #include "kernels/spans.c"
 #include "kernels/ceilings.c"
 
-const Kernels TABLE_NAME(ISA) = {
+const Kernels SUFFIXED(ISA, _kernels) = {
     .name = STRING(ISA),
     .panel_rows = PANEL_ROWS,
     .page_size = PAGE_SLOTS,
+    .encode = SUFFIXED(ISA, _encode),
     .repack = repack,
     .load = load_pieces,
     .page_bytes = page_bytes,

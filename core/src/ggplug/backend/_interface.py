@@ -16,7 +16,7 @@ import numpy as np
 
 from ggplug.backend._memory import Memory
 from ggplug.backend._work import Bindings, Part, Scratch, WeightSet
-from ggplug.graph import Array, Counts, Node, State, Tensor
+from ggplug.graph import Array, Counts, DType, Node, State, Tensor
 
 INTERFACE_VERSION = 1
 ESTIMATE_SLACK = 1.25
@@ -247,6 +247,10 @@ class Device(ABC):
         return self.supports(node)
 
 
+BlockEncoder = Callable[[Array, Array | None], Array]
+"""Takes float32 rows and perhaps each column's importance, and gives each row's stored bytes."""
+
+
 class Backend(ABC):
     """A family of devices. Users name them `name:index`, or `name` for the first."""
 
@@ -267,3 +271,7 @@ class Backend(ABC):
     @abstractmethod
     def open(self, index: int, options: Mapping[str, Any]) -> Device:
         """Opens one of the listed devices. `options` holds this backend's own, where given."""
+
+    def block_encoder(self, dtype: DType) -> BlockEncoder | None:
+        """What writes that type for `quantize` and `convert`. Many threads call it at once."""
+        return None

@@ -3,7 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ggplug.backend import Backend, Device, DeviceInfo, DeviceKind, Option, hookimpl, host_memory
+from ggplug.backend import (
+    Backend,
+    BlockEncoder,
+    Device,
+    DeviceInfo,
+    DeviceKind,
+    Option,
+    hookimpl,
+    host_memory,
+)
+from ggplug.graph import DType
 
 __all__ = ["ggplug_backend"]
 
@@ -42,6 +52,11 @@ class CpuBackend(Backend):
         _, kernels = choose_kernels(options.get("cpu_isa"))
         _, threads = share_cores(options.get("cpu_devices"), options.get("threads"))
         return CpuDevice(kernels, threads)
+
+    def block_encoder(self, dtype: DType) -> BlockEncoder | None:
+        from ggplug_cpu._encoder import block_encoder
+
+        return block_encoder(dtype)
 
 
 @hookimpl
