@@ -45,6 +45,8 @@ class Run:
     stderr: str
     seconds_to_output: float
     peak_bytes: int
+    seconds: float
+    cpu_seconds: float
 
 
 class Failed(Exception):
@@ -96,7 +98,8 @@ def run(*words: object, env: Mapping[str, str] | None = None, timeout: float | N
         tails = "\n".join(output[-2000:].strip() for output in (stdout, stderr) if output)
         raise Failed(f"{shlex.join(command)[:300]} {ending}:\n{tails}", stdout + stderr)
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Run(stdout, stderr, seconds, peak)
+    whole = time.perf_counter() - started
+    return Run(stdout, stderr, seconds, peak, whole, usage.ru_utime + usage.ru_stime)
 
 
 def time_left(args: argparse.Namespace) -> float | None:

@@ -42,8 +42,8 @@ def llama_server(*arguments):
             process.kill()
 
 
-def run_llama(program, *arguments):
-    """The program's output. Skips the test if it is not on PATH, and fails it if it fails."""
+def run_llama(program, *arguments, log=False):
+    """Its output, or its `log`. Skips the test if it is not on PATH, and fails it if it fails."""
     done = subprocess.run(
         [_found(program), *map(str, arguments)],
         stdin=subprocess.DEVNULL,
@@ -56,7 +56,7 @@ def run_llama(program, *arguments):
         if f"unknown model architecture: '{name}'" in done.stderr:
             pytest.skip(f"this build of llama.cpp has no {name}")
     assert done.returncode == 0, done.stderr[-2000:]
-    return done.stdout
+    return done.stderr if log else done.stdout
 
 
 def llama_bench(*models):

@@ -1,7 +1,7 @@
 """Says which models a device would run wholly, and what it lacks for the others."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from ggplug.backend import Device
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import DType, Node, Operand, Weight
 from ggplug.models import StepSettings, build_step, open_checkpoint
-from ggplug.tools.synth import TINY_ENCODERS, TINY_SHAPES, TYPES, Shape, synth, wanted_type
+from ggplug.tools.synth import TINY_ENCODERS, TINY_SHAPES, TYPES, Shape, synth, wanted_types
 
 PAGES = 12
 SHAPES = TINY_SHAPES | TINY_ENCODERS
@@ -59,14 +59,14 @@ def _nodes(shape: Shape) -> tuple[Node, ...]:
 
 
 def _retyped(nodes: Iterable[Node], shape: Shape, file_type: str) -> Iterator[Node]:
-    retyped = partial(_in_file, shape, file_type)
+    retyped = partial(_in_file, wanted_types(file_type, shape))
     return (replace(node, op=replace(node.op, **node.op.arguments(retyped))) for node in nodes)
 
 
-def _in_file(shape: Shape, file_type: str, operand: Operand) -> Operand:
+def _in_file(types: Mapping[str, DType], operand: Operand) -> Operand:
     if not (isinstance(operand, Weight) and operand.dtype is DType.Q8_0):
         return operand
-    dtype = wanted_type(file_type, operand.name, shape)
+    dtype = types[operand.name]
     return operand if operand.shape[-1] % dtype.block_size else replace(operand, dtype=dtype)
 
 

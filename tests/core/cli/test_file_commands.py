@@ -1,11 +1,12 @@
 import json
 
+import numpy as np
 import pytest
 
 from ggplug.formats.gguf_reader import read_gguf
-from ggplug.formats.gguf_writer import write_gguf
+from ggplug.formats.gguf_writer import PendingWeight, write_gguf
 from ggplug.graph import DType
-from ggplug.tools.synth import SHAPES, Shape
+from ggplug.tools.synth import SHAPES, Shape, synth
 from support.safetensors_folder import save_folder
 from support.tiny_model import ACCENTS, BOS, TURN_END, tiny_metadata, write_tiny_model
 
@@ -60,7 +61,7 @@ def test_convert_fetches_a_name_that_is_no_folder(cli, tmp_path, monkeypatch):
     cli.ok("convert", "owner/model", tmp_path / "out.gguf")
     assert read_gguf(tmp_path / "out.gguf").metadata["general.name"] == "owner/model"
     assert "no such folder" in cli.fails("convert", tmp_path / "absent", tmp_path / "out.gguf")
-    assert "cannot convert to" in cli.fails("convert", "a/b", tmp_path / "x", "--type", "Q4_K")
+    assert "cannot convert to" in cli.fails("convert", "a/b", tmp_path / "x", "--type", "IQ1_S")
 
 
 def test_what_synth_writes_is_benched_but_takes_no_text(cli, tmp_path, monkeypatch):
@@ -79,3 +80,61 @@ def test_a_missing_or_wrong_model_is_named(cli, tmp_path, command):
     )
     (tmp_path / "page.gguf").write_text("<!doctype html>")
     assert "HTML page" in cli.fails(*command.split(), "-m", tmp_path / "page.gguf")
+
+
+def test_quantize_takes_llama_quantizes_flags(cli, tmp_path):
+    synth(Shape("llama", 1, 256, 256, 4, 2, 64, 512), source := tmp_path / "f16.gguf", "F16")
+    out = tmp_path / "out.gguf"
+
+    def types(*words):
+        cli.ok("quantize", *words)
+        weights = read_gguf(out).weights
+        names = ("token_embd", "blk.0.attn_v", "blk.0.ffn_up", "output")
+        return " ".join(weights[f"{name}.weight"].dtype.name for name in names)
+
+    listed = cli.ok("quantize", "--dry-run", source, out, "q4_k_m").splitlines()
+    assert (listed[-1].split()[:2], out.exists()) == (["output.weight", "Q6_K"], False)
+    assert types(source, out, "Q4_K_M", 2) == "Q4_K Q6_K Q4_K Q6_K"
+    assert types("--pure", "--leave-output-tensor", source, out, "Q4_K_M") == "Q4_K Q4_K Q4_K F16"
+    flags = ("--token-embedding-type", "q8_0", "--output-tensor-type", "bf16")
+    named = ("--tensor-type", "_up=q5_k", "--tensor-type", "ffn=iq4_xs")
+    assert types(*flags, *named, source, out, "Q2_K", "-t", 1) == "Q8_0 Q3_K Q5_K BF16"
+    out.replace(source)
+    assert "--allow-requantize" in cli.fails("quantize", source, out, "Q6_K")
+    assert types("--allow-requantize", source, out, "Q6_K") == "Q6_K Q6_K Q6_K Q6_K"
+
+
+def test_quantize_weighs_only_the_tensors_that_are_included(cli, tiny_model, tmp_path):
+    names = "blk.0.attn_q.weight", "blk.0.ffn_up.weight"
+    sums = [np.geomspace(1e-3, 1, 64, dtype=np.float32)]
+    entries = [PendingWeight(f"{name}.in_sum2", DType.F32, (1, 64), sums) for name in names]
+    write_gguf(imatrix := tmp_path / "imatrix.gguf", {"general.architecture": ""}, entries)
+
+    def written(*flags):
+        cli.ok("quantize", *flags, tiny_model, tmp_path / "out.gguf", "Q4_1")
+        return [read_gguf(tmp_path / "out.gguf").weights[name].read().tobytes() for name in names]
+
+    plain, weighed = written(), written("--imatrix", imatrix)
+    assert not {*plain} & {*weighed}
+    assert written("--imatrix", imatrix, "--include-weights", "attn") == [weighed[0], plain[1]]
+    assert written("--imatrix", imatrix, "--exclude-weights", "attn") == [plain[0], weighed[1]]
+    assert "not a language model" in cli.fails("quantize", imatrix, tmp_path / "out.gguf", "Q4_1")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("IQ2_XS", "cannot convert to 'IQ2_XS'; the types are"),
+        ("Q2_K_S", "give --imatrix"),
+        ("Q8_0 --imatrix absent", "absent: no such file"),
+        ("Q8_0 --include-weights attn", "need --imatrix"),
+        ("Q8_0 --tensor-type q4_0", "takes REGEX=TYPE"),
+        ("Q8_0 --tensor-type (=q4_0", "not a valid pattern"),
+        ("Q8_0 --tensor-type atn_v=q4_0", "atn_v matches no matrix"),
+        ("Q8_0 --output-tensor-type i8", "no installed plugin writes I8"),
+        ("Q8_0 -t -3", "threads must be from 1"),
+    ],
+)
+def test_quantize_names_a_wrong_argument(cli, tiny_model, tmp_path, words, message):
+    assert message in cli.fails("quantize", tiny_model, tmp_path / "out.gguf", *words.split())
+    assert not [*tmp_path.iterdir()]

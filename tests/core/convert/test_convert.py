@@ -4,7 +4,8 @@ import gguf
 import numpy as np
 import pytest
 
-from ggplug.convert.convert import TYPES, convert
+from ggplug.convert.convert import convert
+from ggplug.convert.encoding import PLAIN_TYPES
 from ggplug.convert.recipe import read_recipe
 from ggplug.engine.sampling import file_defaults
 from ggplug.errors import InputError, ModelError
@@ -67,7 +68,7 @@ def test_sizes_go_into_the_metadata(converted):
     assert metadata["tokenizer.ggml.model"] == "no_vocab"
 
 
-@pytest.mark.parametrize("type_name", TYPES)
+@pytest.mark.parametrize("type_name", PLAIN_TYPES)
 def test_matrices_take_the_type_and_vectors_stay_f32(converted, type_name):
     weights = converted("Qwen2", type_name.lower()).weights
     # A ternary block of 256 does not fit these rows.
@@ -78,7 +79,7 @@ def test_matrices_take_the_type_and_vectors_stay_f32(converted, type_name):
     assert weights["output.weight"].read().tobytes() == expected.tobytes()
 
 
-def test_the_types_are_all_that_the_gguf_package_can_write():
+def test_the_plain_types_are_all_that_the_gguf_package_can_write():
     def writable(dtype):
         try:
             gguf.quants.quantize(np.ones(256, np.float32), gguf.GGMLQuantizationType(dtype.value))
@@ -86,7 +87,7 @@ def test_the_types_are_all_that_the_gguf_package_can_write():
             return False
         return True
 
-    assert {dtype.name for dtype in DType if writable(dtype)} == set(TYPES)
+    assert {dtype.name for dtype in DType if writable(dtype)} == set(PLAIN_TYPES)
 
 
 def test_f16_and_bf16_sources_are_read_exactly(tmp_path):
@@ -302,14 +303,14 @@ def test_the_output_may_be_in_the_folder_but_not_one_of_its_files(tmp_path):
     assert {path: path.read_bytes() for path in before} == before
 
 
-def test_a_type_that_cannot_be_written_gets_the_way_to_it(converted):
-    with pytest.raises(InputError, match=r"Q4_K_M.*Q8_0.*llama-quantize"):
-        converted(type_name="Q4_K_M")
+def test_a_type_that_cannot_be_written_gets_the_list(converted):
+    with pytest.raises(InputError, match=r"IQ2_XS.*Q8_0.*Q4_K_M"):
+        converted(type_name="IQ2_XS")
 
 
 def test_llama_cpp_runs_every_family_and_type(tmp_path):
     cases = [(family, "Q8_0", {}) for family in FAMILIES]
-    cases += [("Llama", type_name, {"rope_scaling": LLAMA3_ROPE}) for type_name in TYPES]
+    cases += [("Llama", type_name, {"rope_scaling": LLAMA3_ROPE}) for type_name in PLAIN_TYPES]
     paths = [tmp_path / f"{index}.gguf" for index in range(len(cases))]
     for path, (family, type_name, config) in zip(paths, cases, strict=True):
         # llama.cpp's qwen2 takes the head size to be the width over the heads.

@@ -193,11 +193,14 @@ def test_a_repository_with_both_converts_what_it_has_no_file_for(hub):
     hub.repositories["a/plain"]["m-Q4_K_M.gguf"] = b"ready"
     assert locate_model(hf="a/plain").read_text() == "ready"
     assert output_type(locate_model(hf="a/plain:F16")) is DType.F16
+    mixed = locate_model(hf="a/plain:q5_k")
+    assert read_gguf(mixed).metadata["general.file_type"] == 17
+    assert locate_model(hf="a/plain:Q5_K_M") == mixed
 
 
 def test_what_cannot_be_converted_is_refused_before_its_weights_are_fetched(hub):
-    with pytest.raises(InputError, match="cannot convert to 'Q4_K_M'"):
-        locate_model(hf="a/plain:Q4_K_M")
+    with pytest.raises(InputError, match="cannot convert to 'IQ2_XS'"):
+        locate_model(hf="a/plain:IQ2_XS")
     hub.repositories["a/plain"]["config.json"] = b'{"architectures": ["T5Model"]}'
     with pytest.raises(ModelError, match="T5Model"):
         locate_model(hf="a/plain")

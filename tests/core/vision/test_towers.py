@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ggplug.backend import ReferenceDevice
-from ggplug.convert.convert import TYPES
+from ggplug.convert.encoding import PLAIN_TYPES
 from ggplug.convert.projector import convert_projector, has_tower
 from ggplug.errors import InputError, ModelError
 from ggplug.formats.gguf_reader import read_gguf
@@ -221,7 +221,7 @@ def test_smaller_types_stay_close(towers, family, kind, error, tmp_path):
     assert np.linalg.norm(encoded(file) - exact) < error * np.linalg.norm(exact)
 
 
-@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize("kind", PLAIN_TYPES)
 def test_rows_that_fit_no_block_fall_back(towers, kind, tmp_path):
     convert_projector(towers("gemma3", intermediate_size=72).folder, tmp_path / "a.gguf", kind)
     file = read_gguf(tmp_path / "a.gguf")

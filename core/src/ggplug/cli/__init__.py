@@ -25,6 +25,7 @@ BUILT_IN = (
     "inspect",
     "tokenize",
     "convert",
+    "quantize",
     "synth",
     "bench",
     "perplexity",

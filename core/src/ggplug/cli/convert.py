@@ -1,30 +1,43 @@
 """Converts a safetensors model to GGUF."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from ggplug.convert.convert import DEFAULT_TYPE, TYPES, convert, parse_type
-from ggplug.convert.projector import convert_projector
+from ggplug.convert.convert import DEFAULT_TYPE, convert
+from ggplug.convert.projector import convert_projector, projector_type
+from ggplug.convert.quantize import parse_type
 from ggplug.errors import ModelError
+from ggplug.formats.importance import read_importance
 from ggplug.hub.locate import fetch_safetensors
+from ggplug.models.mixes import MIXES
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SRC", help="a safetensors folder, or OWNER/MODEL on the hub")
     add("out", metavar="OUT.gguf", help="the file to write")
-    add("--type", "--outtype", help=f"{', '.join(TYPES)} ({DEFAULT_TYPE})")
+    add("--type", "--outtype", help=f"{', '.join(MIXES)} ({DEFAULT_TYPE})")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--imatrix", metavar="FILE", help="an importance matrix, in either of llama.cpp's formats")
     add("--mmproj", action="store_true", help="write the projector for images instead (F16)")
 
 
 def main(args: Namespace) -> None:
-    source, write = Path(args.source), convert_projector if args.mmproj else convert
     type_name = ("F16" if args.mmproj else DEFAULT_TYPE) if args.type is None else args.type
-    if source.exists():
+    importance = None if args.imatrix is None else read_importance(args.imatrix)
+    write: Callable[..., None]
+    # A wrong type should not cost a download.
+    if args.mmproj:
+        write, type_name = convert_projector, projector_type(type_name).name
+    else:
+        write = partial(convert, importance=importance)
+        type_name = parse_type(type_name, importance is not None)
+    if (source := Path(args.source)).exists():
         write(source, args.out, type_name, progress=True)
         return
     if args.source.startswith(".") or source.is_absolute() or len(source.parts) != 2:
         raise ModelError(f"{source}: no such folder; a name on the hub looks like OWNER/MODEL")
-    parse_type(type_name)  # A wrong type should not cost a download.
     folder = fetch_safetensors(args.source, progress=True)
     write(folder, args.out, type_name, name=args.source, progress=True)

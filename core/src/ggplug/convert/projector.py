@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from ggplug.convert.encoding import PLAIN_TYPES, Job, encoding
 from ggplug.convert.projector_families import FAMILIES, Family, Settings
-from ggplug.errors import ModelError
+from ggplug.errors import InputError, ModelError
 from ggplug.formats.gguf_reader import GgufFile
-from ggplug.formats.gguf_writer import PendingWeight, write_gguf
+from ggplug.formats.gguf_writer import write_gguf
 from ggplug.formats.metadata import Metadata
 from ggplug.formats.safetensors_reader import read_json, read_safetensors
 from ggplug.graph import Array, DType, Weight
 from ggplug.models.kit.config import Config, count, section
-from ggplug.models.kit.tensors import Source, float_rows
-from ggplug.models.layout import stored_type
+from ggplug.models.kit.tensors import float_rows
+from ggplug.models.layout import stored_type, type_metadata
 from ggplug.vision import open_projector
 from ggplug.vision.pixels import FILTERS
 
@@ -56,11 +57,7 @@ def convert_projector(
     progress: bool = False,
 ) -> None:
     """Writes the tower of the model in `folder` to `out`. `name` is the folder's unless given."""
-    import gguf
-
-    from ggplug.convert.convert import _encode, parse_type
-
-    dtype, folder = parse_type(type), Path(folder).absolute()
+    dtype, folder = projector_type(type), Path(folder).absolute()
     config = read_json(folder / "config.json")
     if not has_tower(config):
         raise ModelError(
@@ -76,13 +73,11 @@ def convert_projector(
     except ModelError as error:
         raise ModelError(f"{folder}: {error}") from None
 
-    file_type = "ALL_F32" if dtype is DType.F32 else f"MOSTLY_{dtype.name}"
     metadata = {
         "general.architecture": "clip",
         "general.type": "mmproj",
         "general.name": name or os.fsencode(folder.name).decode(errors="replace"),
-        "general.file_type": int(gguf.LlamaFileType[file_type.replace("MXFP4", "MXFP4_MOE")]),
-        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        **type_metadata(dtype.name),
         "clip.has_vision_encoder": True,
         "clip.use_gelu": True,
         family.type_key: family.projector_type,
@@ -92,15 +87,23 @@ def convert_projector(
     projector = open_projector(GgufFile((folder,), 3, Metadata(metadata), weights))
     metadata["clip.vision.projection_dim"] = projector.text_width
 
-    pending = []
+    jobs = []
     for tensor, weight in weights.items():
         own = _stored_type(family, dtype, tensor, weight)
-        source = Source(weight.name, float_rows(weight))
         # An infinite bound is no damage: it leaves that side open.
-        chunks = source.chunks if tensor.endswith(("_min", "_max")) else _encode(source, own)
-        pending.append(PendingWeight(tensor, own, weight.shape, chunks))
+        is_bound = tensor.endswith(("_min", "_max"))
+        jobs.append(Job(tensor, own, weight.shape, float_rows(weight), weight.name, is_bound))
     inputs = (path for path in folder.iterdir() if path.suffix != ".gguf")
-    write_gguf(out, metadata, pending, inputs=inputs, progress=progress)
+    with encoding(jobs) as pending:
+        write_gguf(out, metadata, pending, inputs=inputs, progress=progress)
+
+
+def projector_type(name: str) -> DType:
+    if name.upper() not in PLAIN_TYPES:
+        raise InputError(
+            f"cannot convert a projector to {name!r}; the types are {', '.join(PLAIN_TYPES)}"
+        )
+    return DType.parse(name)
 
 
 def _read_processor(folder: Path) -> Config:

@@ -8,7 +8,7 @@ import mmap
 import os
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,8 @@ class GgufFile:
     version: int
     metadata: Metadata
     weights: Mapping[str, Weight]
+    entries: Mapping[str, tuple[FileRange, int]] = field(default_factory=dict, repr=False)
+    """Where each key starts, and its bytes together with its value's."""
 
 
 def read_gguf(path: str | os.PathLike[str]) -> GgufFile:
@@ -59,6 +61,14 @@ def read_gguf(path: str | os.PathLike[str]) -> GgufFile:
     # Links stay unresolved: in the hub's cache only the link has the shard's name.
     named = _read_file(Path(path).absolute())
     return _join_shards(named) if named.metadata.integer("split.count", 1) > 1 else named
+
+
+def stored_entries(file: GgufFile) -> dict[str, bytes]:
+    """Each key and its value as the file has them. `metadata` drops exact types and stray bytes."""
+    return {
+        key: Weight(key, DType.I8, (size,), start).read().tobytes()
+        for key, (start, size) in file.entries.items()
+    }
 
 
 def _join_shards(named: GgufFile) -> GgufFile:
@@ -89,7 +99,7 @@ def _join_shards(named: GgufFile) -> GgufFile:
             f"{paths[0]} declares {declared} tensors, but its shards hold {len(weights)}; "
             "are they from different models?"
         )
-    return GgufFile(paths, shards[0].version, shards[0].metadata, weights)
+    return GgufFile(paths, shards[0].version, shards[0].metadata, weights, shards[0].entries)
 
 
 def _read_file(path: Path) -> GgufFile:
@@ -138,11 +148,13 @@ def _parse(path: Path, stamp: tuple[int, ...], cursor: "_Cursor") -> GgufFile:
     cursor.count_entries(key_count, "metadata keys")
 
     values: dict[str, Any] = {}
+    places = {}
     for _ in range(key_count):
-        key = cursor.string(MAX_NAME_BYTES)
+        start, key = cursor.position, cursor.string(MAX_NAME_BYTES)
         if key in values:
             raise ModelError(f"the metadata key {key!r} appears twice")
         values[key] = cursor.value(cursor.integer("I"))
+        places[key] = FileRange(str(path), start, stamp), cursor.position - start
     metadata = Metadata(values)
     alignment = metadata.integer("general.alignment", _DEFAULT_ALIGNMENT)
     if not 0 < alignment <= MAX_ALIGNMENT or alignment.bit_count() != 1:
@@ -165,7 +177,7 @@ def _parse(path: Path, stamp: tuple[int, ...], cursor: "_Cursor") -> GgufFile:
         end, previous = offset + weights[name].nbytes, name
         if data_start + end > cursor.size:
             raise cursor.cut_short(f"the tensor {name!r} of shape {shape}", data_start + end)
-    return GgufFile((path,), version, metadata, weights)
+    return GgufFile((path,), version, metadata, weights, places)
 
 
 def _tensor_entry(cursor: "_Cursor") -> tuple[int, str, DType, tuple[int, ...], bool]:

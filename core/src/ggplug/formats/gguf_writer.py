@@ -17,6 +17,7 @@ from ggplug.formats.atomic import replacing
 from ggplug.graph import DType
 
 _ALIGNMENT = 32
+_KEY_COUNT_AT = 16
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ def write_gguf(
 ) -> None:
     """Writes or replaces `out`, which may not be one of `inputs`.
 
-    A metadata value is a str, bool, int (stored as u32), float (f32), list of str or NumPy array.
+    A metadata value is a str, bool, int (stored as u32), float (f32), list of str or NumPy array,
+    or the bytes of an entry from `stored_entries`.
     """
     try:
         _check_output(Path(out), inputs)
@@ -81,7 +83,7 @@ def _write_header(
                     writer.add_key_value(key, value.tolist(), kinds.ARRAY, item_kind)
             elif isinstance(value, list):
                 writer.add_array(key, value)
-            elif key != "general.architecture":
+            elif key != "general.architecture" and not isinstance(value, bytes):
                 writer.add_key_value(key, value, scalars[type(value)])
         for weight in weights:
             # With any NumPy type but bytes, the writer takes the shape as a count of values.
@@ -91,7 +93,16 @@ def _write_header(
             )
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
+        # The gguf package has no way to take an entry as it is stored.
+        assert writer.fout
+        (file,), copied = (
+            writer.fout,
+            [each for each in metadata.values() if isinstance(each, bytes)],
+        )
+        file.writelines(copied)
         writer.write_ti_data_to_file()
+        file.seek(_KEY_COUNT_AT)
+        file.write((len(writer.kv_data[0]) + len(copied)).to_bytes(8, "little"))
 
 
 def _append_data(path: Path, weights: Sequence[PendingWeight], report: Report) -> None:

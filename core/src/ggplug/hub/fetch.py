@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from ggplug.convert.convert import DEFAULT_TYPE, TYPES, VOCABULARY_FILES, convert, parse_type
+from ggplug.convert.convert import DEFAULT_TYPE, VOCABULARY_FILES, convert
 from ggplug.convert.pooling import MODULES_FILE, module_folders
 from ggplug.convert.projector import PROCESSOR_FILES, convert_projector, has_tower
+from ggplug.convert.quantize import parse_type
 from ggplug.convert.recipe import read_recipe
 from ggplug.convert.vocabulary import TOOL_TEMPLATE_FILE
 from ggplug.errors import HubError
@@ -18,6 +19,7 @@ from ggplug.hub.repository_files import (
     nearest_to_default,
     projector_file,
 )
+from ggplug.models.mixes import ALIASES, MIXES
 
 # What a conversion reads besides config.json and the weights.
 _TEXT_FILES = (
@@ -45,8 +47,9 @@ def fetch_model(
     if not models and not _has_safetensors(repository):
         raise HubError(f"{repository.name} holds neither a GGUF model nor a safetensors one")
     type_name = quant.upper() or DEFAULT_TYPE
-    if not models or (not matches and type_name in TYPES and _has_safetensors(repository)):
-        converted = entry / f"{parse_type(type_name).name}.gguf"
+    is_known = type_name in MIXES or type_name in ALIASES
+    if not models or (not matches and is_known and _has_safetensors(repository)):
+        converted = entry / f"{parse_type(type_name)}.gguf"
         if not converted.exists():
             folder = fetch_folder(repository, progress)
             convert(folder, converted, type_name, name=repository.name, progress=progress)

@@ -18,7 +18,7 @@ from ggplug.scheduler.fit import USEFUL_CONTEXT
 from ggplug.scheduler.machine import Machine
 from ggplug.scheduler.place import place
 from ggplug.scheduler.pool import DevicePool
-from ggplug.tools.synth import Shape, wanted_type
+from ggplug.tools.synth import Shape, wanted_types
 
 COMMON_TYPE = "Q4_K_M"
 
@@ -46,9 +46,9 @@ def tune(
 
 def fileless_model(shape: Shape) -> Checkpoint:
     """A model of that shape in the most common type, whose weights are constants."""
-    weights = {}
+    weights, types = {}, wanted_types(COMMON_TYPE, shape)
     for tensor, size in tensor_shapes(shape).items():
-        dtype = stored_type(wanted_type(COMMON_TYPE, tensor, shape), tensor, size)
+        dtype = stored_type(types[tensor], tensor, size)
         # Some vectors are divisors, and blocks of zeros are valid in every type.
         block = np.float32(1).tobytes() if dtype is DType.F32 else bytes(dtype.block_bytes)
         weights[tensor] = Weight(

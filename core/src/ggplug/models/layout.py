@@ -46,16 +46,22 @@ _ALWAYS_F32 = (
 
 def model_metadata(shape: Shape, name: str, type_name: str) -> dict[str, Any]:
     """All that a model needs in its metadata, given that it has no vocabulary."""
+    return {
+        "general.architecture": shape.architecture,
+        "general.name": name,
+        **type_metadata(type_name),
+        **{f"{shape.architecture}.{key}": value for key, value in _keys(shape).items()},
+        "tokenizer.ggml.model": "no_vocab",
+    }
+
+
+def type_metadata(type_name: str) -> dict[str, Any]:
     import gguf
 
     file_type = _FILE_TYPE_NAMES.get(type_name, f"MOSTLY_{type_name}")
     return {
-        "general.architecture": shape.architecture,
-        "general.name": name,
         "general.file_type": int(gguf.LlamaFileType[file_type]),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
-        **{f"{shape.architecture}.{key}": value for key, value in _keys(shape).items()},
-        "tokenizer.ggml.model": "no_vocab",
     }
 
 
@@ -135,9 +141,13 @@ def architecture_of(shape: Shape) -> Architecture:
     return architecture
 
 
+def is_exact(tensor: str, shape: tuple[int, ...]) -> bool:
+    return len(shape) == 1 or tensor.endswith(_ALWAYS_F32)
+
+
 def stored_type(wanted: DType, tensor: str, shape: tuple[int, ...]) -> DType:
     """The nearest type to `wanted` whose blocks fit the rows, or F32 for what is kept exact."""
-    if len(shape) == 1 or tensor.endswith(_ALWAYS_F32):
+    if is_exact(tensor, shape):
         return DType.F32
     while shape[-1] % wanted.block_size:
         wanted = _SMALLER_BLOCK.get(wanted, DType.F16)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from math import prod
 from typing import Any
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from ggplug.errors import InputError
 from ggplug.formats.gguf_writer import PendingWeight, write_gguf
+from ggplug.formats.metadata import Metadata
 from ggplug.formats.random_blocks import RANDOM_TYPES, random_rows
 from ggplug.graph import DType
 from ggplug.models import architectures, encoders
@@ -18,6 +20,7 @@ from ggplug.models.families.qwen35 import DeltaNet
 from ggplug.models.kit.mamba import Mamba
 from ggplug.models.kit.shape import Experts, Shape
 from ggplug.models.layout import architecture_of, model_metadata, stored_type, tensor_shapes
+from ggplug.models.mixes import MIXES, mixed_types
 
 __all__ = ["SHAPES", "TINY_ENCODERS", "TINY_SHAPES", "TYPES", "Experts", "Shape", "synth"]
 
@@ -55,8 +58,7 @@ SHAPES = {
 TINY_SHAPES = {name: architecture.tiny for name, architecture in architectures().items()}
 TINY_ENCODERS = {name: architecture.tiny for name, architecture in encoders().items()}
 
-# A mix -> the type of most of its matrices. The rest are Q6_K.
-_MIXES = {"Q4_K_M": DType.Q4_K, "Q5_K_M": DType.Q5_K}
+_MIXES = ("Q4_K_M", "Q5_K_M")
 TYPES = (*(dtype.name for dtype in RANDOM_TYPES), *_MIXES)
 
 _CHUNK_ROWS = 512
@@ -82,25 +84,21 @@ def synth(
     if seed < 0:
         raise InputError(f"the seed must not be negative, and is {seed}")
 
-    weights = []
+    weights, types = [], wanted_types(type.upper(), shape)
     for index, (tensor, size) in enumerate(tensor_shapes(shape).items()):
-        dtype = stored_type(wanted_type(type.upper(), tensor, shape), tensor, size)
+        dtype = stored_type(types[tensor], tensor, size)
         rng = np.random.default_rng([seed, index])
         weights.append(PendingWeight(tensor, dtype, size, _draw(tensor, dtype, size, shape, rng)))
     write_gguf(out, model_metadata(shape, name, type.upper()), weights, progress=progress)
 
 
-def wanted_type(type_name: str, tensor: str, shape: Shape) -> DType:
+def wanted_types(type_name: str, shape: Shape) -> defaultdict[str, DType]:
+    """Each matrix's type, before `stored_type` fits it to the rows."""
     if type_name not in _MIXES:
-        return DType[type_name]
-    if tensor == ("token_embd.weight" if shape.tied_output else "output.weight"):
-        return DType.Q6_K
-    if re.search(r"attn_v|attn_qkv|ffn_down", tensor):
-        # llama.cpp's choice: the first and last eighths of the layers, and each third between.
-        layer, first, last = int(tensor.split(".")[1]), shape.layers // 8, 7 * shape.layers // 8
-        if not first <= layer < last or (layer - first) % 3 == 2:
-            return DType.Q6_K
-    return _MIXES[type_name]
+        return defaultdict(lambda: DType[type_name])
+    mix, shapes = MIXES[type_name], tensor_shapes(shape)
+    mixed = mixed_types(mix, Metadata(model_metadata(shape, "", type_name)), shapes)
+    return defaultdict(lambda: mix.most, dict.fromkeys(shapes, DType.F16) | mixed)
 
 
 def _draw(
