@@ -16,7 +16,7 @@ def rows(output):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_embed_takes_prompts_and_a_files_lines(cli, tiny_encoder, tmp_path, encoding):
-    (tmp_path / "texts").write_bytes("two\r\nthree\r\n".encode(encoding))
+    (tmp_path / "texts").write_bytes("two\r\nthree\r\n \r\n\r\n".encode(encoding))
     with ggplug.load(tiny_encoder) as model:
         expected = model.embed(["one", "two", "three"])
     output = cli.ok("embed", "-m", tiny_encoder, "-p", "one", "-f", tmp_path / "texts")

@@ -36,7 +36,8 @@ def main(args: Namespace) -> None:
         raise InputError("--embd-separator must not be empty")
     texts = [*args.prompt]
     for path in args.file:
-        if whole := read_text(path).removesuffix(args.embd_separator):
+        # An empty text inside a file keeps its row, so that rows and lines stay in step.
+        if whole := read_text(path).rstrip().removesuffix(args.embd_separator):
             texts += whole.split(args.embd_separator)
     with options.start_model(args) as model:
         if args.query is not None:
