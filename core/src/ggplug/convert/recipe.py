@@ -96,20 +96,21 @@ def _recipe(whole: Config) -> Recipe:
 
 def _find_class(whole: Config) -> tuple[Architecture, Conversion, ConfigRules, str]:
     names, config = whole.get("architectures"), {**whole, **section(whole, "text_config")}
-    classes = {
-        name: (architecture, conversion, rules)
+    classes = [
+        (name, architecture, conversion, rules)
         for architecture in all_architectures().values()
-        if (conversion := architecture.conversion) and conversion.is_for(config)
+        if (conversion := architecture.conversion)
         for name, rules in conversion.classes.items()
-    }
+    ]
     found = re.fullmatch(rf"\['(\w+)({'|'.join(TASKS)})'\]", repr(names))
-    if not (found and found[1] in classes):
-        known = ", ".join(
-            name + ("Model" if architecture.is_encoder else "ForCausalLM")
-            for name, (architecture, *_) in classes.items()
-        )
-        raise ModelError(f"unknown architectures {names!r}; the known are {known}")
-    return *classes[found[1]], found[2]
+    for name, architecture, conversion, rules in reversed(classes):
+        if found and found[1] == name and conversion.is_for(config):
+            return architecture, conversion, rules, found[2]
+    known = dict.fromkeys(
+        name + ("Model" if architecture.is_encoder else "ForCausalLM")
+        for name, architecture, *_ in classes
+    )
+    raise ModelError(f"unknown architectures {names!r}; the known are {', '.join(known)}")
 
 
 def _shape(
