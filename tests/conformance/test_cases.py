@@ -12,7 +12,7 @@ from ggplug.errors import InputError
 from ggplug.formats.random_blocks import RANDOM_TYPES
 from ggplug.graph import Activation, DType, Fused, KVCache, Primitive, Weight, ops
 from ggplug.graph._rounding import rounded
-from ggplug.models import architectures
+from ggplug.models import architectures, encoders
 from ggplug.models.kit.step import MICRO_BATCH
 from ggplug_conformance.cases import all_cases, contracts, models, op_cases, select
 from ggplug_conformance.draw import Draw
@@ -93,7 +93,8 @@ def test_settled_values_are_off_the_ties_but_still_need_rounding(dtype):
 
 
 def test_quick_tier_has_every_architecture():
-    assert {it.split("/")[1] for it in select("quick", ["model/"])} == set(architectures())
+    names = {it.split("/")[1] for it in select("quick", ["model/"])}
+    assert names == {*architectures(), *encoders()}
 
 
 def test_ids_are_distinct_and_need_no_quoting():

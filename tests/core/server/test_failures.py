@@ -126,7 +126,7 @@ def test_checking_a_long_body_holds_up_no_other_request(server, monkeypatch):
 
 def test_wrong_routes_get_errors_of_the_same_shape(server):
     assert_error(server.http.post("/v1/moderations"), 404, "POST /v1/moderations")
-    assert_error(server.http.post("/chat"), 404, "routes are /v1/completions, /v1/chat/")
+    assert_error(server.http.post("/chat"), 404, ", /v1/chat/completions, ")
     assert_error(server.http.get("/v1/completions"), 405, "GET /v1/completions")
 
 

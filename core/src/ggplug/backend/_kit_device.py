@@ -43,7 +43,8 @@ class KitDevice(Device):
         self._ledger.free(handle)
 
     def close(self) -> None:
-        self._ledger.close()
+        for held in self._ledger:
+            self.free(held)  # A subclass's may wait for its queue.
 
     def _takes(self, weight: Weight) -> bool:
         return weight.dtype in self.weight_types

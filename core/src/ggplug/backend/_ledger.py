@@ -46,9 +46,12 @@ class Ledger:
             handle.value = None
 
     def close(self) -> None:
-        """The newest goes first, since it may use older ones."""
-        for held in list(reversed(self._held)):
+        for held in self:
             self.free(held)
+
+    def __iter__(self) -> Iterator[Held]:
+        """In the order to free them: the newest first, since it may use older ones."""
+        return reversed([*self._held])
 
     def __contains__(self, handle: object) -> bool:
         return handle in self._held
