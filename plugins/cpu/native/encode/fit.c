@@ -45,6 +45,9 @@ INLINE vfloat vabs(vfloat x) { return -minus_size(x); }
 INLINE vint truncated(vfloat x) { return __builtin_convertvector(x, vint); }
 INLINE vfloat reciprocal(vfloat x) { return vselect(vabs(x) > 1e-30f, 1 / x, vsplat(0)); }
 
+// Instruction sets differ in the sign of the larger of two zeros.
+INLINE vfloat plain_zero(vfloat x) { return x + 0.f; }
+
 INLINE vfloat vsqrt(vfloat x) {
     for (int lane = 0; lane < LANES; lane++) x[lane] = sqrtf(x[lane]);
     return x;
@@ -60,7 +63,7 @@ INLINE vfloat nearest_whole(vfloat x, float least, float most) {
 
 INLINE vfloat nearest_half_float(vfloat x) {
     vhalves halves = to_f16(within(x, -65504, 65504));
-    return load_f16((const uint8_t *)&halves);
+    return plain_zero(load_f16((const uint8_t *)&halves));
 }
 
 INLINE vint is_above_iq4_level(vfloat x, int i) {
@@ -93,6 +96,7 @@ static vfloat peak_of(const vfloat *x, int count) {
 static void find_ends(const vfloat *x, int count, vfloat *low, vfloat *high) {
     *low = *high = x[0];
     for (int i = 1; i < count; i++) *low = vmin(*low, x[i]), *high = vmax(*high, x[i]);
+    *low = plain_zero(*low), *high = plain_zero(*high);
 }
 
 // A line with its merit, which is more for less error.
