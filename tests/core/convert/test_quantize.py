@@ -14,6 +14,7 @@ from ggplug.convert.encoding import PLAIN_TYPES
 from ggplug.convert.quantize import Overrides, plan, quantize
 from ggplug.errors import InputError, ModelError, Unavailable
 from ggplug.formats.gguf_reader import read_gguf, stored_entries
+from ggplug.formats.gguf_writer import PendingWeight, write_gguf
 from ggplug.formats.importance import read_importance
 from ggplug.graph import DType
 from ggplug.models.mixes import MIXES
@@ -271,3 +272,16 @@ def test_a_damaged_weight_is_named_and_nothing_is_left(tmp_path, source):
     with pytest.raises(ModelError, match=r"blk\.1\.ffn_up\.weight holds nan"):
         quantize(read_gguf(path), tmp_path / "q.gguf", "Q4_K_M")
     assert [*tmp_path.iterdir()] == [path]
+
+
+def test_the_scale_of_an_fp8_matrix_is_multiplied_in(tmp_path):
+    codes = np.random.default_rng(0).integers(0, 127, (4, 256), np.uint8)
+    weights = [
+        PendingWeight("blk.0.w.weight", DType.F8_E4M3, codes.shape, [codes]),
+        PendingWeight("blk.0.w.scale", DType.F32, (1,), [np.float32([0.25])]),
+    ]
+    write_gguf(tmp_path / "m.gguf", {"general.architecture": "a", "a.block_count": 1}, weights)
+    file = read_gguf(tmp_path / "m.gguf")
+    quantize(file, tmp_path / "q.gguf", "F16")
+    (written,) = read_gguf(tmp_path / "q.gguf").weights.values()
+    np.testing.assert_array_equal(written.floats(), file.weights["blk.0.w.weight"].floats() / 4)

@@ -11,7 +11,7 @@ from ggplug.errors import InputError, ModelError
 from ggplug.formats.gguf_reader import GgufFile, stored_entries
 from ggplug.formats.gguf_writer import write_gguf
 from ggplug.formats.importance import Importance
-from ggplug.formats.reencode import fold_scales, original
+from ggplug.formats.reencode import fold_scales, original, reencodings
 from ggplug.graph import DType
 from ggplug.models.layout import stored_type, type_metadata
 from ggplug.models.mixes import ALIASES, EMBEDDINGS, MIXES, OUTPUT, mixed_types
@@ -55,7 +55,11 @@ def plan(file: GgufFile, type: str, overrides: Overrides, has_importance: bool) 
     architecture = file.metadata.text("general.architecture", "")
     if not file.weights or f"{architecture}.block_count" not in file.metadata:
         raise ModelError(f"{path} is not a language model; for a projector, use convert --mmproj")
-    weights = fold_scales(file.weights)
+    # What NVFP4's and FP8's scales are folded into is read as F32, so that it is rounded only once.
+    weights = {
+        name: weight if original(weight) is weight else reencodings(weight)[-1]
+        for name, weight in fold_scales(file.weights).items()
+    }
     shapes = {name: weight.shape for name, weight in weights.items()}
     types = mixed_types(mix, file.metadata, shapes, has_importance)
     for pattern, _ in overrides.tensor_types:
