@@ -12,11 +12,11 @@ from statistics import median
 from harness import (
     GGPLUG,
     LARGE_MODEL,
+    Failed,
     Table,
     in_turns,
     made,
     new_parser,
-    ours,
     peer,
     peer_program,
     run,
@@ -25,14 +25,14 @@ from harness import (
 
 
 def quantize(args: argparse.Namespace) -> Table:
-    """The time to write each type, and the mean KL divergence from the BF16 model."""
+    """The time to write each type, and the mean KL divergence from the F16 model."""
     yield "type", "program", "seconds", "CPU seconds", "peak MB", "file MB", "KL divergence"
-    convert = (*GGPLUG, "convert", LARGE_MODEL, "--type", "BF16")
-    source: Path = args.model or made(args, "SmolLM2-1.7B-BF16", lambda out: run(*convert, out))
+    convert = (*GGPLUG, "convert", LARGE_MODEL, "--type", "F16")
+    source: Path = args.model or made(args, "SmolLM2-1.7B-F16", lambda out: run(*convert, out))
     args.work.mkdir(parents=True, exist_ok=True)
     base = args.work / f"{source.stem}.logits"
     scoring = ("-c", 512, "--chunks", args.chunks, "--kl-divergence-base", base)
-    ours(args, "perplexity", source, "-f", args.text, *scoring)
+    peer(args, "llama-perplexity", source, "-f", args.text, *scoring)
     programs = {
         "ggplug": (*GGPLUG, "quantize"),
         "llama.cpp": (peer_program(args, "llama-quantize"),),
@@ -46,13 +46,17 @@ def quantize(args: argparse.Namespace) -> Table:
         )
         for (name, file), runs in zip(files.items(), in_turns(args.rounds, *jobs), strict=True):
             scored = peer(args, "llama-perplexity", file, *scoring, "--kl-divergence")
-            divergence = re.findall(r"Mean +KLD: +(\S+) ± +(\S+)", scored.stdout + scored.stderr)
+            output = scored.stdout + scored.stderr
+            if not (divergence := re.search(r"Mean +KLD: +(\S+) ± +(\S+)", output)):
+                raise Failed(
+                    f"llama-perplexity gave no KL divergence for {file}:\n{output[-2000:]}"
+                )
             yield (
                 *(type_name, name, f"{median(each.seconds for each in runs):.1f}"),
                 f"{median(each.cpu_seconds for each in runs):.1f}",
                 f"{max(each.peak_bytes for each in runs) / 1e6:.0f}",
                 f"{file.stat().st_size / 1e6:.0f}",
-                " ± ".join(divergence[-1]),
+                " ± ".join(divergence.groups()),
             )
 
 
