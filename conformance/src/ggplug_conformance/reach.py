@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -21,12 +21,13 @@ FILE_TYPES = tuple(name for name in TYPES if f"{name}_M" not in TYPES)
 
 def reach(device: Device) -> str:
     """By what the device claims, with the default cache."""
-    lacks = {
-        (architecture, name): frozenset(_lacks(device, _retyped(nodes, shape, name)))
-        for architecture, shape in SHAPES.items()
-        for nodes in [_nodes(shape)]
-        for name in FILE_TYPES
-    }
+    lacks = {}
+    for architecture, shape in SHAPES.items():
+        nodes = _nodes(shape)
+        typed = [node for node in nodes if any(map(_is_typed, node.op.operands(Weight)))]
+        always = frozenset(_lacks(device, (node for node in nodes if node not in typed)))
+        for name in FILE_TYPES:
+            lacks[architecture, name] = always.union(_lacks(device, _retyped(typed, shape, name)))
     groups: dict[tuple[str, ...], list[str]] = {}
     for architecture in SHAPES:
         types = tuple(name for name in FILE_TYPES if not lacks[architecture, name])
@@ -51,11 +52,17 @@ def _next_step(lacks: dict[tuple[str, str], frozenset[str]]) -> Iterator[str]:
     yield f"Add {', '.join(sorted(best))} to unlock the most: {', '.join(names)}, in {shown}"
 
 
+@cache
 def _nodes(shape: Shape) -> tuple[Node, ...]:
     with TemporaryDirectory() as folder:
         synth(shape, path := Path(folder, "tiny.gguf"), "Q8_0")
         settings = StepSettings(PAGES, DType.F16, DType.F16, sequences=1)
         return build_step(open_checkpoint(read_gguf(path)), settings).graph.nodes
+
+
+def _is_typed(weight: Weight) -> bool:
+    """Whether the file's type decides its own."""
+    return weight.dtype is DType.Q8_0
 
 
 def _retyped(nodes: Iterable[Node], shape: Shape, file_type: str) -> Iterator[Node]:
@@ -64,7 +71,7 @@ def _retyped(nodes: Iterable[Node], shape: Shape, file_type: str) -> Iterator[No
 
 
 def _in_file(types: Mapping[str, DType], operand: Operand) -> Operand:
-    if not (isinstance(operand, Weight) and operand.dtype is DType.Q8_0):
+    if not (isinstance(operand, Weight) and _is_typed(operand)):
         return operand
     dtype = types[operand.name]
     return operand if operand.shape[-1] % dtype.block_size else replace(operand, dtype=dtype)
