@@ -18,7 +18,7 @@ from ggplug.graph import DType, Extent
 from ggplug.models import StepSettings, build_step, open_checkpoint
 from support.llama_logits import IDS, VOCABULARY, llama_logits
 from support.seeded_models import MODELS, TOWER, seed, seeded_model, their_logits
-from support.tiny_model import rewrite, tiny_metadata
+from support.tiny_model import rewrite, tiny_metadata, write_adapter
 
 TOLERANCE = 1e-3
 # Long enough that layers with a window get a pool of their own, whose pages are reused.
@@ -312,7 +312,10 @@ def test_the_first_qwen3_next_files_have_the_checkpoints_own_matrix(seeded, tmp_
         whole = model.model.layers[layer].linear_attn.in_proj_qkvz.weight.detach().numpy()
         own = {"ssm_in": whole, "attn_qkv": None, "attn_gate": None}
         tensors |= {f"blk.{layer}.{module}.weight": values for module, values in own.items()}
-    assert error(rewrite(path, tmp_path / "m.gguf", {}, tensors), IDS, expected) < TOLERANCE
+    path = rewrite(path, tmp_path / "m.gguf", {}, tensors)
+    assert error(path, IDS, expected) < TOLERANCE
+    with pytest.raises(ggplug.ModelError, match=r"adapter to blk\.0\.ssm_in\.weight"):
+        ggplug.load(path, lora=write_adapter(path, tmp_path / "adapter.gguf"))
 
 
 @pytest.mark.parametrize(
