@@ -60,6 +60,10 @@ def test_convert_fetches_a_name_that_is_no_folder(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("ggplug.cli.convert.fetch_safetensors", lambda it, progress: folders[it])
     cli.ok("convert", "owner/model", tmp_path / "out.gguf")
     assert read_gguf(tmp_path / "out.gguf").metadata["general.name"] == "owner/model"
+    for name in ("hf.co/owner/model", "owner/model@refs/pr/1"):
+        folders[name] = folders["owner/model"]
+        cli.ok("convert", name, tmp_path / "out.gguf")
+        assert read_gguf(tmp_path / "out.gguf").metadata["general.name"] == "owner/model"
     assert "no such folder" in cli.fails("convert", tmp_path / "absent", tmp_path / "out.gguf")
     assert "cannot convert to" in cli.fails("convert", "a/b", tmp_path / "x", "--type", "IQ1_S")
 

@@ -90,6 +90,16 @@ def test_biases_on_gate_and_up_give_llama_cpps_logits(tmp_path, biased):
             | {"full_attention_interval": None},
             {"ssm_dt.bias": "ssm_dt"},
         ),
+        (
+            "mistral3",
+            {"rope.scaling.type": "yarn", "rope.scaling.factor": 16.0}
+            | {"rope.scaling.yarn_beta_fast": 2.0, "rope.scaling.yarn_log_multiplier": 1.0},
+            {"rope.scaling.yarn_beta_fast": None, "rope.scaling.beta_fast": 2.0}
+            | {"rope.scaling.yarn_log_multiplier": None, "rope.scaling.mscale_all_dim": 1.0}
+            | {"attention.temperature_scale": None, "rope.scaling_beta": 0.1},
+            {},
+        ),
+        ("mistral3", {}, {"rope.scaling.type": "default", "rope.scaling.beta_fast": 0.0}, {}),
         ("qwen35moe", {}, {"feed_forward_length": 0}, {"ssm_dt.bias": "ssm_dt"}),
         (
             "qwen3next",

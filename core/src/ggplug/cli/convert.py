@@ -11,12 +11,13 @@ from ggplug.convert.quantize import parse_type
 from ggplug.errors import ModelError
 from ggplug.formats.importance import read_importance
 from ggplug.hub.locate import fetch_safetensors
+from ggplug.hub.names import is_address, parse_name
 from ggplug.models.mixes import MIXES
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SRC", help="a safetensors folder, or OWNER/MODEL on the hub")
+    add("source", metavar="SRC", help="a safetensors folder, or OWNER/MODEL[@REVISION] on the hub")
     add("out", metavar="OUT.gguf", help="the file to write")
     add("--type", "--outtype", help=f"{', '.join(MIXES)} ({DEFAULT_TYPE})")
     add = parser.add_mutually_exclusive_group().add_argument
@@ -37,7 +38,8 @@ def main(args: Namespace) -> None:
     if (source := Path(args.source)).exists():
         write(source, args.out, type_name, progress=True)
         return
-    if args.source.startswith(".") or source.is_absolute() or len(source.parts) != 2:
+    is_name = args.source.partition("@")[0].count("/") == 1 and not args.source.startswith(".")
+    if not is_address(args.source) and (source.is_absolute() or not is_name):
         raise ModelError(f"{source}: no such folder; a name on the hub looks like OWNER/MODEL")
     folder = fetch_safetensors(args.source, progress=True)
-    write(folder, args.out, type_name, name=args.source, progress=True)
+    write(folder, args.out, type_name, name=parse_name(args.source).repository, progress=True)

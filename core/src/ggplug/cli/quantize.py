@@ -10,6 +10,7 @@ from ggplug.errors import InputError
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.importance import Importance, read_importance
 from ggplug.graph import DType
+from ggplug.models import respelled
 from ggplug.models.mixes import MIXES
 from ggplug.terminal import note, print_columns
 
@@ -50,7 +51,7 @@ def main(args: Namespace) -> None:
         token_embedding_type=_type(args.token_embedding_type),
         tensor_types=[*map(_tensor_type, args.tensor_type)],
     )
-    file, importance = read_gguf(args.source), _importance(args)
+    file, importance = respelled(read_gguf(args.source)), _importance(args)
     if args.dry_run:
         jobs = plan(file, args.type, overrides, importance is not None)
         print_columns([[job.name, job.dtype.name, str(job.shape)] for job in jobs])

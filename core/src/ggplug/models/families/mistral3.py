@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ggplug.backend import hookimpl
-from ggplug.graph import Tensor
+from ggplug.graph import Tensor, Weight
 from ggplug.models.kit import (
     Architecture,
     Checkpoint,
@@ -12,6 +12,7 @@ from ggplug.models.kit import (
     ConfigRules,
     Conversion,
     Shape,
+    Spelling,
     Step,
     add_mixture,
     attention,
@@ -53,6 +54,23 @@ def _config_keys(shape: Shape, config: Config) -> dict[str, Any]:
     }
 
 
+def _mend_ollamas(keys: dict[str, Any], weights: dict[str, Weight]) -> None:
+    """It copies the checkpoint's kind of RoPE, also where that means no scaling."""
+    if str(keys.get("rope.scaling.type")) in ("", "default"):
+        del keys["rope.scaling.type"]
+
+
+_OLLAMA = Spelling(
+    signs=("vision.block_count", "rope.scaling.beta_fast", "rope.scaling_beta"),
+    keys={
+        "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
+        "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
+        "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+        "rope.scaling_beta": "attention.temperature_scale",
+    },
+    pre_tokenizer="tekken",
+    mend=_mend_ollamas,
+)
 _DEFAULTS = {"head_dim": 128, "rms_norm_eps": 1e-5, "sliding_window": None}
 _TEXT_MODELS = {"model_type": ("ministral3", "mistral", "mistral3")}
 
@@ -80,6 +98,7 @@ def ggplug_architectures() -> list[Architecture]:
                 "rope.scaling.original_context_length": max(shape.context // 16, 1),
             },
             optional_sizes=("window",),
+            spellings=(_OLLAMA,),
             conversion=conversion,
         )
     ]
