@@ -178,7 +178,11 @@ def main() -> None:
     add = parser.add_argument
     add("--peer-python", type=Path, metavar="PATH", help="a Python that has llama-cpp-python")
     add("-m", "--model", type=Path, action="append", help="in place of the default models")
-    add("--shapes", default="qwen3-8b,olmoe-1b-7b,qwen3.5-0.8b,granite4-h-1b", help="a comma list")
+    add(
+        "--shapes",
+        default="qwen3-8b,olmoe-1b-7b,glm-4.7-flash-12l,qwen3.5-0.8b,granite4-h-1b",
+        help="a comma list",
+    )
     add("--types", default=WEIGHT_TYPES, help="a comma list")
     add("--vocabulary", type=Path, help="llama.cpp's ggml-vocab-llama-bpe.gguf, to start the 1B")
     add("-p", "--n-prompt", type=int, default=512)

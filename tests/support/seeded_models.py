@@ -75,6 +75,15 @@ MIXTURE = {
     "topk_group": 2,
     "routed_scaling_factor": 2.5,
 }
+LATENT = MIXTURE | {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 24,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 12,
+    "rms_norm_eps": 1e-6,  # llama.cpp also takes it for the latents, which have this in any model.
+}
 MSCALES = {"mscale": 1.0, "mscale_all_dim": 1.0}
 TOWER = {
     "hidden_size": 16,
@@ -216,6 +225,11 @@ MODELS = {
         },
     ),
     "glm4moe": ("Glm4Moe", MIXTURE | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True}),
+    "deepseek3": ("DeepseekV3", LATENT | {"rope_parameters": YARN | MSCALES}),
+    "deepseek2-lite": (
+        "DeepseekV2",
+        LATENT | {"q_lora_rank": None, "rope_parameters": YARN | dict.fromkeys(MSCALES, 0.707)},
+    ),
     "minimax-m2": ("MiniMaxM2", FEW_EXPERTS | {"head_dim": 32, "rotary_dim": 16}),
 }
 

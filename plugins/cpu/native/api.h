@@ -232,7 +232,7 @@ typedef struct {
     int32_t group, window;
     float scale;
     uint8_t *workspace;
-    const float *sinks;
+    const float *sinks, *value_q;
     const int32_t *recent_table;
     Cache recent;
 } Attention;

@@ -15,6 +15,7 @@
 #include "kernels/cache.c"
 #include "kernels/cache_write.c"
 #include "kernels/cache_tile.c"
+#include "kernels/value_scores.c"
 #include "kernels/attention.c"
 #include "kernels/spans.c"
 #include "kernels/ceilings.c"

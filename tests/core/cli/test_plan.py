@@ -81,6 +81,13 @@ def test_llama_cpps_flags_move_experts(cli, tmp_path, flags, experts):
     assert (cpu["layers"], cpu["experts"]) == ([], experts)
 
 
+def test_latent_attentions_stacks_are_not_experts(cli, tmp_path):
+    synth(TINY_SHAPES["deepseek2"], path := tmp_path / "latent.gguf", "Q8_0")
+    plan = json.loads(cli.ok("plan", "-m", path, "-dev", "reference", "--json", "--cpu-moe"))
+    cpu = next(it for it in plan["devices"] if it["name"] == "cpu")
+    assert (cpu["layers"], cpu["experts"]) == ([], [1])  # Layer 0 is dense.
+
+
 @pytest.mark.parametrize(
     ("flags", "notice"),
     [

@@ -17,7 +17,7 @@ PUBLISHED = {
     "add": ("x addend", ""),
     "attention": (
         "cache q positions sequences page_table scale",
-        "window sinks recent recent_table last_positions",
+        "window sinks recent recent_table last_positions value_q",
     ),
     "axial_rope": ("x positions frequencies axes head_size gap", ""),
     "causal_conv": ("state x weight positions sequences slot_table", "token_slots silu bias"),

@@ -101,7 +101,16 @@ CASES = [
     (
         ops.Route(X, 2, weight(16)),
         [(DType.F32, TOKENS, 2), (DType.I32, TOKENS, 2)],
-        [{"k": 0}, {"k": 17}, {"scales": weight(15)}],
+        [
+            {"k": 0},
+            {"k": 17},
+            {"scales": weight(15)},
+            {"bias": weight(15)},
+            {"groups": 3},
+            {"groups": 16, "used_groups": 2},
+            {"used_groups": 2},
+            {"groups": 8, "k": 3},
+        ],
     ),
     (
         ops.ExpertMatmul(X, weight(3, 5, 16), CHOICES, weight(15)),

@@ -39,6 +39,7 @@ ADAPTERS = {
     "nemotron": ("nemotron_h", {"target_modules": ["in_proj", "q_proj", "up_proj"]}),
     "mixture": ("qwen3moe", {"target_modules": ATTENTION}),
     "muse-glimmer": ("muse-glimmer", {"target_modules": r".*language.*\.(q|k|gate)_proj"}),
+    "latent": ("deepseek3", {"target_modules": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"]}),
     "gpt-oss": ("gpt-oss", {"target_modules": ATTENTION}),
 }
 

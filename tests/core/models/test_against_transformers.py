@@ -17,7 +17,7 @@ from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import DType, Extent
 from ggplug.models import StepSettings, build_step, open_checkpoint
 from support.llama_logits import IDS, VOCABULARY, llama_logits
-from support.seeded_models import MODELS, TOWER, seed, seeded_model, their_logits
+from support.seeded_models import MODELS, TOWER, YARN, seed, seeded_model, their_logits
 from support.tiny_model import rewrite, tiny_metadata, write_adapter
 
 TOLERANCE = 1e-3
@@ -176,6 +176,7 @@ def test_every_kind_of_norm_bias_scale_and_factor_matters(seeded, name, tmp_path
         ("muse-glimmer", "final_logit_softcapping", None),
         ("glm4moe", "expert_group_count", None),
         ("glm4moe", "expert_weights_norm", None),
+        ("deepseek3", "rope.scaling.yarn_log_multiplier", None),
         ("minimax-m2", "rope.dimension_count", None),
     ],
 )
@@ -281,7 +282,61 @@ def test_mistrals_published_key_cancels_yarns_magnitude(seeded, tmp_path):
     assert error(rewrite(path, tmp_path / "m.gguf", keys), IDS, expected) < TOLERANCE
 
 
-@pytest.mark.parametrize("name", ["glm4moe"])
+@pytest.mark.parametrize(
+    ("name", "family", "changes"),
+    [
+        ("deepseek3", "Glm4MoeLite", {"rms_norm_eps": 0.01, "rope_parameters": YARN}),
+        ("deepseek2-lite", "DeepseekV2", {"topk_method": "group_limited_greedy"}),
+    ],
+)
+def test_latent_models_match_where_llama_cpp_differs(name, family, changes, tmp_path, monkeypatch):
+    monkeypatch.setitem(MODELS, "changed", (family, MODELS[name][1] | changes))
+    model = seeded_model("changed")
+    assert error(converted(model, tmp_path), IDS, their_logits(model, IDS)) < TOLERANCE
+
+
+@pytest.mark.parametrize("keeps_halves", [False, True])
+def test_older_latent_files_have_one_matrix_for_keys_and_values(seeded, keeps_halves, tmp_path):
+    path, expected, model = seeded("deepseek3")
+    sizes = {"key_length": 24, "value_length": 12, "head_count_kv": 4}
+    sizes |= {"key_length_mla": None, "value_length_mla": None}
+    keys, tensors = {f"deepseek2.attention.{key}": size for key, size in sizes.items()}, {}
+    for i, layer in enumerate(model.model.layers):
+        tensors[f"blk.{i}.attn_kv_b.weight"] = layer.self_attn.kv_b_proj.weight.detach().numpy()
+        if not keeps_halves:
+            tensors |= {f"blk.{i}.attn_{half}_b.weight": None for half in "kv"}
+    path = rewrite(path, tmp_path / "m.gguf", keys, tensors)
+    assert error(path, IDS, expected) < TOLERANCE
+    with pytest.raises(ggplug.ModelError, match=r"adapter to blk\.0\.attn_kv_b\.weight; merge"):
+        ggplug.load(path, lora=write_adapter(path, tmp_path / "adapter.gguf"))
+
+
+def test_an_adapter_for_each_heads_matrices_is_their_sum(seeded, tmp_path):
+    path, before, _ = seeded("deepseek3")
+    adapter, merged = write_adapter(path, tmp_path / "adapter.gguf"), {}
+    pairs = read_gguf(adapter).weights
+    for name, weight in read_gguf(path).weights.items():
+        if f"{name}.lora_a" in pairs:
+            a, b = (pairs[f"{name}.lora_{half}"].floats() for half in "ab")
+            merged[name] = weight.floats() + 1.5 * b @ a
+    assert "blk.1.attn_k_b.weight" in merged
+    exact = {"device": "cpu", "cache_type_k": "f32", "cache_type_v": "f32"}
+    with ggplug.load(path, lora=adapter, **exact) as model:
+        adapted = model.logits(IDS)
+    assert distance(adapted, before) > 50 * TOLERANCE
+    assert error(rewrite(path, tmp_path / "m.gguf", {}, merged), IDS, adapted) < TOLERANCE
+
+
+def test_a_latent_is_cached_once_and_may_be_quantized(seeded, host_device):
+    path, expected, _ = seeded("deepseek3")
+    step = build_step(open_checkpoint(read_gguf(path)), StepSettings(4, DType.F16, DType.F16))
+    assert [cache.position_bytes for cache in step.graph.states] == [2 * (32 + 8)] * 2
+    with ggplug.load(path, device=host_device, cache_type_k="q8_0", cache_type_v="q8_0") as model:
+        errors = np.abs(model.logits(IDS) - expected).max(axis=1) / expected.std()
+    assert TOLERANCE < np.median(errors) < 0.1  # Rounding sends a few tokens to other experts.
+
+
+@pytest.mark.parametrize("name", ["glm4moe", "deepseek3"])
 def test_a_prediction_heads_layer_stops_neither_convert_nor_a_load(seeded, name, tmp_path):
     from safetensors.numpy import load_file, save_file
 

@@ -59,6 +59,8 @@ def sample_ops():
         cache = KVCache("cache", 64, 32, 2, size, size)
         yield ops.Attention(cache, floats(8 * size), ids, ids, table, 1.0)
         yield ops.KVWrite(cache, floats(2 * size), floats(2 * size), ids, ids, table)
+    latent = KVCache("cache", 64, 32, 1, 64, 512)
+    yield ops.Attention(latent, floats(20 * 64), ids, ids, table, 1.0, value_q=floats(20 * 512))
     spans = Tensor("spans", DType.I32, Extent.TOKENS, (2,))
     yield ops.SpanAttention(x, x, x, spans, 32, 1.0)
     recent = KVCache("recent", 64, 32, 2, 128, 128)

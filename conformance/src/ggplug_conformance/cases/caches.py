@@ -52,6 +52,7 @@ def attention(
     sinks: float = 0,
     recent: bool = False,
     ahead: bool = False,
+    latent: bool = False,
     values: str = "normal",
 ) -> Scenario:
     """The heads' sinks run from −`sinks` to `sinks`."""
@@ -62,6 +63,9 @@ def attention(
     scores = draw.rng.permutation(np.linspace(sinks, -sinks, heads * group))
     extra = pages.recent | ({"sinks": Weight.from_floats("sinks", scores)} if sinks else {})
     extra |= {"last_positions": LAST_POSITIONS} if ahead else {}
+    if latent:
+        extra |= {"value_q": floats("value_q", heads * group * pages.cache.value_size)}
+        scale = scale or (size + pages.cache.value_size) ** -0.5
     subject, everything = pages.reader(group, scale, window=window, **extra), pages.first(lengths)
     runs = (
         pages.poison(pages.writer()),
@@ -164,6 +168,7 @@ def copy_pages(draw: Draw, types: Types, size: int, value_size: int = 0) -> Scen
 
 def cases() -> Iterator[OpCase]:
     yield from _argument_cases()
+    yield from _latent_cases()
     # Contract cases reuse an op's last quick case, and floats are the quickest to check.
     for types in product(CACHE_TYPES[::-1], CACHE_TYPES[::-1]):
         yield from _pair_cases(types)
@@ -307,3 +312,19 @@ def _argument_cases() -> Iterator[OpCase]:
         yield case(size == 256, rope_kv_write, exact, **rope, norms="qk", **PREFILL)
     everything = {"pairs": 16, "magnitude": 0.7, "hadamards": (64, 128), "recent": True}
     yield case(False, rope_kv_write, coarse, size=192, value_size=128, **everything, **RAGGED)
+
+
+def _latent_cases() -> Iterator[OpCase]:
+    deepseek = {"size": 64, "value_size": 512, "heads": 1, "group": 20, "latent": True}
+    yield case(True, attention, USUAL, **deepseek, past=(140,), new=(1,))
+    yield case(True, attention, USUAL, **deepseek, past=(27,), new=(7,))
+    yield case(False, attention, USUAL, **deepseek, **RAGGED)
+    yield case(False, attention, USUAL, **deepseek | {"group": 128}, past=(600,), new=(2,))
+    yield case(False, attention, USUAL, **deepseek, values="overflow", **DECODE)
+    yield case(False, attention, USUAL, **deepseek, values="overflow", past=(27,), new=(7,))
+    odd = {"size": 20, "value_size": 70, "latent": True}
+    yield case(False, attention, USUAL, **odd, window=33, sinks=4, **RAGGED)
+    for dtype in CACHE_TYPES:
+        twin = {"recent": True} if dtype in (Q4_0, Q4_K) else {}
+        yield case(dtype is Q4_K, attention, (dtype, dtype), **odd, **twin, **RAGGED)
+        yield case(False, attention, (F16, dtype), **odd, **twin, **PREFILL)

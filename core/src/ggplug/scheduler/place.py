@@ -60,7 +60,8 @@ def matrices(node: Node) -> list[Weight]:
 
 
 def is_experts(weight: Weight) -> bool:
-    return len(weight.shape) == 3
+    """Latent attention has stacks too, with a matrix for each head, and a token takes them all."""
+    return len(weight.shape) == 3 and ".attn_" not in weight.name
 
 
 def layer_indices(nodes: Sequence[Node]) -> list[int]:

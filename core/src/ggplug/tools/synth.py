@@ -16,9 +16,10 @@ from ggplug.formats.metadata import Metadata
 from ggplug.formats.random_blocks import RANDOM_TYPES, random_rows
 from ggplug.graph import DType
 from ggplug.models import architectures, encoders
+from ggplug.models.families.deepseek2 import Latent
 from ggplug.models.families.qwen35 import DeltaNet
 from ggplug.models.kit.mamba import Mamba
-from ggplug.models.kit.shape import Experts, Shape
+from ggplug.models.kit.shape import Experts, Router, Shape
 from ggplug.models.layout import architecture_of, model_metadata, stored_type, tensor_shapes
 from ggplug.models.mixes import MIXES, mixed_types
 
@@ -32,6 +33,14 @@ SHAPES = {
     # OLMoE's sizes in Qwen 3's blocks. Qwen's own smallest mixture takes 18 GB in four bits.
     "olmoe-1b-7b": Shape(
         "qwen3moe", 16, 2048, 1024, 16, 16, 128, 50_304, experts=Experts(64, 8, 1024)
+    ),
+    # 12 of GLM-4.7-Flash's 47 layers, which take 18 GB in four bits.
+    "glm-4.7-flash-12l": Shape(
+        "deepseek2",
+        *(12, 2048, 10_240, 20, 1, 256, 154_880, False, 202_752, 1e6),
+        rotated=64,
+        experts=Experts(64, 4, 1536, 1, 1, Router(sigmoid=True, biased=True, scale=1.8)),
+        extra=Latent(512, 768, 256),
     ),
     "qwen3.5-0.8b": Shape(
         "qwen35",

@@ -50,20 +50,23 @@ INLINE Partial *partial_at(const Cache *cache, uint8_t *partials, int64_t index)
 }
 
 typedef struct {
-    float *scores, *queries;
+    float *scores, *value_queries, *spare_values, *queries;
     uint8_t *chunk_partials, *merged_partials;
 } ThreadSpace;
 
 INLINE size_t thread_space_bytes(const Cache *cache) {
     size_t floats = round_up((CHUNK + cache->key_size) * sizeof(float), CACHE_LINE);
-    return FLOAT_TOKENS * (2 * partial_bytes(cache) + floats);
+    size_t latent = (FLOAT_TOKENS + PAGE_SLOTS) * padded_values(cache->value_size) * sizeof(float);
+    return FLOAT_TOKENS * (2 * partial_bytes(cache) + floats) + latent;
 }
 
 INLINE ThreadSpace thread_space(const Attention *op, int thread) {
     uint8_t *space = op->workspace + thread * thread_space_bytes(&op->cache);
     size_t partials = FLOAT_TOKENS * partial_bytes(&op->cache);
     float *scores = (float *)(space + 2 * partials);
-    return (ThreadSpace){scores, scores + FLOAT_TOKENS * CHUNK, space, space + partials};
+    size_t size = padded_values(op->cache.value_size);
+    float *second = scores + FLOAT_TOKENS * CHUNK, *spare = second + FLOAT_TOKENS * size;
+    return (ThreadSpace){scores, second, spare, spare + PAGE_SLOTS * size, space, space + partials};
 }
 
 INLINE size_t split_bytes(const Cache *cache, int group, int table_width, int tokens) {
@@ -131,11 +134,16 @@ static bool cut_bands(AttentionJob *job) {
     return true;
 }
 
-static void load_queries(const Attention *op, Band band, int head, float *restrict queries) {
-    int size = op->cache.key_size;
+static void load_queries(const Attention *op, Band band, int head, ThreadSpace space) {
+    int size = op->cache.key_size, values = op->cache.value_size, padded = padded_values(values);
+    float *restrict queries = space.queries, *restrict second = space.value_queries;
     for (int r = 0; r < band.rows; r++) {
-        const float *q = op->q + head_index(op, band.first + r, head) * size;
+        int64_t index = head_index(op, band.first + r, head);
+        const float *q = op->q + index * size;
         for (int i = 0; i < size; i++) queries[r * size + i] = q[i] * op->scale;
+        for (int i = 0; op->value_q && i < values; i += LANES)
+            store(second + r * padded + i,
+                  load_some(op->value_q + index * values + i, values - i) * op->scale);
     }
 }
 
@@ -205,6 +213,12 @@ static void attend_chunk(const AttentionJob *job, Band band, int head, int chunk
         Span span = {&pages[i].layout->keys, pages[i].data, head, MAX(start - slot, 0),
                      MIN(end - slot, PAGE_SLOTS)};
         span_product(band.rows, &span, &t);
+        if (!op->value_q) continue;
+        Page next = page_of(job, band, token, chunk * CHUNK_PAGES + i + 1);
+        t.x = space.value_queries, t.x_stride = padded_values(op->cache.value_size);
+        t.ahead = values_in(next, head) - values_in(pages[i], head);
+        span.side = &pages[i].layout->values;
+        add_value_scores(band.rows, &span, t, space.spare_values);
     }
 
     int from = start / PANEL_ROWS * PANEL_ROWS, to = round_up(end, PANEL_ROWS);
@@ -255,7 +269,7 @@ static void split_task(const void *context, int64_t task, int thread) {
     if (chunk * CHUNK >= band.end) return;
     TRACK_KERNEL("split_attention", (Format){0}, 0);
     ThreadSpace space = thread_space(job->op, thread);
-    load_queries(job->op, band, head, space.queries);
+    load_queries(job->op, band, head, space);
     attend_chunk(job, band, head, chunk, space, split_partials(job, band, head, chunk));
 }
 
@@ -267,7 +281,7 @@ static void band_task(const void *context, int64_t task, int thread) {
     int head = task / job->band_count, size = cache->value_size;
     ThreadSpace space = thread_space(op, thread);
 
-    if (!job->split_partials) load_queries(op, band, head, space.queries);
+    if (!job->split_partials) load_queries(op, band, head, space);
     for (int r = 0; r < band.rows; r++) partial_at(cache, space.merged_partials, r)->total = 0;
     for (int chunk = band.start / CHUNK; chunk < ceil_div(band.end, CHUNK); chunk++) {
         uint8_t *partials = space.chunk_partials;

@@ -120,7 +120,7 @@ class Lowering:
                 return list(self._rope_kv_write(op, ys[0], workspace))
             case ops.Attention(cache, q):
                 rest = (_group(op), min(op.window or 0, MAX_INT32), op.scale, workspace)
-                extras = (op.sinks, op.recent_table, op.recent or ())
+                extras = (op.sinks, op.value_q, op.recent_table, op.recent or ())
                 at = (_addresses(op, op.page_table), op.last_positions or op.positions)
                 return [call("attention", "Attention", cache, *at, q, ys[0], *rest, *extras)]
             case ops.CopyPages(cache, sources, targets):

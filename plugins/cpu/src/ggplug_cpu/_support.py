@@ -9,7 +9,10 @@ RECENT = ("recent", "recent_table")
 SLOTS = ("state", "positions", "sequences", "slot_table", "token_slots")
 OPS = {
     "add": ("x", "addend"),
-    "attention": (*ADDRESSES, *RECENT, "q", "scale", "window", "sinks", "last_positions"),
+    "attention": (
+        *(*ADDRESSES, *RECENT),
+        *("q", "scale", "window", "sinks", "last_positions", "value_q"),
+    ),
     "axial_rope": ("x", "positions", "frequencies", "axes", "head_size", "gap"),
     "causal_conv": (*SLOTS, "x", "weight", "silu", "bias"),
     "clamp": ("x", "low", "high"),

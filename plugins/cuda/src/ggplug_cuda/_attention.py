@@ -93,17 +93,28 @@ class _Reading:
     tile_tokens: int
     struct: tuple[Any, ...]
     early: tuple[Tensor, ...]
+    is_latent: bool = False
+
+    @property
+    def latent_runs(self) -> int:
+        return runs(self.cache.value_size) * self.is_latent
+
+    @property
+    def query_runs(self) -> int:
+        return runs(self.cache.key_size) + self.latent_runs
 
 
 def attention(op: ops.Attention, y: Tensor, scope: Scope) -> Launch:
     tokens, sequences = (scope.capacity[tensor.rows] for tensor in (op.q, op.page_table))
     group = op.q.width // (op.cache.heads * op.cache.key_size)
     window = min(op.window or NO_WINDOW, NO_WINDOW)
-    inputs = (op.positions, op.last_positions, op.sequences, None, op.q, op.sinks, None)
+    inputs = (op.positions, op.last_positions, op.sequences, None, op.q, op.value_q, op.sinks, None)
     struct = (op.q.rows, _caches(op), *inputs, y, float(op.scale), window, group)
     positions = min(window, op.page_table.width * PAGE_SIZE)
     # A tile stays within a page, so that its tokens agree on which page is recent.
-    reading = _Reading(op.cache, tokens, group, positions, PAGE_SIZE, struct, _addresses(op))
+    reading = _Reading(
+        op.cache, tokens, group, positions, PAGE_SIZE, struct, _addresses(op), bool(op.value_q)
+    )
     is_decode = tokens <= min(DECODE_TOKENS_PER_SEQUENCE * sequences, DECODE_TOKENS)
     if _is_f32(op, Feature.ATTENTION_DECODE if is_decode else Feature.ATTENTION_PREFILL, scope):
         return _launch_f32(reading)
@@ -131,7 +142,7 @@ def span_attention(op: ops.SpanAttention, y: Tensor, scope: Scope) -> Iterator[L
     yield Launch(module("spans"), "pack_pages", 2 * pages * heads, (packing,))
 
     caches = (halves, pages, pages, table, rows), (halves, 0, pages, table, rows)
-    inputs = (None, None, None, op.spans, op.q, None, scales)
+    inputs = (None, None, None, op.spans, op.q, None, None, scales)
     struct = (rows, caches, *inputs, y, float(op.scale), NO_WINDOW, group)
     reading = _Reading(cache, tokens, group, tokens, MAX_TILE_TOKENS, struct, (op.spans,))
     yield _launch_f32(reading) if is_f32 else _launch(reading, scope, _prefill(reading, scope))
@@ -167,7 +178,7 @@ class _Shape:
 def _decode(reading: _Reading, has_recent: bool, scope: Scope) -> _Shape:
     cache, warps = reading.cache, DECODE_WARPS
     # A long query takes more registers, and so do types that become f16 by way of floats.
-    key_runs = runs(cache.key_size)
+    key_runs = reading.query_runs
     is_heavy = key_runs > 8 or bool({cache.key_type, cache.value_type} & {DType.F32, DType.BF16})
     value_runs = 4 if is_heavy else round_up(_evenly(runs(cache.value_size), MAX_VALUE_RUNS), 4)
     head_bytes = warps * _partial_bytes(value_runs)
@@ -189,7 +200,7 @@ def _decode(reading: _Reading, has_recent: bool, scope: Scope) -> _Shape:
 def _prefill(reading: _Reading, scope: Scope) -> _Shape:
     value_runs = _evenly(runs(reading.cache.value_size), MAX_VALUE_RUNS)
     key_bytes, value_bytes = (
-        2 * RUN * run_count + 16 for run_count in (runs(reading.cache.key_size), value_runs)
+        2 * RUN * run_count + 16 for run_count in (reading.query_runs, value_runs)
     )
 
     def shared_bytes(warps: int, slabs: int) -> int:
@@ -228,9 +239,10 @@ def _launch(reading: _Reading, scope: Scope, shape: _Shape) -> Launch:
         shape.kernel,
         KEY_RUNS=runs(cache.key_size),
         VALUE_RUNS=shape.value_runs,
-        WHOLE_QUADS=int(cache.key_size % 4 == 0),
+        WHOLE_QUADS=int(cache.key_size % 4 == 0 == cache.value_size * reading.is_latent % 4),
         WARPS=shape.warps,
         **shape.macros,
+        **({"LATENT_RUNS": reading.latent_runs} if reading.is_latent else {}),
     )
     blocks, threads = tokens * per_token * splits, 32 * shape.warps
     arguments = (reading.struct, tiling)

@@ -16,7 +16,10 @@ RECENT = ("recent", "recent_table")
 SLOTS = ("state", "positions", "sequences", "slot_table", "token_slots")
 OPS = {
     "add": ("x", "addend"),
-    "attention": (*ADDRESSES, *RECENT, "q", "scale", "window", "sinks", "last_positions"),
+    "attention": (
+        *(*ADDRESSES, *RECENT),
+        *("q", "scale", "window", "sinks", "last_positions", "value_q"),
+    ),
     "axial_rope": ("x", "positions", "frequencies", "axes", "head_size", "gap"),
     "causal_conv": (*SLOTS, "x", "weight", "silu", "bias"),
     "clamp": ("x", "low", "high"),
@@ -63,6 +66,7 @@ MAX_COUNT = 2**30
 # These limits come from the sizes of registers, shared memory and the upload buffers.
 MAX_WIDTH = 2**20
 MAX_HEAD_SIZE = 512
+MAX_LATENT_KEY_SIZE = 128
 MAX_DELTA_KEY_SIZE = 256
 MAX_TOP_K = 1024
 MAX_EXPERTS = 4096
@@ -100,6 +104,8 @@ def refusals(node: Node, scope: Scope) -> Iterator[str]:
     match op:
         case ops.Rope(head_size=size) | ops.SpanAttention(head_size=size):
             limits.append(("head sizes", size, MAX_HEAD_SIZE))
+        case ops.Attention(cache, value_q=Tensor()):
+            limits.append(("keys beside a latent", cache.key_size, MAX_LATENT_KEY_SIZE))
         case ops.GatedDelta(key_size=size) | ops.SelectiveScan(state_size=size):
             limits.append(("recurrent keys", size, MAX_DELTA_KEY_SIZE))
         case ops.TopK(k=k):

@@ -4,6 +4,7 @@ from ggplug.backend import Precision, Support
 from ggplug.graph import KVCache, Node, Op, Tensor, Weight, ops
 from ggplug_wgpu._layout import CODINGS, FIELDS, PAGE, row_bytes, row_count, shard_starts
 from ggplug_wgpu._settings import Settings
+from ggplug_wgpu.lowering.attention import MAX_LATENT_KEYS
 from ggplug_wgpu.lowering.caches import MAX_HEAD
 from ggplug_wgpu.lowering.linear import MAX_EXPERTS, Linear, is_int8
 from ggplug_wgpu.lowering.rows import ACTIVATIONS, CHUNK, MAX_K, THREADS
@@ -13,7 +14,10 @@ RECENT = ("recent", "recent_table")
 SLOTS = ("state", "positions", "sequences", "slot_table", "token_slots")
 OPS = {
     "add": ("x", "addend"),
-    "attention": (*PAGES, *RECENT, "q", "scale", "window", "sinks", "last_positions"),
+    "attention": (
+        *(*PAGES, *RECENT),
+        *("q", "scale", "window", "sinks", "last_positions", "value_q"),
+    ),
     "axial_rope": ("x", "positions", "frequencies", "axes", "head_size", "gap"),
     "causal_conv": (*SLOTS, "x", "weight", "silu", "bias"),
     "clamp": ("x", "low", "high"),
@@ -85,6 +89,8 @@ def _refusal(op: Op, binding_bytes: int) -> str | None:
         heads += [cache.key_size, cache.value_size]
     if max(heads) > MAX_HEAD:
         return f"its heads stop at {MAX_HEAD} values"
+    if isinstance(op, ops.Attention) and op.value_q and op.cache.key_size > MAX_LATENT_KEYS:
+        return f"its keys beside a latent stop at {MAX_LATENT_KEYS} values"
     if isinstance(op, ops.TopK | ops.Route) and op.k > MAX_K:
         return f"it ranks at most {MAX_K:,} values"
     if isinstance(op, ops.Route) and (op.x.width > CHUNK or op.groups > THREADS):

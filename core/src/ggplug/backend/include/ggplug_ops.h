@@ -32,6 +32,7 @@ typedef struct {
     const ggplug_cache *recent;
     const ggplug_view *recent_table;
     const ggplug_view *last_positions;
+    const ggplug_view *value_q;
 } ggplug_attention;
 
 /* `rope` with several positions for each row: θ = float32(positions[axes[i]] × frequencies[i]) */

@@ -157,6 +157,9 @@ class Attention(Primitive):
     With `last_positions`, which are never below `positions`, a token also reads ahead as far as its
     own, as the tokens of an image do. Its window still counts back from its position, and its own
     page is then that of its last position.
+
+    With `value_q`, each head has a second query, which meets the values: the scores are
+    scale × (q[t] · Kᵀ + value_q[t] · Vᵀ). That is latent attention, whose latent is stored once.
     """
 
     cache: KVCache
@@ -170,6 +173,7 @@ class Attention(Primitive):
     recent: KVCache | None = None
     recent_table: Tensor | None = None
     last_positions: Tensor | None = None
+    value_q: Tensor | None = None
 
     def results(self) -> tuple[Tensor, ...]:
         cache, q = self.cache, self.q
@@ -182,7 +186,10 @@ class Attention(Primitive):
         require_recent(self, cache, self.page_table, self.recent, self.recent_table)
         lasts = self.last_positions
         self.require(not lasts or is_indices(lasts, q.rows), "needs a last position per row")
-        return (floats(q.rows, heads * cache.value_size),)
+        y = floats(q.rows, heads * cache.value_size)
+        fits = not self.value_q or is_floats(self.value_q, q.rows, y.width)
+        self.require(fits, "value_q must have the shape of the result")
+        return (y,)
 
     def work(self, inputs: Mapping[Tensor, Array], live: Counts) -> Work:
         """A sequence's tokens share one reading of its cache."""
@@ -202,9 +209,8 @@ class Attention(Primitive):
                 start[order], firsts
             )
             nbytes += int(spans.sum()) * source.position_bytes
-        return Work(
-            nbytes, 2 * int((ends - starts).sum()) * (self.q.width + self.results()[0].width)
-        )
+        products = self.q.width + self.results()[0].width * (2 if self.value_q else 1)
+        return Work(nbytes, 2 * int((ends - starts).sum()) * products)
 
     @staticmethod
     def reference(
@@ -219,6 +225,7 @@ class Attention(Primitive):
         recent: KVArrays | None = None,
         recent_table: Array | None = None,
         last_positions: Array | None = None,
+        value_q: Array | None = None,
     ) -> Array:
         lasts = positions if last_positions is None else last_positions
         _, page_size, heads, key_size = cache.keys.shape
@@ -241,6 +248,9 @@ class Attention(Primitive):
             values = values.transpose(1, 0, 2)  # head, position, size
             for t, start, end in zip(tokens, starts - read[0], ends - read[0], strict=True):
                 scores = scale * (q[t].reshape(heads, -1, key_size) @ keys[..., start:end])
+                if value_q is not None:
+                    second = value_q[t].reshape(heads, -1, values.shape[2])
+                    scores += scale * (second @ values[:, start:end].swapaxes(1, 2))
                 peak = np.maximum(scores.max(axis=2, keepdims=True), sink)
                 shares = np.exp(scores - peak)
                 total = shares.sum(axis=2, keepdims=True) + np.exp(sink - peak)

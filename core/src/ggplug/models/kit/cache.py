@@ -152,6 +152,15 @@ class LayerCache:
             op = replace(op, last_positions=LAST_POSITIONS)
         return self._mixed(g(op), self._value_hadamard)
 
+    def attend_latent(self, q: Tensor, value_q: Tensor, scale: float) -> Tensor:
+        """For values that are also the larger part of each key. `value_q` meets that part."""
+        if self._g.pooling:
+            raise ModelError("a model with latent attention cannot give embeddings")
+        addresses = (*_PLACES[q.rows], self._table)
+        op = ops.Attention(self._cache, q, *addresses, scale, self.window, **self._recent)
+        op = replace(op, value_q=self._mixed(value_q, self._value_hadamard))
+        return self._mixed(self._g(op), self._value_hadamard)
+
     def _store(self, k: Tensor, v: Tensor) -> None:
         if self._g.pooling:
             self._own_rows = k, v

@@ -3,6 +3,11 @@
 #pragma once
 #include "cache.cuh"
 
+// The runs of `value_q`, which follow those of q in a row of queries.
+#ifndef LATENT_RUNS
+#define LATENT_RUNS 0
+#endif
+
 constexpr int COLUMNS = VALUE_RUNS * RUN, SLAB = 16;
 
 INLINE Words<2> scaled_halves(const Quad &x, float factor) {
@@ -88,6 +93,15 @@ struct Tile : Work {
 
     INLINE u64 query(int row) const {
         return u64(token + row / heads) * op.caches[0].halves[0].heads * op.group + query_head(row);
+    }
+
+    // Four values of a row's queries, with those of `value_q` from the quad `edge` on. The caller
+    // says which they are, since the compiler may know that where it does not know the quad.
+    INLINE Quad query_quad(u64 query, int quad, bool is_own, int edge) const {
+        const bool is_latent = LATENT_RUNS && !is_own;
+        const int size = is_latent ? op.caches[0].halves[1].size : op.caches[0].halves[0].size;
+        const float *row = (is_latent ? op.value_q : op.q) + query * size;
+        return load_quad(row, is_latent ? quad - edge : quad, size, WHOLE_QUADS);
     }
 
     // `results` has PARTS results for each row, `stride` apart.

@@ -7,6 +7,7 @@
 
 constexpr int STAGE = WARPS * SLAB;
 constexpr int KEY_STEPS = (KEY_RUNS + 3) / 4, VALUE_STEPS = VALUE_RUNS / 4;
+constexpr int LATENT_STEPS = (LATENT_RUNS + 3) / 4, QUERY_STEPS = KEY_STEPS + LATENT_STEPS;
 
 // Of both positions.
 template <class F> struct Runs {
@@ -33,19 +34,19 @@ template <class F> struct Runs {
 // A warp's online softmax. Lane 4g + t has the queries of head g, and the sums of heads 2t and
 // 2t + 1. sums[s][i] is values 4i + g % 2 and that + 2, of run 4s + g / 2.
 struct Running {
-    Words<2> q[KEY_STEPS][8];
+    Words<2> q[QUERY_STEPS][8];
     float sums[VALUE_STEPS][8][4] = {}, peaks[2] = {NO_PEAK, NO_PEAK}, totals[2] = {};
     // What turns the products into scores in base 2.
     float factors[2];
 
     INLINE void load_queries(const Tile &tile) {
-        const int size = tile.op.caches[0].halves[0].size;
-        const float *row = tile.op.q + tile.query(min(lane_id() / 4, tile.heads - 1)) * size;
+        const u64 query = tile.query(min(lane_id() / 4, tile.heads - 1));
         auto load = [&](float factor) {
             float largest = 0;
             UNROLL
-            for (int i = 0; i < 8 * KEY_STEPS; i++) {
-                Quad x = load_quad(row, i / 8 * 32 + lane_id() % 4 * 8 + i % 8, size, WHOLE_QUADS);
+            for (int i = 0; i < 8 * QUERY_STEPS; i++) {
+                Quad x = tile.query_quad(query, i / 8 * 32 + lane_id() % 4 * 8 + i % 8,
+                                         i < 8 * KEY_STEPS, 32 * KEY_STEPS);
                 q[i / 8][i % 8] = scaled_halves(x, factor);
                 largest = max(largest, largest_size(x));
             }
@@ -84,6 +85,12 @@ struct Running {
             Runs<K>(cache.halves[0], page, tile.head, slots, 4 * s).each([&](int i, Words<4> a) {
                 multiply_f16(scores[i % 2], a.at, q[s][i].at[0], q[s][i].at[1]);
             });
+        UNROLL
+        for (int s = KEY_STEPS; s < QUERY_STEPS; s++)
+            Runs<V>(cache.halves[1], page, tile.head, slots, 4 * (s - KEY_STEPS))
+                .each([&](int i, Words<4> a) {
+                    multiply_f16(scores[i % 2], a.at, q[s][i].at[0], q[s][i].at[1]);
+                });
 
         float shares[2][2], fades[2];
         UNROLL

@@ -36,7 +36,6 @@ void attention_f32(IN_PLACE Attention op) {
     if (token >= op.rows.live()) return;
     const int head = blockIdx.x % heads / op.group, values = shapes[1].runs() * RUN;
     const auto [first, last] = op.reach(token);
-    const float *q = op.q + u64(blockIdx.x) * shapes[0].size;
     float *all_sums = dynamic_shared<float>(), *sums = all_sums + warp_id() * values;
 
     float peak = NO_PEAK, total = 0, x[RUN];
@@ -46,11 +45,15 @@ void attention_f32(IN_PLACE Attention op) {
         const int page = max(cache.page(op.sequence(token), start), 0);
         const bool is_visible = start + lane >= first && start + lane <= last;
         float score = 0;
-        for (int run = 0; is_visible && run < shapes[0].runs(); run++) {
-            load_run(x, cache.halves[0], page, head, run);
-            UNROLL
-            for (int i = 0; i < RUN; i++)
-                if (run * RUN + i < shapes[0].size) score += q[run * RUN + i] * x[i];
+        for (int half = 0; is_visible && half < (op.value_q ? 2 : 1); half++) {
+            const int size = shapes[half].size;
+            const float *q = (half ? op.value_q : op.q) + u64(blockIdx.x) * size;
+            for (int run = 0; run < shapes[half].runs(); run++) {
+                load_run(x, cache.halves[half], page, head, run);
+                UNROLL
+                for (int i = 0; i < RUN; i++)
+                    if (run * RUN + i < size) score += q[run * RUN + i] * x[i];
+            }
         }
         score = is_visible ? score * op.scale : minus_infinity();
         float top = max(peak, warp_max(score)), fade = expf(peak - top), share = expf(score - top);

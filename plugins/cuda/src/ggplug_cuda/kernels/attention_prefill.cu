@@ -6,7 +6,7 @@
 // into shared memory, as f16.
 #include "attention.cuh"
 
-constexpr int STAGE = SLABS * SLAB, LEAST_STAGES = 2;
+constexpr int STAGE = SLABS * SLAB, LEAST_STAGES = 2, QUERY_RUNS = KEY_RUNS + LATENT_RUNS;
 
 // One more chunk keeps the rows of an 8 × 8 matrix in different banks.
 template <int RUNS> struct Row {
@@ -14,14 +14,14 @@ template <int RUNS> struct Row {
 };
 
 struct Staged {
-    Row<KEY_RUNS> q[16 * WARPS], keys[STAGE];
+    Row<QUERY_RUNS> q[16 * WARPS], keys[STAGE];
     Row<VALUE_RUNS> values[STAGE];
 };
 
 // The warp unpacks one slab. Slots outside [from, to) may never have been written, and become
-// zeros.
-template <int RUNS>
-INLINE void stage_slab(Row<RUNS> *rows, const Half &half, int page, int head, int slot,
+// zeros. It fills RUNS runs of each row, from the run AT.
+template <int RUNS, int AT = 0, int ROW_RUNS>
+INLINE void stage_slab(Row<ROW_RUNS> *rows, const Half &half, int page, int head, int slot,
                        int first_run, int from, int to) {
     const int runs = min(RUNS, half.runs() - first_run);
     with_format(half.type, [&](auto format) {
@@ -33,7 +33,7 @@ INLINE void stage_slab(Row<RUNS> *rows, const Half &half, int page, int head, in
             for (int i = lane_id(); i < SLAB * 4 * RUNS; i += 32) {
                 int row = i / (4 * RUNS), chunk = i % (4 * RUNS);
                 bool wanted = row >= from && row < to && chunk < 4 * runs;
-                start_copy(&rows[row].chunks[chunk],
+                start_copy(&rows[row].chunks[4 * AT + chunk],
                            chunks + (wanted ? row * 4 * half.runs() + chunk : 0), wanted);
             }
         } else {
@@ -43,7 +43,7 @@ INLINE void stage_slab(Row<RUNS> *rows, const Half &half, int page, int head, in
                 Words<16> halves = {};
                 if (row >= from && row < to && run < runs)
                     halves = as_halves<F>(half.load<F>(page, head, slot + row, first_run + run));
-                reinterpret_cast<Words<16> &>(rows[row].chunks[4 * run]) = halves;
+                reinterpret_cast<Words<16> &>(rows[row].chunks[4 * (AT + run)]) = halves;
             }
         }
     });
@@ -55,14 +55,14 @@ struct Running {
 
     // `ages` are the last positions of the lane's rows, less that of the first key, and `lengths`
     // count the positions that they read. `factors` turn their products into scores in base 2.
-    INLINE void add(const Row<KEY_RUNS> *q, const Row<KEY_RUNS> *keys,
+    INLINE void add(const Row<QUERY_RUNS> *q, const Row<QUERY_RUNS> *keys,
                     const Row<VALUE_RUNS> *values, const int (&ages)[2], const int (&lengths)[2],
                     const float (&factors)[2]) {
         const int lane = lane_id();
         float scores[2 * SLABS][4] = {};
         u32 a[4], b[4];
         UNROLL_BY(4)
-        for (int chunk = 0; chunk < 4 * KEY_RUNS; chunk += 2) {
+        for (int chunk = 0; chunk < 4 * QUERY_RUNS; chunk += 2) {
             load_matrices(a, &q[lane % 16].chunks[chunk + lane / 16]);
             UNROLL
             for (int s = 0; s < SLABS; s++) {
@@ -129,27 +129,27 @@ struct Running {
 
 // The warp brings its 16 rows of the tile's `rows`, and multiplies `factors` by the `f16_scale` of
 // the lane's two.
-INLINE void stage_queries(Row<KEY_RUNS> *q, const Tile &tile, int rows, float (&factors)[2]) {
-    const int size = tile.op.caches[0].halves[0].size;
+INLINE void stage_queries(Row<QUERY_RUNS> *q, const Tile &tile, int rows, float (&factors)[2]) {
     auto stage = [&](int row, int quad, float factor) {
-        const float *from = tile.op.q + tile.query(min(16 * warp_id() + row, rows - 1)) * size;
-        const Quad x = load_quad(from, quad, size, WHOLE_QUADS);
+        const u64 query = tile.query(min(16 * warp_id() + row, rows - 1));
+        const Quad x = tile.query_quad(query, quad, quad < 8 * KEY_RUNS, 8 * KEY_RUNS);
         reinterpret_cast<Words<2> *>(q + row)[quad] = scaled_halves(x, factor);
         return largest_size(x);
     };
     float largest = 0;
     UNROLL_BY(8)
-    for (int i = lane_id(); i < 16 * KEY_RUNS * 8; i += 32)
-        largest = max(largest, stage(i / (KEY_RUNS * 8), i % (KEY_RUNS * 8), 1));
+    for (int i = lane_id(); i < 16 * QUERY_RUNS * 8; i += 32)
+        largest = max(largest, stage(i / (QUERY_RUNS * 8), i % (QUERY_RUNS * 8), 1));
     if (f16_scale(warp_max(largest)) == 1) return;
 
     __syncwarp();
     ROLLED
     for (int row = 0; row < 16; row++) {
         largest = 0;
-        for (int i = lane_id(); i < KEY_RUNS * 8; i += 32) largest = max(largest, stage(row, i, 1));
+        for (int i = lane_id(); i < QUERY_RUNS * 8; i += 32)
+            largest = max(largest, stage(row, i, 1));
         const float scale = f16_scale(warp_max(largest));
-        for (int i = lane_id(); i < KEY_RUNS * 8; i += 32) stage(row, i, inverse_scale(scale));
+        for (int i = lane_id(); i < QUERY_RUNS * 8; i += 32) stage(row, i, inverse_scale(scale));
         UNROLL
         for (int r = 0; r < 2; r++)
             if (row == 8 * r + lane_id() / 4) factors[r] *= scale;
@@ -205,10 +205,13 @@ void attention_prefill(IN_PLACE Attention op, IN_PLACE Tiling tiling) {
             const int at = stage + slot, from = tile.first - at, to = tile.end - at;
             const Cache &cache = op.source(tile.last, at);
             const int page = from < SLAB && to > 0 ? max(cache.page(tile.sequence, at), 0) : 0;
-            stage_slab(staged.keys + slot, cache.halves[0], page, tile.head, at % PAGE, 0, from,
-                       to);
-            stage_slab(staged.values + slot, cache.halves[1], page, tile.head, at % PAGE,
-                       tile.value_part * VALUE_RUNS, from, to);
+            stage_slab<KEY_RUNS>(staged.keys + slot, cache.halves[0], page, tile.head, at % PAGE, 0,
+                                 from, to);
+            if constexpr (LATENT_RUNS > 0)
+                stage_slab<LATENT_RUNS, KEY_RUNS>(staged.keys + slot, cache.halves[1], page,
+                                                  tile.head, at % PAGE, 0, from, to);
+            stage_slab<VALUE_RUNS>(staged.values + slot, cache.halves[1], page, tile.head,
+                                   at % PAGE, tile.value_part * VALUE_RUNS, from, to);
         }
         commit_copies();
         finish_copies();

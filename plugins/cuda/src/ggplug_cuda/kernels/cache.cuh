@@ -91,7 +91,7 @@ struct Attention {
     // `spans` takes the place of the other three, and the cache then holds the step's own rows.
     const int *positions, *last_positions, *sequences, *spans;
     // `scales`, if given, are what the cached keys and the values were divided by.
-    const float *q, *sinks, *scales;
+    const float *q, *value_q, *sinks, *scales;
     float *y;
     float scale;
     int window, group;

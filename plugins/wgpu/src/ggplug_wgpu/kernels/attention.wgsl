@@ -6,19 +6,24 @@
 // merge.wgsl. A page passes through workgroup memory in tiles of 32 positions by 64 values, keys
 // first. For the scores, a thread has one position and every fourth query. For the sums, it has
 // four values of each tile and every eighth query.
+//
+// With `value_q`, the values also count in the scores. It starts at the tile LATENT_TILE of a row
+// of queries, which is otherwise 0.
 
 @group(0) @binding(6) var<storage, read_write> q: array<f32>;
 @group(0) @binding(7) var<storage, read_write> partials: array<vec4f>;
+@group(0) @binding(9) var<storage, read_write> value_q: array<f32>;
 
 const TILE_QUADS = 16u;
 // One spare entry puts the quads of a position in different banks.
 const TILE_STRIDE = PAGE + 1u;
 const SCORE_ROWS = ROWS / TEAMS;
 const SCORE_PACKS = (SCORE_ROWS + 3u) / 4u;
+const SIDES = 1u + min(LATENT_TILE, 1u);
 const SUM_STEP = THREADS / TILE_QUADS;
 const SUM_ROWS = ROWS / SUM_STEP;
 
-var<workgroup> queries: array<vec4f, ROWS * HEAD_TILES * TILE_QUADS>;
+var<workgroup> queries: array<vec4f, ROWS * (LATENT_TILE + HEAD_TILES) * TILE_QUADS>;
 var<workgroup> tile: array<vec4<Stored>, TILE_QUADS * TILE_STRIDE>;
 var<workgroup> shares: array<f32, ROWS * PAGE>;
 var<workgroup> rescales: array<f32, ROWS>;
@@ -51,14 +56,18 @@ fn bring_tile(visit: Visit, head: u32, index: u32, is_values: bool) {
 fn score(streak: Streak, visit: Visit, head: u32) {
     let slot = thread % TEAM;
     let team = thread / TEAM;
-    let quads = ceil_div(p.keys.z, 4u);
     var scores: array<vec4f, SCORE_PACKS>;
-    for (var first = 0u; first < quads; first += TILE_QUADS) {
-        bring_tile(visit, head, first / TILE_QUADS, false);
-        for (var i = 0u; i < min(quads - first, TILE_QUADS); i++) {
-            let key = vec4f(tile[i * TILE_STRIDE + slot]);
-            for (var r = 0u; r < SCORE_ROWS; r++) {
-                scores[r / 4u][r % 4u] += dot(key, queries[(first + i) * ROWS + r * TEAMS + team]);
+    for (var side = 0u; side < SIDES; side++) {
+        let quads = ceil_div(select(p.keys.z, p.values.z, side == 1u), 4u);
+        for (var first = 0u; first < quads; first += TILE_QUADS) {
+            bring_tile(visit, head, first / TILE_QUADS, side == 1u);
+            let start = side * LATENT_TILE * TILE_QUADS + first;
+            for (var i = 0u; i < min(quads - first, TILE_QUADS); i++) {
+                let key = vec4f(tile[i * TILE_STRIDE + slot]);
+                for (var r = 0u; r < SCORE_ROWS; r++) {
+                    let query = queries[(start + i) * ROWS + r * TEAMS + team];
+                    scores[r / 4u][r % 4u] += dot(key, query);
+                }
             }
         }
     }
@@ -124,15 +133,23 @@ fn work(group: u32) {
     let first_token = p.tokens.x + skipped;
     let tokens = min(p.tokens.y - first_token, p.tile.x);
 
-    let key_quads = ceil_div(p.keys.z, 4u);
-    for (var i = thread; i < ROWS * key_quads; i += THREADS) {
-        let query = query_of(i / key_quads, first_token, tokens, head, first_member);
-        let column = i % key_quads * 4u;
-        var values = vec4f();
-        for (var j = 0u; j < select(min(p.keys.z - column, 4u), 0u, query == ELSEWHERE); j++) {
-            values[j] = q[query * p.keys.z + column + j];
+    for (var side = 0u; side < SIDES; side++) {
+        let size = select(p.keys.z, p.values.z, side == 1u);
+        let quads = ceil_div(size, 4u);
+        for (var i = thread; i < ROWS * quads; i += THREADS) {
+            let query = query_of(i / quads, first_token, tokens, head, first_member);
+            let column = i % quads * 4u;
+            var values = vec4f();
+            for (var j = 0u; j < select(min(size - column, 4u), 0u, query == ELSEWHERE); j++) {
+                if side == 1u {
+                    values[j] = value_q[query * size + column + j];
+                } else {
+                    values[j] = q[query * size + column + j];
+                }
+            }
+            let quad = side * LATENT_TILE * TILE_QUADS + i % quads;
+            queries[quad * ROWS + i / quads] = p.scale * values;
         }
-        queries[i % key_quads * ROWS + i / key_quads] = p.scale * values;
     }
     for (var pack = 0u; pack < SCORE_PACKS; pack++) {
         peaks[pack] = vec4(LOWEST);

@@ -16,6 +16,8 @@ ATTENTION_THREADS = 128
 TILE_VALUES = 64
 # The queries of a workgroup, and the tiles of each head that it then has room for.
 ATTENTION_SHAPES = ((8, 2), (32, 2), (16, 4), (8, 8))
+# Latent attention has this many queries, and then room for keys of this size beside its values.
+LATENT_ROWS, MAX_LATENT_KEYS = 8, 128
 # attention_lone.wgsl has this many queries, and a thread for each position and 16 values.
 LONE_QUERIES = 4
 LONE_HEAD = 128
@@ -38,10 +40,12 @@ class _Heads:
     group_size: int
     key_size: int
     value_size: int
+    is_latent: bool = False
 
     @property
     def page_tiles(self) -> int:
-        return ceil_div(self.key_size, TILE_VALUES) + ceil_div(self.value_size, TILE_VALUES)
+        value_tiles = (1 + self.is_latent) * ceil_div(self.value_size, TILE_VALUES)
+        return ceil_div(self.key_size, TILE_VALUES) + value_tiles
 
     @property
     def partial_bytes(self) -> int:
@@ -80,14 +84,18 @@ def over_pages(op: ops.Attention, y: Tensor, site: Site) -> list[Launch]:
     types = (cache.key_type, cache.value_type)
     all_f16 = types == (DType.F16, DType.F16) and not op.recent
     shape: dict[str, int | str] = {}
-    if adjacent == 1 and largest <= LONE_HEAD:
+    if adjacent == 1 and largest <= LONE_HEAD and not op.value_q:
         files, rows, threads = "attention_lone", LONE_QUERIES, 2 * round_up(largest, TILE_VALUES)
     else:
         files, threads = "attention attend_pages", ATTENTION_THREADS
         shapes, queries = _shapes(largest), adjacent * _heads(op).group_size
         rows, head_tiles = next((shape for shape in shapes if shape[0] >= queries), max(shapes))
         halved = all_f16 and Feature.F16 in site.settings.features
+        latent_tile = ceil_div(cache.key_size, TILE_VALUES) if op.value_q else 0
+        if op.value_q:
+            rows, head_tiles = LATENT_ROWS, ceil_div(cache.value_size, TILE_VALUES)
         shape = {"ROWS": rows, "HEAD_TILES": head_tiles, "Stored": "f16" if halved else "f32"}
+        shape["LATENT_TILE"] = latent_tile
     kernel = site.kernel(
         f"{files} read_page pages teams",
         THREADS=threads,
@@ -98,8 +106,12 @@ def over_pages(op: ops.Attention, y: Tensor, site: Site) -> list[Launch]:
     )
     reach = (op.window or site.depth) + site.ahead
     pages = min(ceil_div(min(site.depth, reach + PAGE), PAGE), op.page_table.width)
-    given = {"window": min(op.window or 2**31, 2**31), "has_recent": bool(op.recent)}
+    given: dict[str, Any] = {
+        "window": min(op.window or 2**31, 2**31),
+        "has_recent": bool(op.recent),
+    }
     lasts = {"last_positions": op.last_positions, "reads_ahead": bool(op.last_positions)}
+    given |= {"value_q": op.value_q} if op.value_q else {}
     shards = [shard | given | lasts for shard in shard_arguments(op, site)]
     return _launches(op, y, site, _Reading(kernel, threads, rows, sequences, pages, shards))
 
@@ -112,6 +124,7 @@ def over_spans(op: ops.SpanAttention, y: Tensor, site: Site) -> list[Launch]:
         ROWS=rows,
         HEAD_TILES=head_tiles,
         Stored="f32",
+        LATENT_TILE=0,
     )
     given = {"k": op.k, "v": op.v, "spans": op.spans, "rows": tokens, "heads": _heads(op).count}
     given |= {"keys": (0, 0, op.head_size), "values": (0, 0, op.head_size)}
@@ -126,7 +139,7 @@ def _heads(op: _Attending) -> _Heads:
         return _Heads(op.k.width // size, op.q.width // op.k.width, size, size)
     cache = op.cache
     group_size = op.q.width // (cache.heads * cache.key_size)
-    return _Heads(cache.heads, group_size, cache.key_size, cache.value_size)
+    return _Heads(cache.heads, group_size, cache.key_size, cache.value_size, bool(op.value_q))
 
 
 def _shapes(head_size: int) -> list[tuple[int, int]]:
