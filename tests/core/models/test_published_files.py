@@ -153,6 +153,15 @@ def test_ollamas_embeddinggemma_calls_itself_gemma3(tmp_path):
     np.testing.assert_array_equal(*vectors)
 
 
+def test_ollamas_glm4moelite_is_deepseek2(tmp_path):
+    path, keys = seeded(tmp_path, "deepseek2"), {"attention.head_count_kv": 2}
+    metadata = read_gguf(path).metadata
+    for key in ("attention.key_length", "attention.value_length"):
+        keys[key], keys[f"{key}_mla"] = (metadata[f"deepseek2.{key}{end}"] for end in ("_mla", ""))
+    assert keys["attention.value_length"] != keys["attention.value_length_mla"]
+    np.testing.assert_array_equal(logits(ollamas(path, keys, None, "glm4moelite")), logits(path))
+
+
 GPTOSS_KEYS = {"rope.scaling.type": None, "expert_feed_forward_length": None}
 GPTOSS_NAMES = {
     "attn_output": "attn_out",

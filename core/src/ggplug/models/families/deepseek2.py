@@ -34,6 +34,7 @@ from ggplug.models.kit import (
     Shape,
     Sizes,
     Source,
+    Spelling,
     Step,
     Tensors,
     TensorShapes,
@@ -190,6 +191,17 @@ def _defaults(metadata: Metadata) -> dict[str, Any]:
     return {"expert_weights_norm": False} | ({"expert_gating_func": SIGMOID} if is_glm else {})
 
 
+def _mend_ollamas(keys: dict[str, Any], weights: dict[str, Weight]) -> None:
+    """Its keys for a head's sizes and for the cache's are the other way round."""
+    for key in ("attention.key_length", "attention.value_length"):
+        if key in keys and f"{key}_mla" in keys:
+            keys[key], keys[f"{key}_mla"] = keys[f"{key}_mla"], keys[key]
+            keys["attention.head_count_kv"] = 1
+
+
+_OLLAMA_GLM = Spelling(architecture="glm4moelite", pre_tokenizer="glm4", mend=_mend_ollamas)
+
+
 def _sizes(config: Config) -> dict[str, Any]:
     is_v2, turned = config["scoring_func"] == "softmax", count(config, "qk_rope_head_dim")
     if config["topk_method"] == "greedy":
@@ -290,6 +302,7 @@ def ggplug_architectures() -> list[Architecture]:
             layer_tensors=_layer_tensors,
             keys=_keys,
             defaults=_defaults,
+            spellings=(_OLLAMA_GLM,),
             seeded_scale=_seeded_scale,
             conversion=conversion,
         )
