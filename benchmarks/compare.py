@@ -35,7 +35,10 @@ from harness import (
 )
 
 MEMORY_FACTOR, MEMORY_ALLOWANCE = 1.15, 200e6
-WEIGHT_TYPES = "F32,F16,BF16,Q8_0,Q4_0,Q4_1,Q5_0,Q5_1,Q2_K,Q3_K,Q4_K,Q5_K,Q6_K,IQ4_NL,IQ4_XS,MXFP4"
+WEIGHT_TYPES = (
+    "F32,F16,BF16,Q8_0,Q4_0,Q4_1,Q5_0,Q5_1,Q2_K,Q3_K,Q4_K,Q5_K,Q6_K,IQ4_NL,IQ4_XS,MXFP4,"
+    "IQ1_S,IQ1_M,IQ2_XXS,IQ2_XS,IQ2_S,IQ3_XXS,IQ3_S"
+)
 SEQUENCES = 8
 
 # The peer keeps its defaults, among them a context of only 512.

@@ -10,7 +10,14 @@ import pytest
 from ggplug import DeviceLost, OutOfMemory
 from ggplug.api.load import load_parts
 from ggplug.api.model import Model
-from ggplug.backend import BLOCK_TYPES, INCLUDE_FOLDER, Unavailable, _c_structs
+from ggplug.backend import (
+    BLOCK_TYPES,
+    CODEBOOK_TYPES,
+    INCLUDE_FOLDER,
+    Unavailable,
+    _c_structs,
+    codebook,
+)
 from ggplug.backend._c_device import LibraryBackend
 from ggplug.backend.discovery import Catalog, Plugin
 from ggplug.engine.settings import Settings
@@ -104,6 +111,13 @@ EXPORT void decode(int type, ggplug_bytes row, int width, GGPLUG_GLOBAL float *y
         for (int i = 0; i < GGPLUG_RUN; i++) y[first + i] = run[i];
     }
 }
+EXPORT void decode_coded(int type, ggplug_bytes book, ggplug_bytes row, GGPLUG_GLOBAL float *y) {
+    float run[GGPLUG_RUN];
+    for (int first = 0; first < 2048; first += GGPLUG_RUN) {
+        ggplug_decode_coded(type, book, row, first, run);
+        for (int i = 0; i < GGPLUG_RUN; i++) y[first + i] = run[i];
+    }
+}
 EXPORT void store(int type, GGPLUG_GLOBAL unsigned char *row, int width, GGPLUG_GLOBAL float *x) {
     for (int i = 0; i < width; i++) ggplug_store(type, row, i, x[i]);
 }
@@ -118,11 +132,14 @@ def blocks(tmp_path_factory):
     return ctypes.CDLL(path)
 
 
-@pytest.mark.parametrize("dtype", BLOCK_TYPES, ids=lambda dtype: dtype.name)
+@pytest.mark.parametrize("dtype", [*BLOCK_TYPES, *CODEBOOK_TYPES], ids=lambda dtype: dtype.name)
 def test_the_header_decodes_what_gguf_does(blocks, dtype):
     data = random_rows(dtype, (1, 2048), np.random.default_rng(0), 1.0)
     values = np.empty(2048, np.float32)
-    blocks.decode(dtype.value, data.ctypes, 2048, values.ctypes)
+    if dtype in CODEBOOK_TYPES:
+        blocks.decode_coded(dtype.value, codebook(dtype).ctypes, data.ctypes, values.ctypes)
+    else:
+        blocks.decode(dtype.value, data.ctypes, 2048, values.ctypes)
     expected = Weight("", dtype, (2048,), data.tobytes()).floats()
     np.testing.assert_allclose(values, expected, rtol=0, atol=1e-6)
 

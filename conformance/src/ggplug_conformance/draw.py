@@ -30,6 +30,7 @@ _QUANT_BYTES = {
     DType.Q6_K: slice(0, 192),
     DType.IQ4_XS: slice(8, None),
     DType.MXFP4: slice(1, None),
+    DType.IQ1_M: slice(0, 48),
 }
 _SUB_SCALE_BYTES = {
     DType.Q2_K: slice(0, 16),
@@ -38,6 +39,7 @@ _SUB_SCALE_BYTES = {
     DType.Q5_K: slice(4, 16),
     DType.Q6_K: slice(192, 208),
     DType.IQ4_XS: slice(2, 8),
+    DType.IQ1_M: slice(48, None, 2),
 }
 
 

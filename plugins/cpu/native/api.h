@@ -8,10 +8,18 @@ typedef struct Pool Pool;
 enum { MAX_HADAMARD = 128, MAX_TAPS = 16, MAX_ROUTED = 4096 };
 typedef enum { UNGATED, SILU, GELU, SIGMOID, CLAMPED_SILU } Activation;
 
+// Of an IQ1, IQ2 or IQ3 type, as kernels/codebooks.c describes it. Levels have the centre added.
+enum { CODED_CENTRE = 64 };
+typedef struct {
+    uint16_t entries[2048];
+    int8_t levels[16];
+} Codebook;
+
 // A weight in the panel layout of kernels/formats.h. `type` is a GGUF id.
 typedef struct {
     uint8_t *panels;
     int32_t type, rows, columns;
+    const Codebook *codebook; // Or null.
 } Matrix;
 
 // A matrix's first `count` rows, as they lie in a file.

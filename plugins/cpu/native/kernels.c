@@ -5,6 +5,7 @@
 #include "kernels/rows.c"
 #include "kernels/elementwise.c"
 #include "kernels/rope.c"
+#include "kernels/codebooks.c"
 #include "kernels/weights.c"
 #include "kernels/float_tile.c"
 #include "kernels/activations.c"

@@ -20,7 +20,6 @@ QUICK = ("Q2_K", "Q3_K", "MXFP4", "TQ1_0", "TQ2_0", "IQ3_XXS", "IQ3_S", "NVFP4",
 SLOW = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S")
 # Shares of the logits' deviation. Both engines round activations to 8 bits, each in its own way.
 ROUNDING = 0.03
-REENCODING = {"IQ1_S": 0.05, "IQ1_M": 0.15, "IQ2_XXS": 0.04}
 
 
 def seeded(path, architecture, **sizes):
@@ -85,7 +84,7 @@ def test_each_type_gives_llama_cpps_logits(mixed_file, tmp_path, name):
     assert layer_types(path) == {0: {name}}
     expected = llama_logits(path)
     assert distance(path, "reference", expected) < ROUNDING
-    assert distance(path, "cpu", expected) < REENCODING.get(name, ROUNDING)
+    assert distance(path, "cpu", expected) < ROUNDING
 
 
 def test_a_file_that_mixes_a_dozen_types(mixed_file, host_device):

@@ -7,6 +7,7 @@ from ggplug.graph import DType, Weight
 
 SHAPE = (256, 1024)
 TOP_BYTES = {DType.Q2_K: {81, 83}, DType.Q3_K: {109}, DType.Q6_K: {209}, DType.MXFP4: {0}}
+TOP_BYTES[DType.IQ1_M] = {53, 55}
 
 
 @pytest.mark.parametrize("dtype", RANDOM_TYPES, ids=lambda dtype: dtype.name)
@@ -30,5 +31,5 @@ def test_all_but_the_top_bytes_of_scales_are_evenly_random(dtype):
 def test_what_cannot_be_made_is_refused():
     with pytest.raises(InputError, match="multiples of 256, not 576"):
         random_rows(DType.Q4_K, (1, 576), np.random.default_rng(), 1)
-    with pytest.raises(InputError, match="cannot make random IQ1_S"):
-        random_rows(DType.IQ1_S, (1, 256), np.random.default_rng(), 1)
+    with pytest.raises(InputError, match="cannot make random TQ1_0"):
+        random_rows(DType.TQ1_0, (1, 256), np.random.default_rng(), 1)

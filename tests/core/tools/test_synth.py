@@ -127,7 +127,7 @@ def test_tokens_spread_over_the_experts_and_logits_keep_unit_size(
     ("shape", "type_name", "seed", "message"),
     [
         ("gpt-5", "F16", 0, "unknown shape 'gpt-5'.*llama3.2-1b"),
-        (TINY, "IQ1_S", 0, "cannot write the type 'IQ1_S'.*Q4_K_M"),
+        (TINY, "TQ1_0", 0, "cannot write the type 'TQ1_0'.*Q4_K_M"),
         (TINY, "F16", -1, "seed must not be negative"),
     ],
 )

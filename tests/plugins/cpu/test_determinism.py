@@ -19,7 +19,7 @@ from ggplug_cpu._native import instruction_sets
 # Past two chunks of attention.
 TOKENS = np.random.default_rng(0).integers(0, 101, 270).tolist()
 MODELS = {
-    "qwen3": (Shape("qwen3", 2, 256, 256, 8, 2, 32, 101), {}),
+    "qwen3": (Shape("qwen3", 3, 256, 256, 8, 2, 32, 101), {}),
     "windowed": (
         Shape("llama", 2, 256, 256, 4, 4, 64, 101),
         {"llama.attention.sliding_window": 50},
@@ -29,7 +29,7 @@ MODELS = {
 
 @pytest.fixture(scope="module", params=MODELS)
 def file(request, tmp_path_factory):
-    """Every weight type in one model, so that siblings differ too."""
+    """Every weight type in the first model, so that siblings differ too."""
     shape, extra = MODELS[request.param]
     rng, types, weights = np.random.default_rng(1), list(RANDOM_TYPES) * 2, []
     for name, size in tensor_shapes(shape).items():

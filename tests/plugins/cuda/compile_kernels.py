@@ -19,7 +19,7 @@ from machine_code import disassemble, overwritten_operands
 from ggplug.graph import Builder, DType, Extent, FileRange, KVCache, Tensor, Weight, ops
 from ggplug.graph._rounding import CACHE_TYPES
 from ggplug_cuda._driver import compile_cubin
-from ggplug_cuda._kernels import macro_options, sources
+from ggplug_cuda._kernels import macro_options, module_sources, sources
 from ggplug_cuda._layout import PLANE_BYTES
 from ggplug_cuda._lowering import lower
 from ggplug_cuda._scope import Scope
@@ -51,8 +51,8 @@ def sample_ops():
         yield ops.Matmul(floats(WIDTH), weight(dtype, WIDTH, WIDTH))
         yield ops.NormGlu(floats(WIDTH), norm, 1e-5, *[weight(dtype, WIDTH, WIDTH)] * 2)
         yield ops.ExpertMatmul(x, weight(dtype, 8, WIDTH, x.width), choices)
-    for pair in ((DType.Q4_K, DType.Q6_K), (DType.Q5_K, DType.Q6_K), (DType.Q5_0, DType.Q8_0)):
-        siblings = tuple(weight(it, WIDTH, WIDTH) for it in pair)
+    for pair in ("Q4_K Q6_K", "Q5_K Q6_K", "Q5_0 Q8_0", "IQ2_XS Q4_K"):
+        siblings = tuple(weight(DType[it], WIDTH, WIDTH) for it in pair.split())
         yield ops.NormProject(floats(WIDTH), norm, 1e-5, siblings)
     table = Tensor("table", DType.I32, Extent.SEQUENCES, (64,))
     for size in HEAD_SIZES:
@@ -97,7 +97,7 @@ def modules(architecture):
 def problems(job):
     architecture, it = job
     options = [*macro_options(it), "--ptxas-options=-v"]
-    cubin, log = compile_cubin(sources(), it.file, options, architecture)
+    cubin, log = compile_cubin(module_sources(it), it.file, options, architecture)
     usage = re.findall(r"properties for (\w+)\n.*?(\d+) bytes stack frame", log)
     assert usage, log
     # A stack frame is spills, or an array that did not stay in registers.

@@ -7,6 +7,7 @@ from functools import cache
 from ggplug.errors import InputError
 from ggplug_conformance.cases import (
     caches,
+    codebooks,
     contracts,
     encoders,
     experts,
@@ -24,7 +25,7 @@ TIERS = ("quick", "full")
 @cache
 def op_cases() -> tuple[OpCase, ...]:
     # Contract cases reuse an op's last quick case, which should be a small one.
-    families = (sizes, rows, matrices, caches, experts, recurrent, encoders)
+    families = (codebooks, sizes, rows, matrices, caches, experts, recurrent, encoders)
     found = [case for family in families for case in family.cases()]
     return tuple(sorted(found, key=lambda case: case.op))
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ggplug.backend import Finished, Pending, Scratch, Support, WeightSet
+from ggplug.backend import CODEBOOK_TYPES, Finished, Pending, Scratch, Support, WeightSet
 from ggplug.errors import InputError, OutOfMemory
 from ggplug.graph import (
     Builder,
@@ -371,7 +371,7 @@ def cases(op_cases: Samples) -> Iterator[Case]:
     yield from map(_case, (state, slots, estimate))
     for dtype in WEIGHT_TYPES:
         name, usual = dtype.name.lower(), dtype in (DType.F32, DType.Q4_K)
-        yield _case(tied, f"/{name}", dtype=dtype)
+        yield _case(tied, f"/{name}", dtype not in CODEBOOK_TYPES, dtype=dtype)
         yield _case(reuse, f"/{name}", usual, dtype=dtype)
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from ggplug.graph import Activation, Array, DType, Extent, Tensor, ops
-from ggplug_conformance.cases.grid import WEIGHT_TYPES, case, odd_width
+from ggplug_conformance.cases.grid import WEIGHT_TYPES, case, odd_width, of_type
 from ggplug_conformance.cases.rows import TOKENS, logits
 from ggplug_conformance.draw import Draw, Pattern, floats
 from ggplug_conformance.scenario import Arrays, Scenario, graph_of
@@ -122,7 +122,7 @@ def cases() -> Iterator[OpCase]:
     for width, top in ((1, 1), (17, 10), (512, 8), (211, 3), (2048, 8), (2880, 4)):
         yield case(width in (211, 512), weighted_sum, F32, width=width, top=top)
     for dtype in WEIGHT_TYPES:
-        yield from _type_cases(dtype)
+        yield from of_type(dtype, _type_cases(dtype))
     yield from _argument_cases()
     # Qwen3 30B-A3B and gpt-oss 20B, with fewer experts to spare the oracle's memory.
     for t in ((1,), (64,)):

@@ -1,9 +1,11 @@
 """Makes op cases from a function and its arguments, with ids that spell the arguments out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ggplug.backend import CODEBOOK_TYPES
 from ggplug.graph import DType
 from ggplug_conformance.scenario import Scenario
 from ggplug_conformance.trial import OpCase
@@ -12,7 +14,8 @@ WEIGHT_TYPES = tuple(
     DType[name]
     for name in (
         *("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"),
-        *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"),
+        *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S"),
+        *("IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "MXFP4"),
     )
 )
 
@@ -29,6 +32,12 @@ def case(quick: bool, build: Callable[..., Scenario], types: Any, **arguments: A
     return OpCase(
         f"{build.__name__}/{_spelled(types)}/{details}", quick, lambda trial: bound(trial, types)
     )
+
+
+def of_type(dtype: DType, cases: Iterable[OpCase]) -> Iterator[OpCase]:
+    """The cases, but all in the full tier for a type with a codebook. Those seven differ only in
+    their unpacking, and codebooks.py has their quick cases."""
+    return (replace(each, quick=False) if dtype in CODEBOOK_TYPES else each for each in cases)
 
 
 def _spelled(value: Any) -> str:

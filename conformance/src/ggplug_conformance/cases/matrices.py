@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ggplug.graph import Activation, DType, Weight, ops
-from ggplug_conformance.cases.grid import WEIGHT_TYPES, case, odd_width
+from ggplug_conformance.cases.grid import WEIGHT_TYPES, case, odd_width, of_type
 from ggplug_conformance.draw import SPIKE_SPACING, Draw, Pattern, floats, indices
 from ggplug_conformance.scenario import Arrays, Scenario, graph_of
 from ggplug_conformance.trial import OpCase
@@ -103,9 +103,9 @@ def norm_glu(
 def cases() -> Iterator[OpCase]:
     for dtype in WEIGHT_TYPES:
         narrow, odd = dtype.block_size, odd_width(dtype)
-        yield from _lookup_cases(dtype, narrow, odd)
-        yield from _matmul_cases(dtype, narrow, odd)
-        yield from _fused_cases(dtype, odd)
+        yield from of_type(dtype, _lookup_cases(dtype, narrow, odd))
+        yield from of_type(dtype, _matmul_cases(dtype, narrow, odd))
+        yield from of_type(dtype, _fused_cases(dtype, odd))
     yield case(False, matmul, DType.Q8_0, n=49_152, k=576, t=(1,))
     yield case(False, lookup, DType.Q8_0, n=151_936, k=32, t=(512,))
     for t in (1, 512):

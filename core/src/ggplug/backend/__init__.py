@@ -30,12 +30,14 @@ from ggplug.backend._self_test import find_fault
 from ggplug.backend._views import BLOCK_TYPES, CacheView, View
 from ggplug.backend._work import Bindings, Part, Scratch, Slot, WeightSet
 from ggplug.errors import DeviceError, DeviceLost, InputError, OutOfMemory, Unavailable
+from ggplug.graph._codebooks import CODEBOOK_TYPES, codebook
 
 INCLUDE_FOLDER = Path(__file__).with_name("include")
 """Holds ggplug.h, ggplug_ops.h and ggplug_blocks.h."""
 
 __all__ = [
     "BLOCK_TYPES",
+    "CODEBOOK_TYPES",
     "ESTIMATE_SLACK",
     "INCLUDE_FOLDER",
     "INTERFACE_VERSION",
@@ -71,6 +73,7 @@ __all__ = [
     "View",
     "WeightSet",
     "cache_folder",
+    "codebook",
     "compiled_once",
     "find_devices",
     "find_fault",

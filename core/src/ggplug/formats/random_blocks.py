@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ggplug.errors import InputError
 from ggplug.graph import DType, Weight
+from ggplug.graph._codebooks import CODEBOOK_TYPES
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ _SCALES = {
     DType.IQ4_NL: _Scales(),
     DType.IQ4_XS: _Scales(),
     DType.MXFP4: _Scales(),
+    **dict.fromkeys(CODEBOOK_TYPES, _Scales()),
 }
 RANDOM_TYPES = (DType.F32, DType.F16, DType.BF16, *_SCALES)
 
@@ -94,6 +96,11 @@ def _blocks(
     if centred and dtype is DType.Q2_K:
         # Each sub-block has a byte, with its scale in the low nibble and its minimum in the high.
         blocks[:, :16] = (blocks[:, :16] & 0x0F) * 0x11
+    if dtype is DType.IQ1_M:
+        # Its scale is cut into the top nibbles of the last four 16-bit numbers.
+        bits = scales.astype(np.float16).view(np.uint16)[:, None]
+        blocks[:, 49::2] = (blocks[:, 49::2] & 0x0F) | (bits >> np.arange(0, 16, 4) & 0x0F) << 4
+        return blocks
     halves[:, layout.scale_at // 2] = scales
     return blocks
 

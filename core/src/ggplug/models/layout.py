@@ -5,6 +5,7 @@ from typing import Any
 
 from ggplug.errors import InputError, ModelError
 from ggplug.graph import DType
+from ggplug.graph._codebooks import CODEBOOK_TYPES
 from ggplug.models.kit import Architecture, Shape, TensorShapes
 from ggplug.models.kit.blocks import SIGMOID, SOFTMAX
 from ggplug.models.registry import find_architecture
@@ -16,7 +17,7 @@ _SMALLER_BLOCK = {
     DType.Q4_K: DType.Q5_0,
     DType.Q5_K: DType.Q5_1,
     DType.Q6_K: DType.Q8_0,
-    DType.IQ4_XS: DType.IQ4_NL,
+    **dict.fromkeys((*CODEBOOK_TYPES, DType.IQ4_XS), DType.IQ4_NL),
     DType.TQ1_0: DType.Q4_0,
     DType.TQ2_0: DType.Q4_0,
 }

@@ -40,14 +40,26 @@ enum { OFFSET = -1 };
 
 #define QUANT_FORMATS(X) SHORT_FORMATS(X) LONG_FORMATS(X)
 
+// Long blocks of indices into a codebook. codebooks.c unpacks them.
+#define CODED_FORMATS(X)                                                                           \
+    X(iq1_s, 19, 256, 32, 7, CODED_CENTRE, 2, 12, 0)                                               \
+    X(iq1_m, 29, 256, 16, 7, CODED_CENTRE, 0, 14, 0)                                               \
+    X(iq2_xxs, 16, 256, 32, 7, CODED_CENTRE, 2, 16, 0)                                             \
+    X(iq2_xs, 17, 256, 16, 7, CODED_CENTRE, 2, 18, 0)                                              \
+    X(iq2_s, 22, 256, 16, 7, CODED_CENTRE, 2, 20, 0)                                               \
+    X(iq3_xxs, 18, 256, 32, 7, CODED_CENTRE, 2, 24, 0)                                             \
+    X(iq3_s, 21, 256, 32, 7, CODED_CENTRE, 2, 27, 0)
+
 // A float is a block of one value.
 #define FLOAT_FORMATS(X)                                                                           \
     X(f32, 0, 1, 1, 32, 0, 0, 1, 0)                                                                \
     X(f16, 1, 1, 1, 16, 0, 2, 0, 0)                                                                \
     X(bf16, 30, 1, 1, 16, 0, 2, 0, 0)
 
+#define ALL_FORMATS(X) QUANT_FORMATS(X) CODED_FORMATS(X) FLOAT_FORMATS(X)
+
 #define AS_ID(name, id, ...) TYPE_##name = id,
-enum { QUANT_FORMATS(AS_ID) FLOAT_FORMATS(AS_ID) };
+enum { ALL_FORMATS(AS_ID) };
 enum { SHORT_BLOCK = 32, LONG_BLOCK = 256, SPAN = 64 };
 
 // Kernels take a Format as a constant and are always inlined, so each compiles to its own code.
@@ -63,11 +75,12 @@ typedef struct {
 INLINE Format format_of(int type) {
 #define AS_FORMAT(name, ...)                                                                       \
     case TYPE_##name: return (Format){__VA_ARGS__};
-    switch (type) { QUANT_FORMATS(AS_FORMAT) FLOAT_FORMATS(AS_FORMAT) }
+    switch (type) { ALL_FORMATS(AS_FORMAT) }
     __builtin_unreachable();
 }
 
 INLINE bool is_float(Format f) { return f.size == 1; }
+INLINE bool is_coded(Format f) { return f.centre == CODED_CENTRE; }
 INLINE bool has_offset(Format f) { return f.centre == OFFSET; }
 INLINE int centre_of(Format f) { return has_offset(f) ? 0 : f.centre; }
 INLINE int scale_width(Format f) { return f.scale_bytes == 1 ? 1 : 2; }
@@ -94,6 +107,19 @@ INLINE vfloat half(Block b, unsigned i) { return load_f16(b.scales + i * PANEL_R
 typedef struct {
     vint scale, minimum;
 } Multiples;
+
+// What the tiles share of a stretch of weights. It is walked in parts, which are short blocks or
+// the spans of a long one.
+typedef struct {
+    const uint8_t *stored;
+    size_t parts;
+    vuint bytes[LONG_BLOCK / 4][PANEL_VECTORS];
+    // Of a long block's groups. Minimums are in pairs, as the halves of each lane.
+    vint multiples[LONG_BLOCK / 16][PANEL_VECTORS];
+    vuint minimums[LONG_BLOCK / 32][PANEL_VECTORS];
+    // Of a coded block.
+    vfloat scales[PANEL_VECTORS];
+} Weights;
 
 // A centre is multiplied by the same as q.
 INLINE Multiples both(vint multiple) { return (Multiples){multiple, multiple}; }

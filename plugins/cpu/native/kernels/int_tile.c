@@ -10,17 +10,6 @@
 // which unpack in registers.
 enum { EXPAND_TOKENS = 3 * INT_TOKENS, LOW_TOKENS = 4 };
 
-// What the tiles share of a stretch of weights. It is walked in parts, which are short blocks or
-// the spans of a long one.
-typedef struct {
-    const uint8_t *stored;
-    size_t parts;
-    vuint bytes[STRETCH / 4][PANEL_VECTORS];
-    // Of a long block's groups. Minimums are in pairs, as the halves of each lane.
-    vint multiples[STRETCH / 16][PANEL_VECTORS];
-    vuint minimums[STRETCH / 32][PANEL_VECTORS];
-} Weights;
-
 // Later weights are prefetched evenly over all parts of all tiles. A burst would stall them.
 typedef struct {
     uintptr_t next;
@@ -168,7 +157,8 @@ INLINE void long_tile(Format f, int tokens, bool expanded, const Weights *w, con
     if (f.centre != 0) add_minimums(f, tokens, w, x, minimums);
     EACH_PANEL_VECTOR {
         Block b = block_at(f, w->stored, v, 0);
-        vfloat scale = scale_of(f, b), offset = has_offset(f) ? offset_of(f, b) : vsplat(0);
+        vfloat scale = is_coded(f) ? w->scales[v] : scale_of(f, b);
+        vfloat offset = has_offset(f) ? offset_of(f, b) : vsplat(0);
         EACH_TOKEN {
             vfloat sum = to_floats(dots[t][v] - minimums[t][v] * centre_of(f)) * scale;
             if (has_offset(f)) sum = vfma(to_floats(minimums[t][v]), offset, sum);
@@ -184,8 +174,11 @@ INLINE void int_tile(Format f, int tokens, bool expanded, const Weights *w, cons
     if (f.size == LONG_BLOCK) long_tile(f, tokens, expanded, w, x, ahead, y);
 }
 
-INLINE void int_panel_as(Format f, const uint8_t *panel, const Batch *batch, RowSums *y) {
-    size_t stretch_bytes = STRETCH / f.size * block_bytes(f);
+// A coded f stands for all those with its size of group, and the matrix says which this is.
+INLINE void int_panel_as(Format f, const Matrix *matrix, const uint8_t *panel, const Batch *batch,
+                         RowSums *y) {
+    size_t stretch_bytes =
+        STRETCH / f.size * block_bytes(is_coded(f) ? format_of(matrix->type) : f);
     size_t part_bytes = stretch_bytes * part_size(f) / STRETCH;
     int count = batch->tokens;
     int tiles = ceil_div(count, count >= EXPAND_TOKENS ? INT_TOKENS : LOW_TOKENS);
@@ -197,15 +190,16 @@ INLINE void int_panel_as(Format f, const uint8_t *panel, const Batch *batch, Row
         w.stored = panel + column / STRETCH * stretch_bytes;
         w.parts = MIN(batch->columns - column, STRETCH) / part_size(f);
         ahead.next = (uintptr_t)w.stored + MAX(stretch_bytes * 5 / 4, PREFETCH_BYTES);
-        if (f.size == LONG_BLOCK) expand_multiples(f, &w);
+        if (is_coded(f)) expand_coded(matrix, &w);
+        if (f.size == LONG_BLOCK && !is_coded(f)) expand_multiples(f, &w);
         int t = 0;
         if (count >= EXPAND_TOKENS) {
             bool expanded = f.type != TYPE_q8_0; // It is bytes already.
-            if (expanded) expand_bytes(f, &w);
+            if (expanded && !is_coded(f)) expand_bytes(f, &w);
             for (; t + INT_TOKENS <= count; t += INT_TOKENS)
                 int_tile(f, INT_TOKENS, expanded, &w, x + t, &ahead, y + t);
         }
-#define CALL_INT_TILE(n) int_tile(f, n, false, &w, x + t, &ahead, y + t)
+#define CALL_INT_TILE(n) int_tile(f, n, is_coded(f), &w, x + t, &ahead, y + t)
         for (; t < count; t += LOW_TOKENS)
             SWITCH_COUNT(MIN(count - t, LOW_TOKENS), LOW_TOKENS, CALL_INT_TILE);
     }
@@ -213,14 +207,19 @@ INLINE void int_panel_as(Format f, const uint8_t *panel, const Batch *batch, Row
 
 // In one function with all these loops, GCC would spill the sums.
 #define DEFINE_INT_PANEL(name, id, ...)                                                            \
-    NOINLINE void name##_panel(const uint8_t *panel, const Batch *batch, RowSums *y) {             \
-        int_panel_as(format_of(id), panel, batch, y);                                              \
+    NOINLINE void name##_panel(const Matrix *matrix, const uint8_t *panel, const Batch *batch,     \
+                               RowSums *y) {                                                       \
+        int_panel_as(format_of(id), matrix, panel, batch, y);                                      \
     }
 QUANT_FORMATS(DEFINE_INT_PANEL)
+DEFINE_INT_PANEL(coded_16, TYPE_iq2_s)
+DEFINE_INT_PANEL(coded_32, TYPE_iq3_s)
 
 // y = the products of the panel with the batch's tokens.
-INLINE void int_panel(int type, const uint8_t *panel, const Batch *batch, RowSums *y) {
+INLINE void int_panel(const Matrix *matrix, const uint8_t *panel, const Batch *batch, RowSums *y) {
 #define AS_INT_PANEL(name, id, ...)                                                                \
-    case id: name##_panel(panel, batch, y); break;
-    switch (type) { QUANT_FORMATS(AS_INT_PANEL) }
+    case id: return name##_panel(matrix, panel, batch, y);
+    switch (matrix->type) { QUANT_FORMATS(AS_INT_PANEL) }
+    (format_of(matrix->type).group == 16 ? coded_16_panel : coded_32_panel)(matrix, panel, batch,
+                                                                            y);
 }

@@ -15,7 +15,7 @@ INLINE int64_t panel_count(const Projection *it) { return ceil_div(it->weight.ro
 static void multiply(const Batch *band, const Matrix *weight, int64_t index, RowSums *y) {
     Format f = format_of(weight->type);
     const uint8_t *panel = panel_at(weight, f, index);
-    if (!is_float(f)) return int_panel(f.type, panel, band, y);
+    if (!is_float(f)) return int_panel(weight, panel, band, y);
     for (int t = 0; t < band->tokens; t += FLOAT_TOKENS) {
         FloatTile tile = {floats_of(band, t), band->columns, (float *)y[t], PANEL_ROWS};
         tile.ahead = PREFETCH_BYTES, tile.panel = panel, tile.depth = band->columns;

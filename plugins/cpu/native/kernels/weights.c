@@ -29,7 +29,7 @@ INLINE void repack_as(Format f, const Matrix *matrix, const uint8_t *rows, int c
 static void repack(const Matrix *matrix, const uint8_t *rows, int32_t count) {
 #define AS_REPACK(name, id, ...)                                                                   \
     case id: repack_as(format_of(id), matrix, rows, count); break;
-    switch (matrix->type) { QUANT_FORMATS(AS_REPACK) FLOAT_FORMATS(AS_REPACK) }
+    switch (matrix->type) { ALL_FORMATS(AS_REPACK) }
 }
 
 static bool load_pieces(const Piece *pieces, int32_t count, uint8_t *spare) {
@@ -47,6 +47,11 @@ static void lookup_row(const void *context, int64_t token, int thread) {
     const uint8_t *block = panel_at(&op->table, f, id / PANEL_ROWS);
     float *y = op->y + token * op->table.columns, *end = y + op->table.columns;
     for (; y < end; block += block_bytes(f)) {
+        if (is_coded(f)) {
+            decode_coded(&op->table, block, vector, lane, y);
+            y += f.size;
+            continue;
+        }
         Block b = block_at(f, block, vector, 0);
         if (is_float(f)) *y++ = float_value(f, b)[lane];
         for (int i = 0; i < f.size / 4; i++) {

@@ -24,6 +24,18 @@ INLINE vuint lookup_bytes(const int8_t table[16], vuint indices) {
     return (vuint)_mm256_shuffle_epi8(both_halves, (__m256i)indices);
 }
 
+INLINE vuint pick_bytes(vuint x, uint32_t picks) {
+    vuint lanes = (vuint){0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101;
+    return (vuint)_mm256_shuffle_epi8((__m256i)x, (__m256i)(lanes + picks));
+}
+
+#define HAS_LOOKUP_HALVES
+INLINE vuint lookup_halves(const uint16_t *table, int bits, vuint indices) {
+    __m256i low = _mm256_i32gather_epi32((const int *)table, (__m256i)(indices & 0xffff), 2);
+    __m256i high = _mm256_i32gather_epi32((const int *)table, (__m256i)(indices >> 16), 2);
+    return ((vuint)low & 0xffff) | (vuint)high << 16;
+}
+
 INLINE __m256i widen(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
 
 // Narrow weights sum in 16 bits for as long as that is safe. Full bytes would saturate at once, so

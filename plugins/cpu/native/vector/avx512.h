@@ -25,6 +25,33 @@ INLINE vuint lookup_bytes(const int8_t table[16], vuint indices) {
     return (vuint)_mm512_shuffle_epi8(all_quarters, (__m512i)indices);
 }
 
+INLINE vuint pick_bytes(vuint x, uint32_t picks) {
+    vuint lanes = (vuint){0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101;
+    return (vuint)_mm512_shuffle_epi8((__m512i)x, (__m512i)(lanes + picks));
+}
+
+// A permutation looks among 64 entries, and each further bit of the index halves the candidates.
+#ifndef GGPLUG_SIMDE
+#define HAS_LOOKUP_HALVES
+INLINE vuint lookup_halves(const uint16_t *table, int bits, vuint indices) {
+    __m512i at = (__m512i)indices, waiting[6] = {0};
+    UNROLL
+    for (int part = 0; part < 1 << (bits - 6); part++) {
+        const uint16_t *entries = table + 64 * part;
+        __m512i found = _mm512_permutex2var_epi16(_mm512_loadu_si512(entries), at,
+                                                  _mm512_loadu_si512(entries + 32));
+        int levels = __builtin_ctz(part + 1);
+        UNROLL
+        for (int level = 0; level < 5; level++) {
+            __mmask32 is_later = _mm512_test_epi16_mask(at, _mm512_set1_epi16(64 << level));
+            if (level < levels) found = _mm512_mask_blend_epi16(is_later, waiting[level], found);
+        }
+        waiting[levels] = found;
+    }
+    return (vuint)waiting[bits - 6];
+}
+#endif
+
 // With the intrinsics, GCC copies a sum around every instruction, which halves the rate. It also
 // puts additions off, and spills, and on Zen 5 a store costs as much as two multiplications.
 #ifdef GGPLUG_SIMDE

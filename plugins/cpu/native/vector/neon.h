@@ -25,6 +25,11 @@ INLINE vuint lookup_bytes(const int8_t table[16], vuint indices) {
     return (vuint)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)indices);
 }
 
+INLINE vuint pick_bytes(vuint x, uint32_t picks) {
+    return (vuint)vqtbl1q_u8((uint8x16_t)x,
+                             (uint8x16_t)((vuint){0, 4, 8, 12} * 0x01010101 + picks));
+}
+
 // Unsigned weights of under 8 bits read the same as signed ones.
 INLINE vint dot_step(vint sum, vuint w, vuint x, int bits) {
     return vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x);

@@ -48,6 +48,12 @@ INLINE vuint lookup_bytes(const int8_t table[16], vuint indices) {
     return (vuint)bytes;
 }
 
+INLINE vuint pick_bytes(vuint x, uint32_t picks) {
+    vuint picked = {0};
+    for (int i = 0; i < 32; i += 8) picked |= (x >> (picks >> i & 3) * 8 & 255) << i;
+    return picked;
+}
+
 INLINE vint low_half(vuint x) { return (vint)(x << 16) >> 16; }
 INLINE vshort even_bytes(vuint x) { return (vshort)((vushort)x << 8) >> 8; }
 

@@ -16,6 +16,9 @@
 //   load_halves(p)             LANES 16-bit integers, widened
 //   load_f16(p)                LANES half floats, widened
 //   lookup_bytes(table, i)     table[i] for every byte of i, each below 16
+//   lookup_halves(table, n, i) the same for 16-bit halves, each of n bits. It may read one entry
+//                              past the table. A header without it gets a loop
+//   pick_bytes(x, picks)       in each lane, the bytes that those of the constant `picks` number
 //   dot_step(sum, w, x, bits)  adds the four products of each lane's bytes, for signed x and for w
 //                              of that many bits, unsigned if they are under 8
 //   dot_run(bits)              how many steps a sum can take, starting from 0
@@ -87,6 +90,14 @@ INLINE vuint broadcast_word(const void *p) {
     memcpy(&bits, p, sizeof bits);
     return (vuint){0} + bits;
 }
+
+#ifndef HAS_LOOKUP_HALVES
+INLINE vuint lookup_halves(const uint16_t *table, int bits, vuint indices) {
+    for (int i = 0; i < LANES; i++)
+        indices[i] = table[indices[i] & 0xffff] | (uint32_t)table[indices[i] >> 16] << 16;
+    return indices;
+}
+#endif
 
 // The same pointer, of which the compiler knows nothing.
 INLINE const void *opaque(const void *p) {

@@ -1,6 +1,6 @@
 """What the kernels can run."""
 
-from ggplug.backend import Precision, Support
+from ggplug.backend import CODEBOOK_TYPES, Precision, Support
 from ggplug.graph import DType, KVCache, Node, RecurrentState, Tensor, Weight, ops
 from ggplug_cpu._native import lib
 
@@ -60,7 +60,18 @@ ACTIVATIONS = {
     "clamped_silu": lib.CLAMPED_SILU,
 }
 CACHE_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q5_0", "Q4_0", "Q5_K", "Q4_K")
-WEIGHT_TYPES = (*CACHE_TYPES, "Q4_1", "Q5_1", "Q2_K", "Q3_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4")
+WEIGHT_TYPES = (
+    *CACHE_TYPES,
+    "Q4_1",
+    "Q5_1",
+    "Q2_K",
+    "Q3_K",
+    "Q6_K",
+    "IQ4_NL",
+    "IQ4_XS",
+    "MXFP4",
+    *(dtype.name for dtype in CODEBOOK_TYPES),
+)
 # Kernels count rows, columns and positions in 32 bits, with room to round up.
 MAX_SIZE = 2**30
 

@@ -10,6 +10,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ggplug.graph import DType, FileRange, Weight
+from ggplug_cpu._codebooks import packed_codebook
 from ggplug_cpu._native import Block, ffi
 
 ALIGNMENT = 64
@@ -95,7 +96,7 @@ class Weights:
 
     def _matrix_fields(self, weight: Weight, offset: int) -> tuple[Any, ...]:
         panels = self._start + self._offsets[weight] + offset
-        return panels, weight.dtype.value, *weight.shape[-2:]
+        return panels, weight.dtype.value, *weight.shape[-2:], packed_codebook(weight.dtype)
 
 
 def _matrix_bytes(weight: Weight, kernels: Any) -> int:

@@ -10,6 +10,10 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from ggplug.backend import CODEBOOK_TYPES, codebook
+from ggplug.graph import DType
 from ggplug_cuda._steps import Module
 
 if TYPE_CHECKING:
@@ -37,7 +41,25 @@ def short_hash(*parts: object) -> str:
 
 
 def macro_options(module: Module) -> list[str]:
-    return [f"-D{name}={value}" for name, value in module.macros]
+    options = [f"-D{name}={value}" for name, value in module.macros]
+    return options + ["-DCODEBOOKS"] * _has_codebooks(module)
+
+
+def module_sources(module: Module) -> dict[str, str]:
+    if not _has_codebooks(module):
+        return sources()
+    return sources() | {"codebooks.cuh": "".join(map(_codebook_array, CODEBOOK_TYPES))}
+
+
+def _has_codebooks(module: Module) -> bool:
+    return any(value == dtype.name for _, value in module.macros for dtype in CODEBOOK_TYPES)
+
+
+@cache
+def _codebook_array(dtype: DType) -> str:
+    entries = codebook(dtype).view(np.uint32)
+    words = ",".join(map(hex, entries.ravel().tolist()))
+    return f"TABLE Words<{entries.shape[1]}> {dtype.name}_CODEBOOK[] = {{{words}}};\n"
 
 
 def cache_folder() -> Path:
@@ -109,7 +131,7 @@ def _stored(path: Path) -> bytes | None:
 
 
 def _compile(gpu: "Gpu", module: Module) -> bytes:
-    image = gpu.compile(sources(), module.file, macro_options(module))
+    image = gpu.compile(module_sources(module), module.file, macro_options(module))
     with suppress(OSError):  # Without a cache, a start is only slower.
         write_whole(image_path(gpu, module), hashlib.sha256(image).digest() + image)
     return image

@@ -26,6 +26,13 @@ PLANE_BYTES = {
     DType.IQ4_NL: (16, 0, 2, 0),
     DType.IQ4_XS: (16, 0, 1, 2),
     DType.MXFP4: (16, 0, 1, 0),
+    DType.IQ1_S: (4, 0, 2, 2),
+    DType.IQ1_M: (4, 1, 2, 2),
+    DType.IQ2_XXS: (8, 0, 0, 2),
+    DType.IQ2_XS: (8, 0, 1, 2),
+    DType.IQ2_S: (8, 0, 2, 2),
+    DType.IQ3_XXS: (8, 4, 0, 2),
+    DType.IQ3_S: (8, 4, 2, 2),
 }
 CACHE_TYPES = frozenset(
     DType[name] for name in ("F32", "F16", "BF16", "Q8_0", "Q5_0", "Q4_0", "Q5_K", "Q4_K")

@@ -50,6 +50,7 @@ class Launch:
     """A kernel over a 1-D grid of workgroups. `work` estimates its time, in multiply-adds.
 
     `arguments` has the kernel's bindings and parameters by name. Those left out are empty or zero.
+    A type stands for its codebook.
     """
 
     kernel: Kernel

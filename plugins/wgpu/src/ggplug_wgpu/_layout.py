@@ -34,6 +34,13 @@ FIELDS: dict[DType, tuple[tuple[int, int], ...]] = {
     DType.IQ4_NL: ((2, 18), (0, 2)),
     DType.IQ4_XS: ((8, 136), (0, 8)),
     DType.MXFP4: ((1, 17), (0, 1)),
+    DType.IQ1_S: ((2, 50), (0, 2)),
+    DType.IQ1_M: ((0, 56),),
+    DType.IQ2_XXS: ((2, 66), (0, 2)),
+    DType.IQ2_XS: ((2, 74), (0, 2)),
+    DType.IQ2_S: ((2, 82), (0, 2)),
+    DType.IQ3_XXS: ((2, 98), (0, 2)),
+    DType.IQ3_S: ((2, 110), (0, 2)),
 }
 IEEE, BRAIN, CENTRED, OFFSET = range(4)
 # Each cache type's coding and bits, as kernels/pages.wgsl describes them.

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ggplug.backend import Ticket
-from ggplug.graph import Array, Counts, Tensor
+from ggplug.backend import Ticket, codebook
+from ggplug.graph import Array, Counts, DType, Tensor
 from ggplug_wgpu._kernels import Kernel, Launch, Signature
 from ggplug_wgpu._native import STORAGE, Dispatch, Gpu, Handle, View
 from ggplug_wgpu._settings import Adapter, Settings
@@ -54,6 +54,7 @@ class Queue:
         self._layouts: dict[tuple[tuple[int, bool], ...], Handle] = {}
         # For unused bindings. One buffer cannot be both read-only and writable in a dispatch.
         self._blanks = [gpu.buffer(ALIGNMENT, STORAGE) for _ in range(2)]
+        self._codebooks: dict[DType, View] = {}
 
     def fetch_latest(self) -> None:
         """Saves the last run's results, before their buffers are written or freed."""
@@ -69,7 +70,7 @@ class Queue:
         for handle in (
             *pipelines,
             *self._layouts.values(),
-            *(blank.buffer for blank in self._blanks),
+            *(view.buffer for view in (*self._blanks, *self._codebooks.values())),
         ):
             handle.release()
         self.gpu.close()
@@ -101,7 +102,7 @@ class Queue:
         signature, layout, pipeline = self._pipeline(launch.kernel)
         assert signature.names.issuperset(launch.arguments), launch
         views = {
-            number: launch.arguments.get(name) or self._blanks[signature.writable[number]]
+            number: self._view(launch.arguments.get(name), signature.writable[number])
             for name, number in signature.bindings.items()
         }
         key = layout, tuple(views.values())
@@ -119,6 +120,15 @@ class Queue:
             )
             grid = -(-count // height), height
             yield Dispatch(pipeline, bind_groups[key], immediates, grid), count * each
+
+    def _view(self, given: View | DType | None, writable: bool) -> View:
+        if not isinstance(given, DType):
+            return given or self._blanks[writable]
+        if given not in self._codebooks:
+            entries = codebook(given)
+            self._codebooks[given] = self.gpu.buffer(entries.nbytes, STORAGE)
+            self.gpu.write(self._codebooks[given], entries)
+        return self._codebooks[given]
 
     def _pipeline(self, kernel: Kernel) -> tuple[Signature, Handle, Handle]:
         if kernel not in self._pipelines:

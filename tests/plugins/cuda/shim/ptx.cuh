@@ -20,6 +20,7 @@
 #pragma once
 
 #define INLINE inline
+#define TABLE static const
 #define UNROLL
 #define UNROLL_BY(count)
 #define ROLLED
@@ -163,6 +164,8 @@ inline int __dp4a(int a, int b, int c) {
     return c + s8(a) * s8(b) + s8(a >> 8) * s8(b >> 8) + s8(a >> 16) * s8(b >> 16) +
            (a >> 24) * (b >> 24);
 }
+
+inline int __popc(u32 x) { return __builtin_popcount(x); }
 
 inline u32 __byte_perm(u32 x, u32 y, u32 selector) {
     u64 bytes = u64(y) << 32 | x;

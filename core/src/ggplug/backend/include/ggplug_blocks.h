@@ -35,9 +35,16 @@ enum {
     GGPLUG_Q4_K = 12,
     GGPLUG_Q5_K = 13,
     GGPLUG_Q6_K = 14,
+    GGPLUG_IQ2_XXS = 16,
+    GGPLUG_IQ2_XS = 17,
+    GGPLUG_IQ3_XXS = 18,
+    GGPLUG_IQ1_S = 19,
     GGPLUG_IQ4_NL = 20,
+    GGPLUG_IQ3_S = 21,
+    GGPLUG_IQ2_S = 22,
     GGPLUG_IQ4_XS = 23,
     GGPLUG_I32 = 26,
+    GGPLUG_IQ1_M = 29,
     GGPLUG_BF16 = 30,
     GGPLUG_MXFP4 = 39,
     GGPLUG_RUN = 32
@@ -67,13 +74,15 @@ GGPLUG_FUNCTION unsigned ggplug_u32(ggplug_bytes at) {
 }
 
 /* It makes no subnormal float, which a device may flush to zero. */
-GGPLUG_FUNCTION float ggplug_half(ggplug_bytes at) {
-    unsigned stored = ggplug_u16(at), size = stored & 0x7fff;
+GGPLUG_FUNCTION float ggplug_from_half(unsigned stored) {
+    unsigned size = stored & 0x7fff;
     unsigned bits = size < 0x400    ? ggplug_bits((float)size * (1.0f / 16777216))
                     : size < 0x7c00 ? (size << 13) + (112u << 23)
                                     : size << 13 | 0x7f800000u;
     return ggplug_from_bits(bits | (stored & 0x8000) << 16);
 }
+
+GGPLUG_FUNCTION float ggplug_half(ggplug_bytes at) { return ggplug_from_half(ggplug_u16(at)); }
 
 /* To the nearest, with ties to even. */
 GGPLUG_FUNCTION unsigned ggplug_to_half(float value) {
@@ -88,7 +97,7 @@ GGPLUG_FUNCTION int ggplug_is_float(int type) {
     return type == GGPLUG_F32 || type == GGPLUG_F16 || type == GGPLUG_BF16;
 }
 
-/* The bytes of 256 values, or 0 for a type that this header does not decode. */
+/* The bytes of 256 values, or 0 for a type that ggplug_decode does not take. */
 GGPLUG_FUNCTION int ggplug_bytes_per_256(int type) {
     switch (type) {
     case GGPLUG_F32: return 1024;
@@ -237,6 +246,82 @@ GGPLUG_FUNCTION void ggplug_decode(int type, ggplug_bytes row, int width, int fi
             y[i] = d * ggplug_iq4_level(ggplug_nibble(block + 8 + 16 * r, i));
     } else {
         ggplug_decode_small(type, block + r * (bytes >> 3), y);
+    }
+}
+
+/* Seven signs, and an eighth that makes the count of negative values even. */
+GGPLUG_FUNCTION unsigned ggplug_even_signs(unsigned seven) {
+    return seven | (0x6996u >> ((seven ^ seven >> 4) & 15) & 1) << 7;
+}
+
+/* Eight values of an IQ1 type: entry e of the 32 in block b of the row. */
+GGPLUG_FUNCTION void ggplug_decode_iq1(int type, ggplug_bytes codebook, ggplug_bytes row, int b,
+                                       int e, float *y) {
+    unsigned index, scale, down;
+    float d;
+    if (type == GGPLUG_IQ1_S) {
+        ggplug_bytes block = row + 50 * b;
+        unsigned qh = ggplug_u16(block + 34 + e / 4 * 2);
+        index = block[2 + e] | (qh >> e % 4 * 3 & 7) << 8;
+        scale = qh >> 12 & 7, down = qh >> 15, d = ggplug_half(block);
+    } else {
+        ggplug_bytes block = row + 56 * b;
+        unsigned qh = block[32 + e / 2] >> e % 2 * 4, bits = 0;
+        for (int i = 0; i < 4; i++) bits |= (block[49 + 2 * i] >> 4) << 4 * i;
+        index = block[e] | (qh & 7) << 8;
+        scale = ggplug_u16(block + 48 + e / 8 * 2) >> e / 2 % 4 * 3 & 7;
+        down = qh & 8, d = ggplug_from_half(bits);
+    }
+    for (int i = 0; i < 8; i++) {
+        float level = (float)(signed char)codebook[8 * index + i] + (down ? -0.125f : 0.125f);
+        y[i] = d * (float)(2 * scale + 1) * level;
+    }
+}
+
+/* The same for IQ2 and IQ3. `low` and `high` are where the codebook has each four values. */
+GGPLUG_FUNCTION void ggplug_decode_iq23(int type, ggplug_bytes codebook, ggplug_bytes row, int b,
+                                        int e, float *y) {
+    int is_iq3 = type == GGPLUG_IQ3_XXS || type == GGPLUG_IQ3_S, r = e / 4, j = e % 4;
+    int bytes = type == GGPLUG_IQ2_XXS   ? 66
+                : type == GGPLUG_IQ2_XS  ? 74
+                : type == GGPLUG_IQ2_S   ? 82
+                : type == GGPLUG_IQ3_XXS ? 98
+                                         : 110;
+    ggplug_bytes qs = row + bytes * b + 2;
+    unsigned low, high = 0, signs, scale;
+    if (type == GGPLUG_IQ2_XXS || type == GGPLUG_IQ3_XXS) {
+        unsigned rest = ggplug_u32(is_iq3 ? qs + 64 + 4 * r : qs + 8 * r + 4);
+        low = is_iq3 ? 4 * qs[2 * e] : 8 * qs[8 * r + j];
+        if (is_iq3) high = 4 * qs[2 * e + 1];
+        signs = ggplug_even_signs(rest >> 7 * j & 127), scale = rest >> 28;
+    } else if (type == GGPLUG_IQ2_XS) {
+        low = 8 * (ggplug_u16(qs + 2 * e) & 511);
+        signs = ggplug_even_signs(qs[2 * e + 1] >> 1), scale = qs[64 + r] >> j / 2 * 4 & 15;
+    } else if (type == GGPLUG_IQ2_S) {
+        low = 8 * (qs[e] | (qs[64 + r] >> 2 * j & 3) << 8);
+        signs = qs[32 + e], scale = qs[72 + r] >> j / 2 * 4 & 15;
+    } else {
+        low = 4 * (qs[2 * e] | (qs[64 + r] >> 2 * j & 1) << 8);
+        high = 4 * (qs[2 * e + 1] | (qs[64 + r] >> (2 * j + 1) & 1) << 8);
+        signs = qs[72 + e], scale = qs[104 + r / 2] >> r % 2 * 4 & 15;
+    }
+    float unit = type == GGPLUG_IQ3_S ? 1.0f : is_iq3 ? 0.25f : 0.125f;
+    float d = ggplug_half(qs - 2) * unit * (float)(2 * scale + 1);
+    for (int i = 0; i < 8; i++)
+        y[i] =
+            (signs >> i & 1 ? -d : d) * (float)codebook[is_iq3 && i >= 4 ? high + i - 4 : low + i];
+}
+
+/* As ggplug_decode, for the IQ1, IQ2 and IQ3 types. `codebook` has the bytes that
+ * `ggplug.backend.codebook` gives for the type. */
+GGPLUG_FUNCTION void ggplug_decode_coded(int type, ggplug_bytes codebook, ggplug_bytes row,
+                                         int first, float *y) {
+    for (int i = 0; i < 32; i += 8) {
+        int b = first >> 8, e = (first + i) >> 3 & 31;
+        if (type == GGPLUG_IQ1_S || type == GGPLUG_IQ1_M)
+            ggplug_decode_iq1(type, codebook, row, b, e, y + i);
+        else
+            ggplug_decode_iq23(type, codebook, row, b, e, y + i);
     }
 }
 

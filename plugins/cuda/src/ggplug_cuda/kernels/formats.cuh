@@ -209,3 +209,7 @@ struct IQ4_XS : Quantized<IQ4_XS, 4, 0, 1, 2> {
         return uniform(from_half(super) * signed_byte(scales));
     }
 };
+
+#ifdef CODEBOOKS
+#include "coded_formats.cuh"
+#endif

@@ -55,7 +55,7 @@ template <int BYTES> INLINE void store_small(u8 *plane, u32 index, u32 bits) {
 
 // The base of a quantized format F, which adds `scaling` and may replace the constants and `level`.
 template <class F, int LOW, int HIGH, int SCALE_BYTES, int SUPER_BYTES = 0> struct Quantized {
-    static constexpr bool IS_QUANTIZED = true;
+    static constexpr bool IS_QUANTIZED = true, IS_CODED = false;
     static constexpr int BITS = LOW + HIGH;
     // The runs in a GGUF block.
     static constexpr int RUNS = SUPER_BYTES ? 8 : 1;

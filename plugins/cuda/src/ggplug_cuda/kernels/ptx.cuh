@@ -2,6 +2,7 @@
 #pragma once
 
 #define INLINE __device__ __forceinline__
+#define TABLE [[maybe_unused]] static __device__ const
 #define PRAGMA(text) _Pragma(#text)
 #define UNROLL PRAGMA(unroll)
 #define UNROLL_BY(count) PRAGMA(unroll count)

@@ -6,11 +6,15 @@ template <class F>
 INLINE void repack_run(const Planes &planes, u32 index, const u8 *rows, u32 row, int r, int width) {
     if constexpr (F::IS_QUANTIZED) {
         const u8 *block = rows + (u64(row) * (width / RUN) + r) / F::RUNS * F::BYTES;
-        Words<8> codes = {};
-        UNROLL
-        for (int i = 0; i < RUN; i++)
-            codes.at[i / 4] |= F::code(block, r % F::RUNS, i) << (i % 4 * 8);
-        F::store(planes, index, codes, F::scales(block, r % F::RUNS));
+        if constexpr (F::IS_CODED) {
+            F::store(planes, index, F::fields(block, r % F::RUNS));
+        } else {
+            Words<8> codes = {};
+            UNROLL
+            for (int i = 0; i < RUN; i++)
+                codes.at[i / 4] |= F::code(block, r % F::RUNS, i) << (i % 4 * 8);
+            F::store(planes, index, codes, F::scales(block, r % F::RUNS));
+        }
         if constexpr (F::RUNS > 1)
             if (r % F::RUNS == 0) F::store_super(planes, index / F::RUNS, F::super(block));
     } else {

@@ -6,6 +6,7 @@ from enum import IntEnum
 from itertools import accumulate, zip_longest
 from typing import Any
 
+from ggplug.backend import CODEBOOK_TYPES
 from ggplug.graph import Activation, Counts, DType, Tensor, Weight, ops
 from ggplug_wgpu._kernels import Kernel, Launch
 from ggplug_wgpu._layout import RUN, VECTOR_BYTES, ceil_div, row_bytes
@@ -133,12 +134,14 @@ def _products(op: Linear, ys: Sequence[Tensor]) -> list[_Product]:
 def _format(dtype: DType) -> tuple[str, dict[str, int | str]]:
     """The files that unpack a type, and their constants."""
     if dtype.block_size > 1:
-        return f"formats/{dtype.name.lower()} formats/blocks", {}
+        shared = "formats/blocks" + " formats/codebook" * (dtype in CODEBOOK_TYPES)
+        return f"formats/{dtype.name.lower()} {shared}", {}
     return "formats/floats", {"BITS": 8 * dtype.block_bytes, "BRAIN": dtype is DType.BF16}
 
 
-def _geometry(weight: Weight) -> dict[str, int]:
-    return {"width": weight.shape[-1], "row_vectors": row_bytes(weight) // VECTOR_BYTES}
+def _geometry(weight: Weight) -> dict[str, Any]:
+    sizes = {"width": weight.shape[-1], "row_vectors": row_bytes(weight) // VECTOR_BYTES}
+    return sizes | ({"codebook": weight.dtype} if weight.dtype in CODEBOOK_TYPES else {})
 
 
 def _product_kernel(files: str, weight: Weight, site: Site, **constants: int | str) -> Kernel:

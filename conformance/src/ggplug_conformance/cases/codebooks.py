@@ -1,0 +1,28 @@
+"""The quick cases of the IQ1, IQ2 and IQ3 types. Few shapes keep a GPU's compiling short."""
+
+from collections.abc import Iterator
+
+from ggplug.backend import CODEBOOK_TYPES
+from ggplug.graph import DType
+from ggplug_conformance.cases import experts, matrices
+from ggplug_conformance.cases.grid import case, odd_width
+from ggplug_conformance.trial import OpCase
+
+# One with a scale for each 16 values, and one with a scale for each 32.
+BATCHED = (DType.IQ2_S, DType.IQ3_XXS)
+
+
+def cases() -> Iterator[OpCase]:
+    for dtype in CODEBOOK_TYPES:
+        # With this many rows, a lookup reads nearly all of the largest codebook.
+        yield case(True, matrices.lookup, dtype, n=211, k=odd_width(dtype), t=(150,))
+        decode = {"k": odd_width(dtype), "t": (1,)}
+        yield case(True, matrices.matmul, dtype, n=37, **decode, values="even")
+        yield case(True, matrices.matmul_add, dtype, n=19, **decode, addend="bias")
+        yield case(True, matrices.norm_project, dtype, n=(19, 17), **decode)
+        for build in (matrices.norm_glu, experts.expert_matmul, experts.expert_glu):
+            yield case(True, build, dtype, n=19, **decode)
+    for dtype in BATCHED:
+        for values in ("normal", "extreme"):
+            batches = {"t": (2, 3, 4, 29), "values": values}
+            yield case(True, matrices.matmul, dtype, n=37, k=odd_width(dtype), **batches)

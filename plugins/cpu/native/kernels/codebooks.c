@@ -1,0 +1,170 @@
+// The IQ1, IQ2 and IQ3 formats, whose values are looked up eight or four at a time.
+//
+// An entry of a codebook has 16 bits: a code for each value, those of the even values in its low
+// byte. Each value also has a flag, which is its sign, or in IQ1 the direction of its shift. A code
+// and a flag choose the level q, and a value is scale × multiple × (q − centre).
+//
+// Looking up costs more than a trip through the nearest cache. So a block is always expanded to
+// bytes, and the formats share their tiles.
+#include "formats.h"
+
+enum { CODED_RUN = 32, CODED_RUNS = LONG_BLOCK / CODED_RUN };
+
+INLINE bool is_ternary(Format f) { return f.type == TYPE_iq1_s || f.type == TYPE_iq1_m; }
+INLINE int entry_values(Format f) { return f.type == TYPE_iq3_xxs || f.type == TYPE_iq3_s ? 4 : 8; }
+
+INLINE int index_bits(Format f) {
+    if (f.type == TYPE_iq2_xxs || f.type == TYPE_iq3_xxs) return 8;
+    return is_ternary(f) ? 11 : f.type == TYPE_iq2_s ? 10 : 9;
+}
+
+// Field n, of those of `bits` bits from `first_word` on. Later fields are left above it.
+INLINE vuint nth_field(Block b, int first_word, unsigned bits, unsigned n) {
+    return word(b, first_word + n * bits / 32) >> n * bits % 32;
+}
+
+// Fields 2i and 2i + 1, which are `stride` bits apart, as the halves of each lane.
+INLINE vuint two_fields(vuint x, int stride, int bits, int i) {
+    uint32_t mask = (1 << bits) - 1;
+    x >>= 2 * i * stride;
+    return (x & mask) | (x << (16 - stride) & mask << 16);
+}
+
+// The indices of entries 2i and 2i + 1 of run r.
+INLINE vuint two_indices(Format f, Block b, unsigned r, int i) {
+    if (f.type == TYPE_iq2_xs) return word(b, 2 * r + i) & 0x01ff01ff;
+    bool is_wide = f.type == TYPE_iq2_xxs || entry_values(f) == 4;
+    vuint low =
+        pick_bytes(word(b, is_wide ? 2 * r + i / 2 : r), 0x10000 + i % 2 * 0x20002) & 0xff00ff;
+    switch (f.type) {
+    case TYPE_iq1_s: return low | two_fields(nth_field(b, 8, 16, r), 3, 3, i) << 8;
+    case TYPE_iq1_m: return low | two_fields(nth_field(b, 8, 16, r), 4, 3, i) << 8;
+    case TYPE_iq2_s: return low | two_fields(nth_field(b, 16, 8, r), 2, 2, i) << 8;
+    case TYPE_iq3_s: return low | two_fields(nth_field(b, 16, 8, r), 1, 1, i) << 8;
+    }
+    return low;
+}
+
+// Each byte has seven signs. The eighth makes the count of negative values even.
+INLINE vuint with_parity(vuint sevens) {
+    vuint parity = sevens ^ sevens << 4;
+    parity ^= parity << 2;
+    return sevens | ((parity ^ parity << 1) & each_byte(128));
+}
+
+INLINE vuint packed_signs(vuint x) {
+    return with_parity((x & 0x7f) | (x << 1 & 0x7f00) | (x << 2 & 0x7f0000) |
+                       (x << 3 & 0x7f000000));
+}
+
+INLINE vuint signs_above_indices(vuint x) { return (x >> 9 & 0x7f) | (x >> 17 & 0x7f00); }
+
+// The word that has the flags of run r. Except in IQ1, value n's is bit n.
+INLINE vuint flags_of(Format f, Block b, unsigned r) {
+    switch (f.type) {
+    case TYPE_iq2_xxs: return packed_signs(word(b, 2 * r + 1));
+    case TYPE_iq2_xs:
+        return with_parity(signs_above_indices(word(b, 2 * r)) |
+                           signs_above_indices(word(b, 2 * r + 1)) << 16);
+    case TYPE_iq2_s: return word(b, 8 + r);
+    case TYPE_iq3_xxs: return packed_signs(word(b, 16 + r));
+    case TYPE_iq3_s: return word(b, 18 + r);
+    }
+    return nth_field(b, 8, 16, r);
+}
+
+// The flags of a run's values 4i to 4i + 3, as bit 3 of each byte. The bits below mean nothing.
+INLINE vuint four_flags(Format f, vuint flags, int i) {
+    // The sum carries each byte's own bit up.
+    if (!is_ternary(f))
+        return (pick_bytes(flags, i / 2 * 0x01010101) >> i % 2 * 4 & 0x08040201) + 0x00040607;
+    int bit = f.type == TYPE_iq1_s ? 15 : i / 2 * 4 + 3;
+    return (vuint)((vint)(flags << (31 - bit)) >> 31) & each_byte(8);
+}
+
+// Group g's multiple is twice this, plus one.
+INLINE vuint group_scale(Format f, Block b, unsigned g) {
+    switch (f.type) {
+    case TYPE_iq1_s: return nth_field(b, 8, 16, g) >> 12 & 7;
+    case TYPE_iq1_m: return nth_field(b, 12, 16, g / 4) >> g % 4 * 3 & 7;
+    case TYPE_iq2_xxs: return word(b, 2 * g + 1) >> 28;
+    case TYPE_iq3_xxs: return word(b, 16 + g) >> 28;
+    }
+    // The other formats end with their nibbles.
+    return nth_field(b, f.words - LONG_BLOCK / f.group / 8, 4, g) & 15;
+}
+
+INLINE vfloat coded_scale(Format f, Block b) {
+    float unit = f.type == TYPE_iq3_s ? 1 : f.type == TYPE_iq3_xxs ? 0.25f : 0.125f;
+    if (f.type != TYPE_iq1_m) return half(b, 0) * unit;
+    // Its half float is cut into the top nibbles of the last four 16-bit numbers.
+    vuint nibble_pairs = (word(b, 12) >> 12 & 0xf000f) | (word(b, 13) >> 4 & 0xf000f00);
+    vhalves bits = __builtin_convertvector(nibble_pairs | nibble_pairs >> 12, vhalves);
+    return load_f16((const uint8_t *)&bits) * unit;
+}
+
+INLINE void expand_run(Format f, const Codebook *book, const vuint *entries, Block b, unsigned r,
+                       int v, Weights *w) {
+    int code_bits = 16 / entry_values(f), words = entry_values(f) / 4;
+    vuint flags = flags_of(f, b, r), code_mask = each_byte(words == 1 ? 7 : 3);
+    UNROLL
+    for (int i = 0; i < CODED_RUN / 4; i++) {
+        vuint two = entries[i / words / 2], later = two >> code_bits;
+        vuint spread =
+            i / words % 2 ? two >> 16 | (later & 0xffff0000) : (two & 0xffff) | later << 16;
+        vuint codes = spread >> i % words * 4 & code_mask;
+        w->bytes[r * (CODED_RUN / 4) + i][v] =
+            lookup_bytes(book->levels, codes | (four_flags(f, flags, i) & ~code_mask));
+    }
+}
+
+INLINE void expand_coded_as(Format f, const Codebook *restrict book, Weights *restrict w) {
+    TRACK_KERNEL("expand", f, 0);
+    ROLLED
+    for (int v = 0; v < PANEL_VECTORS; v++) {
+        Block b = block_at(f, w->stored, v, 0);
+        w->scales[v] = coded_scale(f, b);
+        ROLLED
+        for (unsigned g = 0; g < LONG_BLOCK / f.group; g += 2) {
+            vuint first = 2 * group_scale(f, b, g) + 1, second = 2 * group_scale(f, b, g + 1) + 1;
+            w->multiples[g][v] = (vint)first;
+            w->multiples[g + 1][v] = (vint)second;
+            w->minimums[g / 2][v] = first | second << 16;
+        }
+        int pairs = CODED_RUN / entry_values(f) / 2;
+        vuint entries[CODED_RUNS * 4];
+        ROLLED
+        for (unsigned r = 0; r < CODED_RUNS; r++) {
+            UNROLL
+            for (int i = 0; i < pairs; i++) entries[r * pairs + i] = two_indices(f, b, r, i);
+        }
+        // In a loop of its own, this has all the registers for its table.
+        ROLLED
+        for (int i = 0; i < CODED_RUNS * pairs; i++)
+            entries[i] = lookup_halves(book->entries, index_bits(f), entries[i]);
+        ROLLED
+        for (unsigned r = 0; r < CODED_RUNS; r++)
+            expand_run(f, book, entries + r * pairs, b, r, v, w);
+    }
+}
+
+// Fills `w` from the block at `w->stored`.
+NOINLINE void expand_coded(const Matrix *matrix, Weights *w) {
+#define AS_EXPAND(name, id, ...)                                                                   \
+    case id: expand_coded_as(format_of(id), matrix->codebook, w); break;
+    switch (matrix->type) { CODED_FORMATS(AS_EXPAND) }
+}
+
+// The values of one row of a block.
+static void decode_coded(const Matrix *matrix, const uint8_t *block, int vector, int lane,
+                         float *y) {
+    int group = format_of(matrix->type).group;
+    Weights w;
+    w.stored = block;
+    expand_coded(matrix, &w);
+    ROLLED
+    for (int i = 0; i < LONG_BLOCK; i++) {
+        int q = w.bytes[i / 4][vector][lane] >> i % 4 * 8 & 255;
+        y[i] = w.scales[vector][lane] * w.multiples[i / group][vector][lane] * (q - CODED_CENTRE);
+    }
+}

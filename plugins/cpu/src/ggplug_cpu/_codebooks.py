@@ -1,0 +1,32 @@
+"""Packs a type's codebook as native/kernels/codebooks.c reads it."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ggplug.backend import CODEBOOK_TYPES, codebook
+from ggplug.graph import DType
+from ggplug_cpu._native import ffi, lib
+
+_new_aligned = ffi.new_allocator(lambda size: lib.ggplug_allocate(size, False))
+
+
+@cache
+def packed_codebook(dtype: DType) -> Any:
+    """A `Codebook` that lasts as long as the process, or NULL for a type without one."""
+    if dtype not in CODEBOOK_TYPES:
+        return ffi.NULL
+    values = codebook(dtype)
+    distinct = np.unique(values)
+    places = np.arange(values.shape[1])
+    shifts = places % 2 * 8 + places // 2 * (16 // len(places))
+    entries = (np.searchsorted(distinct, values) << shifts).sum(axis=1)
+    # Above a code of two bits there is a third, which must make no difference.
+    sizes = distinct if len(distinct) == 8 else distinct[[0, 1, 2, 0] * 2]
+    is_ternary = dtype in (DType.IQ1_S, DType.IQ1_M)
+    flagged = (8 * sizes + 1, 8 * sizes - 1) if is_ternary else (sizes, -sizes)
+    levels = np.concatenate(flagged) + lib.CODED_CENTRE
+    fields = {"entries": entries.tolist(), "levels": levels.tolist()}
+    # A vector that straddles two cache lines takes two loads.
+    return _new_aligned("Codebook *", fields)
