@@ -428,12 +428,14 @@ QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads
         ("gemma4", TOWER | {"num_key_value_heads": 2}),
         ("qwen35", QWEN_TOWER),
         ("qwen35moe", QWEN_TOWER),
+        ("mistral3", TOWER),
     ],
 )
 def test_a_multimodal_checkpoint_gives_its_text_model(seeded, name, vision, tmp_path):
     import transformers
 
-    kind = getattr(transformers, f"{MODELS[name][0]}ForConditionalGeneration")
+    family = "Mistral3" if name == "mistral3" else MODELS[name][0]
+    kind = getattr(transformers, f"{family}ForConditionalGeneration")
     text = seeded(name)[2].config.to_dict() | {"pad_token_id": 0}
     if name == "gemma3":
         text["final_logit_softcapping"] = None  # This class of theirs would ignore it.

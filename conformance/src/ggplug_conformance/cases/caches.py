@@ -324,6 +324,9 @@ def _latent_cases() -> Iterator[OpCase]:
     yield case(False, attention, USUAL, **deepseek, values="overflow", past=(27,), new=(7,))
     odd = {"size": 20, "value_size": 70, "latent": True}
     yield case(False, attention, USUAL, **odd, window=33, sinks=4, **RAGGED)
+    heights = {"heads": 1, "group": 1, "past": (3,) * 8, "new": range(1, 9)}
+    for dtype in (F32, F16, DType.BF16):
+        yield case(False, attention, (F16, dtype), **odd, **heights)
     for dtype in CACHE_TYPES:
         twin = {"recent": True} if dtype in (Q4_0, Q4_K) else {}
         yield case(dtype is Q4_K, attention, (dtype, dtype), **odd, **twin, **RAGGED)
