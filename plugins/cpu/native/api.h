@@ -11,7 +11,8 @@ typedef enum { UNGATED, SILU, GELU, SIGMOID, CLAMPED_SILU } Activation;
 // Of an IQ1, IQ2 or IQ3 type, as kernels/codebooks.c describes it. Levels have the centre added.
 enum { CODED_CENTRE = 64 };
 typedef struct {
-    uint16_t entries[2048];
+    uint8_t codes[2048 * 8];
+    uint16_t packed[2048]; // The same in 16 bits, with an entry's even values in the low byte.
     int8_t levels[16];
 } Codebook;
 

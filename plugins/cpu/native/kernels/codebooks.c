@@ -1,8 +1,8 @@
 // The IQ1, IQ2 and IQ3 formats, whose values are looked up eight or four at a time.
 //
-// An entry of a codebook has 16 bits: a code for each value, those of the even values in its low
-// byte. Each value also has a flag, which is its sign, or in IQ1 the direction of its shift. A code
-// and a flag choose the level q, and a value is scale × multiple × (q − centre).
+// An entry of a codebook has a code of two or three bits for each value. Each value also has a
+// flag, which is its sign, or in IQ1 the direction of its shift. A code and a flag choose the level
+// q, and a value is scale × multiple × (q − centre).
 //
 // Looking up costs more than a trip through the nearest cache. So a block is always expanded to
 // bytes, and the formats share their tiles.
@@ -12,6 +12,7 @@ enum { CODED_RUN = 32, CODED_RUNS = LONG_BLOCK / CODED_RUN };
 
 INLINE bool is_ternary(Format f) { return f.type == TYPE_iq1_s || f.type == TYPE_iq1_m; }
 INLINE int entry_values(Format f) { return f.type == TYPE_iq3_xxs || f.type == TYPE_iq3_s ? 4 : 8; }
+INLINE vuint code_mask(Format f) { return each_byte(entry_values(f) == 4 ? 7 : 3); }
 
 INLINE int index_bits(Format f) {
     if (f.type == TYPE_iq2_xxs || f.type == TYPE_iq3_xxs) return 8;
@@ -103,48 +104,68 @@ INLINE vfloat coded_scale(Format f, Block b) {
     return load_f16((const uint8_t *)&bits) * unit;
 }
 
-INLINE void expand_run(Format f, const Codebook *book, const vuint *entries, Block b, unsigned r,
+#ifdef HAS_LOOKUP_HALVES
+// Replaces indices with packed entries. In a loop of its own, this has all the registers for its
+// table.
+INLINE void look_up_early(Format f, const Codebook *book, vuint *pairs, int count) {
+    ROLLED
+    for (int i = 0; i < count; i++) pairs[i] = lookup_halves(book->packed, index_bits(f), pairs[i]);
+}
+
+// The codes of a run's entry e, as the bytes of one or two vectors.
+INLINE void entry_codes(Format f, const Codebook *book, const vuint *pairs, int e, vuint codes[2]) {
+    vuint two = pairs[e / 2], later = two >> 16 / entry_values(f);
+    vuint spread = e % 2 ? two >> 16 | (later & 0xffff0000) : (two & 0xffff) | later << 16;
+    codes[0] = spread & code_mask(f);
+    codes[1] = spread >> 4 & code_mask(f);
+}
+#else
+INLINE void look_up_early(Format f, const Codebook *book, vuint *pairs, int count) {}
+
+INLINE void entry_codes(Format f, const Codebook *book, const vuint *pairs, int e, vuint codes[2]) {
+    const uint16_t *indices = (const uint16_t *)(pairs + e / 2) + e % 2;
+    if (entry_values(f) == 8) return lookup_eights(book->codes, indices, codes);
+    codes[0] = lookup_fours(book->codes, indices);
+}
+#endif
+
+INLINE void expand_run(Format f, const Codebook *book, const vuint *pairs, Block b, unsigned r,
                        int v, Weights *w) {
-    int code_bits = 16 / entry_values(f), words = entry_values(f) / 4;
-    vuint flags = flags_of(f, b, r), code_mask = each_byte(words == 1 ? 7 : 3);
+    int words = entry_values(f) / 4;
+    vuint flags = flags_of(f, b, r), codes[2];
     UNROLL
     for (int i = 0; i < CODED_RUN / 4; i++) {
-        vuint two = entries[i / words / 2], later = two >> code_bits;
-        vuint spread =
-            i / words % 2 ? two >> 16 | (later & 0xffff0000) : (two & 0xffff) | later << 16;
-        vuint codes = spread >> i % words * 4 & code_mask;
-        w->bytes[r * (CODED_RUN / 4) + i][v] =
-            lookup_bytes(book->levels, codes | (four_flags(f, flags, i) & ~code_mask));
+        if (i % words == 0) entry_codes(f, book, pairs, i / words, codes);
+        vuint flagged = codes[i % words] | (four_flags(f, flags, i) & ~code_mask(f));
+        w->bytes[r * (CODED_RUN / 4) + i][v] = lookup_bytes(book->levels, flagged);
     }
 }
 
 INLINE void expand_coded_as(Format f, const Codebook *restrict book, Weights *restrict w) {
     TRACK_KERNEL("expand", f, 0);
+    unsigned groups = LONG_BLOCK / f.group;
     ROLLED
     for (int v = 0; v < PANEL_VECTORS; v++) {
         Block b = block_at(f, w->stored, v, 0);
         w->scales[v] = coded_scale(f, b);
         ROLLED
-        for (unsigned g = 0; g < LONG_BLOCK / f.group; g += 2) {
+        for (unsigned g = 0; g < groups; g += 2) {
             vuint first = 2 * group_scale(f, b, g) + 1, second = 2 * group_scale(f, b, g + 1) + 1;
             w->multiples[g][v] = (vint)first;
             w->multiples[g + 1][v] = (vint)second;
             w->minimums[g / 2][v] = first | second << 16;
         }
-        int pairs = CODED_RUN / entry_values(f) / 2;
-        vuint entries[CODED_RUNS * 4];
+        int per_run = CODED_RUN / entry_values(f) / 2;
+        vuint pairs[CODED_RUNS * 4];
         ROLLED
         for (unsigned r = 0; r < CODED_RUNS; r++) {
             UNROLL
-            for (int i = 0; i < pairs; i++) entries[r * pairs + i] = two_indices(f, b, r, i);
+            for (int i = 0; i < per_run; i++) pairs[r * per_run + i] = two_indices(f, b, r, i);
         }
-        // In a loop of its own, this has all the registers for its table.
-        ROLLED
-        for (int i = 0; i < CODED_RUNS * pairs; i++)
-            entries[i] = lookup_halves(book->entries, index_bits(f), entries[i]);
+        look_up_early(f, book, pairs, CODED_RUNS * per_run);
         ROLLED
         for (unsigned r = 0; r < CODED_RUNS; r++)
-            expand_run(f, book, entries + r * pairs, b, r, v, w);
+            expand_run(f, book, pairs + r * per_run, b, r, v, w);
     }
 }
 

@@ -29,11 +29,20 @@ INLINE vuint pick_bytes(vuint x, uint32_t picks) {
     return (vuint)_mm256_shuffle_epi8((__m256i)x, (__m256i)(lanes + picks));
 }
 
-#define HAS_LOOKUP_HALVES
-INLINE vuint lookup_halves(const uint16_t *table, int bits, vuint indices) {
-    __m256i low = _mm256_i32gather_epi32((const int *)table, (__m256i)(indices & 0xffff), 2);
-    __m256i high = _mm256_i32gather_epi32((const int *)table, (__m256i)(indices >> 16), 2);
-    return ((vuint)low & 0xffff) | (vuint)high << 16;
+// Broadcasts and blends take two thirds of the time of gathers or inserts, on Zen 5.
+INLINE __m256 four_eights(const double *table, const uint16_t *at) {
+    __m256d low =
+        _mm256_blend_pd(_mm256_broadcast_sd(table + at[0]), _mm256_broadcast_sd(table + at[2]), 2);
+    __m256d high =
+        _mm256_blend_pd(_mm256_broadcast_sd(table + at[8]), _mm256_broadcast_sd(table + at[10]), 8);
+    return (__m256)_mm256_blend_pd(low, high, 12);
+}
+
+#define HAS_LOOKUP_EIGHTS
+INLINE void lookup_eights(const void *table, const uint16_t *indices, vuint found[2]) {
+    __m256 first = four_eights(table, indices), second = four_eights(table, indices + 4);
+    found[0] = (vuint)_mm256_shuffle_ps(first, second, 0x88);
+    found[1] = (vuint)_mm256_shuffle_ps(first, second, 0xdd);
 }
 
 INLINE __m256i widen(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }

@@ -16,8 +16,7 @@
 //   load_halves(p)             LANES 16-bit integers, widened
 //   load_f16(p)                LANES half floats, widened
 //   lookup_bytes(table, i)     table[i] for every byte of i, each below 16
-//   lookup_halves(table, n, i) the same for 16-bit halves, each of n bits. It may read one entry
-//                              past the table. A header without it gets a loop
+//   lookup_halves(table, n, i) the same for 16-bit halves of n bits, if HAS_LOOKUP_HALVES
 //   pick_bytes(x, picks)       in each lane, the bytes that those of the constant `picks` number
 //   dot_step(sum, w, x, bits)  adds the four products of each lane's bytes, for signed x and for w
 //                              of that many bits, unsigned if they are under 8
@@ -91,11 +90,26 @@ INLINE vuint broadcast_word(const void *p) {
     return (vuint){0} + bits;
 }
 
-#ifndef HAS_LOOKUP_HALVES
-INLINE vuint lookup_halves(const uint16_t *table, int bits, vuint indices) {
-    for (int i = 0; i < LANES; i++)
-        indices[i] = table[indices[i] & 0xffff] | (uint32_t)table[indices[i] >> 16] << 16;
-    return indices;
+// Lane i gets the four bytes of entry `indices[2i]`.
+INLINE vuint lookup_fours(const void *table, const uint16_t *indices) {
+    vuint found = {0};
+    UNROLL
+    for (int i = 0; i < LANES; i++) found[i] = ((const uint32_t *)table)[indices[2 * i]];
+    return found;
+}
+
+// The same for entries of eight bytes, which go to two vectors.
+#ifndef HAS_LOOKUP_EIGHTS
+INLINE void lookup_eights(const void *table, const uint16_t *indices, vuint found[2]) {
+    typedef uint64_t vlong __attribute__((vector_size(sizeof *found)));
+    vlong even = {0}, odd = {0};
+    UNROLL
+    for (int i = 0; i < LANES / 2; i++) {
+        even[i] = ((const uint64_t *)table)[indices[4 * i]];
+        odd[i] = ((const uint64_t *)table)[indices[4 * i + 2]];
+    }
+    found[0] = (vuint)((even & 0xffffffff) | odd << 32);
+    found[1] = (vuint)(even >> 32 | (odd & 0xffffffff00000000));
 }
 #endif
 

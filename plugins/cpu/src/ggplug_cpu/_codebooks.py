@@ -21,12 +21,13 @@ def packed_codebook(dtype: DType) -> Any:
     distinct = np.unique(values)
     places = np.arange(values.shape[1])
     shifts = places % 2 * 8 + places // 2 * (16 // len(places))
-    entries = (np.searchsorted(distinct, values) << shifts).sum(axis=1)
+    codes = np.searchsorted(distinct, values)
+    packed = (codes << shifts).sum(axis=1)
     # Above a code of two bits there is a third, which must make no difference.
     sizes = distinct if len(distinct) == 8 else distinct[[0, 1, 2, 0] * 2]
     is_ternary = dtype in (DType.IQ1_S, DType.IQ1_M)
     flagged = (8 * sizes + 1, 8 * sizes - 1) if is_ternary else (sizes, -sizes)
     levels = np.concatenate(flagged) + lib.CODED_CENTRE
-    fields = {"entries": entries.tolist(), "levels": levels.tolist()}
+    fields = {"codes": codes.ravel().tolist(), "packed": packed.tolist(), "levels": levels.tolist()}
     # A vector that straddles two cache lines takes two loads.
     return _new_aligned("Codebook *", fields)
