@@ -2,8 +2,9 @@
 
 import os
 
-# On small matrices NumPy's threads gain nothing, and their spinning starves the CPU plugin's.
+# On small matrices NumPy's and PyTorch's threads gain nothing, and their spinning starves others.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 

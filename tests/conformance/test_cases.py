@@ -1,5 +1,6 @@
 """The cases reach all that the op definitions allow, and check something."""
 
+import dataclasses
 import re
 from dataclasses import MISSING, fields
 from itertools import product
@@ -14,6 +15,7 @@ from ggplug.graph import Activation, DType, Fused, KVCache, Primitive, Weight, o
 from ggplug.graph._rounding import rounded
 from ggplug.models import architectures, encoders
 from ggplug.models.kit.step import MICRO_BATCH
+from ggplug_conformance import reach
 from ggplug_conformance.cases import all_cases, contracts, models, op_cases, select
 from ggplug_conformance.draw import Draw
 from ggplug_conformance.ties import doubt, settled
@@ -92,9 +94,21 @@ def test_settled_values_are_off_the_ties_but_still_need_rounding(dtype):
     assert errors[0] == pytest.approx(errors[1], rel=0.05)
 
 
-def test_quick_tier_has_every_architecture():
-    names = {it.split("/")[1] for it in select("quick", ["model/"])}
-    assert names == {*architectures(), *encoders()}
+def test_the_suite_has_every_architecture_and_its_quick_models_use_all_that_they_do():
+    def uses(names):
+        return {
+            (node.op.name, field.name, value if isinstance(value, str) else None)
+            for name in names
+            for node in reach._nodes(reach.SHAPES[name])
+            for field in dataclasses.fields(node.op)
+            if (value := getattr(node.op, field.name)) != field.default
+        }
+
+    quick, full = (
+        {id.split("/")[1] for id in select(own, ["model/"])} for own in ("quick", "full")
+    )
+    assert full == {*architectures(), *encoders()}
+    assert uses(quick) == uses(full)
 
 
 def test_ids_are_distinct_and_need_no_quoting():

@@ -56,7 +56,7 @@ def test_the_example_converts_as_transformers_runs_and_joins_the_suite(tmp_path)
 
     python("-m", "ggplug", "conformance", "-dev", "cpu", "-k", "model/olmo2", "--json", "r.json")
     results = json.loads((tmp_path / "r.json").read_text("utf-8"))["results"]
-    assert [result["outcome"] for result in results] == ["passed"] * 6
+    assert [result["outcome"] for result in results] == ["passed"] * 7
 
 
 @pytest.mark.parametrize(

@@ -423,7 +423,7 @@ class ClaimsNothing(Arena):
         return Support.no("it is not written yet")
 
 
-@caught_by("model/qwen3")
+@caught_by("model/qwen3/f32")
 class OneLayersCacheForAll(Arena):
     def compile(self, part, bindings):
         first = next(iter(bindings.caches.values()), None)

@@ -225,7 +225,7 @@ class NoExpertForNan(Arena):
         return shares, np.where(np.isnan(shares), -1, ids)
 
 
-@caught_by("model/qwen3moe")
+@caught_by("model/qwen3moe/f32")
 class TakesTheRunnerUp(Int8):
     """A model is judged on the device's choices, which must not excuse a wrong one."""
 

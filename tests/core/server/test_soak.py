@@ -78,7 +78,7 @@ def test_mixed_requests_are_neither_lost_nor_crossed_and_leave_nothing(server, m
             assert status == (200 if variant % 3 else 400)
             return None
         if kind == "bad":
-            bad = [{"prompt": [prompt, [-1]]}, {"prompt": prompt * 400}, {"prompt": prompt, "n": 2}]
+            bad = [{"prompt": [prompt, [-1]]}, {"prompt": prompt * 400}, {"prompt": prompt, "n": 0}]
             data = json.dumps(bad[variant % 3])[: -1 if variant % 4 == 0 else None]
             assert server.http.post("/v1/completions", content=data).status_code == 400
             return None

@@ -17,17 +17,6 @@ TOLERANCE = 1e-3
 WORDS = {key: value for key, value in tiny_metadata().items() if key.startswith("tokenizer.")}
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """PyTorch's threads spin while another test has the cores, and these products are tiny."""
-    import torch
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 def converted(folder):
     convert(folder, folder / "bare.gguf", "F32")
     return rewrite(folder / "bare.gguf", folder / "model.gguf", WORDS)

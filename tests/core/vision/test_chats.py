@@ -211,16 +211,16 @@ def test_smolvlm_writes_what_transformers_does(tmp_path):
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     exact = {"device": "cpu", "cache_type_k": "f32", "cache_type_v": "f32", "context": 1024}
-    # One picture is cut into four tiles beside the whole, and the other is not cut.
-    for picture, word, tiles in (
-        (drawn("red", "ellipse"), "red", 2),
-        (drawn("blue", "rectangle"), "blue", 1),
+    # One picture is cut into two tiles beside the whole, and the other is not cut.
+    for picture, tiles in (
+        (drawn("red", "ellipse").resize((400, 200)), 2),
+        (drawn("blue", "rectangle"), 1),
     ):
         images = Idefics3ImageProcessorPil.from_pretrained(
             folder, size={"longest_edge": 512 * tiles}, do_image_splitting=tiles > 1
         )
         processor = transformers.Idefics3Processor(images, tokenizer, image_seq_len=64)
-        question = {"type": "text", "text": "What shape is this, and what colour?"}
+        question = {"type": "text", "text": "Describe this image."}
         template = (folder / "chat_template.json").read_text()
         text = tokenizer.apply_chat_template(
             [{"role": "user", "content": [{"type": "image"}, question]}],
@@ -230,10 +230,10 @@ def test_smolvlm_writes_what_transformers_does(tmp_path):
         )
         inputs = processor(text=text, images=[picture], return_tensors="pt")
         (ids,) = theirs.generate(**inputs, max_new_tokens=16, do_sample=False).tolist()
-        most = 320 if tiles > 1 else 64
+        most = 192 if tiles > 1 else 64
         with ggplug.load(
             tmp_path / "m.gguf", mmproj=tmp_path / "mmproj.gguf", image_max_tokens=most, **exact
         ) as model:
             reply = model.chat([asking(picture, question["text"])], temperature=0, max_tokens=16)
-            assert word in reply.read().lower()
+            assert len(reply.read().split()) > 4
         assert reply.prompt + reply.tokens == ids

@@ -12,7 +12,14 @@ import numpy as np
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.metadata import Metadata
 from ggplug.graph import DType, Graph
-from ggplug.models import StepGraph, StepSettings, architectures, build_step, open_checkpoint
+from ggplug.models import (
+    StepGraph,
+    StepSettings,
+    architectures,
+    build_step,
+    built_in_architectures,
+    open_checkpoint,
+)
 from ggplug.models.kit.pooling import Text, encoder_inputs
 from ggplug.models.kit.step import (
     MAX_OUTPUT_ROWS,
@@ -62,6 +69,8 @@ MISTRAL_LIKE = {"llama.attention.sliding_window": WINDOW, "llama.rope.dimension_
 IN_EVERY_TYPE = ("llama", "qwen2", "qwen3", "qwen3moe")
 USUAL_WEIGHTS = ("F32", "Q8_0", "Q4_K_M", "MXFP4")
 QUICK_QUANTIZED = ("llama", "qwen35moe")
+# Between them, these use every op and argument that any built-in architecture does.
+QUICK = ("llama", "gemma4", "gpt-oss", "deepseek2", "qwen3next", "lfm2", "nemotron_h_moe", "bert")
 
 
 def model(
@@ -152,19 +161,25 @@ def _case(
     return Case(id.lower(), quick, partial(run, large=large, single=single))
 
 
+def _is_quick(architecture: str, weights: str) -> bool:
+    if weights == "F32":
+        return architecture in QUICK or architecture not in built_in_architectures()
+    return weights == "Q4_K_M" and architecture in QUICK_QUANTIZED
+
+
 def cases() -> Iterator[Case]:
     coarse = (DType.Q4_0, DType.Q4_0)
     for architecture in architectures():
         for weights in TYPES if architecture in IN_EVERY_TYPE else USUAL_WEIGHTS:
-            quick = weights == "F32" or (weights == "Q4_K_M" and architecture in QUICK_QUANTIZED)
-            yield _case(quick, architecture, weights)
+            yield _case(_is_quick(architecture, weights), architecture, weights)
         yield _case(architecture == "llama", architecture, "F32", coarse)
         yield _case(architecture == "llama", architecture, "F32", large=True)
         yield _case(architecture == "llama", architecture, "F32", single=True)
     for architecture in TINY_ENCODERS:
         for weights in USUAL_WEIGHTS[:3]:
             run = partial(encoder, architecture=architecture, weights=weights)
-            yield Case(f"model/{architecture}/{weights}".lower(), weights == "F32", run)
+            id = f"model/{architecture}/{weights}".lower()
+            yield Case(id, _is_quick(architecture, weights), run)
     yield _case(False, "llama", "Q4_K_M", large=True)
     for weights in ("F32", "Q4_K_M"):
         yield _case(weights == "F32", "llama", weights, window=True)

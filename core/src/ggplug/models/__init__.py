@@ -11,7 +11,13 @@ from ggplug.models.kit.checkpoint import Checkpoint
 from ggplug.models.kit.pooling import POOLINGS
 from ggplug.models.kit.step import Step, StepGraph, StepSettings
 from ggplug.models.published import respelled
-from ggplug.models.registry import architectures, encoders, find_architecture, named_like
+from ggplug.models.registry import (
+    architectures,
+    built_in_architectures,
+    encoders,
+    find_architecture,
+    named_like,
+)
 
 __all__ = [
     "Checkpoint",
@@ -19,6 +25,7 @@ __all__ = [
     "StepSettings",
     "architectures",
     "build_step",
+    "built_in_architectures",
     "can_have_head",
     "can_see",
     "encoders",
