@@ -16,11 +16,14 @@ typedef struct {
     int8_t levels[16];
 } Codebook;
 
-// A weight in the panel layout of kernels/formats.h. `type` is a GGUF id.
+// A weight in the panel layout of kernels/formats.h. `type` is a GGUF id. If it is `mapped`, its
+// rows are read there as they lie in the file, until another thread sets `is_filled`.
 typedef struct {
     uint8_t *panels;
     int32_t type, rows, columns;
     const Codebook *codebook; // Or null.
+    const uint8_t *mapped;
+    const bool *is_filled; // Null if it has no panels.
 } Matrix;
 
 // A matrix's first `count` rows, as they lie in a file.
@@ -69,6 +72,19 @@ typedef struct {
     bool shared_input;
     uint8_t *workspace;
 } Experts;
+
+// A mapped stack of experts.
+typedef struct {
+    const uint8_t *start;
+    size_t expert_bytes;
+} Stack;
+
+typedef struct {
+    const int32_t *rows, *ids;
+    int32_t k, experts;
+    const Stack *stacks;
+    int32_t stack_count;
+} ReadAhead;
 
 typedef struct {
     const int32_t *rows;
@@ -332,6 +348,10 @@ const Kernels *ggplug_kernels(int32_t rank);
 // Runs the steps in order. Returns the index of the one that refused its indices, or -1.
 int32_t ggplug_run(Pool *pool, const Step *steps, int32_t count);
 
+// A kernel. It asks the disk for all the chosen experts at once, where faults would ask for a few
+// pages at a time.
+bool ggplug_read_ahead(Pool *pool, const void *arguments);
+
 // `threads` counts the caller. NULL if the system gives no more threads.
 Pool *ggplug_pool_create(int32_t threads);
 void ggplug_pool_destroy(Pool *pool);
@@ -347,3 +367,16 @@ void ggplug_processor_name(char name[64]);
 // all of it will be, so that huge pages waste nothing.
 uint8_t *ggplug_allocate(size_t bytes, bool dense);
 void ggplug_free(uint8_t *memory, size_t bytes);
+// Keeps the memory out of swap until it is freed. False if the system refuses.
+bool ggplug_lock(const uint8_t *memory, size_t bytes);
+
+// Reading a mapped file past its end, or from a failing disk, is a bus fault. A guarded mapping
+// turns to zeros instead, and its guard tells of that. NULL if there is no memory.
+typedef struct Guard Guard;
+Guard *ggplug_guard(const uint8_t *mapping, size_t bytes);
+bool ggplug_has_faulted(const Guard *guard);
+void ggplug_unguard(Guard *guard);
+// Call it before each use of a guarded mapping, since any library may take the signal over.
+void ggplug_catch_faults(void);
+// Takes the pages of these bytes out of the process, and leaves them in the system's cache.
+void ggplug_release_pages(const uint8_t *mapped, size_t bytes);

@@ -1,6 +1,7 @@
 // All that is particular to Linux, macOS and Windows.
 #define _GNU_SOURCE
 #define _FILE_OFFSET_BITS 64
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,6 +11,7 @@
 #else
 #include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
@@ -173,6 +175,7 @@ void ggplug_free(uint8_t *memory, size_t bytes) { munmap(memory, bytes); }
 // Files
 
 #ifdef _WIN32
+#undef fseeko
 #define fseeko _fseeki64
 #endif
 
@@ -184,6 +187,103 @@ bool read_file(const char *path, int64_t offset, size_t bytes, uint8_t *to) {
     fclose(file);
     return is_whole;
 }
+
+// Mapped files
+
+// A signal handler may walk the list at any time, so a guard is reused and never freed.
+struct Guard {
+    _Atomic bool is_taken, has_faulted;
+    _Atomic uintptr_t start;
+    _Atomic size_t bytes;
+    Guard *next;
+};
+
+static Guard *_Atomic guards;
+
+Guard *ggplug_guard(const uint8_t *mapping, size_t bytes) {
+    Guard *guard = guards;
+    while (guard && atomic_exchange(&guard->is_taken, true)) guard = guard->next;
+    if (!guard) {
+        if (!(guard = calloc(1, sizeof *guard))) return NULL;
+        guard->is_taken = true;
+        while (!atomic_compare_exchange_weak(&guards, &guard->next, guard)) continue;
+    }
+    guard->has_faulted = false;
+    guard->start = (uintptr_t)mapping;
+    guard->bytes = bytes;
+    return guard;
+}
+
+bool ggplug_has_faulted(const Guard *guard) { return guard->has_faulted; }
+
+void ggplug_unguard(Guard *guard) {
+    guard->bytes = 0;
+    guard->is_taken = false;
+}
+
+#ifdef _WIN32
+// Windows lets no one shorten a mapped file.
+void ggplug_catch_faults(void) {}
+
+bool ggplug_lock(const uint8_t *memory, size_t bytes) {
+    SIZE_T least, most;
+    HANDLE self = GetCurrentProcess();
+    return GetProcessWorkingSetSize(self, &least, &most) &&
+           SetProcessWorkingSetSize(self, least + bytes, most + bytes) &&
+           VirtualLock((void *)memory, bytes);
+}
+
+// Unlocking pages that are not locked takes them out of the working set.
+void ggplug_release_pages(const uint8_t *mapped, size_t bytes) {
+    VirtualUnlock((void *)mapped, bytes);
+}
+
+void request_pages(const uint8_t *mapped, size_t bytes) {
+#if _WIN32_WINNT >= 0x0602
+    WIN32_MEMORY_RANGE_ENTRY range = {(void *)mapped, bytes};
+    PrefetchVirtualMemory(GetCurrentProcess(), 1, &range, 0);
+#endif
+}
+#else
+static struct sigaction earlier_action;
+
+static void on_bus_fault(int number, siginfo_t *fault, void *context) {
+    bool was_sent = fault->si_code <= 0 || fault->si_code == SI_USER;
+    for (Guard *guard = guards; guard && !was_sent; guard = guard->next) {
+        if ((uintptr_t)fault->si_addr - guard->start >= guard->bytes) continue;
+        guard->has_faulted = true;
+        int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+        if (mmap((void *)guard->start, guard->bytes, PROT_READ, flags, -1, 0) != MAP_FAILED) return;
+    }
+    // It is not ours. It recurs under the earlier handler, and is fatal if that hands it back.
+    sigaction(SIGBUS, &earlier_action, NULL);
+    earlier_action = (struct sigaction){.sa_handler = SIG_DFL};
+    if (was_sent) raise(SIGBUS);
+}
+
+void ggplug_catch_faults(void) {
+    struct sigaction ours = {.sa_sigaction = on_bus_fault, .sa_flags = SA_SIGINFO | SA_ONSTACK},
+                     old;
+    if (!sigaction(SIGBUS, &ours, &old) && old.sa_sigaction != on_bus_fault) earlier_action = old;
+}
+
+static uintptr_t page_of(const uint8_t *byte) { return (uintptr_t)byte & -sysconf(_SC_PAGESIZE); }
+
+bool ggplug_lock(const uint8_t *memory, size_t bytes) {
+    return !mlock((void *)page_of(memory), (uintptr_t)memory + bytes - page_of(memory));
+}
+
+void ggplug_release_pages(const uint8_t *mapped, size_t bytes) {
+    madvise((void *)page_of(mapped), (uintptr_t)mapped + bytes - page_of(mapped), MADV_DONTNEED);
+}
+
+void request_pages(const uint8_t *mapped, size_t bytes) {
+    // Linux cuts a request down to the disk's read-ahead, which is seldom below this.
+    const size_t most = 128 << 10;
+    for (uintptr_t at = page_of(mapped), end = (uintptr_t)mapped + bytes; at < end; at += most)
+        madvise((void *)at, MIN(end - at, most), MADV_WILLNEED);
+}
+#endif
 
 // Cores
 

@@ -30,6 +30,8 @@ void bell_destroy(Bell *bell);
 
 // False unless all the bytes were read.
 bool read_file(const char *path, int64_t offset, size_t bytes, uint8_t *to);
+// Starts to read the pages of a mapped file that are not in memory, and does not wait for them.
+void request_pages(const uint8_t *mapped, size_t bytes);
 
 bool cpu_has_avx2(void);
 bool cpu_has_avx512_vnni(void);

@@ -1,5 +1,5 @@
 // Chooses an instruction set and walks a plan. Compiled for the baseline processor.
-#include "platform.h"
+#include "pool.h"
 
 extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;
 
@@ -17,4 +17,18 @@ int32_t ggplug_run(Pool *pool, const Step *steps, int32_t count) {
     for (int32_t i = 0; i < count; i++)
         if (!steps[i].kernel(pool, steps[i].arguments)) return i;
     return -1;
+}
+
+static void request_expert(const void *context, int64_t task, int thread) {
+    const ReadAhead *op = context;
+    int64_t expert = task % op->experts, choices = (int64_t)*op->rows * op->k, i = 0;
+    while (i < choices && op->ids[i] != expert) i++;
+    Stack stack = op->stacks[task / op->experts];
+    if (i < choices) request_pages(stack.start + expert * stack.expert_bytes, stack.expert_bytes);
+}
+
+bool ggplug_read_ahead(Pool *pool, const void *arguments) {
+    const ReadAhead *op = arguments;
+    parallel_for(pool, (int64_t)op->stack_count * op->experts, request_expert, op);
+    return true;
 }

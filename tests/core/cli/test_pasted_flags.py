@@ -11,6 +11,8 @@ from threading import Thread
 import openai
 import pytest
 
+from ggplug.cli import options
+from ggplug.cli.parser import Parser
 from ggplug.server import listener
 from support.servers import HELLO, Client, wait_until
 
@@ -62,10 +64,34 @@ def test_a_pasted_command_runs(cli, serve, tiny_model, tmp_path, monkeypatch, li
 
 
 def test_flags_without_effect_are_named_in_one_notice(cli, tiny_model):
-    flags = "--mlock -sm row --color -fa off -ctkd q8_0 --mirostat 0 --no_context_shift --jinja"
+    flags = "--prio 2 -sm row --color -fa off -ctkd q8_0 --mirostat 0 --no_context_shift --jinja"
     done = cli("run", "-m", tiny_model, *flags.split(), "-p", "a", "-n", 1)
     (notice,) = [line for line in done.err.splitlines() if "ignored" in line]
-    assert notice.endswith(": --mlock, -sm, --color, -fa, -ctkd, --mirostat, --no-context-shift")
+    assert notice.endswith(": --prio, -sm, --color, -fa, -ctkd, --mirostat, --no-context-shift")
+
+
+@pytest.mark.parametrize(
+    ("flags", "modes"),
+    [
+        ("", ["auto"]),
+        ("-lm none,mmap", ["none", "mmap"]),
+        ("-mmp 0,1", ["none", "mmap"]),
+        ("--no-mmap", ["none"]),
+        ("--mlock", ["mlock"]),
+        ("--mlock --mmap", ["mmap+mlock"]),
+    ],
+)
+def test_the_older_flags_choose_a_load_mode(flags, modes):
+    options.add_model_arguments(parser := Parser(), sweep=True)
+    args = parser.parse_args(["-m", "any", *flags.split()])
+    assert [options.settings(each).load_mode for each in options.combinations(args)] == modes
+
+
+def test_plan_shows_what_is_paged(cli, tiny_model):
+    words = ("plan", "-m", tiny_model, "-dev", "cpu")
+    assert "paged" not in cli.ok(*words)
+    assert " weights paged state " in " ".join(cli.ok(*words, "-lm", "mmap").split())
+    assert "must be one of auto, none, mmap" in cli.fails(*words, "--load-mode", "map")
 
 
 def test_one_error_names_every_bad_flag_with_what_to_use(cli):

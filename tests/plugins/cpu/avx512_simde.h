@@ -10,6 +10,11 @@
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 #define _mm512_dpwssd_epi32(sum, a, b) simde_mm512_add_epi32(sum, simde_mm512_madd_epi16(a, b))
 #define _mm512_cvtsepi32_epi8 simde_mm512_cvtsepi32_epi8
+#define _mm512_castsi128_si512 simde_mm512_castsi128_si512
+#undef _mm512_inserti32x4
+#define _mm512_inserti32x4 simde_mm512_inserti32x4
+#define _mm512_unpackhi_epi32 simde_mm512_unpackhi_epi32
+#define _mm512_unpacklo_epi32 simde_mm512_unpacklo_epi32
 #define _mm512_max_epi32 simde_mm512_max_epi32
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_max_ps simde_mm512_max_ps

@@ -40,6 +40,7 @@ def load(
     cpu_moe: bool = False,
     n_cpu_moe: int | None = None,
     stream_from: int | None = None,
+    load_mode: str = "auto",
     speculation: str | Sequence[str] | bool = "auto",
     draft: str | os.PathLike[str] | None = None,
     draft_hf: str | None = None,
@@ -77,6 +78,8 @@ def load(
         n_cpu_moe: The number of first layers whose experts stay on the CPU.
         stream_from: The fewest tokens in a step for which the CPU's weights are sent to the GPU,
             or 0 for never. By default it is measured.
+        load_mode: `none` reads the CPU's weights into memory, and `mmap` leaves them in the mapped
+            file. `mlock` and `mmap+mlock` also lock them. `auto` maps experts that do not fit.
         speculation: `auto`, `none`, or some of `ngram`, `draft` and `mtp`.
         draft: A smaller model with the same vocabulary, or the file of a prediction head.
         draft_hf: In place of `draft`, a hub repository.
@@ -134,9 +137,9 @@ def load_parts(
         projector = find_projector(file, path, hf, settings, progress=progress)
         planned = plan_model(file, settings, pool, drafters, projector)
         beside.submit(text.prepare)
-        return text, (planned.load_encoder if planned.fit.step.pooling else planned.load)(
-            progress=progress
-        )
+        if planned.fit.step.pooling:
+            return text, planned.load_encoder(progress=progress)
+        return text, planned.load(progress=progress, deferred=settings.load_mode == "auto")
 
 
 def find_projector(

@@ -97,7 +97,8 @@ _ADVICE = {
     "chat_format": "give chat_template to chat",
     **dict.fromkeys(("max_new_tokens", "max_completion_tokens", "n_predict"), "use max_tokens"),
     **dict.fromkeys(("n_batch", "n_ubatch"), "use micro_batch"),
-    **dict.fromkeys(("flash_attn", "use_mmap", "use_mlock", "logits_all"), "leave it out"),
+    **dict.fromkeys(("use_mmap", "use_mlock"), "use load_mode"),
+    **dict.fromkeys(("flash_attn", "logits_all"), "leave it out"),
 }
 
 

@@ -29,7 +29,7 @@ from ggplug.backend._reference import ReferenceDevice
 from ggplug.backend._self_test import find_fault
 from ggplug.backend._views import BLOCK_TYPES, CacheView, View
 from ggplug.backend._work import Bindings, Part, Scratch, Slot, WeightSet
-from ggplug.errors import DeviceError, DeviceLost, InputError, OutOfMemory, Unavailable
+from ggplug.errors import DeviceError, DeviceLost, InputError, ModelError, OutOfMemory, Unavailable
 from ggplug.graph._codebooks import CODEBOOK_TYPES, codebook
 
 INCLUDE_FOLDER = Path(__file__).with_name("include")
@@ -58,6 +58,7 @@ __all__ = [
     "InputError",
     "Ledger",
     "Memory",
+    "ModelError",
     "OpDevice",
     "Option",
     "OutOfMemory",

@@ -16,7 +16,7 @@ import numpy as np
 
 from ggplug.backend._memory import Memory
 from ggplug.backend._work import Bindings, Part, Scratch, WeightSet
-from ggplug.graph import Array, Counts, DType, Node, State, Tensor
+from ggplug.graph import Array, Counts, DType, Node, State, Tensor, Weight
 
 INTERFACE_VERSION = 1
 ESTIMATE_SLACK = 1.25
@@ -211,6 +211,13 @@ class Device(ABC):
     def workspace(self, node: Node, capacity: Counts) -> int:
         """The scratch bytes that the node needs while it runs, beside its inputs and outputs."""
         return 0
+
+    def can_page(self, weight: Weight) -> bool:
+        """Whether the device can read the weight in place from its file, if it is in `paged`.
+
+        A run must then raise `ModelError` if that file has been written to or cut short.
+        """
+        return False
 
     def precompile(self, parts: Sequence[Part], report: Callable[[int, int], None]) -> None:  # noqa: B027
         """Sees all of a model's parts before any is compiled, to build their kernels together.

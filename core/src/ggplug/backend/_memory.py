@@ -31,7 +31,13 @@ def host_memory() -> Memory:
 
     system, process = psutil.virtual_memory(), psutil.Process()
     total = min([system.total, *_group_limits()])
-    rooms = [system.available, total - process.memory_info().rss, *_address_rooms(process)]
+    # The pages of mapped files count as shared, and give way to any other use.
+    used = process.memory_info()
+    rooms = [
+        system.available,
+        total - used.rss + getattr(used, "shared", 0),
+        *_address_rooms(process),
+    ]
     free = max(min(rooms), 0)
     return Memory(total, free - free // 20, is_host=True)
 

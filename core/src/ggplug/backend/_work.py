@@ -16,6 +16,13 @@ class WeightSet:
     """
 
     uses: Mapping[Weight, tuple[Node, ...]]
+    paged: frozenset[Weight] = frozenset()
+    """Those to read in place from their mapped files, of the ones that `Device.can_page`. They
+    are outside the footprint, unless they are locked."""
+    locked: bool = False
+    """A device that lives in RAM should keep the weights from being swapped or paged out."""
+    deferred: bool = False
+    """The device may start to run before it has read all the weights."""
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ PROMPT, GENERATED = 512, 128
 Row = dict[str, Any]
 _SETTINGS = (
     *("n_ctx", "n_ubatch", "type_k", "type_v"),
-    *("n_gpu_layers", "tensor_split", "override_tensor", "n_cpu_moe", "stream_from"),
+    *("n_gpu_layers", "tensor_split", "override_tensor", "n_cpu_moe", "stream_from", "load_mode"),
 )
 
 
@@ -128,6 +128,7 @@ def _rows(args: Namespace, tests: Sequence[bench.Case]) -> list[Row]:
         "override_tensor": ";".join(f"{pattern}={name}" for pattern, name in overrides),
         "n_cpu_moe": "all" if settings.cpu_moe else settings.n_cpu_moe,
         "stream_from": settings.stream_from,
+        "load_mode": settings.load_mode,
     }
     return [
         {**shared, "test": case.name, **asdict(case), **asdict(result)}

@@ -26,7 +26,7 @@ def _refused(advice: str, *unless: str) -> Outcome:
 
 _TABLE = {
     Outcome("honoured"): """
-        --jinja --no-mmap --metrics -kvo --kv-offload --op-offload --prefill-assistant
+        --jinja --metrics -kvo --kv-offload --op-offload --prefill-assistant
         --no-skip-chat-parsing --no-display-prompt --show-timings
         --no-ui --no-webui --no-slots -no-ag --no-agent --no-ui-mcp-proxy --no-webui-mcp-proxy
         --no-cors-credentials --no-models-autoload
@@ -35,7 +35,7 @@ _TABLE = {
         -fa? --flash-attn? --no-flash-attn -tb= --threads-batch= --threads-http=
         -C= --cpu-mask= -Cr= --cpu-range= --cpu-strict= --prio= --poll= --numa=
         -Cb= -Crb= --cpu-mask-batch= --cpu-range-batch= --cpu-strict-batch= --prio-batch=
-        --poll-batch= -lm= --load-mode= -lzm= --lazy-mode= --mlock --mmap? -mmp= -dio? --direct-io?
+        --poll-batch= -lzm= --lazy-mode= -dio? --direct-io?
         -ndio --no-direct-io --repack? -nr --no-repack --no-host? --check-tensors
         -sm= --split-mode= -nkvo? --no-kv-offload? -fit? --fit? -fitt= --fit-target= -fitc=
         --fit-ctx= --moe-cache-mib= --moe-cache-cpu-share= -bs --backend-sampling

@@ -125,6 +125,7 @@ def add_model_arguments(
         "draft_gpu_layers": valued(layer_count, sweep, "all|auto|N"),
         "draft": {"metavar": "PATH"},
         "pooling": {"metavar": "NAME"},
+        "load_mode": valued(str, sweep, "MODE"),
         "tensor_split": valued(proportions, sweep, "N/N/..." if sweep else "N,N,..."),
         "override_tensor": {"action": _Joined, **valued(overrides, sweep, "PATTERN=DEVICE")},
     }
@@ -146,6 +147,13 @@ def add_model_arguments(
         never = {"action": "extend", "nargs": "?", "const": [0], "metavar": "0,1"}
         never["type"] = lambda text: [0 if is_on else None for is_on in switches(text)]
     add("--no-op-offload", "-nopo", **never, dest="stream_from", help="the same with 0")
+    mapping: dict[str, Any] = {"action": "store_const", "const": True}
+    if sweep:
+        mapping = {"action": "extend", "nargs": "?", "const": [True], "metavar": "0,1"}
+        mapping["type"] = switches
+    add("--mmap", "-mmp", **mapping, help="the older flag for -lm mmap")
+    add("--no-mmap", action="store_true", help="for -lm none")
+    add("--mlock", action="store_true", help="for -lm mlock")
     add("-b", "--batch-size", **valued(int, sweep, "N"), help="a cap on -ub")
     add(
         "--lora",
@@ -273,6 +281,7 @@ def settings(args: Namespace, sequences: int | None = None) -> Settings:
     given |= {
         "context": args.context or None,
         "sequences": sequences,
+        "load_mode": args.load_mode or _older_load_mode(args),
         "override_tensor": _first_of_each(args.override_tensor or ()),
     }
     if getattr(args, "lora_init_without_apply", False):
@@ -287,6 +296,13 @@ def settings(args: Namespace, sequences: int | None = None) -> Settings:
         name: value for name, value in given.items() if value not in (None, "")
     }
     return Settings(**chosen)
+
+
+def _older_load_mode(args: Namespace) -> str | None:
+    maps = False if args.no_mmap else args.mmap
+    if args.mlock:
+        return "mmap+mlock" if maps else "mlock"
+    return None if maps is None else "mmap" if maps else "none"
 
 
 def _first_of_each(rules: Sequence[tuple[str, str]]) -> dict[str, str] | None:

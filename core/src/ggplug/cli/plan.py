@@ -60,9 +60,11 @@ def main(args: Namespace) -> None:
 
 
 def _devices(devices: Sequence[Record]) -> Iterator[list[str]]:
-    kinds = ("weight", "state", "scratch", "stream", "total", "free")
+    kinds = ("weight", "paged", "state", "scratch", "stream", "total", "free")
     shown = [
-        kind for kind in kinds if kind != "stream" or any(own["stream_bytes"] for own in devices)
+        kind
+        for kind in kinds
+        if kind not in ("paged", "stream") or any(own[f"{kind}_bytes"] for own in devices)
     ]
     yield ["device", "holds", "weights", *shown[1:]]
     for device in devices:

@@ -23,6 +23,7 @@ from ggplug.scheduler.layers import Layout, Request
 from ggplug.scheduler.machine import Machine
 from ggplug.scheduler.plan import shorter_contexts
 from ggplug.scheduler.pool import DevicePool
+from ggplug.scheduler.residency import Paged, Residency
 
 SMALL_MICRO_BATCH = 32
 # Each takes as much memory as a sequence's recurrent state: 50 MB in a model of 9B.
@@ -74,6 +75,8 @@ def fit(
         trained_context=min(model.context, ENCODER_CONTEXT) if model.pooling else model.context,
         page_size=PAGE_SIZE,
         stream_from=settings.stream_from,
+        residency=_residency(settings.load_mode),
+        may_page=settings.load_mode == "auto",
         companions=companions,
     )
     best = best_fit(demand, machine)
@@ -98,6 +101,7 @@ def fit_tower(tower: G, settings: Settings, machine: Machine) -> Fit[G]:
         trained_context=1,
         page_size=1,
         stream_from=0,
+        residency=_residency(settings.load_mode),
     )
     return best_fit(demand, machine)
 
@@ -119,6 +123,10 @@ def layout_flags(layout: Layout) -> str:
     spill, layers = layout.spill, len(layout.layers)
     experts = f" --n-cpu-moe {min(spill.experts, layers - 1)}" if spill.experts else ""
     return f"-ngl {layers - spill.layers if spill.layers else 'all'}{experts}"
+
+
+def _residency(load_mode: str) -> Residency:
+    return Residency(Paged.ALL if "mmap" in load_mode else Paged.NOTHING, "mlock" in load_mode)
 
 
 def _request(settings: Settings, machine: Machine, graph: Graph) -> Request:
@@ -185,6 +193,8 @@ def _remedies(settings: Settings, refit: Callable[[Settings], ModelFit]) -> Iter
         yield layout_flags(moved.layout)
     elif moved := tried(**layers, **pins):
         yield layout_flags(moved.layout) + without
+    if mode := next((mode for mode in ("auto", "mmap") if tried(load_mode=mode)), None):
+        yield f"-lm {mode}, which pages weights in from the disk"
     if shorter or moved:
         return
     if both := tried(context=None, **layers, **pins):

@@ -26,6 +26,9 @@ _LONGER_NAMES = {"draft-simple": "draft", "draft-mtp": "mtp"} | dict.fromkeys(
     ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache"), "ngram"
 )
 
+# llama.cpp's names. Its direct I/O only changes how resident weights are read.
+LOAD_MODES = ("auto", "none", "mmap", "mlock", "mmap+mlock", "dio")
+
 LayerCount = int | Literal["auto", "all"]
 _Path = str | os.PathLike[str]
 AdapterPaths = _Path | Sequence[_Path | tuple[_Path, float]] | Mapping[Any, float]
@@ -63,6 +66,12 @@ def _check_overrides(overrides: object) -> None:
             re.compile(pattern)
         except re.error as error:
             raise InputError(f"the pattern '{pattern}' of -ot is not valid: {error}") from None
+
+
+def _check_load_mode(name: object) -> None:
+    if name not in LOAD_MODES:
+        modes = ", ".join(LOAD_MODES)
+        raise InputError(f"the load mode (-lm) must be one of {modes}, not {name!r:.60}")
 
 
 def _check_path(path: object) -> None:
@@ -188,6 +197,14 @@ class Settings:
         kind=int,
         span=(0, inf),
         called="--stream-from",
+    )
+    load_mode: str = option(
+        "auto",
+        "-lm",
+        "--load-mode",
+        help="none reads the weights, mmap maps them, and mlock or mmap+mlock also locks them "
+        "(auto: maps experts that do not fit)",
+        check=_check_load_mode,
     )
     speculation: str | Sequence[str] | bool = option(
         "auto",

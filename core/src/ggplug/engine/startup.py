@@ -66,11 +66,12 @@ class Planned(NamedTuple):
         """How to cut prompts, unless the user gave the size."""
         return None if self.settings.micro_batch else self.machine.pipeline(self.fit.plan)
 
-    def load(self, *, progress: bool = False) -> Runner:
+    def load(self, *, progress: bool = False, deferred: bool = False) -> Runner:
+        """`deferred` brings the first token sooner, and makes the next few slower."""
         if self.fit.step.pooling:
             raise InputError(not_for_text(self.fit.step))
         with ExitStack() as owned:
-            loaded = self._loaded(owned, progress)
+            loaded = self._loaded(owned, progress, deferred)
             draft = owned.enter_context(self.draft.load(progress=progress)) if self.draft else None
             tower = self._tower(owned)
             runner = Runner(*loaded, owned.pop_all(), self.pipeline, self._speculation(draft))
@@ -83,7 +84,7 @@ class Planned(NamedTuple):
             return Encoder(*loaded, owned.pop_all(), step_tokens=tokens)
 
     def _loaded(
-        self, owned: ExitStack, progress: bool
+        self, owned: ExitStack, progress: bool, deferred: bool = False
     ) -> tuple[Program, StepGraph, int, dict[str, Device], DevicePool]:
         plan, pool = self.fit.plan, self.machine.pool
         for line in _plan_notes(plan):
@@ -92,7 +93,7 @@ class Planned(NamedTuple):
         pool.claim(plan, owned)
         devices = self.machine.devices(plan.shares)
         with self._checking_estimates(devices):
-            program = Program(plan, devices, pool.dispatcher, progress=progress)
+            program = Program(plan, devices, pool.dispatcher, progress=progress, deferred=deferred)
             owned.enter_context(program)
         used = {name: devices[name] for name in plan.shares}
         return program, self.fit.step, self.fit.context, used, pool
@@ -283,6 +284,8 @@ def _warn(planned: Planned, model: Checkpoint) -> None:
     ):
         flags = layout_flags(chosen.layout)
         log.warning("to fit, part of the model is on %s, as with %s", machine.host, flags)
+    if settings.load_mode == "auto" and (paged := max(load.paged for load in chosen.loads)):
+        log.warning("to fit, %s bytes of weights are paged in from the disk", f"{paged:,}")
     for line in _idle_settings(settings, chosen, machine.host):
         log.warning("%s", line)
     if (settings.draft or settings.draft_hf) and not (planned.draft or chosen.step.others):

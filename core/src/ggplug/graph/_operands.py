@@ -132,8 +132,8 @@ class Weight:
         With `into`, a flat array, they are put at its start. It fails if the file has changed since
         its header was read, so a read of no rows checks one that was read in another way.
 
-        Files are read, not mapped: what a device repacks is then never in memory twice, and a
-        file that shrinks gives an error, not a bus fault.
+        This maps nothing: what a device repacks is then never in memory twice, and a file that
+        shrinks gives an error, not a bus fault.
         """
         rows = range(self.row_count)[start:stop]
         offset, count = rows.start * self.row_bytes, len(rows) * self.row_bytes

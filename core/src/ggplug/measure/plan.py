@@ -83,6 +83,7 @@ def _device(name: str, fit: Fit[Any], machine: Machine) -> Record:
         "experts": sorted(expert for expert in experts if expert is not None),
         "output": output == name,
         "weight_bytes": share.weight_bytes,
+        "paged_bytes": share.paged_bytes,
         "state_bytes": share.cache_bytes,
         "scratch_bytes": share.scratch_bytes,
         "stream_bytes": share.stream_bytes,

@@ -1,7 +1,7 @@
 """Chooses what the user left open, the layers and then the context, from the free memory."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Generic, Protocol, TypeVar
 
@@ -10,6 +10,7 @@ from ggplug.graph import Counts, Graph
 from ggplug.scheduler.layers import Layers, Layout, Request, Spill
 from ggplug.scheduler.machine import Load, Machine
 from ggplug.scheduler.plan import Plan, completed, joined, rough_plan
+from ggplug.scheduler.residency import Paged, Residency
 
 # Layers leave the GPU before the context falls below this, as in llama.cpp.
 USEFUL_CONTEXT = 4096
@@ -46,6 +47,9 @@ class Demand(Generic[G]):
     trained_context: int
     page_size: int
     stream_from: int | None
+    residency: Residency = field(default_factory=Residency)
+    may_page: bool = False
+    """Whether sparse weights are paged in place of being resident, if memory is short."""
     companions: Callable[[int], Sequence[Plan]] = lambda context: ()
     """The plans of models that must fit beside it at a context."""
 
@@ -65,7 +69,19 @@ class Fit(Generic[G]):
 
 def best_fit(demand: Demand[G], machine: Machine) -> Fit[G]:
     """The best that fits, or else the smallest."""
+    held = _best_as_given(demand, machine)
+    useful = demand.context or min(demand.trained_context, USEFUL_CONTEXT)
+    if not demand.may_page or not (held.shortages or held.context < useful):
+        return held
+    residency, shares = replace(demand.residency, paged=Paged.SPARSE), held.plan.shares
+    devices = machine.devices(shares)
+    if not any(residency.applied(shares[name].weights, devices[name]).paged for name in shares):
+        return held
+    paged = _best_as_given(replace(demand, residency=residency), machine)
+    return paged if held.shortages or paged.context > held.context else held
 
+
+def _best_as_given(demand: Demand[G], machine: Machine) -> Fit[G]:
     def complete(rough: Fit[G]) -> Fit[G]:
         plan = completed(rough.plan, machine.devices(rough.plan.shares))
         loads = machine.loads(plan, *demand.companions(rough.context))
@@ -77,7 +93,7 @@ def best_fit(demand: Demand[G], machine: Machine) -> Fit[G]:
         best = _search(demand, machine, complete)
     # Streaming that nobody asked for is never the reason that a model is refused.
     if best.shortages and best.plan.streaming and demand.stream_from is None:
-        return best_fit(replace(demand, stream_from=0), machine)
+        return _best_as_given(replace(demand, stream_from=0), machine)
     return best
 
 
@@ -99,7 +115,9 @@ def _search(demand: Demand[G], machine: Machine, finish: Callable[[Fit[G]], Fit[
     useful = min(trained, USEFUL_CONTEXT)
     if useful < trained:
         whole = attempt(trained, adapt=False)
-        if all(load.needed * (1 + load.is_host) <= load.free for load in whole.loads):
+        if all(
+            (load.needed + load.paged) * (1 + load.is_host) <= load.free for load in whole.loads
+        ):
             return whole
     first = attempt(useful)
     if first.shortages:
@@ -107,8 +125,9 @@ def _search(demand: Demand[G], machine: Machine, finish: Callable[[Fit[G]], Fit[
         return least if least.shortages else _longest(attempt, least, first, page)
     if useful == trained:
         return first
-    # A longer context that nobody asked for takes at most half of the RAM that is left.
-    spared.update((load.devices, -load.excess // 2) for load in first.loads if load.is_host)
+    # A longer context that nobody asked for takes at most half of the RAM that weights leave.
+    for load in (load for load in first.loads if load.is_host):
+        spared[load.devices] = min((load.paged - load.excess) // 2, -load.excess)
     first, whole = sparing(first), sparing(whole)
     if first.layout != whole.layout or len(set(first.layout.layers) - {machine.host}) > 1:
         whole = attempt(trained, first)
@@ -140,7 +159,9 @@ def _attempt(
 
     def planned(layout: Layout) -> Fit[G]:
         devices, preferences = machine.devices(layout.layers), layers.preferences(layout)
-        plan = rough_plan(step.graph, devices, step.limits, preferences, step.branches)
+        plan = rough_plan(
+            step.graph, devices, step.limits, preferences, step.branches, demand.residency
+        )
         target = next(
             (layer for layer in layout.layers if layer != machine.host), request.sharers[0]
         )

@@ -26,6 +26,8 @@ class Load:
     is_host: bool = False
     spared: int = 0
     """The part of `free` that is left to other programs."""
+    paged: int = 0
+    """The weights that run faster for any room that is left, though they need none."""
 
     @property
     def excess(self) -> int:
@@ -60,13 +62,19 @@ class Machine:
 
     def loads(self, *plans: Plan) -> list[Load]:
         needed: Counter[str] = Counter()
+        paged: Counter[str] = Counter()
         for plan in plans:
+            paged.update({name: share.paged_bytes for name, share in plan.shares.items()})
             needed.update({name: share.nbytes for name, share in plan.shares.items()})
         memory = {name: self.pool.memory(name) for name in needed}
-        loads = [Load((name,), needed[name], own.free, own.is_host) for name, own in memory.items()]
+        loads = [
+            Load((name,), needed[name], own.free, own.is_host, paged=paged[name])
+            for name, own in memory.items()
+        ]
         if len(hosted := tuple(name for name in memory if memory[name].is_host)) > 1:
             total = sum(needed[name] for name in hosted)
-            loads.append(Load(hosted, total, max(memory[name].free for name in hosted), True))
+            free = max(memory[name].free for name in hosted)
+            loads.append(Load(hosted, total, free, True, paged=paged.total()))
         return loads
 
     def pipeline(self, plan: Plan) -> Pipeline | None:

@@ -10,6 +10,7 @@ from ggplug.backend import Device, Part, Scratch, WeightSet
 from ggplug.graph import Array, Counts, Graph, Node, State, Tensor, Weight
 from ggplug.scheduler.memory import attention_in, plan_part, scratch_for
 from ggplug.scheduler.place import Placed, Preferences, place
+from ggplug.scheduler.residency import Residency
 from ggplug.scheduler.split import split
 from ggplug.scheduler.traffic import reduce_traffic
 
@@ -46,6 +47,11 @@ class Share(NamedTuple):
     def nbytes(self) -> int:
         return self.weight_bytes + self.cache_bytes + self.scratch_bytes + self.stream_bytes
 
+    @property
+    def paged_bytes(self) -> int:
+        """Beside `nbytes`, the weights that stay in memory only while the system has room."""
+        return 0 if self.weights.locked else sum(weight.nbytes for weight in self.weights.paged)
+
 
 class Crossing(NamedTuple):
     """The tensors that the stage at index `target` takes from the one at `source`."""
@@ -75,6 +81,7 @@ class Plan:
     branches: Mapping[str, Branch] = field(default_factory=dict)
     streaming: tuple[Stage, ...] = ()
     stream_from: int | None = None
+    residency: Residency = field(default_factory=Residency)
 
     @property
     def resident(self) -> list[Stage]:
@@ -96,7 +103,7 @@ def make_plan(
 
     Without `preferences`, the first device gets every node that it takes, whatever must cross.
     """
-    return completed(rough_plan(graph, devices, limits, preferences, {}), devices)
+    return completed(rough_plan(graph, devices, limits, preferences, {}, Residency()), devices)
 
 
 def joined(graph: Graph, branches: Mapping[str, Graph]) -> Graph:
@@ -111,6 +118,7 @@ def rough_plan(
     limits: Counts,
     preferences: Preferences | None,
     branches: Mapping[str, Graph],
+    residency: Residency,
 ) -> Plan:
     """With only the largest capacity, which decides nearly all of the memory.
 
@@ -131,7 +139,8 @@ def rough_plan(
         return tuple(placed), tuple(stages)
 
     planned = {name: Branch(own, *staged(own, others[name])) for name, own in branches.items()}
-    return _with_shares(Plan(graph, limits, *staged(graph, main), {}, planned), devices)
+    plan = Plan(graph, limits, *staged(graph, main), {}, planned, residency=residency)
+    return _with_shares(plan, devices)
 
 
 def completed(plan: Plan, devices: Mapping[str, Device]) -> Plan:
@@ -238,13 +247,13 @@ def _with_shares(plan: Plan, devices: Mapping[str, Device]) -> Plan:
             for own in (plan.resident, plan.streaming)
         )
         if usual or long:
-            shares[name] = _share(device, usual, long)
+            shares[name] = _share(device, usual, long, plan.residency)
     return replace(plan, shares=shares)
 
 
-def _share(device: Device, usual: list[Stage], long: list[Stage]) -> Share:
+def _share(device: Device, usual: list[Stage], long: list[Stage], residency: Residency) -> Share:
     nodes = tuple(node for stage in usual for node in stage.parts[0].nodes)
-    weights, caches = weight_set(nodes), Graph(nodes, ()).states
+    weights, caches = residency.applied(weight_set(nodes), device), Graph(nodes, ()).states
     scratch = scratch_for(part for stage in usual + long for part in stage.parts)
     kept = [part for stage in usual + long if not stage.streamed for part in stage.parts]
     loads = [

@@ -74,8 +74,9 @@ class Program:
         dispatcher: Dispatcher | None = None,
         *,
         progress: bool = False,
+        deferred: bool = False,
     ) -> None:
-        """Programs that share devices must share a `dispatcher`."""
+        """Programs that share devices must share a `dispatcher`. `deferred` is `WeightSet`'s."""
         self.plan = plan
         self.observer: Callable[[Observation], None] | None = None
         self._devices = devices
@@ -90,7 +91,7 @@ class Program:
             own = partial(self._own, self._handles)
             self._bindings = {
                 name: Bindings(
-                    self._load(self._handles, name, share.weights),
+                    self._load(self._handles, name, replace(share.weights, deferred=deferred)),
                     {cache: own(name, devices[name].allocate(cache)) for cache in share.caches},
                     own(name, devices[name].allocate(share.scratch)),
                 )

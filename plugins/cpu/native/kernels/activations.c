@@ -4,8 +4,6 @@
 // the weights' own size. Those are stored as [stretch][token], where a stretch is 256 columns.
 #include "formats.h"
 
-enum { STRETCH = LONG_BLOCK };
-
 // Of a short block: Σ q, which a weight's centre multiplies, and scale × Σ q, for an offset.
 typedef struct {
     float scale;

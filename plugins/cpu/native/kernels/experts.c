@@ -52,10 +52,12 @@ static void gather_band(const void *context, int64_t index, int thread) {
                   op->x + row_of(&band, t) / (op->shared_input ? op->k : 1) * band.columns);
 }
 
-// Each expert's matrix is padded to whole panels.
+// Each expert's matrix is padded to whole panels. In a file it is not.
 static Projection of_expert(Projection stack, int64_t expert) {
     Matrix *weight = &stack.weight;
-    weight->panels = panel_at(weight, format_of(weight->type), expert * panel_count(&stack));
+    Format f = format_of(weight->type);
+    if (weight->mapped) weight->mapped += expert * weight->rows * row_bytes(f, weight->columns);
+    if (weight->panels) weight->panels = panel_at(weight, f, expert * panel_count(&stack));
     if (stack.addend) stack.addend += expert * weight->rows;
     return stack;
 }

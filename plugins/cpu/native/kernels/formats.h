@@ -142,8 +142,8 @@ INLINE vuint q4_0_quants(Block b, unsigned i) { return nibbles_of_32(b, 0, i); }
 INLINE vuint q4_1_quants(Block b, unsigned i) { return nibbles_of_32(b, 0, i); }
 
 // The file has value n's fifth bit at bit n. Repacking moves it to bit n / 4 of byte n % 4.
-INLINE uint32_t spread_fifth_bits(uint32_t bits) {
-    uint32_t spread = 0;
+INLINE vuint spread_fifth_bits(vuint bits) {
+    vuint spread = {0};
     UNROLL
     for (int i = 0; i < 8; i++) spread |= ((bits >> 4 * i & 15) * 0x00204081 & 0x01010101) << i;
     return spread;

@@ -175,19 +175,20 @@ INLINE void int_tile(Format f, int tokens, bool expanded, const Weights *w, cons
 }
 
 // A coded f stands for all those with its size of group, and the matrix says which this is.
-INLINE void int_panel_as(Format f, const Matrix *matrix, const uint8_t *panel, const Batch *batch,
+INLINE void int_panel_as(Format f, const Matrix *matrix, const Panel *panel, const Batch *batch,
                          RowSums *y) {
-    size_t stretch_bytes =
-        STRETCH / f.size * block_bytes(is_coded(f) ? format_of(matrix->type) : f);
+    Format stored = is_coded(f) ? format_of(matrix->type) : f;
+    size_t stretch_bytes = STRETCH / f.size * block_bytes(stored);
     size_t part_bytes = stretch_bytes * part_size(f) / STRETCH;
     int count = batch->tokens;
     int tiles = ceil_div(count, count >= EXPAND_TOKENS ? INT_TOKENS : LOW_TOKENS);
     Prefetcher ahead = {.lines_per_part = ceil_div(part_bytes, CACHE_LINE * tiles)};
     memset(y, 0, count * sizeof *y);
     Weights w;
+    Repacked spare;
     for (int column = 0; column < batch->columns; column += STRETCH) {
         const Stretch *x = stretch_of(batch, f.size, column, 0);
-        w.stored = panel + column / STRETCH * stretch_bytes;
+        w.stored = packed_stretch(stored, panel, column, spare.bytes);
         w.parts = MIN(batch->columns - column, STRETCH) / part_size(f);
         ahead.next = (uintptr_t)w.stored + MAX(stretch_bytes * 5 / 4, PREFETCH_BYTES);
         if (is_coded(f)) expand_coded(matrix, &w);
@@ -207,7 +208,7 @@ INLINE void int_panel_as(Format f, const Matrix *matrix, const uint8_t *panel, c
 
 // In one function with all these loops, GCC would spill the sums.
 #define DEFINE_INT_PANEL(name, id, ...)                                                            \
-    NOINLINE void name##_panel(const Matrix *matrix, const uint8_t *panel, const Batch *batch,     \
+    NOINLINE void name##_panel(const Matrix *matrix, const Panel *panel, const Batch *batch,       \
                                RowSums *y) {                                                       \
         int_panel_as(format_of(id), matrix, panel, batch, y);                                      \
     }
@@ -216,7 +217,7 @@ DEFINE_INT_PANEL(coded_16, TYPE_iq2_s)
 DEFINE_INT_PANEL(coded_32, TYPE_iq3_s)
 
 // y = the products of the panel with the batch's tokens.
-INLINE void int_panel(const Matrix *matrix, const uint8_t *panel, const Batch *batch, RowSums *y) {
+INLINE void int_panel(const Matrix *matrix, const Panel *panel, const Batch *batch, RowSums *y) {
 #define AS_INT_PANEL(name, id, ...)                                                                \
     case id: return name##_panel(matrix, panel, batch, y);
     switch (matrix->type) { QUANT_FORMATS(AS_INT_PANEL) }

@@ -12,15 +12,27 @@ enum { BAND_TOKENS = 96, TOKENS_PER_TASK = 4 };
 INLINE int block_size(const Projection *it) { return it ? format_of(it->weight.type).size : 0; }
 INLINE int64_t panel_count(const Projection *it) { return ceil_div(it->weight.rows, PANEL_ROWS); }
 
+// A mapped panel goes by stretches, which add their products in the same order.
+static void float_panel(Format f, const Panel *panel, const Batch *band, RowSums *y) {
+    int depth = panel->stride ? FLOAT_STRETCH : band->columns;
+    Repacked spare;
+    for (int column = 0; column < band->columns; column += depth) {
+        const uint8_t *packed = packed_stretch(f, panel, column, spare.bytes);
+        for (int t = 0; t < band->tokens; t += FLOAT_TOKENS) {
+            FloatTile tile = {floats_of(band, t) + column, band->columns, (float *)y[t],
+                              PANEL_ROWS};
+            tile.ahead = PREFETCH_BYTES, tile.accumulate = column > 0;
+            tile.panel = packed, tile.depth = MIN(depth, band->columns - column);
+            float_tile(f.type, MIN(band->tokens - t, FLOAT_TOKENS), &tile);
+        }
+    }
+}
+
 static void multiply(const Batch *band, const Matrix *weight, int64_t index, RowSums *y) {
     Format f = format_of(weight->type);
-    const uint8_t *panel = panel_at(weight, f, index);
-    if (!is_float(f)) return int_panel(weight, panel, band, y);
-    for (int t = 0; t < band->tokens; t += FLOAT_TOKENS) {
-        FloatTile tile = {floats_of(band, t), band->columns, (float *)y[t], PANEL_ROWS};
-        tile.ahead = PREFETCH_BYTES, tile.panel = panel, tile.depth = band->columns;
-        float_tile(f.type, MIN(band->tokens - t, FLOAT_TOKENS), &tile);
-    }
+    Panel panel = panel_of(weight, f, index);
+    if (is_float(f)) return float_panel(f, &panel, band, y);
+    int_panel(weight, &panel, band, y);
 }
 
 INLINE vfloat with_addend(const Projection *it, int64_t row, int64_t column, vfloat product) {

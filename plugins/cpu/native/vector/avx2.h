@@ -19,6 +19,16 @@ INLINE vint load_bytes(const uint8_t *p) {
 INLINE vuint load_halves(const uint8_t *p) { return (vuint)_mm256_cvtepu16_epi32(load_128(p)); }
 INLINE vfloat load_f16(const uint8_t *p) { return _mm256_cvtph_ps(load_128(p)); }
 
+INLINE vuint load_spaced(const uint8_t *p, size_t step) {
+    return (vuint)_mm256_inserti128_si256(_mm256_castsi128_si256(load_128(p)), load_128(p + step),
+                                          1);
+}
+
+INLINE vuint zip(vuint a, vuint b, int half) {
+    __m256i x = (__m256i)a, y = (__m256i)b;
+    return (vuint)(half ? _mm256_unpackhi_epi32(x, y) : _mm256_unpacklo_epi32(x, y));
+}
+
 INLINE vuint lookup_bytes(const int8_t table[16], vuint indices) {
     __m256i both_halves = _mm256_broadcastsi128_si256(load_128(table));
     return (vuint)_mm256_shuffle_epi8(both_halves, (__m256i)indices);

@@ -20,6 +20,18 @@ INLINE vint load_bytes(const uint8_t *p) { return (vint)_mm512_cvtepi8_epi32(loa
 INLINE vuint load_halves(const uint8_t *p) { return (vuint)_mm512_cvtepu16_epi32(load_256(p)); }
 INLINE vfloat load_f16(const uint8_t *p) { return _mm512_cvtph_ps(load_256(p)); }
 
+INLINE vuint load_spaced(const uint8_t *p, size_t step) {
+    __m512i x = _mm512_castsi128_si512(load_128(p));
+    x = _mm512_inserti32x4(x, load_128(p + step), 1);
+    x = _mm512_inserti32x4(x, load_128(p + 2 * step), 2);
+    return (vuint)_mm512_inserti32x4(x, load_128(p + 3 * step), 3);
+}
+
+INLINE vuint zip(vuint a, vuint b, int half) {
+    __m512i x = (__m512i)a, y = (__m512i)b;
+    return (vuint)(half ? _mm512_unpackhi_epi32(x, y) : _mm512_unpacklo_epi32(x, y));
+}
+
 INLINE vuint lookup_bytes(const int8_t table[16], vuint indices) {
     __m512i all_quarters = _mm512_broadcast_i32x4(load_128(table));
     return (vuint)_mm512_shuffle_epi8(all_quarters, (__m512i)indices);

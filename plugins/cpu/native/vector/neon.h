@@ -21,6 +21,10 @@ INLINE vint load_bytes(const uint8_t *p) {
     return vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(four))));
 }
 
+INLINE vuint load_spaced(const uint8_t *p, size_t step) { return (vuint)vld1q_u8(p); }
+
+INLINE vuint zip(vuint a, vuint b, int half) { return half ? vzip2q_u32(a, b) : vzip1q_u32(a, b); }
+
 INLINE vuint lookup_bytes(const int8_t table[16], vuint indices) {
     return (vuint)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)indices);
 }

@@ -42,6 +42,16 @@ INLINE vfloat load_f16(const uint8_t *p) {
     return (vfloat)((is_small & (vuint)small) | (~is_small & large) | (halves >> 15 << 31));
 }
 
+INLINE vuint load_spaced(const uint8_t *p, size_t step) {
+    vuint x;
+    memcpy(&x, p, sizeof x);
+    return x;
+}
+
+INLINE vuint zip(vuint a, vuint b, int half) {
+    return (vuint){a[2 * half], b[2 * half], a[2 * half + 1], b[2 * half + 1]};
+}
+
 INLINE vuint lookup_bytes(const int8_t table[16], vuint indices) {
     vbytes bytes = (vbytes)indices;
     for (int i = 0; i < 16; i++) bytes[i] = table[bytes[i]];

@@ -15,6 +15,8 @@
 //   load_bytes(p)              LANES signed bytes, widened
 //   load_halves(p)             LANES 16-bit integers, widened
 //   load_f16(p)                LANES half floats, widened
+//   load_spaced(p, step)       16 bytes from p, then 16 from p + step, and so on
+//   zip(a, b, half)            in each four lanes, a's and b's by turns: their first two, or last
 //   lookup_bytes(table, i)     table[i] for every byte of i, each below 16
 //   lookup_halves(table, n, i) the same for 16-bit halves of n bits, if HAS_LOOKUP_HALVES
 //   pick_bytes(x, picks)       in each lane, the bytes that those of the constant `picks` number

@@ -25,11 +25,11 @@ from ggplug.backend import (
     Ticket,
     WeightSet,
 )
-from ggplug.graph import Array, Counts, DType, KVCache, Node, RecurrentState, State, Tensor
+from ggplug.graph import Array, Counts, DType, KVCache, Node, RecurrentState, State, Tensor, Weight
 from ggplug_cpu._lowering import Lowering, cache_struct, workspace_bytes
 from ggplug_cpu._native import Block, ffi, lib
 from ggplug_cpu._support import OPS, support
-from ggplug_cpu._weights import ALIGNMENT, Weights, lay_out
+from ggplug_cpu._weights import ALIGNMENT, Weights, can_map, footprint, lay_out
 
 # Larger than any processor's caches.
 SWEEP_BYTES = 1 << 30
@@ -56,9 +56,12 @@ class CpuDevice(Device):
     def workspace(self, node: Node, capacity: Counts) -> int:
         return workspace_bytes(node, capacity, self._kernels, self._threads)
 
+    def can_page(self, weight: Weight) -> bool:
+        return can_map(weight)
+
     def footprint(self, thing: WeightSet | State | Scratch | Part) -> int:
         if isinstance(thing, WeightSet):
-            return lay_out(thing.uses, self._kernels)[1]
+            return footprint(thing, self._kernels)
         if isinstance(thing, KVCache):
             return thing.pages * int(self._kernels.page_bytes(cache_struct(thing)))
         if isinstance(thing, RecurrentState):
@@ -66,10 +69,11 @@ class CpuDevice(Device):
         return sum(thing.arenas) if isinstance(thing, Scratch) else 0
 
     def load(self, weights: WeightSet) -> Any:
-        offsets, nbytes = lay_out(weights.uses, self._kernels)
-        with self.ledger.taking(nbytes) as held:
-            held.value = Weights(held.enter_context(closing(Block(nbytes, dense=True))), offsets)
-            held.value.fill(self._kernels, self._threads)
+        offsets, nbytes = lay_out(weights, self._kernels)
+        with self.ledger.taking(self.footprint(weights)) as held:
+            block = held.enter_context(closing(Block(nbytes, dense=True)))
+            held.value = held.enter_context(closing(Weights(block, offsets, self._kernels)))
+            held.value.load(weights, self._threads)
         return held
 
     def allocate(self, spec: State | Scratch) -> Any:
@@ -126,6 +130,7 @@ class _Plan(Executable):
         self._device = device
         self._part = part
         self._handles = {bindings.weights, bindings.scratch, *bindings.caches.values()}
+        self._weights: Weights = bindings.weights.value
         self._lowering = lowering
         self._arrays = {tensor: self._view(tensor) for tensor in (*part.inputs, *part.outputs)}
 
@@ -158,7 +163,8 @@ class _Plan(Executable):
             self._arrays[tensor][: live[tensor.rows]] = np.asarray(inputs[tensor])
 
     def _run_steps(self, first: int, count: int) -> None:
-        refused = lib.ggplug_run(self._device.pool(), self._lowering.steps + first, count)
+        steps = self._lowering.steps + first
+        refused = self._weights.run(partial(lib.ggplug_run, self._device.pool(), steps, count))
         if refused >= 0:
             node = self._part.nodes[self._lowering.node_of_step[first + refused]]
             raise InputError(f"{node.name} was given an index out of range")

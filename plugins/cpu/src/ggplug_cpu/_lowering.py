@@ -1,6 +1,6 @@
 """Turns each node of a part into kernel calls, as the structs of native/api.h."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from ggplug.backend import Bindings, Part, Slot
@@ -50,6 +50,7 @@ class Lowering:
         self._weights = bindings.weights.value
         self._kernels = kernels
         self._structs: list[Any] = []
+        self._unrequested = _stacks_by_ids(part, self._weights.paged)
         self.live = {extent: ffi.new("int32_t *") for extent in Extent}
         calls = [
             (index, call)
@@ -67,7 +68,7 @@ class Lowering:
         if isinstance(op, LinearOp):
             return [self._linear(op, ys, workspace)]
         if isinstance(op, ExpertOp):
-            return [self._experts(op, ys[0], workspace)]
+            return [*self._read_ahead(op.ids), self._experts(op, ys[0], workspace)]
         if isinstance(op, RecurrentOp):
             return [self._recurrent(op, ys[0], workspace)]
         match op:
@@ -152,6 +153,16 @@ class Lowering:
         experts, _, columns = _matrices(op)[0].shape
         rest = (experts, op.ids.width, op.x.width == columns, workspace)
         return self._call("experts", "Experts", op.x.rows, op.ids, op.x, projection, gate, *rest)
+
+    def _read_ahead(self, ids: Tensor) -> Iterator[Any]:
+        """One step for all the mapped stacks that these ids choose from, before the first."""
+        if weights := self._unrequested.pop(ids, None):
+            experts, mapped = max(stack.shape[0] for stack in weights), self._weights.paged
+            stacks = [(mapped[stack], stack.nbytes // experts) for stack in weights]
+            self._structs.append(array := ffi.new("Stack[]", stacks))
+            fields = self._field([ids.rows, ids, ids.width, experts, array, len(stacks)])
+            self._structs.append(ffi.new("ReadAhead *", fields))
+            yield lib.ggplug_read_ahead, self._structs[-1]
 
     def _projections(
         self,
@@ -238,6 +249,13 @@ class Lowering:
             case list() | tuple():
                 return [self._field(item) for item in value]
         return ffi.NULL if value is None else value
+
+
+def _stacks_by_ids(part: Part, mapped: Collection[Weight]) -> dict[Tensor, list[Weight]]:
+    stacks: dict[Tensor, list[Weight]] = {}
+    for op in (node.op for node in part.nodes if isinstance(node.op, ExpertOp)):
+        stacks.setdefault(op.ids, []).extend(stack for stack in _matrices(op) if stack in mapped)
+    return stacks
 
 
 def _stride(addend: Tensor | Weight | None) -> int:
