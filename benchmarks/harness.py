@@ -262,12 +262,13 @@ def speaking(args: argparse.Namespace, shape: str, vocabulary: Path) -> Path:
 def add_vocabulary(model: Path, vocabulary: Path, out: Path) -> None:
     from ggplug.formats.gguf_reader import read_gguf
     from ggplug.formats.gguf_writer import PendingWeight, write_gguf
+    from ggplug.graph import Weight
 
     file, words = read_gguf(model), read_gguf(vocabulary).metadata
     metadata = {**file.metadata, **{key: words[key] for key in words if "tokenizer." in key}}
     metadata.setdefault("tokenizer.chat_template", LLAMA3_TEMPLATE)
     weights = [
-        PendingWeight(weight.name, weight.dtype, weight.shape, [weight.read()])
+        PendingWeight(weight.name, weight.dtype, weight.shape, map(Weight.read, [weight]))
         for weight in file.weights.values()
     ]
     write_gguf(out, metadata, weights)
