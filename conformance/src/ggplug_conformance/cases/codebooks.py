@@ -3,13 +3,9 @@
 from collections.abc import Iterator
 
 from ggplug.backend import CODEBOOK_TYPES
-from ggplug.graph import DType
 from ggplug_conformance.cases import experts, matrices
-from ggplug_conformance.cases.grid import case, odd_width
+from ggplug_conformance.cases.grid import USUAL_CODEBOOK_TYPES, case, odd_width
 from ggplug_conformance.trial import OpCase
-
-# One with a scale for each 16 values, and one with a scale for each 32.
-BATCHED = (DType.IQ2_S, DType.IQ3_XXS)
 
 
 def cases() -> Iterator[OpCase]:
@@ -22,7 +18,7 @@ def cases() -> Iterator[OpCase]:
         yield case(True, matrices.norm_project, dtype, n=(19, 17), **decode)
         for build in (matrices.norm_glu, experts.expert_matmul, experts.expert_glu):
             yield case(True, build, dtype, n=19, **decode)
-    for dtype in BATCHED:
+    for dtype in USUAL_CODEBOOK_TYPES:
         for values in ("normal", "extreme"):
             batches = {"t": (2, 3, 4, 29), "values": values}
             yield case(True, matrices.matmul, dtype, n=37, k=odd_width(dtype), **batches)

@@ -18,6 +18,8 @@ WEIGHT_TYPES = tuple(
         *("IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "MXFP4"),
     )
 )
+# One with a scale for each 16 values, and one with a scale for each 32.
+USUAL_CODEBOOK_TYPES = (DType.IQ2_S, DType.IQ3_XXS)
 
 
 def odd_width(dtype: DType) -> int:

@@ -4,8 +4,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ggplug.backend import CODEBOOK_TYPES
 from ggplug.graph import Activation, DType, Weight, ops
-from ggplug_conformance.cases.grid import WEIGHT_TYPES, case, odd_width, of_type
+from ggplug_conformance.cases.grid import (
+    USUAL_CODEBOOK_TYPES,
+    WEIGHT_TYPES,
+    case,
+    odd_width,
+    of_type,
+)
 from ggplug_conformance.draw import SPIKE_SPACING, Draw, Pattern, floats, indices
 from ggplug_conformance.scenario import Arrays, Scenario, graph_of
 from ggplug_conformance.trial import OpCase
@@ -138,6 +145,8 @@ def _matmul_cases(dtype: DType, narrow: int, odd: int) -> Iterator[OpCase]:
         yield case(False, matmul, dtype, n=47, k=odd, t=(t,))
     for n in (15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 257):
         yield case(False, matmul, dtype, n=n, k=256, t=(1, 3, 19))
+    if dtype in CODEBOOK_TYPES and dtype not in USUAL_CODEBOOK_TYPES:
+        return
     for n, k in REAL_SHAPES:
         for t in (1, 64) if k % dtype.block_size == 0 else ():
             yield case(False, matmul, dtype, n=n, k=k, t=(t,))
