@@ -168,3 +168,13 @@ def test_the_values_of_the_types_that_gguf_lacks():
     expected = torch.arange(256).byte().view(torch.float8_e4m3fn).float().numpy()
     f8 = Weight("w", DType.F8_E4M3, (256,), bytes(range(256)))
     np.testing.assert_array_equal(f8.floats(), expected)
+
+
+def test_a_cut_of_scaled_experts_keeps_each_ones_scale():
+    blocks = gguf.quants.quantize(np.ones((12, 256), np.float32), gguf.GGMLQuantizationType.TQ2_0)
+    weights = {
+        "a.weight": Weight("a.weight", DType.TQ2_0, (3, 4, 256), blocks.tobytes()),
+        "a.scale": Weight.from_floats("a.scale", [1, 2, 4]),
+    }
+    cut = fold_scales(weights)["a.weight"].cut("", 2, 11).cut("", 1, 8)
+    assert cut.floats()[:, 0] == pytest.approx([1, 2, 2, 2, 2, 4, 4], rel=1e-2)

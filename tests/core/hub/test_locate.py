@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -463,3 +464,29 @@ def test_with_no_hub_another_programs_checkpoint_and_projector_are_found(hub, ti
     assert read_projector(None, "a/m").paths[0].name == "mmproj-F16.gguf"
     with pytest.raises(HubError, match="refused"):  # Its tokenizer may only not be fetched yet.
         locate_model(hf="a/bare")
+
+
+def test_neither_a_revision_nor_an_old_snapshot_passes_for_the_main_branch(hub, monkeypatch):
+    def offline():
+        with monkeypatch.context() as patch:
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)
+            return read_model(hf="a/plain").metadata["llama.context_length"]
+
+    def with_context(context):
+        config = json.loads(files["config.json"]) | {"max_position_embeddings": context}
+        return files | {"config.json": json.dumps(config).encode()}
+
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, []))
+    letters.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    texts = {"tokenizer_config.json": b"{}", "tokenizer.json": letters.to_str().encode()}
+    files = hub.repositories["a/plain"] | texts
+    hub.repositories |= {"a/plain@dev": with_context(64), "a/plain": with_context(96)}
+    locate_model(hf="a/plain@dev")
+    with pytest.raises(HubError, match="OFFLINE"):
+        offline()
+    for file in files:
+        hf_hub_download("a/plain", file)
+    assert offline() == 96
+    hub.repositories["a/plain"] = with_context(128)
+    page = "hf.co/a/plain/blob/main/model.safetensors"
+    assert read_model(hf=page).metadata["llama.context_length"] == 128

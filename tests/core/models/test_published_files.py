@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import ggplug
+from ggplug.convert.quantize import quantize
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.formats.gguf_writer import PendingWeight, write_gguf
 from ggplug.graph import DType
@@ -241,3 +242,19 @@ def test_a_token_that_the_embedding_lacks_is_dropped(tiny_model, tmp_path, kind)
     path = write_tiny_model(tmp_path / "m.gguf", {f"tokenizer.ggml.{k}": keys[k] for k in keys})
     assert replies(path) == replies(tiny_model)
     assert ACCENTS in replies(path)[0]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys", "tensors", "name"),
+    [
+        ("gpt-oss", {}, {"attn_output": "attn_out"}, "gptoss"),
+        ("lfm2", {"feed_forward_length": 48}, {"token_embd_norm": "output_norm"}, None),
+        ("qwen35", {}, {"ssm_dt.bias": "ssm_dt"}, None),
+    ],
+)
+def test_quantize_writes_ollamas_files_in_llama_cpps_spelling(
+    tmp_path, architecture, keys, tensors, name
+):
+    path = ollamas(seeded(tmp_path, architecture), keys, tensors, name)
+    quantize(read_gguf(path), tmp_path / "out.gguf", "F32")
+    assert np.array_equal(logits(tmp_path / "out.gguf"), logits(path))

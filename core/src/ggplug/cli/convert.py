@@ -11,7 +11,7 @@ from ggplug.convert.quantize import parse_type
 from ggplug.errors import ModelError
 from ggplug.formats.importance import read_importance
 from ggplug.hub.locate import fetch_safetensors
-from ggplug.hub.names import is_address, parse_name
+from ggplug.hub.names import HubName, is_address, parse_name
 from ggplug.models.mixes import MIXES
 
 
@@ -26,7 +26,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> None:
-    type_name = ("F16" if args.mmproj else DEFAULT_TYPE) if args.type is None else args.type
+    source = Path(args.source)
+    name = None if source.exists() else _hub_name(args.source)
+    default = (name and name.quant) or ("F16" if args.mmproj else DEFAULT_TYPE)
+    type_name = default if args.type is None else args.type
     importance = None if args.imatrix is None else read_importance(args.imatrix)
     write: Callable[..., None]
     # A wrong type should not cost a download.
@@ -35,11 +38,12 @@ def main(args: Namespace) -> None:
     else:
         write = partial(convert, importance=importance)
         type_name = parse_type(type_name, importance is not None)
-    if (source := Path(args.source)).exists():
-        write(source, args.out, type_name, progress=True)
-        return
-    is_name = args.source.partition("@")[0].count("/") == 1 and not args.source.startswith(".")
-    if not is_address(args.source) and (source.is_absolute() or not is_name):
-        raise ModelError(f"{source}: no such folder; a name on the hub looks like OWNER/MODEL")
-    folder = fetch_safetensors(args.source, progress=True)
-    write(folder, args.out, type_name, name=parse_name(args.source).repository, progress=True)
+    folder = fetch_safetensors(args.source, progress=True) if name else source
+    write(folder, args.out, type_name, name=name and name.repository, progress=True)
+
+
+def _hub_name(text: str) -> HubName:
+    is_name = text.partition("@")[0].count("/") == 1 and not text.startswith(".")
+    if not is_address(text) and (Path(text).is_absolute() or not is_name):
+        raise ModelError(f"{text}: no such folder; a name on the hub looks like OWNER/MODEL")
+    return parse_name(text)

@@ -51,9 +51,9 @@ def main(args: Namespace) -> None:
         token_embedding_type=_type(args.token_embedding_type),
         tensor_types=[*map(_tensor_type, args.tensor_type)],
     )
-    file, importance = respelled(read_gguf(args.source)), _importance(args)
+    file, importance = read_gguf(args.source), _importance(args)
     if args.dry_run:
-        jobs = plan(file, args.type, overrides, importance is not None)
+        jobs = plan(respelled(file), args.type, overrides, importance is not None)
         print_columns([[job.name, job.dtype.name, str(job.shape)] for job in jobs])
     else:
         jobs = quantize(

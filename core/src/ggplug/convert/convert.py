@@ -22,7 +22,11 @@ from ggplug.models.mixes import MIXES, mixed_types
 
 DEFAULT_TYPE = "Q8_0"
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
+VOCABULARY_FILES = (
+    *("tokenizer.json", "vocab.txt"),
+    # These alone are refused, rather than a file written that has no vocabulary.
+    *("tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model"),
+)
 
 
 def convert(

@@ -13,6 +13,7 @@ from ggplug.formats.gguf_writer import write_gguf
 from ggplug.formats.importance import Importance
 from ggplug.formats.reencode import fold_scales, original, reencodings
 from ggplug.graph import DType
+from ggplug.models import respelled
 from ggplug.models.layout import stored_type, type_metadata
 from ggplug.models.mixes import ALIASES, EMBEDDINGS, MIXES, OUTPUT, mixed_types
 
@@ -99,11 +100,16 @@ def quantize(
     threads: int | None = None,
     progress: bool = False,
 ) -> list[Job]:
-    """Writes the model to `out`, and gives what became of each tensor."""
-    jobs = plan(file, type, overrides or Overrides(), importance is not None)
+    """Writes the model to `out` in llama.cpp's spelling, and gives what became of each tensor."""
+    ours, entries = respelled(file), stored_entries(file)
+    jobs = plan(ours, type, overrides or Overrides(), importance is not None)
     metadata = {
-        **{key: entry for key, entry in stored_entries(file).items() if key not in _DROPPED_KEYS},
-        "general.architecture": file.metadata.text("general.architecture"),
+        **{
+            key: entries[key] if key in entries and value is file.metadata[key] else value
+            for key, value in ours.metadata.items()
+            if key not in _DROPPED_KEYS
+        },
+        "general.architecture": ours.metadata.text("general.architecture"),
         **type_metadata(parse_type(type, importance is not None)),
         **(importance.metadata() if importance else {}),
     }

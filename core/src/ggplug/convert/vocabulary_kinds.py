@@ -65,6 +65,10 @@ def _pre_tokenizer_name(tokenizer: Json) -> str:
     patterns = tuple(filter(None, map(_pattern, steps)))
     rows = [entry for entry in PRE_TOKENIZERS if entry.alphabet == "bytes"]
     matching = [entry for entry in rows if entry.patterns == patterns]
+    # DeepSeek's first vocabulary has no token of two digits, so llama.cpp's runs of them cut alike.
+    if not matching and patterns[-1:] == (r"\p{N}",):
+        runs = (*patterns[:-1], r"\p{N}+")
+        matching = [own for own in rows if "deepseek-llm" in own.names and own.patterns == runs]
     if not matching:
         known = ", ".join(entry.names[0] for entry in rows)
         raise _unknown(steps, f"ggplug knows {known}")

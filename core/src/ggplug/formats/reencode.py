@@ -21,6 +21,7 @@ from ggplug.formats.k_quants import (
     whole_multiples,
 )
 from ggplug.graph import DType, Weight
+from ggplug.graph._codebooks import CODEBOOK_TYPES
 
 _Encoder = Callable[[NDArray[np.float32]], NDArray[np.uint8]]
 
@@ -57,6 +58,8 @@ class _Reencoded:
     stored: Weight
     dtype: DType
     scales: Weight | None = None
+    within: tuple[int, int] | None = None
+    """Once it is cut: its first row in the weight that the scales are for, and that one's rows."""
 
     def read(self, rows: range) -> NDArray[np.uint8]:
         import gguf
@@ -68,6 +71,7 @@ class _Reencoded:
                 gguf.quants.quantize, qtype=gguf.GGMLQuantizationType(self.dtype.value)
             )
         scales = None if self.scales is None else self.scales.floats()
+        start, total = self.within or (0, self.stored.row_count)
 
         encoded = np.empty((len(rows), self.dtype.nbytes(width)), np.uint8)
         step = max(_PIECE_VALUES // width, 1)
@@ -80,13 +84,15 @@ class _Reencoded:
                 own = replace(own, shape=(len(piece) * width,), source=own.read().tobytes())
                 values = own.floats().reshape(len(piece), width)
                 if scales is not None:
-                    values *= scales[np.array(piece) * len(scales) // self.stored.row_count, None]
+                    values *= scales[(start + np.array(piece)) * len(scales) // total, None]
                 blocks = encode(values.reshape(1, -1)).view(np.uint8)
             encoded[first : first + step] = blocks.reshape(len(piece), -1)
         return encoded
 
     def cut(self, name: str, rows: range) -> "_Reencoded":
-        return replace(self, stored=self.stored.cut(name, rows.start, rows.stop))
+        start, total = self.within or (0, self.stored.row_count)
+        stored = self.stored.cut(name, rows.start, rows.stop)
+        return replace(self, stored=stored, within=(start + rows.start, total))
 
 
 def original(weight: Weight) -> Weight:
@@ -112,7 +118,13 @@ def fold_scales(weights: Mapping[str, Weight]) -> dict[str, Weight]:
     }
     for name, weight in weights.items():
         scale_name = name.removesuffix(".weight") + ".scale"
-        if weight.dtype in _ENCODERS and (scales := folded.pop(scale_name, None)):
+        # Gemma 4's router applies these, so such experts can run as they are stored.
+        is_routers = weight.dtype in CODEBOOK_TYPES and scale_name.endswith("ffn_down_exps.scale")
+        if (
+            weight.dtype in _ENCODERS
+            and not is_routers
+            and (scales := folded.pop(scale_name, None))
+        ):
             if scales.shape not in ((1,), weight.shape[:-2]):
                 raise ModelError(
                     f"{scale_name} has shape {scales.shape}, but {name} of shape {weight.shape} "

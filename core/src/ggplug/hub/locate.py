@@ -118,16 +118,15 @@ def _beside(
     has_failed = failure.exists() and time.time() - failure.stat().st_mtime < _RETRY_SECONDS
     if not insist and (has_none or has_failed or not os.access(record.parent, os.W_OK)):
         return None
-    from ggplug.hub.repository import list_repository
-
     with _locked(record.parent):
         try:
-            path = fetch(list_repository(name), record.parent)
+            path = fetch(_listed(name), record.parent)
         except HubError:
+            cached = (fetch(own, _entry_of(own, record.parent)) for own in _snapshots(name))
+            if path := next(filter(None, cached), None):
+                return path
             failure.touch()
-            cached = (fetch(snapshot, record.parent) for snapshot in _snapshots(name))
-            if not (path := next(filter(None, cached), None)):
-                raise
+            raise
         _write_record(record, path or "")
     return path
 
@@ -149,9 +148,8 @@ def _projector_of(folder: Path, progress: bool) -> Path | None:
 def fetch_safetensors(repo: str, *, progress: bool = False) -> Path:
     """Downloads what `convert` needs of a repository, and gives the folder."""
     from ggplug.hub.fetch import fetch_folder
-    from ggplug.hub.repository import list_repository
 
-    return fetch_folder(list_repository(parse_name(repo)), progress)
+    return fetch_folder(_listed(parse_name(repo)), progress)
 
 
 def cache_folder() -> Path:
@@ -194,10 +192,9 @@ def _from_hub(name: HubName, progress: bool, afresh: bool = False) -> Path:
         if cached and (quant.endswith(".gguf") or not in_doubt):
             return cached
         from ggplug.hub.fetch import fetch_model
-        from ggplug.hub.repository import list_repository
 
         try:
-            repository = list_repository(name)
+            repository = _listed(name)
         except HubError as failure:
             if afresh:
                 raise
@@ -222,7 +219,7 @@ def _from_snapshots(name: HubName, entry: Path, progress: bool, failure: HubErro
         own = without_companions(snapshot, name.quant)
         try:
             with _locked(entry):
-                model = fetch_model(own, name.quant, entry, progress, afresh=False)
+                model = fetch_model(own, name.quant, _entry_of(own, entry), progress, afresh=False)
         except (HubError, InputError):
             others.update(gguf_models(own.files))
         else:
@@ -235,14 +232,31 @@ def _from_snapshots(name: HubName, entry: Path, progress: bool, failure: HubErro
     raise HubError(f"{failure}; after the colon, name one of these cached files:{listed}")
 
 
+def _listed(name: HubName) -> "Repository":
+    """Notes a revision's commit, so that its files are never taken for the main branch's."""
+    from ggplug.hub.repository import list_repository
+
+    repository = list_repository(name)
+    if name.revision and repository.commit:
+        with _naming_file_errors():
+            (entry := _record(name, "path").parent).mkdir(parents=True, exist_ok=True)
+            (entry / f"{quote(repository.commit, safe='')}.commit").touch()
+    return repository
+
+
+def _entry_of(snapshot: "Repository", entry: Path) -> Path:
+    """What is converted from a snapshot stays apart from what the hub's present files give."""
+    (folder := entry / str(snapshot.commit)).mkdir(exist_ok=True)
+    return folder
+
+
 def _snapshots(name: HubName) -> list["Repository"]:
     """Ours are fetched by their commit, so only our records tell those of other revisions."""
     from ggplug.hub.snapshots import snapshots
 
     entry = _record(name, "path").parent
-    records = () if name.revision else entry.parent.glob(f"{entry.name}@*/*.path")
-    others = {part for record in records for part in Path(os.fsdecode(record.read_bytes())).parts}
-    return snapshots(name, others)
+    records = () if name.revision else entry.parent.glob(f"{entry.name}@*/*.commit")
+    return snapshots(name, {record.stem for record in records})
 
 
 def _record(name: HubName, kind: str) -> Path:

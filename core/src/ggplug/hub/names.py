@@ -39,7 +39,8 @@ def parse_name(text: str) -> HubName:
     repository, at, revision = name.partition("@")
     if site and (page := _PAGE.fullmatch(name)):
         repository, revision = page["repository"], unquote(page["revision"])
-        quant = quant or unquote(page["path"])
+        file = unquote(page["path"])
+        quant = quant or ("" if file.endswith((".safetensors", ".json", ".md")) else file)
     has_bad_revision = (at or revision) and not _REVISION.fullmatch(revision)
     has_bad_marks = (
         quant.startswith("/") or "--" in repository or ".." in f"{repository}@{revision}"
