@@ -81,10 +81,7 @@ def paged(args: argparse.Namespace) -> Table:
 
 
 def start(args: argparse.Namespace) -> Table:
-    """Seconds from the start of the process to the first token, with the file in the page cache.
-
-    The peer does not repack, has no text to tokenize, and only makes room for the prompt.
-    """
+    """Seconds from the start of the process to the first token, with the file in the page cache."""
     yield "model", "prompt", "ggplug", "llama.cpp", "speed ratio", "by round"
     if not (args.model or args.vocabulary):
         raise Failed("this stage needs --vocabulary")
@@ -92,6 +89,7 @@ def start(args: argparse.Namespace) -> Table:
     chat = ("-p", QUESTION, "-n", 1, "--temp", 0)
     # This also fills the page cache.
     (tokens,) = re.findall(r"prompt: (\d+) tokens", ours(args, "run", model, *chat).stderr)
+    # The peer does not repack, has no text to tokenize, and only makes room for the prompt.
     flags = ("--repack", 0, "--no-warmup", "-p", tokens, "-n", 0, "-r", 1, "-o", "jsonl")
     own, other = in_turns(
         args.rounds,
