@@ -3,7 +3,7 @@
 import numpy as np
 
 from ggplug.formats.gguf_reader import read_gguf
-from support.llama_programs import run_llama
+from support.llama_programs import run_llama, skip_unless_known
 from support.tiny_model import BOS, tiny_metadata
 
 # llama.cpp looks for certain tokens in models of certain names, so the name goes with it.
@@ -13,6 +13,7 @@ IDS = [BOS, *TEXT.encode()]
 
 
 def llama_logits(path, context=512, *more):
+    skip_unless_known(read_gguf(path).metadata["general.architecture"])
     out = path.with_suffix(".logits")
     exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-dev", "none", "-fit", "off")
     run_llama(

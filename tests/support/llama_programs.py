@@ -5,6 +5,7 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from tempfile import TemporaryFile
 
 import httpx2
@@ -16,6 +17,15 @@ LATE_ARCHITECTURES = ("muse-glimmer",)
 
 def _found(program):
     return shutil.which(program) or pytest.skip(f"llama.cpp's {program} is not on PATH")
+
+
+def skip_unless_known(architecture):
+    """By its library's strings, since a program that fails may lose the log that says why."""
+    if architecture in LATE_ARCHITECTURES:
+        folder = Path(_found("llama-results")).parent
+        libraries = [*folder.glob("libllama.*"), *folder.parent.glob("lib/libllama.*")]
+        if not any(architecture.encode() in library.read_bytes() for library in libraries):
+            pytest.skip(f"this build of llama.cpp has no {architecture}")
 
 
 @contextmanager
@@ -52,9 +62,6 @@ def run_llama(program, *arguments, log=False):
         errors="replace",
         timeout=120,
     )
-    for name in LATE_ARCHITECTURES:
-        if f"unknown model architecture: '{name}'" in done.stderr:
-            pytest.skip(f"this build of llama.cpp has no {name}")
     assert done.returncode == 0, done.stderr[-2000:]
     return done.stderr if log else done.stdout
 

@@ -24,7 +24,7 @@ def logits(path, device="reference"):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("general.architecture", "mamba", "'mamba'; ggplug runs gemma3, .*llama, "),
+        ("general.architecture", "mamba", "'mamba'; ggplug runs .*gemma3, .*llama, "),
         ("llama.block_count", None, "lacks the required metadata key llama.block_count"),
         ("llama.attention.layer_norm_rms_epsilon", None, "key llama.attention.layer_norm_rms"),
         ("llama.attention.layer_norm_rms_epsilon", float("nan"), "epsilon is nan"),

@@ -12,7 +12,7 @@ from ggplug.formats.gguf_reader import read_gguf
 from ggplug.models import architectures
 from ggplug.tools.synth import TINY_SHAPES, synth
 from support.llama_logits import IDS, TEXT, VOCABULARY, llama_logits
-from support.llama_programs import run_llama
+from support.llama_programs import run_llama, skip_unless_known
 from support.tiny_model import rewrite
 
 NEWER = [it for it in architectures() if it not in ("llama", "qwen2", "qwen3")]
@@ -22,6 +22,7 @@ ROUNDING = 0.04
 
 
 def seeded(path, architecture):
+    skip_unless_known(architecture)
     synth(replace(TINY_SHAPES[architecture], context=512), path, "F32")
     return rewrite(path, path, VOCABULARY)
 

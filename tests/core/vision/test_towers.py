@@ -17,6 +17,7 @@ from ggplug.formats.metadata import Metadata
 from ggplug.graph import DType, Extent, Weight
 from ggplug.scheduler.plan import completed, joined, rough_plan
 from ggplug.scheduler.program import Program
+from ggplug.scheduler.residency import Residency
 from ggplug.vision import Grid, open_projector
 from support.seeded_towers import (
     FAMILIES,
@@ -45,7 +46,9 @@ def towers(tmp_path_factory):
 
 def encoded(file, picture=PICTURE, **bounds):
     projector, devices = open_projector(file, **bounds), {"reference": ReferenceDevice()}
-    plan = rough_plan(projector.graph, devices, projector.limits, None, projector.branches)
+    plan = rough_plan(
+        projector.graph, devices, projector.limits, None, projector.branches, Residency()
+    )
     with Program(completed(plan, devices), devices) as program:
         rows = projector.encode(
             picture, lambda inputs, branch=None: program.run(inputs, None, branch).result()

@@ -143,7 +143,7 @@ def _from_peft(folder: Path, base: GgufFile) -> dict[str, LowRank]:
             if "b" in own and not own["b"].floats().any():
                 continue  # Training on text leaves a vision tower's pairs as they began.
             raise ModelError(f"it changes {module}, a matrix that the model lacks")
-        if module in copies and not _is_copy(copies[module], _matrix(name, base)):
+        if module in copies and not _is_copy(copies[module], _matrix(names[0], base)):
             raise ModelError(f"its {module} is not this model's; merge it first")
         if names == [EMBEDDING] and "a" in own:
             own["a"] = Weight.from_floats("", own["a"].floats().T)
