@@ -7,7 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ggplug.backend import Device
+from ggplug.backend import CODEBOOK_TYPES, Device
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import DType, Node, Operand, Weight
 from ggplug.models import StepSettings, build_step, open_checkpoint
@@ -15,8 +15,10 @@ from ggplug.tools.synth import TINY_ENCODERS, TINY_SHAPES, TYPES, Shape, synth, 
 
 PAGES = 12
 SHAPES = TINY_SHAPES | TINY_ENCODERS
-# People download the mixes of these, and not the plain types.
-FILE_TYPES = tuple(name for name in TYPES if f"{name}_M" not in TYPES)
+# People download the mixes of some types, and not the plain ones. A device that lacks a type with a
+# codebook gets it re-encoded.
+_CODED = {dtype.name for dtype in CODEBOOK_TYPES}
+FILE_TYPES = tuple(name for name in TYPES if f"{name}_M" not in TYPES and name not in _CODED)
 
 
 def reach(device: Device) -> str:

@@ -45,6 +45,7 @@ def character_keys(sentencepiece_keys):
         pytest.param(name, marks=[pytest.mark.slow] if index else [])
         for entry in PRE_TOKENIZERS
         for index, name in enumerate(entry.names)
+        if name != "pixtral"  # conda-forge's build takes it for Llama 3's. Later ones do not.
     ],
 )
 def test_ids_equal_llama_cpps(byte_level_keys, character_keys, mixed_text, llama_tokenize, name):
