@@ -1,21 +1,27 @@
-"""Compiles native/ into the package, with $CC and $CFLAGS.
+"""Compiles native/ into the package, with $CFLAGS.
+
+The compiler is $CC, or else the system's, or else zig, which the build then installs for itself.
+With $GGPLUG_TARGET set to a tag in TARGETS, zig builds the wheel of that tag on any system.
 
 Run as a script, it compiles into a given folder, which is how tests get instrumented builds.
 """
 
 import os
+import platform
 import shlex
+import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import cffi
 from cffi.recompiler import make_py_source
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from packaging.tags import platform_tags
 
 NATIVE = Path(__file__).parent / "native"
 LIBRARY = "libkernels.so"
@@ -25,31 +31,112 @@ BINDINGS = "_ffi.py"
 FLAGS = "-std=gnu11 -O3 -fPIC -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall"
 AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni"
-NEON = "-march=armv8.2-a+dotprod"
+ARM = "-march=armv8.2-a"
+# Each architecture's instruction sets besides the portable one, with flags as GCC spells them.
+SETS = {
+    "x86_64": {"avx2": AVX2, "avx512": AVX512},
+    "aarch64": {"neon": f"{ARM}+dotprod"},
+}
+
+# zig's flags change between releases.
+ZIG_PACKAGE = "ziglang==0.17.*"
+ZIG_ARM = "-mcpu=generic+v8_2a"
+# By default zig builds for this very processor, with debug information and frame pointers.
+ZIG_FLAGS = "-mcpu=baseline -g0 -fomit-frame-pointer"
+# The tags of the released wheels, and zig's names for those systems.
+TARGETS = {
+    "manylinux_2_28_x86_64": "x86_64-linux-gnu.2.28",
+    "manylinux_2_28_aarch64": "aarch64-linux-gnu.2.28",
+    "macosx_11_0_arm64": "aarch64-macos.11.0",
+    "win_amd64": "x86_64-windows-gnu",
+}
+
+
+class Compiler:
+    """GCC, Clang, or zig for a `target`."""
+
+    def __init__(self, command: list[str], target: str | None = None) -> None:
+        self.is_zig = target is not None
+        self._command = [*command, *(["-target", target, *ZIG_FLAGS.split()] if target else [])]
+        self._machine = target or self.call("-dumpmachine").strip()
+
+    def call(self, *arguments: str | Path, quiet: bool = False) -> str:
+        command = [*self._command, *FLAGS.split(), *arguments, *_words("CFLAGS")]
+        done = subprocess.run(command, capture_output=True, errors="replace")
+        if not quiet:
+            sys.stderr.write(done.stderr)
+        done.check_returncode()
+        return done.stdout
+
+    def sets(self) -> dict[str, list[str]]:
+        """The instruction sets, with their flags as this compiler spells them."""
+        architecture = self._machine.partition("-")[0].replace("arm64", "aarch64")
+        sets = {"portable": "", **SETS.get(architecture, {})}
+        for isa, flags in sets.items():
+            if "-mavx512f" in flags and "-DGGPLUG_SIMDE" in _words("CFLAGS"):
+                sets[isa] = AVX2
+            elif self.is_zig:
+                sets[isa] = flags.replace(ARM, ZIG_ARM)
+            elif self._machine.endswith("mingw32"):
+                # GCC spills wide vectors as if Windows aligned the stack for them.
+                sets[isa] += " -Wa,-muse-unaligned-vector-move"
+        return {isa: flags.split() for isa, flags in sets.items()}
+
+    def link(self, objects: list[Path], library: Path) -> None:
+        is_windows = "windows" in self._machine or "mingw" in self._machine
+        self.call("-shared", *objects, "-o", library, *([] if is_windows else ["-lm", "-pthread"]))
+
+
+@cache
+def system_compiler() -> Compiler | None:
+    """None where zig is to build: for a release, or if `cc` is missing, broken or too old."""
+    if os.environ.get("GGPLUG_TARGET"):
+        return None
+    if command := _words("CC"):
+        try:
+            return Compiler(command)
+        except (OSError, subprocess.CalledProcessError):
+            sys.exit(f"CC is {command[0]!r}, which is no working GCC or Clang; unset CC to use zig")
+    try:
+        if sys.platform == "darwin":
+            # Without Apple's tools, `cc` opens a window that offers to install them.
+            subprocess.run(["xcode-select", "--print-path"], check=True, capture_output=True)
+        compiler = Compiler(["cc"])
+        with tempfile.TemporaryDirectory() as scratch:
+            trial = Path(scratch, "trial.o")
+            for flags in compiler.sets().values():
+                compiler.call("-c", NATIVE / "pool.c", *flags, "-o", trial, quiet=True)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return compiler
+
+
+def zig() -> Compiler:
+    machine = platform.machine().lower()
+    architecture = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+    system = "windows" if sys.platform == "win32" else "native"
+    target = TARGETS.get(wheel_platform(), f"{architecture}-{system}")
+    return Compiler([sys.executable, "-m", "ziglang", "cc"], target)
+
+
+def wheel_platform() -> str:
+    if tag := os.environ.get("GGPLUG_TARGET"):
+        if tag not in TARGETS:
+            sys.exit(f"GGPLUG_TARGET is {tag!r}, and must be one of {', '.join(TARGETS)}")
+        return tag
+    if system_compiler():
+        # What it builds may need this very system's C library.
+        return next(tag for tag in platform_tags() if not tag.startswith(("many", "musl")))
+    return next((tag for tag in platform_tags() if tag in TARGETS), next(platform_tags()))
 
 
 def build(folder: Path) -> None:
     """Writes the library and its cffi bindings, which serve every Python version."""
-    compiler = shlex.split(os.environ.get("CC", "cc"))
-    extra = shlex.split(os.environ.get("CFLAGS", ""))
-
-    def call(*arguments: str | Path) -> str:
-        command = [*compiler, *FLAGS.split(), *arguments, *extra]
-        try:
-            return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-        except FileNotFoundError:
-            sys.exit(f"ggplug-cpu needs GCC or Clang, and found no {compiler[0]!r}; install one")
-
-    target = call("-dumpmachine")
-    sets = {"portable": ""}
-    if target.startswith("x86_64"):
-        sets |= {"avx2": AVX2, "avx512": AVX2 if "-DGGPLUG_SIMDE" in extra else AVX512}
-    elif target.startswith(("aarch64", "arm64")):
-        sets |= {"neon": NEON}
+    compiler = system_compiler() or zig()
     units = {
-        f"{name}_{isa}": [f"{name}.c", f"-DISA={isa}", *flags.split()]
+        f"{name}_{isa}": [f"{name}.c", f"-DISA={isa}", *flags]
         for name in ("kernels", "encode")
-        for isa, flags in sets.items()
+        for isa, flags in compiler.sets().items()
     }
     units |= {name: [f"{name}.c"] for name in ("platform", "pool", "run")}
 
@@ -57,20 +144,34 @@ def build(folder: Path) -> None:
 
         def compile_unit(name: str) -> Path:
             source, *flags = units[name]
-            call("-c", NATIVE / source, *flags, "-o", Path(scratch, f"{name}.o"))
+            compiler.call("-c", NATIVE / source, *flags, "-o", Path(scratch, f"{name}.o"))
             return Path(scratch, f"{name}.o")
 
-        call("-shared", *pool.map(compile_unit, units), "-o", folder / LIBRARY, "-lm", "-pthread")
+        # Linkers for Windows leave other files beside the library.
+        compiler.link(list(pool.map(compile_unit, units)), Path(scratch, LIBRARY))
+        # A running process may have the old one mapped, so that must not be written over.
+        (folder / LIBRARY).unlink(missing_ok=True)
+        shutil.move(Path(scratch, LIBRARY), folder)
 
     ffi = cffi.FFI()
     ffi.cdef((NATIVE / "api.h").read_text(encoding="utf-8"))
     make_py_source(ffi, "ggplug_cpu._ffi", str(folder / BINDINGS))
 
 
+def _words(variable: str) -> list[str]:
+    """A command or flags from the environment. On Windows a backslash is a part of a path."""
+    text = os.environ.get(variable, "")
+    if program := shutil.which(text):  # Its path may have spaces.
+        return [str(Path(program).absolute())]
+    return shlex.split(text.replace("\\", "\\\\") if sys.platform == "win32" else text)
+
+
 class NativeHook(BuildHookInterface):  # type: ignore[type-arg]
+    def dependencies(self) -> list[str]:
+        return [] if system_compiler() else [ZIG_PACKAGE]
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-        build_data.update(tag=f"py3-none-{platform}", pure_python=False)
+        build_data.update(tag=f"py3-none-{wheel_platform()}", pure_python=False)
         if version == "editable":
             build(Path(self.root, "src", "ggplug_cpu"))
             return
