@@ -103,6 +103,14 @@ def test_another_distribution_adds_a_command_that_loads_on_demand(cli, install):
     assert "say-hello" in cli.fails("say-goodbye")
 
 
+def test_help_groups_the_commands_and_keeps_long_names_apart(cli, install):
+    install("ggplug.commands", "say-hello-at-great-length", COMMAND)
+    sections = cli.ok("--help").split("\n\n")
+    assert sections[2].startswith("use a model:\n  run  ")
+    assert sections[-2].startswith("from other packages:\n")
+    assert "\n  say-hello-at-great-length  Greets someone." in sections[-2]
+
+
 def test_a_broken_or_usurping_command_harms_no_other(cli, install):
     install("ggplug.commands", "faulty", "import absent_module")
     install("ggplug.commands", "devices", COMMAND)

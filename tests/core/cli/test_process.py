@@ -1,6 +1,7 @@
 """What only a real process shows: signals, pipes, terminals and imports."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,8 +9,10 @@ from contextlib import contextmanager
 from functools import partial
 from threading import Timer
 
+import psutil
 import pytest
 
+from support.servers import wait_until
 from support.tiny_model import ACCENTS, only, write_tiny_model
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals and terminals")
@@ -69,6 +72,46 @@ def test_ctrl_c_on_a_terminal_stops_the_reply_and_not_the_chat(long_model):
     os.close(keyboard)
     os.close(terminal)
     assert (process.returncode, err.count(b"> ")) == (0, 3), err
+
+
+@posix_only
+@pytest.mark.parametrize("has_readline", [True, False])
+def test_ctrl_c_on_a_half_typed_line_loses_only_that_line(cli, tiny_model, tmp_path, has_readline):
+    import fcntl
+    import termios
+
+    def take_terminal():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        fcntl.ioctl(0, termios.TIOCSCTTY)
+
+    def press(keys, until):
+        os.write(keyboard, keys)
+        shown = b""
+        while not re.search(until, shown, re.DOTALL):
+            shown += os.read(keyboard, 4096)
+        return shown.decode()
+
+    if not has_readline:  # As on Windows.
+        (tmp_path / "readline.py").write_text("raise ImportError")
+    words = ("run", "-m", tiny_model, "-t", 1, "-n", 16, "--temp", 0)
+    first, second = cli.ok(*words, stdin=b"Hi\nAnd?\n").split()
+    keyboard, terminal = os.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    session = {"start_new_session": True, "preexec_fn": take_terminal, "cwd": tmp_path}
+    with started(*words, **streams, **session) as process:
+        os.close(terminal)
+        press(b"", b"> ")
+        assert first in press(b"Hi\r", b"reply: .*> ")
+        press(b"one line\\\rand a half", b"half")
+        wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
+        press(b"\x03", b"leaves.*> ")
+        assert second in press(b"And?\r", b"reply: .*> ")
+        assert "unknown command /what" in press(b"/what\r", b"error: .*> ")
+        assert "/regen" in press(b"/help\r", b"goes on.*> ")
+        assert second in press(b"/regen\r", b"reply: .*> ")
+        press(b"/bye\r", b"bye")
+        assert process.wait() == 0
+    os.close(keyboard)
 
 
 @posix_only

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -179,6 +180,54 @@ def test_a_refused_line_loses_nothing(cli, run, model, line, message):
     first, second = done.out.split()
     assert second == answer(model, "Hi", first, "And?")
     assert (done.status, done.err.count(message)) == (1, 1)
+
+
+def test_a_wrong_command_is_named_and_never_sent(cli, run, model):
+    lines = ["/regen", "/hlep", "/read", "/clear all", "/Help ", "/etc/x?", " /bye", "/bye", "Hi"]
+    done = cli(*run, *GREEDY, stdin="\n".join(lines).encode())
+    first = answer(model, "/etc/x?")
+    assert (done.status, done.out.split()) == (1, [first, answer(model, "/etc/x?", first, " /bye")])
+    for message in ("no question", "unknown command /hlep", "a file name", "nothing more"):
+        assert message in done.err
+    assert "/read FILE   adds" in done.err
+
+
+def test_regen_replaces_the_last_reply_and_takes_the_next_seed(cli, run, model):
+    done = cli(*run, "-n", 16, "--temp", 1, "-s", 7, stdin=b"Hi\n/regen\nAnd?\n")
+    first, second = (answer(model, "Hi", temperature=1, seed=seed) for seed in (7, 8))
+    third = answer(model, "Hi", second, "And?", temperature=1, seed=7)
+    assert (done.out.split(), first != second) == ([first, second, third], True)
+
+
+@pytest.mark.parametrize("spelling", ["{}/my notes", "'{}/my notes' ", "~/my\\ notes"])
+def test_read_adds_a_file_to_one_question(cli, run, model, tmp_path, monkeypatch, spelling):
+    if "\\" in spelling and os.name != "posix":
+        pytest.skip("a backslash is a separator here")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "my notes").write_bytes("é\r\nb\r\n".encode("utf-16"))
+    done = cli(*run, *GREEDY, stdin=f"/read {spelling.format(tmp_path)}\nSo?\nAnd?\n".encode())
+    first = answer(model, asked := "File my notes:\n\né\nb\n\nSo?")
+    assert done.out.split() == [first, answer(model, asked, first, "And?")]
+
+
+@pytest.mark.parametrize(
+    ("line", "data", "message"),
+    [
+        ("/read absent", b"", "No such file"),
+        ("/read -", b"", "No such file"),
+        ("/read a\0", b"", "NUL"),
+        ("/read file", b"\xe9", "save it as UTF-8"),
+        ("/read file", b"x" * 300, "no room"),
+        ("/image file", b"x", "cannot take images"),
+    ],
+    ids=lambda value: ascii(value)[:20],
+)
+def test_a_refused_file_is_left_out(cli, run, model, tmp_path, monkeypatch, line, data, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").write_bytes(data)
+    done = cli(*run, *GREEDY, stdin=f"{line}\nHi\n".encode())
+    assert (done.status, done.out.split()) == (1, [answer(model, "Hi")])
+    assert message in done.err
 
 
 @pytest.fixture

@@ -17,23 +17,13 @@ from ggplug.cli.parser import Parser
 from ggplug.errors import Error, InputError
 from ggplug.terminal import Notices, note, tolerate_any_text
 
-BUILT_IN = (
-    "run",
-    "serve",
-    "embed",
-    "devices",
-    "inspect",
-    "tokenize",
-    "convert",
-    "quantize",
-    "synth",
-    "bench",
-    "perplexity",
-    "plan",
-    "profile",
-    "tune",
-    "new-backend",
-)
+_SECTIONS = {
+    "use a model": ("run", "serve", "embed", "tokenize"),
+    "manage models": ("inspect", "convert", "quantize", "synth"),
+    "fit and measure": ("devices", "plan", "bench", "perplexity", "profile", "tune"),
+    "write a backend": ("new-backend",),
+}
+BUILT_IN = tuple(name for names in _SECTIONS.values() for name in names)
 COMMAND_GROUP = "ggplug.commands"
 
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
@@ -107,14 +97,20 @@ def _load(name: str) -> ModuleType:
 
 
 def _help() -> str:
-    lines = ["usage: ggplug COMMAND [FLAGS]", "", "Runs GGUF language models.", "", "commands:"]
-    for name in _names():
-        try:
-            summary = (_load(name).__doc__ or "").strip().partition("\n")[0]
-        except Error as error:
-            summary = str(error)
-        lines.append(f"  {name:<13}{summary}")
+    names = _names()
+    width = max(map(len, names))
+    lines = ["usage: ggplug COMMAND [FLAGS]", "", "Runs GGUF language models."]
+    for title, own in (*_SECTIONS.items(), ("from other packages", names[len(BUILT_IN) :])):
+        if own:
+            lines += ["", f"{title}:", *(f"  {name:<{width}}  {_summary(name)}" for name in own)]
     return "\n".join([*lines, "", "See `ggplug COMMAND --help`, and `ggplug --version`."])
+
+
+def _summary(name: str) -> str:
+    try:
+        return (_load(name).__doc__ or "").strip().partition("\n")[0]
+    except Error as error:
+        return str(error)
 
 
 def _flush_results() -> None:

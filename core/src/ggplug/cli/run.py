@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any
 
 from ggplug.cli import options, reply_flags
-from ggplug.cli.chat import Answer, chat, image_part, question, show
+from ggplug.cli.chat import Chat, image_part, question
 from ggplug.cli.files import read_text
 from ggplug.cli.parser import Once
 from ggplug.cli.prompt import read_prompt, unescaped
+from ggplug.cli.show import show
 from ggplug.errors import InputError
 
 
@@ -56,11 +57,11 @@ def main(args: Namespace) -> int:
             special = args.parse_special is not False
             show(model.complete(prompt, special=special, **reply_options), limit)
             return 0
-        answer: Answer = partial(model.chat, **chat_options | reply_options)
+        own: Any = chat_options | reply_options
         opening = [] if system is None else [{"role": "system", "content": system}]
         if prompt is None or (args.conversation and not args.single_turn):
-            return chat(answer, opening, model.context, limit, prompt, images)
-        show(answer([*opening, question(prompt, images)]), limit)
+            return Chat(model, own, opening, images).run(prompt)
+        show(model.chat([*opening, question(prompt, images)], **own), limit)
         return 0
 
 
