@@ -18,6 +18,7 @@ EXTRAS = {
     "cuda": ["cuda[cuda]"],
     "cuda12": ["cuda[cuda12]"],
     "cuda13": ["cuda[cuda13]"],
+    "dawn": ["wgpu[dawn]"],
     "metal": ["metal", "wgpu"],
     "ray": ["ray"],
     "server": ["core[server]"],

@@ -91,7 +91,7 @@ def test_the_extras_install_together_and_each_plugin_loads(tmp_path_factory):
     plugins = json.loads(environment.ggplug("devices", "--json").stdout)
     assert {it["name"] for it in plugins} == {"reference", "cpu", "cuda", "vulkan", "metal", "ray"}
     environment.shell(
-        "python -c 'import ggplug_cuda._driver, ggplug_wgpu._native, ggplug.server.app, ray'"
+        "python -c 'import ggplug_cuda._driver, ggplug_wgpu.runtimes.wgpu, ggplug.server.app, ray'"
     )
 
 

@@ -31,7 +31,7 @@ def mac(pretend, monkeypatch):
     """The adapters of a Mac with 24 GiB. Opening gives the settings."""
     pretend("darwin", "arm64")
     found = [Adapter(Api.METAL, 0, "Apple M2", "", 0, 0)]
-    monkeypatch.setattr(_apple, "adapters", {Api.METAL: found}.get)
+    monkeypatch.setattr(_apple, "adapters", lambda api, runtime: found if api is Api.METAL else [])
     monkeypatch.setattr(_apple, "host_memory", lambda: Memory(24 * GIB, 20 * GIB, is_host=True))
     monkeypatch.setattr(_apple, "open_device", lambda adapter, settings: settings)
     return found
@@ -63,7 +63,7 @@ def test_a_mac_gets_unified_memory_within_a_budget(mac):
         True,
         32,
     )
-    assert settings.features == {Feature.SUBGROUPS, Feature.F16}
+    assert settings.features == set(Feature) - {Feature.DOTS}
     assert ggplug_backend().open(0, {"metal_features": "none"}).features == set()
     with pytest.raises(InputError, match="not 'all'"):
         ggplug_backend().devices({"metal_features": "all"})

@@ -24,7 +24,7 @@ def machine(monkeypatch):
     gpus = [SOFTWARE, CARD, BUILT_IN, CARD]
     known = [Adapter(Api.VULKAN, i, it.name, "", it.vendor_id, 1) for i, it in enumerate(gpus)]
     monkeypatch.setattr(_adapters, "physical_devices", lambda: gpus)
-    monkeypatch.setattr(_adapters, "adapters", lambda api: known)
+    monkeypatch.setattr(_adapters, "adapters", lambda api, runtime: known)
     monkeypatch.setattr(_adapters, "open_device", lambda adapter, settings: adapter)
     return known
 
@@ -47,10 +47,12 @@ def test_a_driver_that_wgpu_rejects_is_named(machine):
 def test_features_follow_the_gpu_unless_they_are_given(machine):
     slow = replace(CARD, has_fast_dots=False)
     assert settings_for(CARD, None).features == set(Feature)
-    assert settings_for(slow, None).features == {Feature.SUBGROUPS, Feature.F16}
+    assert settings_for(slow, None).features == set(Feature) - {Feature.DOTS}
     assert settings_for(slow, "Dots, f16").features == {Feature.DOTS, Feature.F16}
     assert settings_for(CARD, "none").features == set()
-    with pytest.raises(InputError, match="a comma list of subgroups, f16, dots, not 'fp16'"):
+    with pytest.raises(
+        InputError, match="a comma list of subgroups, f16, dots, matrices, not 'fp16'"
+    ):
         ggplug_backend().devices({"vulkan_features": "fp16"})
 
 

@@ -4,7 +4,7 @@ from ggplug.backend import Backend
 from ggplug_metal import _apple
 from ggplug_vulkan import ggplug_backend as vulkan_backend
 from ggplug_vulkan._loader import quiet_layers
-from ggplug_wgpu import Api, adapters, open_device
+from ggplug_wgpu import Api, Runtime, adapters, open_device
 
 SHUFFLE = "return subgroupShuffleXor(value, distance);"
 # A thread can reach no further than its subgroup, as on a GPU.
@@ -31,10 +31,10 @@ def editing_sources(edit):
     return lambda gpu, source, *rest: build(gpu, edit(source), *rest)
 
 
-def vulkan_adapter():
+def vulkan_adapter(runtime=Runtime.WGPU):
     vulkan_backend().devices({})  # Raises if there is none.
     with quiet_layers():
-        return adapters(Api.VULKAN)[0]
+        return adapters(Api.VULKAN, runtime)[0]
 
 
 class AppleStandIn(Backend):

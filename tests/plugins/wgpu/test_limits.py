@@ -77,7 +77,7 @@ def test_65_537_workgroups(gpu, submissions):
 
 @pytest.mark.parametrize("size", ["none", "the adapter's", 8, 32, 64])
 def test_subgroups_of_any_size(gpu, size):
-    features = frozenset(Feature) - ({Feature.SUBGROUPS} if size == "none" else set())
+    features = frozenset({Feature.F16} if size == "none" else {Feature.F16, Feature.SUBGROUPS})
     device = gpu(features=features, subgroup_size=size if isinstance(size, int) else None)
     assert device.settings.features == features
     # These reach each reduction. `.ci/wgpu` runs every op with none, with 8 and with 32.

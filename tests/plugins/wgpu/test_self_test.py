@@ -32,18 +32,18 @@ def opened(adapter):
 
 
 def test_it_runs_once_for_a_device_and_driver(adapter, verdicts, caplog):
-    assert opened(adapter) == (set(Feature), True)
-    assert opened(adapter) == (set(Feature), False)
+    assert opened(adapter) == (set(FAULTS), True)
+    assert opened(adapter) == (set(FAULTS), False)
     (verdict,) = verdicts.rglob("*.json")
     verdict.write_text('{"wrong": ["sub')
-    assert opened(adapter) == (set(Feature), True)
-    assert opened(replace(adapter, driver="a newer one")) == (set(Feature), True)
+    assert opened(adapter) == (set(FAULTS), True)
+    assert opened(replace(adapter, driver="a newer one")) == (set(FAULTS), True)
     assert not caplog.records
 
 
 def test_it_needs_no_writable_cache(adapter, verdicts):
     (verdicts / "wgpu-1").write_text("a file where the folder would be")
-    assert opened(adapter) == (set(Feature), True)
+    assert opened(adapter) == (set(FAULTS), True)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_the_plain_kernel_replaces_a_wrong_one(adapter, edit_kernels, caplog, fe
     with closing(open_device(adapter, SETTINGS)) as device:
         assert device.allocated() == 0
         assert error_share(device, "matmul_add/q8_0/n=53,k=288,t=1+0+5+29,addend=bias") <= 1
-    assert opened(adapter) == (set(Feature) - {feature}, False)
+    assert opened(adapter) == (set(FAULTS) - {feature}, False)
     first, second = caplog.messages
     assert first == second
     assert f"gives wrong results with {feature}, so slower kernels" in first

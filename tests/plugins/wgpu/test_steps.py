@@ -125,12 +125,10 @@ def test_measuring_the_bandwidth_keeps_nothing(gpu):
 
 
 def test_a_lost_device_raises_and_still_closes(gpu):
-    from ggplug_wgpu._native import lib
-
     device, run = gpu(), Run(graph_of(ops.Scale(floats(64), 2.0)), X)
     with Rig(device, [run]) as rig:
         rig.play()
-        lib.wgpuDeviceDestroy(device._queue.gpu._device)
+        device._queue.gpu.lib.wgpuDeviceDestroy(device._queue.gpu._device)
         with pytest.raises(DeviceLost, match="stopped working"):
             rig.play()
     device.close()

@@ -21,7 +21,13 @@ class MetalBackend(Backend):
             "metal_features",
             ("--metal-features",),
             str,
-            "a comma list of subgroups, f16 and dots, or none (default: subgroups,f16)",
+            "a comma list of subgroups, f16, dots and matrices, or none (default: all but dots)",
+        ),
+        Option(
+            "metal_runtime",
+            ("--metal-runtime",),
+            str,
+            "wgpu, or dawn, which needs ggplug[dawn] and uses the matrix units (default: wgpu)",
         ),
     )
 
@@ -29,13 +35,13 @@ class MetalBackend(Backend):
         _require_apple_silicon()
         from ggplug_metal._apple import describe
 
-        return describe(options.get("metal_features"))
+        return describe(options.get("metal_features"), options.get("metal_runtime"))
 
     def open(self, index: int, options: Mapping[str, Any]) -> Device:
         _require_apple_silicon()
         from ggplug_metal._apple import open_adapter
 
-        return open_adapter(index, options.get("metal_features"))
+        return open_adapter(index, options.get("metal_features"), options.get("metal_runtime"))
 
 
 def _require_apple_silicon() -> None:

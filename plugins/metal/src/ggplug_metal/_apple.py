@@ -1,11 +1,21 @@
 """What is the same on every Apple GPU."""
 
 from ggplug.backend import Device, DeviceInfo, DeviceKind, Memory, Unavailable, host_memory
-from ggplug_wgpu import Adapter, Api, Settings, Tuning, adapters, open_device, parse_features
+from ggplug_wgpu import (
+    Adapter,
+    Api,
+    Feature,
+    Settings,
+    Tuning,
+    adapters,
+    open_device,
+    parse_features,
+    parse_runtime,
+)
 
 SIMD_GROUP = 32
 # Apple's GPUs have no packed dot product.
-FEATURES = "subgroups,f16"
+FEATURES = frozenset(Feature) - {Feature.DOTS}
 # Not measured. macOS ends a command buffer that holds up the display for a few tenths of a second,
 # and wgpu may then wait for ever (gfx-rs/wgpu#9531). The bound has to suit the smallest M1.
 TUNING = Tuning(busy_groups=256, submission_work=2**34)
@@ -19,18 +29,19 @@ def budget(host: Memory) -> Memory:
     return Memory(total, min(total, host.free), is_host=True)
 
 
-def settings(features: str | None) -> Settings:
+def settings(features: str | None, runtime: str | None = None) -> Settings:
+    library = parse_runtime(runtime)
     return Settings(
         budget(host_memory()).total,
-        parse_features(FEATURES if features is None else features),
+        FEATURES if features is None else parse_features(features, library, Api.METAL),
         TUNING,
         subgroup_size=SIMD_GROUP,
         unified_memory=True,
     )
 
 
-def metal_adapters() -> list[Adapter]:
-    if found := adapters(Api.METAL):
+def metal_adapters(runtime: str | None) -> list[Adapter]:
+    if found := adapters(Api.METAL, parse_runtime(runtime)):
         return found
     raise Unavailable(
         "Metal offers no GPU to this process",
@@ -38,13 +49,13 @@ def metal_adapters() -> list[Adapter]:
     )
 
 
-def describe(features: str | None) -> list[DeviceInfo]:
-    settings(features)  # Refuses a bad option before anything is opened.
+def describe(features: str | None, runtime: str | None) -> list[DeviceInfo]:
+    settings(features, runtime)  # Refuses a bad option before anything is opened.
     return [
         DeviceInfo(adapter.name, DeviceKind.GPU, budget(host_memory()))
-        for adapter in metal_adapters()
+        for adapter in metal_adapters(runtime)
     ]
 
 
-def open_adapter(index: int, features: str | None) -> Device:
-    return open_device(metal_adapters()[index], settings(features))
+def open_adapter(index: int, features: str | None, runtime: str | None) -> Device:
+    return open_device(metal_adapters(runtime)[index], settings(features, runtime))

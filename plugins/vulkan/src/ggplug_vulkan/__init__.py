@@ -9,7 +9,7 @@ __all__ = ["ggplug_backend"]
 
 
 class VulkanBackend(Backend):
-    """Listing asks the Vulkan loader, and only opening a device imports wgpu."""
+    """Listing asks the Vulkan loader, and only opening a device imports a runtime."""
 
     name = "vulkan"
     interface_versions = (1,)
@@ -19,19 +19,29 @@ class VulkanBackend(Backend):
             "vulkan_features",
             ("--vulkan-features",),
             str,
-            "a comma list of subgroups, f16 and dots, or none (default: what the GPU has)",
+            "a comma list of subgroups, f16, dots and matrices, or none (default: the GPU's)",
+        ),
+        Option(
+            "vulkan_runtime",
+            ("--vulkan-runtime",),
+            str,
+            "wgpu, or dawn, which needs ggplug[dawn] and uses the matrix units (default: wgpu)",
         ),
     )
 
     def devices(self, options: Mapping[str, Any]) -> Sequence[DeviceInfo]:
         from ggplug_vulkan._adapters import describe, ranked
 
-        return [describe(gpu, options.get("vulkan_features")) for gpu in ranked()]
+        return [describe(gpu, *_choices(options)) for gpu in ranked()]
 
     def open(self, index: int, options: Mapping[str, Any]) -> Device:
         from ggplug_vulkan._adapters import open_adapter, ranked
 
-        return open_adapter(ranked(), index, options.get("vulkan_features"))
+        return open_adapter(ranked(), index, *_choices(options))
+
+
+def _choices(options: Mapping[str, Any]) -> tuple[str | None, str | None]:
+    return options.get("vulkan_features"), options.get("vulkan_runtime")
 
 
 @hookimpl

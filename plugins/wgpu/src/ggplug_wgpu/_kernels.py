@@ -1,4 +1,7 @@
-"""Joins a kernel's WGSL files and constants, and reads its bindings and parameters off them."""
+"""Joins a kernel's WGSL files and constants, and reads its bindings and parameters off them.
+
+kernels/common.wgsl has the rules that they follow.
+"""
 
 import re
 import struct
@@ -8,10 +11,15 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
+from ggplug_wgpu._native import Access, View
 from ggplug_wgpu._settings import Feature, Settings
 
-_BINDING = re.compile(r"@binding\((\d+)\) var<storage, (read|read_write)> (\w+)")
-_PARAMS = re.compile(r"struct Params \{(.*?)\}", re.DOTALL)
+_BINDING = re.compile(r"@binding\((\d+)\) var<([^>]+)> (\w+)")
+_ACCESSES = {
+    "uniform": Access.UNIFORM,
+    "storage, read": Access.READ,
+    "storage, read_write": Access.WRITE,
+}
 _FIELD = re.compile(r"^ +(\w+): (\w+),", re.MULTILINE)
 _FORMATS = {"u32": "I", "f32": "f", "vec2u": "II", "vec4u": "IIII"}
 
@@ -46,11 +54,18 @@ def read_file(name: str) -> str:
 
 
 @dataclass(frozen=True)
+class Joined:
+    """Weights from different buffers, which a kernel reads end to end through one binding."""
+
+    views: tuple[View, ...]
+
+
+@dataclass(frozen=True)
 class Launch:
     """A kernel over a 1-D grid of workgroups. `work` estimates its time, in multiply-adds.
 
     `arguments` has the kernel's bindings and parameters by name. Those left out are empty or zero.
-    A type stands for its codebook.
+    A type stands for its codebook, and a `Joined` for a copy of its views.
     """
 
     kernel: Kernel
@@ -59,25 +74,35 @@ class Launch:
     arguments: Mapping[str, Any]
 
 
+class Record:
+    """A struct of a kernel's source. It is empty if the kernel has none of that name."""
+
+    def __init__(self, source: str, name: str) -> None:
+        body = "".join(re.findall(rf"struct {name} \{{(.*?)\}}", source, re.DOTALL))
+        self.fields = {field: _FORMATS[kind] for field, kind in _FIELD.findall(body)}
+        # Wider fields come first, so only the end needs padding.
+        codes, widest = (
+            "".join(self.fields.values()),
+            max(map(len, self.fields.values()), default=1),
+        )
+        self._struct = struct.Struct(f"<{codes}{-len(codes) % widest * 4}x")
+        self.nbytes = self._struct.size
+
+    def pack(self, arguments: Mapping[str, Any]) -> bytes:
+        values: list[float] = []
+        for name, codes in self.fields.items():
+            given = arguments.get(name) or 0
+            listed = given if isinstance(given, tuple | list) else (given,)
+            values += (*listed, 0, 0, 0, 0)[: len(codes)]
+        return self._struct.pack(*values)
+
+
 class Signature:
     """A kernel's bindings and parameters, parsed from its source."""
 
     def __init__(self, source: str) -> None:
         found = _BINDING.findall(source)
         self.bindings = {name: int(number) for number, _, name in found}
-        self.writable = {int(number): access != "read" for number, access, _ in found}
-        (body,) = _PARAMS.findall(source)
-        self._fields = {name: _FORMATS[kind] for name, kind in _FIELD.findall(body)}
-        # Wider fields come first, so only the end needs padding.
-        codes, widest = "".join(self._fields.values()), max(map(len, self._fields.values()))
-        self._struct = struct.Struct(f"<{codes}{-len(codes) % widest * 4}x")
-        self.immediate_bytes = self._struct.size
-        self.names = {*self.bindings, *self._fields}
-
-    def immediates(self, arguments: Mapping[str, Any]) -> bytes:
-        values: list[float] = []
-        for name, codes in self._fields.items():
-            given = arguments.get(name) or 0
-            listed = given if isinstance(given, tuple | list) else (given,)
-            values += (*listed, 0, 0, 0, 0)[: len(codes)]
-        return self._struct.pack(*values)
+        self.accesses = {int(number): _ACCESSES[space] for number, space, _ in found}
+        self.params, self.fixed = Record(source, "Params"), Record(source, "Fixed")
+        self.names = {*self.bindings, *self.params.fields, *self.fixed.fields}

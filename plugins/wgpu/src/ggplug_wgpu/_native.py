@@ -1,51 +1,52 @@
-"""Every call into wgpu.
+"""Every call into WebGPU's C interface. `runtimes/` has what differs between its two libraries."""
 
-They go to its C interface, which halves the host's time for a dispatch, and gives each API an
-instance of its own, where the Python classes have one for the whole process.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, NamedTuple
+from enum import Enum
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from wgpu import BufferUsage, MapMode, ShaderStage  # type: ignore[import-untyped]
-from wgpu.backends.wgpu_native import ffi, lib  # type: ignore[import-untyped]
 
 from ggplug.backend import DeviceError, DeviceLost, OutOfMemory, Unavailable
 from ggplug.graph import Array
-from ggplug_wgpu._settings import Adapter, Api, Feature
+from ggplug_wgpu._settings import Adapter, Api, Feature, MatrixShape, Runtime, Settings
 
+# The most that Dawn gives a kernel on Metal. Devices are opened with no more, so that every runtime
+# refuses a kernel that would fail there.
+BINDING_LIMITS = {"maxStorageBuffersPerShaderStage": 10, "maxImmediateSize": 64}
 # What the kernels need of an adapter.
 LIMITS = {
     "maxComputeWorkgroupStorageSize": 32_768,
     "maxComputeInvocationsPerWorkgroup": 256,
     "maxComputeWorkgroupSizeX": 256,
-    "maxStorageBuffersPerShaderStage": 15,
-    "maxImmediateSize": 128,
+    **BINDING_LIMITS,
 }
-# wgpu turns packed dots into plain arithmetic where the driver lacks them.
-OPTIONAL = {
-    Feature.SUBGROUPS: lib.WGPUNativeFeature_Subgroup,
-    Feature.F16: lib.WGPUFeatureName_ShaderF16,
-}
-# cffi cannot read the header's flags: WGPUInstanceBackend and WGPUShaderRuntimeChecks.
-BACKENDS = {Api.VULKAN: 1, Api.METAL: 4}
-NO_CHECKS = 0
 LOSS = "device is lost"
-_COPIED = BufferUsage.COPY_SRC | BufferUsage.COPY_DST
-STORAGE = BufferUsage.STORAGE | _COPIED
-SHARED_WEIGHTS = STORAGE | BufferUsage.MAP_WRITE
-SHARED_RESULTS = STORAGE | BufferUsage.MAP_READ
-READBACK = BufferUsage.MAP_READ | BufferUsage.COPY_DST
-TIMESTAMPS = BufferUsage.QUERY_RESOLVE | _COPIED
+# Flags of webgpu.h. The first two are both usages of a buffer and modes of mapping one.
+_MAP_READ, _MAP_WRITE, _COPY_SOURCE, _COPY_TARGET = 0x1, 0x2, 0x4, 0x8
+_UNIFORM, _STORAGE, _QUERY_RESOLVE = 0x40, 0x80, 0x200
+_COMPUTE_STAGE = 0x4
+STORAGE = _STORAGE | _COPY_SOURCE | _COPY_TARGET
+UNIFORM = _UNIFORM | _COPY_TARGET
+SHARED_WEIGHTS = STORAGE | _MAP_WRITE
+SHARED_RESULTS = STORAGE | _MAP_READ
+READBACK = _MAP_READ | _COPY_TARGET
+TIMESTAMPS = _QUERY_RESOLVE | _COPY_SOURCE | _COPY_TARGET
+
+
+class Access(Enum):
+    """How a kernel uses a binding. The values are webgpu.h's names."""
+
+    UNIFORM = "Uniform"
+    READ = "ReadOnlyStorage"
+    WRITE = "Storage"
 
 
 @dataclass(frozen=True, eq=False)
 class Handle:
-    """An object of wgpu's. It lives on after `release` for as long as queued work uses it."""
+    """An object of the runtime's. It lives on after `release` while queued work uses it."""
 
     pointer: Any
     _release: Callable[[Any], None]
@@ -72,103 +73,153 @@ class Dispatch(NamedTuple):
     grid: tuple[int, int]
 
 
-def _text(view: Any) -> str:
-    return ffi.unpack(view.data, view.length).decode(errors="replace") if view.length else ""
-
-
-@cache
-def _adapter_pointers(api: Api) -> list[Any]:
-    extras = ffi.new("WGPUInstanceExtras *")
-    extras.chain.sType = lib.WGPUSType_InstanceExtras
-    extras.backends = BACKENDS[api]
-    instance = lib.wgpuCreateInstance(
-        ffi.new("WGPUInstanceDescriptor *", [ffi.addressof(extras.chain)])
-    )
-    found = ffi.new(
-        "WGPUAdapter[]", lib.wgpuInstanceEnumerateAdapters(instance, ffi.NULL, ffi.NULL)
-    )
-    lib.wgpuInstanceEnumerateAdapters(instance, ffi.NULL, found)
-    return list(found)
-
-
-def list_adapters(api: Api) -> list[Adapter]:
-    found, info = [], ffi.new("WGPUAdapterInfo *")
-    for index, pointer in enumerate(_adapter_pointers(api)):
-        lib.wgpuAdapterGetInfo(pointer, info)
-        names = _text(info.device), _text(info.description)
-        found.append(Adapter(api, index, *names, info.vendorID, info.deviceID))
-        lib.wgpuAdapterInfoFreeMembers(info[0])
-    return found
-
-
-class Gpu:
+class Gpu(ABC):
     """An open adapter and its one queue. It is for one thread at a time."""
 
-    def __init__(self, adapter: Adapter, unified_memory: bool) -> None:
+    runtime: ClassVar[Runtime]
+    ffi: ClassVar[Any]
+    lib: ClassVar[Any]
+
+    @classmethod
+    def adapters(cls, api: Api) -> list[Adapter]:
+        found, info = [], cls.ffi.new("WGPUAdapterInfo *")
+        with cls._adapter_pointers(api) as pointers:
+            for index, pointer in enumerate(pointers):
+                cls.lib.wgpuAdapterGetInfo(pointer, info)
+                names = cls._text(info.device), cls._text(info.description)
+                identity = *names, info.vendorID, info.deviceID
+                found.append(
+                    Adapter(api, index, *identity, cls.runtime, cls._matrix_shapes(pointer))
+                )
+                cls.lib.wgpuAdapterInfoFreeMembers(info[0])
+        return found
+
+    @classmethod
+    @contextmanager
+    def _adapter_pointers(cls, api: Api) -> Iterator[list[Any]]:
+        """New ones each time, since one of Dawn's opens only once."""
+        room = cls.ffi.new("WGPUAdapter[]", cls._enumerate(api, cls.ffi.new("WGPUAdapter[]", 0)))
+        cls._enumerate(api, room)
+        pointers = [pointer for pointer in room if pointer]
+        try:
+            yield pointers
+        finally:
+            for pointer in pointers:
+                cls.lib.wgpuAdapterRelease(pointer)
+
+    def __init__(self, adapter: Adapter, settings: Settings) -> None:
+        """Opens it with those of the settings' features that it has."""
         self.name = adapter.name
-        pointer, limits = _adapter_pointers(adapter.api)[adapter.index], ffi.new("WGPULimits *")
-        lib.wgpuAdapterGetLimits(pointer, limits)
+        self._errors: list[DeviceError] = []
+        self._lost: str | None = None
+        lib = self.lib
+        with self._adapter_pointers(adapter.api) as pointers:
+            pointer = pointers[adapter.index]
+            limits = self._limits(pointer)
+            self.binding_bytes: int = min(limits.maxStorageBufferBindingSize, limits.maxBufferSize)
+            self.grid_width: int = limits.maxComputeWorkgroupsPerDimension
+            # Both runtimes turn packed dots into plain arithmetic where the driver lacks them.
+            present = {
+                feature: codes
+                for feature, codes in self._feature_codes().items()
+                if feature in settings.features
+                and all(lib.wgpuAdapterHasFeature(pointer, code) for code in codes)
+            }
+            self.features = frozenset(present)
+            timestamps = lib.WGPUFeatureName_TimestampQuery
+            self.has_timestamps = bool(lib.wgpuAdapterHasFeature(pointer, timestamps))
+            codes = sorted(set().union(*present.values(), [timestamps] * self.has_timestamps))
+            self._device = self._open(pointer, limits, codes, settings)
+        self._queue = lib.wgpuDeviceGetQueue(self._device)
+
+    @classmethod
+    @abstractmethod
+    def _enumerate(cls, api: Api, room: Any) -> int:
+        """Fills an array with the adapters, unless it is empty. Gives their number."""
+
+    @classmethod
+    def _matrix_shapes(cls, adapter: Any) -> tuple[MatrixShape, ...]:
+        return ()
+
+    @abstractmethod
+    def _feature_codes(self) -> dict[Feature, list[int]]:
+        """What to ask of an adapter for each feature that the runtime has."""
+
+    @abstractmethod
+    def _open(self, adapter: Any, limits: Any, features: list[int], settings: Settings) -> Any:
+        """Calls `_request`, with what the runtime adds."""
+
+    @abstractmethod
+    def _shader_module(self, source: str) -> Any: ...
+
+    @abstractmethod
+    def _tick_seconds(self) -> float:
+        """The unit of timestamps."""
+
+    @abstractmethod
+    def _submit(self, commands: Any) -> int: ...
+
+    def _expect(self, future: Any) -> None:  # noqa: B027
+        """Has `wait` wait for a request's callback, where that takes more than waiting for work."""
+
+    @abstractmethod
+    def wait(self, submission: int | None = None) -> None:
+        """Waits until that submission has ended, or all of them."""
+
+    def _limits(self, adapter: Any) -> Any:
+        limits = self.ffi.new("WGPULimits *")
+        self.lib.wgpuAdapterGetLimits(adapter, limits)
         for name, needed in LIMITS.items():
             if getattr(limits, name) < needed:
                 raise Unavailable(
                     f"{self.name} has a {name} of {getattr(limits, name)}, not {needed}",
                     "Update its driver, or use -dev cpu.",
                 )
-        limits.maxImmediateSize = LIMITS["maxImmediateSize"]
-        self.binding_bytes: int = min(limits.maxStorageBufferBindingSize, limits.maxBufferSize)
-        self.grid_width: int = limits.maxComputeWorkgroupsPerDimension
+        for name, most in BINDING_LIMITS.items():
+            setattr(limits, name, most)
+        return limits
 
-        optional = [*OPTIONAL.values(), lib.WGPUFeatureName_TimestampQuery]
-        present = [feature for feature in optional if lib.wgpuAdapterHasFeature(pointer, feature)]
-        self.lacks = {feature for feature, code in OPTIONAL.items() if code not in present}
-        self.has_timestamps = lib.WGPUFeatureName_TimestampQuery in present
-        present += [lib.WGPUNativeFeature_Immediates]
-        present += [lib.WGPUNativeFeature_MappablePrimaryBuffers] * unified_memory
-        self._errors: list[DeviceError] = []
-        self._lost: str | None = None
-        self._device = self._request(pointer, limits, present)
-        self._queue = lib.wgpuDeviceGetQueue(self._device)
-
-    def _request(self, adapter: Any, limits: Any, features: list[int]) -> Any:
+    def _request(self, adapter: Any, limits: Any, features: list[int], chain: Any) -> Any:
+        ffi, lib = self.ffi, self.lib
         answers = []
 
         def answered(status: int, device: Any, message: Any, *_: Any) -> None:
-            answers.append((device, _text(message)))
+            answers.append((device, self._text(message)))
 
         def lost(device: Any, reason: int, message: Any, *_: Any) -> None:
-            self._lost = _text(message)
+            self._lost = self._text(message)
 
         def failed(device: Any, kind: int, message: Any, *_: Any) -> None:
             # A call that meets a lost device reports a validation error, before `lost` is called.
-            if LOSS in _text(message).lower():
+            if LOSS in self._text(message).lower():
                 self._lost = self._lost or LOSS
             error = OutOfMemory if kind == lib.WGPUErrorType_OutOfMemory else DeviceError
             remedy = (
                 "Lower -c or -ngl." if error is OutOfMemory else "Try -dev cpu, and report this."
             )
-            self._errors.append(error(f"{self.name}: {_text(message).strip()}\n{remedy}"))
+            self._errors.append(error(f"{self.name}: {self._text(message).strip()}\n{remedy}"))
 
         on_answer = ffi.callback("WGPURequestDeviceCallback", answered)
         self._on_loss = ffi.callback("WGPUDeviceLostCallback", lost)
         self._on_error = ffi.callback("WGPUUncapturedErrorCallback", failed)
         self._on_map = ffi.callback("WGPUBufferMapCallback", self._mapped)
         codes = ffi.new("WGPUFeatureName[]", features)
-        wanted = ffi.new("WGPUDeviceDescriptor *", {"requiredLimits": limits})
+        wanted = ffi.new("WGPUDeviceDescriptor *", {"nextInChain": chain, "requiredLimits": limits})
         wanted.requiredFeatureCount, wanted.requiredFeatures = len(codes), codes
-        wanted.deviceLostCallbackInfo = _calling(self._on_loss)
+        wanted.deviceLostCallbackInfo = self._calling(self._on_loss)
         wanted.uncapturedErrorCallbackInfo.callback = self._on_error
-        lib.wgpuAdapterRequestDevice(adapter, wanted, _calling(on_answer))
+        lib.wgpuAdapterRequestDevice(adapter, wanted, self._calling(on_answer))
         ((device, message),) = answers
         if not device:
             raise Unavailable(f"{self.name} did not open: {message}", "Update its driver.")
         return device
 
     def close(self) -> None:
-        lib.wgpuQueueRelease(self._queue)
-        lib.wgpuDeviceRelease(self._device)
+        self.lib.wgpuQueueRelease(self._queue)
+        self.lib.wgpuDeviceRelease(self._device)
 
     def check(self) -> None:
-        """Raises what wgpu has reported. It would end the process if broken work were submitted."""
+        """Raises what has been reported. wgpu would end the process on submitting broken work."""
         errors, self._errors = self._errors, []
         if self._lost is not None:
             raise DeviceLost(f"{self.name} stopped working ({self._lost}); load the model again")
@@ -177,49 +228,56 @@ class Gpu:
 
     def _made(self, pointer: Any, release: Callable[[Any], None]) -> Handle:
         if self._errors or self._lost is not None:
-            release(pointer)
+            if pointer:
+                release(pointer)
             self.check()
         return Handle(pointer, release)
 
     def buffer(self, nbytes: int, usage: int) -> View:
         wanted = {"usage": usage, "size": nbytes, "mappedAtCreation": usage == SHARED_WEIGHTS}
-        made = lib.wgpuDeviceCreateBuffer(self._device, ffi.new("WGPUBufferDescriptor *", wanted))
-        return View(self._made(made, lib.wgpuBufferRelease), 0, nbytes)
+        made = self.lib.wgpuDeviceCreateBuffer(
+            self._device, self.ffi.new("WGPUBufferDescriptor *", wanted)
+        )
+        return View(self._made(made, self.lib.wgpuBufferRelease), 0, nbytes)
 
-    def layout(self, writable: dict[int, bool]) -> Handle:
-        """A bind group layout, from each binding's number and whether it is written."""
-        entries = ffi.new("WGPUBindGroupLayoutEntry[]", len(writable))
-        kinds = (lib.WGPUBufferBindingType_ReadOnlyStorage, lib.WGPUBufferBindingType_Storage)
-        for entry, (number, writes) in zip(entries, writable.items(), strict=True):
-            entry.binding, entry.visibility = number, ShaderStage.COMPUTE
-            entry.buffer.type = kinds[writes]
+    def layout(self, accesses: Mapping[int, Access]) -> Handle:
+        """A bind group layout, from each binding's number and use."""
+        ffi, lib = self.ffi, self.lib
+        entries = ffi.new("WGPUBindGroupLayoutEntry[]", len(accesses))
+        for entry, (number, access) in zip(entries, accesses.items(), strict=True):
+            entry.binding, entry.visibility = number, _COMPUTE_STAGE
+            entry.buffer.type = getattr(lib, f"WGPUBufferBindingType_{access.value}")
         wanted = ffi.new("WGPUBindGroupLayoutDescriptor *", {"entries": entries})
         wanted.entryCount = len(entries)
         made = lib.wgpuDeviceCreateBindGroupLayout(self._device, wanted)
         return self._made(made, lib.wgpuBindGroupLayoutRelease)
 
     def pipeline(self, source: str, layout: Handle, immediate_bytes: int) -> Handle:
-        code = ffi.from_buffer(source.encode())
-        wgsl = ffi.new("WGPUShaderSourceWGSL *", {"code": (code, len(code))})
-        wgsl.chain.sType = lib.WGPUSType_ShaderSourceWGSL
-        text = ffi.new("WGPUShaderModuleDescriptor *", [ffi.addressof(wgsl.chain)])
+        ffi, lib = self.ffi, self.lib
         groups = ffi.new("WGPUBindGroupLayout[]", [layout.pointer])
         shape = ffi.new("WGPUPipelineLayoutDescriptor *", {"bindGroupLayouts": groups})
         shape.bindGroupLayoutCount, shape.immediateSize = 1, immediate_bytes
         wanted, entry = ffi.new("WGPUComputePipelineDescriptor *"), ffi.from_buffer(b"main")
         wanted.compute.entryPoint = entry, len(entry)
         with ExitStack() as parts:
-            # wgpu's own checks keep loops from unrolling. Kernels check the indices that are data.
-            wanted.compute.module = lib.wgpuDeviceCreateShaderModuleTrusted(
-                self._device, text, NO_CHECKS
-            )
+            wanted.compute.module = self._shader_module(source)
             parts.callback(lib.wgpuShaderModuleRelease, wanted.compute.module)
             wanted.layout = lib.wgpuDeviceCreatePipelineLayout(self._device, shape)
             parts.callback(lib.wgpuPipelineLayoutRelease, wanted.layout)
             made = lib.wgpuDeviceCreateComputePipeline(self._device, wanted)
         return self._made(made, lib.wgpuComputePipelineRelease)
 
+    @contextmanager
+    def _describing(self, source: str) -> Iterator[Any]:
+        """A shader module's descriptor, and the life of what it points to."""
+        ffi, lib = self.ffi, self.lib
+        code = ffi.from_buffer(source.encode())
+        wgsl = ffi.new("WGPUShaderSourceWGSL *", {"code": (code, len(code))})
+        wgsl.chain.sType = lib.WGPUSType_ShaderSourceWGSL
+        yield ffi.new("WGPUShaderModuleDescriptor *", [ffi.addressof(wgsl.chain)])
+
     def bind_group(self, layout: Handle, views: dict[int, View]) -> Handle:
+        ffi, lib = self.ffi, self.lib
         fields = [
             (ffi.NULL, number, view.buffer.pointer, *view[1:]) for number, view in views.items()
         ]
@@ -238,19 +296,20 @@ class Gpu:
         Only `submit` finishes it. wgpu never frees a command buffer that was not submitted, nor the
         buffers and the device that it holds.
         """
-        encoder = lib.wgpuDeviceCreateCommandEncoder(self._device, ffi.NULL)
+        encoder = self.lib.wgpuDeviceCreateCommandEncoder(self._device, self.ffi.NULL)
         if dispatches:
-            _compute_pass(encoder, dispatches, ffi.NULL)
+            self._compute_pass(encoder, dispatches, self.ffi.NULL)
         return self._with_copies(encoder, copies)
 
     def _with_copies(self, encoder: Any, copies: Sequence[tuple[View, View]]) -> Handle:
         for (source, start, nbytes), (target, offset, _) in copies:
             ends = source.pointer, start, target.pointer, offset
-            lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *ends, nbytes)
-        return self._made(encoder, lib.wgpuCommandEncoderRelease)
+            self.lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *ends, nbytes)
+        return self._made(encoder, self.lib.wgpuCommandEncoderRelease)
 
     def time(self, dispatches: Sequence[Dispatch]) -> list[float]:
         """Runs one submission's dispatches, and gives the seconds that each took."""
+        ffi, lib = self.ffi, self.lib
         count = 2 * len(dispatches)
         wanted = ffi.new("WGPUQuerySetDescriptor *", {"type": lib.WGPUQueryType_Timestamp})
         wanted.count = count
@@ -264,47 +323,42 @@ class Gpu:
             for i, dispatch in enumerate(dispatches):
                 writes = ffi.new("WGPUPassTimestampWrites *", (ffi.NULL, queries, 2 * i, 2 * i + 1))
                 timed = ffi.new("WGPUComputePassDescriptor *", {"timestampWrites": writes})
-                _compute_pass(encoder, [dispatch], timed)
+                self._compute_pass(encoder, [dispatch], timed)
             target = stamps.buffer.pointer
             lib.wgpuCommandEncoderResolveQuerySet(encoder, queries, 0, count, target, 0)
             self.submit(self._with_copies(encoder, [(stamps, readable)]))
             ticks = self.read([readable])[0].view(np.int64)
-        tick = lib.wgpuQueueGetTimestampPeriod(self._queue) * 1e-9
+        tick = self._tick_seconds()
         return [float(count) * tick for count in ticks[1::2] - ticks[::2]]
 
     def submit(self, encoder: Handle) -> int:
         """Queues and releases the commands, after earlier writes. Gives a number for `wait`."""
+        ffi, lib = self.ffi, self.lib
         with ExitStack() as owned:
             owned.callback(encoder.release)
             self.check()
             commands = lib.wgpuCommandEncoderFinish(encoder.pointer, ffi.NULL)
             owned.callback(lib.wgpuCommandBufferRelease, commands)
             self.check()
-            listed = ffi.new("WGPUCommandBuffer[]", [commands])
-            return int(lib.wgpuQueueSubmitForIndex(self._queue, 1, listed))
-
-    def wait(self, submission: int | None = None) -> None:
-        """Waits until that submission has ended, or all of them."""
-        if self._lost is None:
-            last = ffi.NULL if submission is None else ffi.new("WGPUSubmissionIndex *", submission)
-            lib.wgpuDevicePoll(self._device, True, last)
+            return self._submit(ffi.new("WGPUCommandBuffer[]", [commands]))
 
     def write(self, target: View, data: Array) -> None:
         """Writes through a staging buffer, ahead of the next submission."""
         start = target.buffer.pointer, target.offset
-        lib.wgpuQueueWriteBuffer(self._queue, *start, ffi.from_buffer(data), data.nbytes)
+        self.lib.wgpuQueueWriteBuffer(self._queue, *start, self.ffi.from_buffer(data), data.nbytes)
 
     @contextmanager
     def filling(self, new: View) -> Iterator[Array]:
         """The bytes of a new SHARED_WEIGHTS buffer."""
         try:
-            start = lib.wgpuBufferGetMappedRange(new.buffer.pointer, 0, new.nbytes)
-            yield np.frombuffer(ffi.buffer(start, new.nbytes), np.uint8)
+            start = self.lib.wgpuBufferGetMappedRange(new.buffer.pointer, 0, new.nbytes)
+            yield np.frombuffer(self.ffi.buffer(start, new.nbytes), np.uint8)
         finally:
-            lib.wgpuBufferUnmap(new.buffer.pointer)
+            self.lib.wgpuBufferUnmap(new.buffer.pointer)
 
     def read(self, views: Sequence[View]) -> list[Array]:
         """Waits for the queue, then copies bytes out of buffers that the host can map."""
+        ffi, lib = self.ffi, self.lib
         ends: dict[Handle, int] = {}
         for view in views:
             ends[view.buffer] = max(ends.get(view.buffer, 0), view.offset + view.nbytes)
@@ -312,7 +366,8 @@ class Gpu:
         with ExitStack() as mapped:
             for buffer, end in ends.items():
                 mapped.callback(lib.wgpuBufferUnmap, buffer.pointer)
-                lib.wgpuBufferMapAsync(buffer.pointer, MapMode.READ, 0, end, _calling(self._on_map))
+                on_map = self._calling(self._on_map)
+                self._expect(lib.wgpuBufferMapAsync(buffer.pointer, _MAP_READ, 0, end, on_map))
             self.wait()
             self.check()
             starts = {
@@ -326,20 +381,28 @@ class Gpu:
             ]
 
     def _mapped(self, status: int, message: Any, *_: Any) -> None:
-        if status == lib.WGPUMapAsyncStatus_Error:
-            self._lost = _text(message)
+        if status == self.lib.WGPUMapAsyncStatus_Error:
+            self._lost = self._text(message)
 
+    def _calling(self, callback: Any) -> tuple[Any, ...]:
+        ffi, lib = self.ffi, self.lib
+        # Dawn's bindings leave rubbish in any field that is not named, if a struct goes by value.
+        mode = lib.WGPUCallbackMode_AllowSpontaneous
+        return ffi.NULL, mode, callback, ffi.NULL, ffi.NULL
 
-def _calling(callback: Any) -> dict[str, Any]:
-    return {"mode": lib.WGPUCallbackMode_AllowSpontaneous, "callback": callback}
+    @classmethod
+    def _text(cls, view: Any) -> str:
+        return (
+            cls.ffi.unpack(view.data, view.length).decode(errors="replace") if view.length else ""
+        )
 
-
-def _compute_pass(encoder: Any, dispatches: Sequence[Dispatch], descriptor: Any) -> None:
-    work = lib.wgpuCommandEncoderBeginComputePass(encoder, descriptor)
-    for pipeline, bind_group, immediates, (width, height) in dispatches:
-        lib.wgpuComputePassEncoderSetPipeline(work, pipeline.pointer)
-        lib.wgpuComputePassEncoderSetBindGroup(work, 0, bind_group.pointer, 0, ffi.NULL)
-        lib.wgpuComputePassEncoderSetImmediates(work, 0, immediates, len(immediates))
-        lib.wgpuComputePassEncoderDispatchWorkgroups(work, width, height, 1)
-    lib.wgpuComputePassEncoderEnd(work)
-    lib.wgpuComputePassEncoderRelease(work)
+    def _compute_pass(self, encoder: Any, dispatches: Sequence[Dispatch], descriptor: Any) -> None:
+        ffi, lib = self.ffi, self.lib
+        work = lib.wgpuCommandEncoderBeginComputePass(encoder, descriptor)
+        for pipeline, bind_group, immediates, (width, height) in dispatches:
+            lib.wgpuComputePassEncoderSetPipeline(work, pipeline.pointer)
+            lib.wgpuComputePassEncoderSetBindGroup(work, 0, bind_group.pointer, 0, ffi.NULL)
+            lib.wgpuComputePassEncoderSetImmediates(work, 0, immediates, len(immediates))
+            lib.wgpuComputePassEncoderDispatchWorkgroups(work, width, height, 1)
+        lib.wgpuComputePassEncoderEnd(work)
+        lib.wgpuComputePassEncoderRelease(work)

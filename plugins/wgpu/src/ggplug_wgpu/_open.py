@@ -1,14 +1,14 @@
-"""Lists and opens adapters. Importing wgpu takes half a second, so it is imported at first use."""
+"""Lists and opens adapters. The runtimes and the kernels' code are imported at first use."""
 
 from ggplug.backend import Device
-from ggplug_wgpu._settings import Adapter, Api, Settings
+from ggplug_wgpu._settings import Adapter, Api, Runtime, Settings
 
 
-def adapters(api: Api) -> list[Adapter]:
-    """The adapters that wgpu can use through one API."""
-    from ggplug_wgpu._native import list_adapters
+def adapters(api: Api, runtime: Runtime = Runtime.WGPU) -> list[Adapter]:
+    """The adapters that a runtime can use through one API."""
+    from ggplug_wgpu.runtimes import gpu_class
 
-    return list_adapters(api)
+    return gpu_class(runtime).adapters(api)
 
 
 def open_device(adapter: Adapter, settings: Settings) -> Device:

@@ -4,14 +4,17 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
 from ggplug.backend import Ticket, codebook
 from ggplug.graph import Array, Counts, DType, Tensor
-from ggplug_wgpu._kernels import Kernel, Launch, Signature
-from ggplug_wgpu._native import STORAGE, Dispatch, Gpu, Handle, View
+from ggplug_wgpu._kernels import Joined, Kernel, Launch, Signature
+from ggplug_wgpu._native import STORAGE, UNIFORM, Access, Dispatch, Handle, View
 from ggplug_wgpu._settings import Adapter, Settings
+from ggplug_wgpu.runtimes import gpu_class
 
 # No adapter requires a larger alignment for a binding's offset.
 ALIGNMENT = 256
@@ -19,7 +22,11 @@ ALIGNMENT = 256
 SUBMISSION_DISPATCHES = 1024
 COUNTERS = ("pipelines", "bind_groups", "submissions", "dispatches", "runs", "runs_encoded_ahead")
 
-BindGroups = dict[tuple[Handle, tuple[View, ...]], Handle]
+# A binding's number is below this.
+BINDING_NUMBERS = 32
+
+# An executable's bind groups, and the copies of joined weights that they use.
+BindGroups = dict[tuple[Handle, tuple[View, ...]] | Joined, Handle]
 
 
 def release_all(bind_groups: BindGroups) -> None:
@@ -39,10 +46,10 @@ class Queue:
     """A GPU with its settings. Whoever uses it holds `lock`, since any thread may read a ticket."""
 
     def __init__(self, adapter: Adapter, settings: Settings) -> None:
-        self.gpu = gpu = Gpu(adapter, settings.unified_memory)
+        self.gpu = gpu = gpu_class(adapter.runtime)(adapter, settings)
         self.settings = replace(
             settings,
-            features=settings.features - gpu.lacks,
+            features=gpu.features,
             binding_bytes=min(settings.binding_bytes, gpu.binding_bytes) // ALIGNMENT * ALIGNMENT,
             grid_width=min(settings.grid_width, gpu.grid_width),
         )
@@ -51,10 +58,14 @@ class Queue:
         self.is_closed = False
         self.counts = Counter(dict.fromkeys(COUNTERS, 0))
         self._pipelines: dict[Kernel, tuple[Signature, Handle, Handle]] = {}
-        self._layouts: dict[tuple[tuple[int, bool], ...], Handle] = {}
+        self._layouts: dict[tuple[tuple[int, Access], ...], Handle] = {}
         # For unused bindings. One buffer cannot be both read-only and writable in a dispatch.
-        self._blanks = [gpu.buffer(ALIGNMENT, STORAGE) for _ in range(2)]
-        self._codebooks: dict[DType, View] = {}
+        self._blanks = {
+            access: gpu.buffer(BINDING_NUMBERS * ALIGNMENT, STORAGE)
+            for access in (Access.READ, Access.WRITE)
+        }
+        # Codebooks, and the distinct values of kernels' `Fixed`.
+        self._constants: dict[DType | bytes, View] = {}
 
     def fetch_latest(self) -> None:
         """Saves the last run's results, before their buffers are written or freed."""
@@ -70,7 +81,7 @@ class Queue:
         for handle in (
             *pipelines,
             *self._layouts.values(),
-            *(view.buffer for view in (*self._blanks, *self._codebooks.values())),
+            *(view.buffer for view in (*self._blanks.values(), *self._constants.values())),
         ):
             handle.release()
         self.gpu.close()
@@ -101,10 +112,7 @@ class Queue:
             return
         signature, layout, pipeline = self._pipeline(launch.kernel)
         assert signature.names.issuperset(launch.arguments), launch
-        views = {
-            number: self._view(launch.arguments.get(name), signature.writable[number])
-            for name, number in signature.bindings.items()
-        }
+        views = self._views(signature, launch.arguments, bind_groups)
         key = layout, tuple(views.values())
         if key not in bind_groups:
             bind_groups[key] = self.gpu.bind_group(layout, views)
@@ -115,30 +123,56 @@ class Queue:
         for first in range(0, launch.groups, most):
             count = min(launch.groups - first, most)
             height = -(-count // width)
-            immediates = signature.immediates(
+            immediates = signature.params.pack(
                 {**launch.arguments, "groups": (first, first + count)}
             )
             grid = -(-count // height), height
             yield Dispatch(pipeline, bind_groups[key], immediates, grid), count * each
 
-    def _view(self, given: View | DType | None, writable: bool) -> View:
-        if not isinstance(given, DType):
-            return given or self._blanks[writable]
-        if given not in self._codebooks:
-            entries = codebook(given)
-            self._codebooks[given] = self.gpu.buffer(entries.nbytes, STORAGE)
-            self.gpu.write(self._codebooks[given], entries)
-        return self._codebooks[given]
+    def _views(
+        self, signature: Signature, arguments: Mapping[str, Any], bind_groups: BindGroups
+    ) -> dict[int, View]:
+        views = {}
+        for name, number in signature.bindings.items():
+            access, given = signature.accesses[number], arguments.get(name)
+            if access is Access.UNIFORM:
+                given = self._constant(signature.fixed.pack(arguments))
+            elif isinstance(given, DType):
+                given = self._constant(given)
+            elif isinstance(given, Joined):
+                given = self._joined(given, bind_groups)
+            views[number] = given or self._blanks[access].part(number * ALIGNMENT, ALIGNMENT)
+        return views
+
+    def _constant(self, key: DType | bytes) -> View:
+        if key not in self._constants:
+            is_fixed = isinstance(key, bytes)
+            data = np.frombuffer(key, np.uint8) if isinstance(key, bytes) else codebook(key)
+            self._constants[key] = self.gpu.buffer(data.nbytes, UNIFORM if is_fixed else STORAGE)
+            self.gpu.write(self._constants[key], data)
+        return self._constants[key]
+
+    def _joined(self, joined: Joined, bind_groups: BindGroups) -> View:
+        *starts, nbytes = accumulate((view.nbytes for view in joined.views), initial=0)
+        if joined not in bind_groups:
+            whole = self.gpu.buffer(nbytes, STORAGE)
+            bind_groups[joined] = whole.buffer
+            copies = [
+                (view, whole.part(start, view.nbytes))
+                for view, start in zip(joined.views, starts, strict=True)
+            ]
+            self.submit(self.gpu.encode([], copies))
+        return View(bind_groups[joined], 0, nbytes)
 
     def _pipeline(self, kernel: Kernel) -> tuple[Signature, Handle, Handle]:
         if kernel not in self._pipelines:
             source = kernel.source()
             signature = Signature(source)
-            key = tuple(signature.writable.items())
+            key = tuple(signature.accesses.items())
             if key not in self._layouts:
-                self._layouts[key] = self.gpu.layout(signature.writable)
+                self._layouts[key] = self.gpu.layout(signature.accesses)
             layout = self._layouts[key]
-            pipeline = self.gpu.pipeline(source, layout, signature.immediate_bytes)
+            pipeline = self.gpu.pipeline(source, layout, signature.params.nbytes)
             self._pipelines[kernel] = signature, layout, pipeline
             self.counts["pipelines"] += 1
         return self._pipelines[kernel]

@@ -15,6 +15,7 @@ from ggplug.backend import DeviceError, find_fault
 from ggplug.graph import Array, Builder, DType, Extent, Graph, KVCache, Tensor, Weight, ops
 from ggplug_wgpu._device import WgpuDevice
 from ggplug_wgpu._settings import Adapter, Feature
+from ggplug_wgpu.runtimes import PACKAGES
 
 FORMAT_VERSION = 1
 WIDTH = 128
@@ -27,7 +28,8 @@ def sound_features(device: WgpuDevice, adapter: Adapter) -> frozenset[Feature]:
     settings, offered = device.settings, device.settings.features
     # On a Mac, the driver is a part of the system.
     driver = adapter.driver or platform.release()
-    seen = (adapter.api, adapter.name, driver, version("ggplug-wgpu"), version("wgpu"))
+    runtime = adapter.runtime, version(PACKAGES[adapter.runtime])
+    seen = (adapter.api, adapter.name, driver, version("ggplug-wgpu"), *runtime)
     key = repr((seen, sorted(offered), settings.tuning, settings.subgroup_size))
     folder = platformdirs.user_cache_path("ggplug", appauthor=False) / f"wgpu-{FORMAT_VERSION}"
     path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"

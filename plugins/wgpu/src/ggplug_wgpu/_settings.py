@@ -7,10 +7,17 @@ from ggplug.backend import InputError
 
 
 class Api(StrEnum):
-    """The interface through which wgpu reaches a GPU. No other is ever loaded."""
+    """The interface through which a runtime reaches a GPU. No other is ever loaded."""
 
     VULKAN = "Vulkan"
     METAL = "Metal"
+
+
+class Runtime(StrEnum):
+    """The library that compiles the kernels and drives the API."""
+
+    WGPU = "wgpu"
+    DAWN = "dawn"
 
 
 class Feature(StrEnum):
@@ -19,11 +26,28 @@ class Feature(StrEnum):
     SUBGROUPS = "subgroups"
     F16 = "f16"
     DOTS = "dots"
+    MATRICES = "matrices"
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    """A product that a subgroup does on the matrix units: m × k inputs times k × n."""
+
+    inputs: str
+    """WGSL's name for the type, such as `f16` or `i8`."""
+
+    sums: str
+    m: int
+    n: int
+    k: int
+
+    subgroup_sizes: tuple[int, int]
+    """The least and the most threads that may share it."""
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """A GPU as wgpu lists it. `driver` has the driver's version, where the API gives one."""
+    """A GPU as a runtime lists it. `driver` has the driver's version, where the API gives one."""
 
     api: Api
     index: int
@@ -31,6 +55,8 @@ class Adapter:
     driver: str
     vendor_id: int
     device_id: int
+    runtime: Runtime = Runtime.WGPU
+    matrix_shapes: tuple[MatrixShape, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -106,11 +132,24 @@ class Settings:
     """The part of a weight that is in the host's memory at one time."""
 
 
-def parse_features(text: object) -> frozenset[Feature]:
+def parse_runtime(text: object) -> Runtime:
+    """The runtime of that name, or the default for `None`."""
+    try:
+        return Runtime.WGPU if text is None else Runtime(str(text).strip().lower())
+    except ValueError:
+        raise InputError(f"the runtime must be {' or '.join(Runtime)}, not {text!r}") from None
+
+
+def parse_features(text: object, runtime: Runtime, api: Api) -> frozenset[Feature]:
     """The features in a comma list, which may be `none`."""
     names = {word.strip().lower() for word in str(text).split(",")} - {"none"}
     if not names <= set(Feature):
         raise InputError(
             f"the features must be none, or a comma list of {', '.join(Feature)}, not {text!r}"
+        )
+    if Feature.MATRICES in names and runtime is not Runtime.DAWN:
+        raise InputError(
+            f"the matrices feature needs Dawn: install ggplug[dawn], and add "
+            f"--{api.lower()}-runtime dawn ({api.lower()}_runtime in Python)"
         )
     return frozenset(map(Feature, names))

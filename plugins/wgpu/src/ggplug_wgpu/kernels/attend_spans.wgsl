@@ -1,15 +1,18 @@
 // How attention.wgsl walks the spans of a step's own keys and values. A page is 32 of their rows.
 
-struct Params {
+struct Fixed {
     // The third of each is the size of a head.
     keys: vec4u,
     values: vec4u,
+    heads: u32,
+}
+
+struct Params {
     groups: vec2u,
     tile: vec2u,
     // The first token of this dispatch, and the one after its last.
     tokens: vec2u,
     rows: u32,
-    heads: u32,
     group_size: u32,
     scale: f32,
     splits: u32,
@@ -20,6 +23,7 @@ struct Params {
 @group(0) @binding(0) var<storage, read_write> k: array<f32>;
 @group(0) @binding(1) var<storage, read_write> v: array<f32>;
 @group(0) @binding(2) var<storage, read_write> spans: array<vec2u>;
+@group(0) @binding(15) var<uniform> fixed: Fixed;
 
 const PAGE = 32u;
 const ELSEWHERE = 0xffffffffu;
@@ -60,8 +64,8 @@ fn sees(streak: Streak, visit: Visit, row: u32, position: u32) -> bool {
 
 // 16 values of a head, with zeros past its end.
 fn visited_piece(visit: Visit, slot: u32, is_values: bool, head: u32, piece: u32) -> mat4x4f {
-    let size = p.keys.z;
-    let start = ((visit.page * PAGE + slot) * p.heads + head) * size;
+    let size = fixed.keys.z;
+    let start = ((visit.page * PAGE + slot) * fixed.heads + head) * size;
     var values = mat4x4f();
     if 16u * piece >= size {
         return values;

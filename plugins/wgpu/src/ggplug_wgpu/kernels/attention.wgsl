@@ -58,7 +58,7 @@ fn score(streak: Streak, visit: Visit, head: u32) {
     let team = thread / TEAM;
     var scores: array<vec4f, SCORE_PACKS>;
     for (var side = 0u; side < SIDES; side++) {
-        let quads = ceil_div(select(p.keys.z, p.values.z, side == 1u), 4u);
+        let quads = ceil_div(select(fixed.keys.z, fixed.values.z, side == 1u), 4u);
         for (var first = 0u; first < quads; first += TILE_QUADS) {
             bring_tile(visit, head, first / TILE_QUADS, side == 1u);
             let start = side * LATENT_TILE * TILE_QUADS + first;
@@ -96,7 +96,7 @@ fn accumulate(streak: Streak, visit: Visit, head: u32) {
     let slots = min(visit.high + 1u - visit.page * PAGE, PAGE);
     // A constant bound keeps the sums in registers.
     for (var index = 0u; index < HEAD_TILES; index++) {
-        if index * 4u * TILE_QUADS >= p.values.z {
+        if index * 4u * TILE_QUADS >= fixed.values.z {
             break;
         }
         bring_tile(visit, head, index, true);
@@ -120,7 +120,7 @@ fn accumulate(streak: Streak, visit: Visit, head: u32) {
 // A row's query, counted over all tokens and heads, or ELSEWHERE if the row is spare.
 fn query_of(row: u32, first_token: u32, tokens: u32, head: u32, first_member: u32) -> u32 {
     let member = first_member + row % p.tile.y;
-    let query = ((first_token + row / p.tile.y) * p.heads + head) * p.group_size + member;
+    let query = ((first_token + row / p.tile.y) * fixed.heads + head) * p.group_size + member;
     return select(ELSEWHERE, query, row / p.tile.y < tokens && member < p.group_size);
 }
 
@@ -128,13 +128,13 @@ fn work(group: u32) {
     let member_tiles = ceil_div(p.group_size, p.tile.y);
     let split = group % p.splits;
     let first_member = group / p.splits % member_tiles * p.tile.y;
-    let head = group / p.splits / member_tiles % p.heads;
-    let skipped = group / p.splits / member_tiles / p.heads * p.tile.x;
+    let head = group / p.splits / member_tiles % fixed.heads;
+    let skipped = group / p.splits / member_tiles / fixed.heads * p.tile.x;
     let first_token = p.tokens.x + skipped;
     let tokens = min(p.tokens.y - first_token, p.tile.x);
 
     for (var side = 0u; side < SIDES; side++) {
-        let size = select(p.keys.z, p.values.z, side == 1u);
+        let size = select(fixed.keys.z, fixed.values.z, side == 1u);
         let quads = ceil_div(size, 4u);
         for (var i = thread; i < ROWS * quads; i += THREADS) {
             let query = query_of(i / quads, first_token, tokens, head, first_member);
@@ -162,7 +162,7 @@ fn work(group: u32) {
     }
 
     // A partial result is its sums, then the largest score and the total of the shares.
-    let quads = ceil_div(p.values.z, 4u);
+    let quads = ceil_div(fixed.values.z, 4u);
     let part = p.first_part + split;
     for (var pack = 0u; pack < SCORE_PACKS; pack++) {
         let total = team_sum(totals[pack]);

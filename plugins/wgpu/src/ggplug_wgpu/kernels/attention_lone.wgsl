@@ -62,8 +62,8 @@ fn work(group: u32) {
     let split = group % p.splits;
     let first_member = group / p.splits % member_tiles * 4u;
     let members = min(p.group_size - first_member, 4u);
-    let head = group / p.splits / member_tiles % p.heads;
-    let skipped = group / p.splits / member_tiles / p.heads;
+    let head = group / p.splits / member_tiles % fixed.heads;
+    let skipped = group / p.splits / member_tiles / fixed.heads;
     let token = p.tokens.x + skipped;
     let position = positions[token];
     let last = last_position(token, position);
@@ -73,8 +73,8 @@ fn work(group: u32) {
     if thread < TEAMS * 16u {
         var values = vec4f();
         for (var i = 0u; i < 4u; i++) {
-            if i < members && thread < p.keys.z {
-                values[i] = q[(token * p.heads * p.group_size + own_query + i) * p.keys.z + thread];
+            if i < members && thread < fixed.keys.z {
+                values[i] = q[(token * fixed.heads * p.group_size + own_query + i) * fixed.keys.z + thread];
             }
         }
         queries[thread] = p.scale * values;
@@ -107,9 +107,9 @@ fn work(group: u32) {
     let sum = sums[0] + bitcast<vec4f>(neighbour(bitcast<vec4u>(sums[0]), 16u));
 
     let column = thread / TEAM * 16u + thread % 16u;
-    let size = 4u * ceil_div(p.values.z, 4u);
+    let size = 4u * ceil_div(fixed.values.z, 4u);
     for (var i = 0u; i < 4u; i++) {
-        let query = skipped * p.heads * p.group_size + own_query + i;
+        let query = skipped * fixed.heads * p.group_size + own_query + i;
         let at = (query * p.parts + p.first_part + split) * (size + 4u);
         if i < members && thread % TEAM < 16u && column < size {
             partials[at + column] = sum[i];

@@ -43,7 +43,7 @@ fn convolve(slots: Slots, first: u32, i: u32, channel: u32) {
     }
     y[(first + i) * p.channels + channel] = select(sum, sum * sigmoid(sum), ACTIVATED);
     if is_kept(first + i) {
-        store_rows(slots, first, i + 1u, channel, token_slots[first + i] * p.slot_size);
+        store_rows(slots, first, i + 1u, channel, kept_start(first + i));
     }
 }
 

@@ -5,9 +5,39 @@
 // thread has every 32nd of their rows. There are workgroups for each token of a dispatch, and only
 // those of a sequence's first token stay.
 
+struct Params {
+    groups: vec2u,
+    shard: vec2u,
+    past_shard: vec2u,
+    // The first token of this dispatch, and the one after its last.
+    tokens: vec2u,
+    table_rows: u32,
+    slot_size: u32,
+    heads: u32,
+    key_heads: u32,
+    key_size: u32,
+    value_size: u32,
+    // Only the gated delta rule has these. `run` neighbouring value heads read one key head.
+    run: u32,
+    eps: f32,
+}
+
+struct Fixed {
+    // In `vectors`: of the rates, the biases and Mamba's skips.
+    starts: vec4u,
+}
+
 @group(0) @binding(8) var<storage, read_write> y: array<f32>;
-@group(0) @binding(9) var<storage, read> rate: array<f32>;
-@group(0) @binding(10) var<storage, read> bias: array<f32>;
+@group(0) @binding(9) var<storage, read> vectors: array<f32>;
+@group(0) @binding(15) var<uniform> fixed: Fixed;
+
+fn rate(head: u32) -> f32 {
+    return vectors[fixed.starts.x + head];
+}
+
+fn bias(head: u32) -> f32 {
+    return vectors[fixed.starts.y + head];
+}
 
 fn softplus(x: f32) -> f32 {
     // Near 1, a driver's log has too few digits.
@@ -58,7 +88,7 @@ fn work(group: u32) {
             y[token * values + columns[lane]] = result[lane];
         }
         if is_kept(token) {
-            store_columns(&s, columns, own_columns, token_slots[token] * p.slot_size);
+            store_columns(&s, columns, own_columns, kept_start(token));
         }
     }
     store_columns(&s, columns, own_columns, slots.future);

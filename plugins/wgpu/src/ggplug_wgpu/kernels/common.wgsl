@@ -3,6 +3,10 @@
 // Workgroups are numbered along one line. A dispatch runs those from p.groups.x up to p.groups.y,
 // on a grid that is folded into rows where the line is too long for one dimension.
 //
+// A kernel has at most 10 storage buffers and 64 bytes of `Params`, and no byte may be in two
+// `read_write` bindings. More parameters go in `Fixed`, a uniform named `fixed`. Each value of it
+// takes a buffer, so it holds only what is the same in all of a node's steps.
+//
 // A value that one thread leaves for the others in workgroup memory must be atomic. Apple's
 // compiler moves the load of a plain one ahead of the barrier (gfx-rs/wgpu#4500).
 
@@ -11,6 +15,8 @@ var<private> thread: u32;
 
 // Stands for −∞, which a compiler's fast arithmetic may assume away.
 const LOWEST = -3.0e38;
+// Where several vectors share a binding, this is the start of one that the op lacks.
+const ABSENT = 0xffffffffu;
 
 fn enter(index: u32, place: vec3u, grid: vec3u) {
     thread = index;

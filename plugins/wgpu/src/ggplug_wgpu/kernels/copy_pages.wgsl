@@ -19,6 +19,12 @@ fn work(group: u32) {
     let old_page = sources[group / per_page] - p.source_shard.x;
     let new_page = targets[group / per_page] - p.target_shard.x;
     if i < p.page_vectors && old_page < p.source_shard.y && new_page < p.target_shard.y {
-        target_pages[new_page * p.page_vectors + i] = source_pages[old_page * p.page_vectors + i];
+        let at = vec2(old_page, new_page) * p.page_vectors + i;
+        // A shard that is both is bound only as the target.
+        if p.source_shard.x == p.target_shard.x {
+            target_pages[at.y] = target_pages[at.x];
+        } else {
+            target_pages[at.y] = source_pages[at.x];
+        }
     }
 }

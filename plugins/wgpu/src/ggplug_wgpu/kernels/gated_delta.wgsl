@@ -1,22 +1,5 @@
 // The gated delta rule, in the layout of columns.wgsl.
 
-struct Params {
-    groups: vec2u,
-    shard: vec2u,
-    past_shard: vec2u,
-    // The first token of this dispatch, and the one after its last.
-    tokens: vec2u,
-    table_rows: u32,
-    slot_size: u32,
-    heads: u32,
-    key_heads: u32,
-    key_size: u32,
-    value_size: u32,
-    // How many neighbouring value heads read one key head.
-    run: u32,
-    eps: f32,
-}
-
 @group(0) @binding(5) var<storage, read_write> qkv: array<f32>;
 @group(0) @binding(6) var<storage, read_write> alpha: array<f32>;
 @group(0) @binding(7) var<storage, read_write> beta: array<f32>;
@@ -39,7 +22,7 @@ fn advance(s: ptr<function, array<vec4f, THREAD_ROWS>>, token: u32, head: u32, c
     }
     let units = inverseSqrt(team_sum(squares.xyxy).xy + p.eps);
     let gate = token * p.heads + head;
-    let decay = exp(rate[head] * softplus(alpha[gate] + bias[head]));
+    let decay = exp(rate(head) * softplus(alpha[gate] + bias(head)));
     let at = row + 2u * keys + columns;
     let v = vec4(qkv[at.x], qkv[at.y], qkv[at.z], qkv[at.w]);
     let change = (v - decay * units.y * team_sum(recalled)) * sigmoid(beta[gate]) * units.y;

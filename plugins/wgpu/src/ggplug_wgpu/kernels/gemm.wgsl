@@ -98,7 +98,7 @@ fn write(base: u32, first_row: u32, first_token: u32, count: u32) {
         starts[t] = token_at(first_token + min(t, count - 1u)) * p.rows;
         if has_earlier() {
             for (var r = 0u; r < THREAD_ROWS; r++) {
-                before[t][r] = earlier[starts[t] + min(first_row + r * ROW_STEP, p.rows - 1u)];
+                before[t][r] = earlier(starts[t] + min(first_row + r * ROW_STEP, p.rows - 1u));
             }
         }
     }

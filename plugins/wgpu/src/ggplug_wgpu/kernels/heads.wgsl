@@ -1,22 +1,17 @@
 // A workgroup takes one head of q, k or v through the norm, RoPE and the Hadamard transform, each
-// of which may be left out. v has only the last. If p.shard has pages, they hold floats, and k and v
-// go straight there.
+// of which may be left out. v has only the last. If fixed.shard has pages, they hold floats, and k
+// and v go straight there. If not, `cache` takes them as rows: k's, then from p.new_v_start v's.
 
 struct Params {
-    keys: vec4u,
-    values: vec4u,
     groups: vec2u,
     table: vec2u,
-    shard: vec2u,
-    recent_shard: vec2u,
-    // For q and k.
-    has_norm: vec2u,
+    // In `norms`, for q and k.
+    norm_starts: vec2u,
     // For q and k together, and for v.
     hadamards: vec2u,
     query_heads: u32,
-    heads: u32,
     value_heads: u32,
-    page_words: u32,
+    new_v_start: u32,
     pairs: u32,
     interleaved: u32,
     magnitude: f32,
@@ -27,11 +22,8 @@ struct Params {
 @group(0) @binding(7) var<storage, read_write> k: array<f32>;
 @group(0) @binding(8) var<storage, read_write> v: array<f32>;
 @group(0) @binding(9) var<storage, read_write> new_q: array<f32>;
-@group(0) @binding(10) var<storage, read_write> new_k: array<f32>;
-@group(0) @binding(11) var<storage, read_write> new_v: array<f32>;
-@group(0) @binding(12) var<storage, read> q_norm: array<f32>;
-@group(0) @binding(13) var<storage, read> k_norm: array<f32>;
-@group(0) @binding(14) var<storage, read> frequencies: array<f32>;
+@group(0) @binding(10) var<storage, read> norms: array<f32>;
+@group(0) @binding(11) var<storage, read> frequencies: array<f32>;
 
 const Q = 0u;
 const K = 1u;
@@ -44,7 +36,7 @@ fn of_kind(values: vec3u, kind: u32) -> u32 {
 }
 
 fn work(group: u32) {
-    let heads = vec3(p.query_heads, p.heads, p.value_heads);
+    let heads = vec3(p.query_heads, fixed.heads, p.value_heads);
     let token = group / (heads.x + heads.y + heads.z);
     let index = group % (heads.x + heads.y + heads.z);
     let firsts = vec3(0u, heads.x, heads.x + heads.y);
@@ -54,15 +46,16 @@ fn work(group: u32) {
     let size = side.size;
     let padded = ceil_div(size, 32u) * 32u;
     let start = (token * of_kind(heads, kind) + head) * size;
-    let has_norm = of_kind(vec3(p.has_norm, 0u), kind) != 0u;
-    let is_cached = kind != Q && p.shard.y != 0u;
+    let norm_start = of_kind(vec3(p.norm_starts, ABSENT), kind);
+    let has_norm = norm_start != ABSENT;
+    let is_cached = kind != Q && fixed.shard.y != 0u;
     var position = 0u;
     if p.pairs != 0u || is_cached {
         position = positions[token];
     }
     var page = ELSEWHERE;
     if is_cached {
-        page = page_start(sequences[token], position / PAGE, false);
+        page = cached_page_start(sequences[token], position / PAGE);
     }
 
     var squares = 0.0;
@@ -75,10 +68,8 @@ fn work(group: u32) {
                 case K: { value = k[start + i]; }
                 default: { value = v[start + i]; }
             }
-            if has_norm && kind == Q {
-                weight = q_norm[i];
-            } else if has_norm {
-                weight = k_norm[i];
+            if has_norm {
+                weight = norms[norm_start + i];
             }
         }
         block[i] = value * weight;
@@ -121,10 +112,10 @@ fn work(group: u32) {
         }
     }
     for (var i = thread; i < select(size, 0u, is_cached); i += THREADS) {
-        switch kind {
-            case Q: { new_q[start + i] = block[i]; }
-            case K: { new_k[start + i] = block[i]; }
-            default: { new_v[start + i] = block[i]; }
+        if kind == Q {
+            new_q[start + i] = block[i];
+        } else {
+            cache[select(0u, p.new_v_start, kind == V) + start + i] = bitcast<u32>(block[i]);
         }
     }
 }

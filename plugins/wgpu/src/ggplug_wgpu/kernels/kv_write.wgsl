@@ -2,14 +2,8 @@
 // writes it to the cache and to the recent cache. A thread packs whole words.
 
 struct Params {
-    keys: vec4u,
-    values: vec4u,
     groups: vec2u,
     table: vec2u,
-    shard: vec2u,
-    recent_shard: vec2u,
-    heads: u32,
-    page_words: u32,
 }
 
 @group(0) @binding(6) var<storage, read_write> k: array<f32>;
@@ -124,8 +118,8 @@ fn choose_rules(side: Side) {
 }
 
 fn work(group: u32) {
-    let key_blocks = ceil_div(row_runs(p.keys.z), BLOCK_RUNS);
-    let blocks = key_blocks + ceil_div(row_runs(p.values.z), BLOCK_RUNS);
+    let key_blocks = ceil_div(row_runs(fixed.keys.z), BLOCK_RUNS);
+    let blocks = key_blocks + ceil_div(row_runs(fixed.values.z), BLOCK_RUNS);
     let token = group / blocks;
     let is_values = group % blocks >= key_blocks;
     let index = group % blocks - select(0u, key_blocks, is_values);
@@ -137,8 +131,8 @@ fn work(group: u32) {
     for (var i = thread; i < BLOCK_RUNS * 32u; i += THREADS) {
         let head = (first_run * 32u + i) / padded;
         let column = (first_run * 32u + i) % padded;
-        let at = (token * p.heads + head) * side.size + column;
-        if head >= p.heads || column >= side.size {
+        let at = (token * fixed.heads + head) * side.size + column;
+        if head >= fixed.heads || column >= side.size {
             block[i] = 0.0;
         } else if is_values {
             block[i] = v[at];
@@ -168,7 +162,7 @@ fn work(group: u32) {
             cache[start + scales_offset(side, index) + thread * PAGE] = scales_word(side, thread);
         }
     }
-    if p.recent_shard.y != 0u {
+    if fixed.recent_shard.y != 0u {
         let twin = side_of(is_values, true);
         let own = page_start(sequences[token], position / PAGE, true);
         for (var w = thread; w < select(runs * 16u, 0u, own == ELSEWHERE); w += THREADS) {

@@ -5,12 +5,15 @@
 // products. A thread takes SPAN adjacent runs of 32 values, which share their loads in a K-quant.
 // With experts, a workgroup serves one choice of one token.
 
-struct Params {
-    // For each matrix: where it starts in `weights`, its rows, and the tiles up to its last.
+// For each matrix: where it starts in `weights` and in `bias`, its rows, and the tiles up to its last.
+struct Fixed {
     starts: vec4u,
+    bias_starts: vec4u,
     rows: vec4u,
     tile_ends: vec4u,
-    has_bias: vec4u,
+}
+
+struct Params {
     groups: vec2u,
     shard: vec2u,
     stride: u32,
@@ -29,8 +32,7 @@ struct Params {
 @group(0) @binding(6) var<storage, read_write> ids: array<u32>;
 @group(0) @binding(7) var<storage, read_write> second_y: array<f32>;
 @group(0) @binding(8) var<storage, read_write> third_y: array<f32>;
-@group(0) @binding(9) var<storage, read> second_bias: array<f32>;
-@group(0) @binding(10) var<storage, read> third_bias: array<f32>;
+@group(0) @binding(15) var<uniform> fixed: Fixed;
 
 const SPAN_PIECES = SPAN * PIECES;
 const SPANS = CHUNK / SPAN;
@@ -45,14 +47,11 @@ fn of_matrix(values: vec4u, matrix: u32) -> u32 {
 }
 
 fn bias_of(matrix: u32, row: u32) -> f32 {
-    if of_matrix(p.has_bias, matrix) == 0u {
+    let start = of_matrix(fixed.bias_starts, matrix);
+    if start == ABSENT {
         return 0.0;
     }
-    switch matrix {
-        case 0u: { return bias[row]; }
-        case 1u: { return second_bias[row]; }
-        default: { return third_bias[row]; }
-    }
+    return bias[start + row];
 }
 
 // Gives the sums of the squares that this thread has read.
@@ -116,7 +115,7 @@ fn work(group: u32) {
     let team_rows = ROWS >> paired;
     var base = 0u;
     if p.experts != 0u {
-        base = min(ids[first_token], p.experts - 1u) * p.rows.x;
+        base = min(ids[first_token], p.experts - 1u) * fixed.rows.x;
     }
     // Four threads of each team write a token's results.
     let own_token = thread % TEAM / 4u;
@@ -124,10 +123,10 @@ fn work(group: u32) {
 
     var is_staged = false;
     var scale = 1.0;
-    for (var tile = group / batches; tile < p.tile_ends.z; tile += p.stride) {
-        let matrix = u32(tile >= p.tile_ends.x) + u32(tile >= p.tile_ends.y);
-        let rows = of_matrix(p.rows, matrix);
-        let tile_row = (tile - of_matrix(vec4(0u, p.tile_ends.xyz), matrix)) * TEAMS * team_rows;
+    for (var tile = group / batches; tile < fixed.tile_ends.z; tile += p.stride) {
+        let matrix = u32(tile >= fixed.tile_ends.x) + u32(tile >= fixed.tile_ends.y);
+        let rows = of_matrix(fixed.rows, matrix);
+        let tile_row = (tile - of_matrix(vec4(0u, fixed.tile_ends.xyz), matrix)) * TEAMS * team_rows;
         let first_row = tile_row + thread / TEAM * team_rows;
         if misses_shard(base + tile_row, TEAMS * team_rows) {
             continue;
@@ -135,14 +134,14 @@ fn work(group: u32) {
         var starts = vec4u();
         for (var r = 0u; r < ROWS; r++) {
             let row = base + min(first_row + (r >> paired), rows - 1u);
-            starts[r] = of_matrix(p.starts, matrix + (r & paired)) + row_start(row);
+            starts[r] = of_matrix(fixed.starts, matrix + (r & paired)) + row_start(row);
         }
         let row = first_row + own_row;
         let writes = own_token < tokens && own_row < team_rows && row < rows && in_shard(base + row);
         let at = (first_token + own_token) * rows + row;
         var before = 0.0;
         if writes && has_earlier() {
-            before = earlier[at];
+            before = earlier(at);
         }
 
         sums = array<vec4f, TOKENS>();

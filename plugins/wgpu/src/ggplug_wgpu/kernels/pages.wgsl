@@ -28,40 +28,50 @@ struct Side {
     start: u32,
 }
 
+struct Fixed {
+    // Each is a Side.
+    keys: vec4u,
+    values: vec4u,
+    // The first page and the number of pages that are bound.
+    shard: vec2u,
+    recent_shard: vec2u,
+    heads: u32,
+    page_words: u32,
+}
+
 @group(0) @binding(0) var<storage, read_write> cache: array<u32>;
-@group(0) @binding(1) var<storage, read_write> recent: array<u32>;
 @group(0) @binding(2) var<storage, read_write> page_table: array<u32>;
-@group(0) @binding(3) var<storage, read_write> recent_table: array<u32>;
 @group(0) @binding(4) var<storage, read_write> positions: array<u32>;
 @group(0) @binding(5) var<storage, read_write> sequences: array<u32>;
+@group(0) @binding(15) var<uniform> fixed: Fixed;
 
 const ELSEWHERE = 0xffffffffu;
 
 fn row_runs(size: u32) -> u32 {
-    return p.heads * ceil_div(size, 32u);
+    return fixed.heads * ceil_div(size, 32u);
 }
 
 fn side_of(is_values: bool, is_recent: bool) -> Side {
-    let own = select(p.keys, p.values, is_values);
+    let own = select(fixed.keys, fixed.values, is_values);
     if is_recent {
-        return Side(IEEE, 16u, own.z, select(0u, row_runs(p.keys.z) * 16u * PAGE, is_values));
+        return Side(IEEE, 16u, own.z, select(0u, row_runs(fixed.keys.z) * 16u * PAGE, is_values));
     }
     return Side(own.x, own.y, own.z, own.w);
 }
 
+// A page's place in a table, or ELSEWHERE if it has none.
+fn table_entry(sequence: u32, page: u32) -> u32 {
+    return select(ELSEWHERE, sequence * p.table.y + page, sequence < p.table.x && page < p.table.y);
+}
+
 // The first word of a sequence's page, or ELSEWHERE if it is not in the shard that is bound.
-fn page_start(sequence: u32, page: u32, is_recent: bool) -> u32 {
-    if sequence >= p.table.x || page >= p.table.y {
+fn cached_page_start(sequence: u32, page: u32) -> u32 {
+    let entry = table_entry(sequence, page);
+    if entry == ELSEWHERE {
         return ELSEWHERE;
     }
-    let entry = sequence * p.table.y + page;
-    if is_recent {
-        let local = recent_table[entry] - p.recent_shard.x;
-        let words = (row_runs(p.keys.z) + row_runs(p.values.z)) * 16u * PAGE;
-        return select(ELSEWHERE, local * words, local < p.recent_shard.y);
-    }
-    let local = page_table[entry] - p.shard.x;
-    return select(ELSEWHERE, local * p.page_words, local < p.shard.y);
+    let local = page_table[entry] - fixed.shard.x;
+    return select(ELSEWHERE, local * fixed.page_words, local < fixed.shard.y);
 }
 
 // The words from a position's first to the scales of a block.

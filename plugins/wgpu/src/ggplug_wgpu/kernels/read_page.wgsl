@@ -2,17 +2,11 @@
 // position, or half of a run. `start` is the position's first word.
 
 struct Params {
-    keys: vec4u,
-    values: vec4u,
     groups: vec2u,
     table: vec2u,
-    shard: vec2u,
-    recent_shard: vec2u,
     tile: vec2u,
     // The first token of this dispatch, and the one after its last.
     tokens: vec2u,
-    heads: u32,
-    page_words: u32,
     group_size: u32,
     scale: f32,
     window: u32,

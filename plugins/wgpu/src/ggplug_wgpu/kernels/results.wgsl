@@ -2,18 +2,25 @@
 
 const STORE = 0u;
 const ADD_RESIDUAL = 1u;
-// `earlier` is y itself, which holds the gates.
+// y holds the gates.
 const GATE_IN_PLACE = 2u;
 // Mat-vec alone: the first two matrices are gate and up.
 const GATE_PAIRS = 3u;
 
 @group(0) @binding(3) var<storage, read_write> y: array<f32>;
 @group(0) @binding(4) var<storage, read> bias: array<f32>;
-// A load cannot pass a store that may overlap it, so kernels read these well before they write y.
-@group(0) @binding(5) var<storage, read_write> earlier: array<f32>;
+@group(0) @binding(5) var<storage, read_write> residual: array<f32>;
 
 fn has_earlier() -> bool {
     return p.ending == ADD_RESIDUAL || p.ending == GATE_IN_PLACE;
+}
+
+// A load cannot pass a store that may overlap it, so kernels read these well before they write y.
+fn earlier(at: u32) -> f32 {
+    if p.ending == GATE_IN_PLACE {
+        return y[at];
+    }
+    return residual[at];
 }
 
 fn finished(value: f32, before: f32) -> f32 {

@@ -1,22 +1,7 @@
 // Mamba-2's recurrence, in the layout of columns.wgsl. Its groups' B and C are the key heads.
 
-struct Params {
-    groups: vec2u,
-    shard: vec2u,
-    past_shard: vec2u,
-    // The first token of this dispatch, and the one after its last.
-    tokens: vec2u,
-    table_rows: u32,
-    slot_size: u32,
-    heads: u32,
-    key_heads: u32,
-    key_size: u32,
-    value_size: u32,
-}
-
 @group(0) @binding(5) var<storage, read_write> xbc: array<f32>;
 @group(0) @binding(6) var<storage, read_write> dt: array<f32>;
-@group(0) @binding(7) var<storage, read> skip: array<f32>;
 
 fn advance(s: ptr<function, array<vec4f, THREAD_ROWS>>, token: u32, head: u32, columns: vec4u) -> vec4f {
     let lane = thread % TEAM;
@@ -24,8 +9,8 @@ fn advance(s: ptr<function, array<vec4f, THREAD_ROWS>>, token: u32, head: u32, c
     let values = p.heads * p.value_size;
     let row = token * (values + 2u * keys);
     let b = row + values + head / (p.heads / p.key_heads) * p.key_size;
-    let delta = softplus(dt[token * p.heads + head] + bias[head]);
-    let decay = exp(rate[head] * delta);
+    let delta = softplus(dt[token * p.heads + head] + bias(head));
+    let decay = exp(rate(head) * delta);
     let at = row + columns;
     let x = vec4(xbc[at.x], xbc[at.y], xbc[at.z], xbc[at.w]);
     var read = vec4f();
@@ -36,5 +21,5 @@ fn advance(s: ptr<function, array<vec4f, THREAD_ROWS>>, token: u32, head: u32, c
             read += xbc[b + keys + own] * (*s)[i];
         }
     }
-    return team_sum(read) + skip[head] * x;
+    return team_sum(read) + vectors[fixed.starts.z + head] * x;
 }

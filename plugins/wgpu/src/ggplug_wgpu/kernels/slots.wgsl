@@ -2,11 +2,12 @@
 // and end in another, or in the same. Each shard is its first slot and its number of slots.
 
 @group(0) @binding(0) var<storage, read_write> state: array<f32>;
-@group(0) @binding(1) var<storage, read_write> other_shard: array<f32>;
+// The shard to start from, if that is another. Or with TOKEN_SLOTS, whose state has only one shard,
+// the slot that keeps the state after each token.
+@group(0) @binding(1) var<storage, read_write> past_or_kept: array<u32>;
 @group(0) @binding(2) var<storage, read_write> positions: array<u32>;
 @group(0) @binding(3) var<storage, read_write> sequences: array<u32>;
 @group(0) @binding(4) var<storage, read_write> slot_table: array<u32>;
-@group(0) @binding(11) var<storage, read_write> token_slots: array<u32>;
 
 // The first values of the slot to start from and of the slot to end in.
 struct Slots {
@@ -26,9 +27,13 @@ fn slots_of(token: u32, resumes: bool) -> Slots {
     return Slots(past * p.slot_size, future * p.slot_size, is_fresh, is_served);
 }
 
-// Whether the state after this token is to be kept. Such state has only one shard.
+// Whether the state after this token is to be kept.
 fn is_kept(token: u32) -> bool {
-    return TOKEN_SLOTS && token_slots[token] < p.shard.y;
+    return TOKEN_SLOTS && past_or_kept[token] < p.shard.y;
+}
+
+fn kept_start(token: u32) -> u32 {
+    return past_or_kept[token] * p.slot_size;
 }
 
 fn past_value(slots: Slots, i: u32) -> f32 {
@@ -38,7 +43,7 @@ fn past_value(slots: Slots, i: u32) -> f32 {
     if p.past_shard.x == p.shard.x {
         return state[slots.past + i];
     }
-    return other_shard[slots.past + i];
+    return bitcast<f32>(past_or_kept[slots.past + i]);
 }
 
 // The token after the last of this one's sequence, up to `stop`.

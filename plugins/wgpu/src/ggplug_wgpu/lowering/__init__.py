@@ -1,14 +1,20 @@
 """Turns a node into launches. They depend on a step's live counts, and hold no state."""
 
-from ggplug.graph import Counts, Node, ops
+from collections.abc import Sequence
+
+from ggplug.graph import Counts, Node, Op, Tensor, ops
 from ggplug_wgpu._kernels import Launch
 from ggplug_wgpu._settings import Settings
-from ggplug_wgpu.lowering import attention, caches, linear, recurrent, rows
+from ggplug_wgpu.lowering import attention, caches, linear, recurrent, repeats, rows
 from ggplug_wgpu.lowering.site import Site
 
 
 def launches(node: Node, site: Site) -> list[Launch]:
-    op, ys = node.op, node.outputs
+    op, site, copies = repeats.separate(node.op, site)
+    return copies + _launches(op, node.outputs, site)
+
+
+def _launches(op: Op, ys: Sequence[Tensor], site: Site) -> list[Launch]:
     if isinstance(op, linear.Linear):
         return linear.multiply(op, ys, site)
     if isinstance(op, rows.Elementwise):
@@ -51,7 +57,10 @@ def launches(node: Node, site: Site) -> list[Launch]:
 
 def workspace_parts(node: Node, capacity: Counts, settings: Settings) -> list[int]:
     """The sizes of the runs of bytes that the node's launches find in `Site.workspace`."""
-    op = node.op
+    return _workspace(node.op, capacity, settings) + repeats.workspace(node.op, capacity)
+
+
+def _workspace(op: Op, capacity: Counts, settings: Settings) -> list[int]:
     if isinstance(op, linear.Linear):
         return linear.workspace(op, capacity, settings)
     match op:

@@ -97,7 +97,7 @@ def over_pages(op: ops.Attention, y: Tensor, site: Site) -> list[Launch]:
         shape = {"ROWS": rows, "HEAD_TILES": head_tiles, "Stored": "f16" if halved else "f32"}
         shape["LATENT_TILE"] = latent_tile
     kernel = site.kernel(
-        f"{files} read_page pages teams",
+        f"{files} read_page recent_pages pages teams",
         THREADS=threads,
         QUANTIZED_KEYS=types[0].block_size > 1,
         QUANTIZED_VALUES=types[1].block_size > 1,

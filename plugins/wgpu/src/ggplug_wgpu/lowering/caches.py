@@ -16,7 +16,7 @@ from ggplug_wgpu._layout import (
 )
 from ggplug_wgpu._native import View
 from ggplug_wgpu.lowering.rows import THREADS
-from ggplug_wgpu.lowering.site import MOVE, Site
+from ggplug_wgpu.lowering.site import ABSENT, MOVE, Site, span
 
 HEAD_THREADS = 64
 MAX_HEAD = 512
@@ -33,7 +33,8 @@ def _heads(site: Site, tokens: int, **given: Any) -> Launch:
 
 
 def _queries(x: Tensor, y: Tensor, size: int) -> dict[str, Any]:
-    return {"q": x, "new_q": y, "query_heads": y.width // size, "keys": (0, 0, size)}
+    sizes = {"query_heads": y.width // size, "keys": (0, 0, size)}
+    return {"q": x, "new_q": y, "norm_starts": (ABSENT, ABSENT), **sizes}
 
 
 def _turning(op: ops.Rope | ops.RopeKVWrite) -> dict[str, Any]:
@@ -52,15 +53,16 @@ def rope(op: ops.Rope, y: Tensor, site: Site) -> list[Launch]:
 
 def rope_kv_write(op: ops.RopeKVWrite, y: Tensor, site: Site) -> list[Launch]:
     cache, (k, v), (shard, *more) = op.cache, site.workspace, shard_arguments(op, site)
-    given = _queries(op.q, y, cache.key_size) | _turning(op) | shard | {"k": op.k, "v": op.v}
-    given |= {"q_norm": op.q_norm, "k_norm": op.k_norm, "eps": op.eps}
-    given["has_norm"] = [bool(op.q_norm), bool(op.k_norm)]
+    given = _queries(op.q, y, cache.key_size) | _turning(op) | {"k": op.k, "v": op.v, "eps": op.eps}
+    given |= {name: value for name, value in shard.items() if not name.startswith("recent")}
+    given["norms"], given["norm_starts"] = site.vectors(op.q_norm, op.k_norm)
     given["hadamards"] = [op.key_hadamard or 0, op.value_hadamard or 0]
     if not (more or op.recent or _quantizes(cache)):
         return [_heads(site, site.rows(y), value_heads=cache.heads, **given)]
-    given |= {"shard": None, "new_k": k}
+    given |= {"shard": None, "cache": k}
     if op.value_hadamard:
-        given |= {"value_heads": cache.heads, "new_v": v}
+        start = (v.offset - k.offset) // 4
+        given |= {"value_heads": cache.heads, "cache": span([k, v]), "new_v_start": start}
     else:
         v = site.view(op.v)
     return [_heads(site, site.rows(y), **given), *kv_write(op, k, v, site)]
@@ -99,7 +101,7 @@ def shard_arguments(op: _Paged, site: Site) -> list[dict[str, Any]]:
 
 def kv_write(op: ops.KVWrite | ops.RopeKVWrite, k: View, v: View, site: Site) -> list[Launch]:
     cache = op.cache
-    files = "kv_write float_words pages"
+    files = "kv_write float_words recent_pages pages"
     kernel = site.kernel(files, THREADS=HEAD_THREADS, QUANTIZES=_quantizes(cache))
     runs = (cache.heads * ceil_div(size, RUN) for size in (cache.key_size, cache.value_size))
     groups = site.rows(op.k) * sum(ceil_div(run, BLOCK_RUNS) for run in runs)
@@ -120,7 +122,7 @@ def copy_pages(op: ops.CopyPages, site: Site) -> list[Launch]:
             kernel,
             groups,
             4 * MOVE * groups * THREADS,
-            source_pages=source.view,
+            source_pages=None if source is target else source.view,
             source_shard=source.span,
             target_pages=target.view,
             target_shard=target.span,

@@ -10,10 +10,9 @@ from ggplug.backend import CODEBOOK_TYPES
 from ggplug.graph import Activation, Counts, DType, Tensor, Weight, ops
 from ggplug_wgpu._kernels import Kernel, Launch
 from ggplug_wgpu._layout import RUN, VECTOR_BYTES, ceil_div, row_bytes
-from ggplug_wgpu._native import View
 from ggplug_wgpu._settings import Feature, Settings, Tile
 from ggplug_wgpu.lowering.rows import ACTIVATIONS, THREADS
-from ggplug_wgpu.lowering.site import MOVE, Site
+from ggplug_wgpu.lowering.site import MOVE, Site, span
 
 Linear = (
     ops.Matmul | ops.MatmulAdd | ops.NormProject | ops.NormGlu | ops.ExpertMatmul | ops.ExpertGlu
@@ -57,8 +56,8 @@ class _Product:
     def ending(self) -> dict[str, Any]:
         if self.gate:
             activation = ACTIVATIONS.index(self.gate)
-            return {"ending": Ending.GATE_IN_PLACE, "earlier": self.y, "activation": activation}
-        return {"ending": Ending.ADD_RESIDUAL, "earlier": self.residual} if self.residual else {}
+            return {"ending": Ending.GATE_IN_PLACE, "activation": activation}
+        return {"ending": Ending.ADD_RESIDUAL, "residual": self.residual} if self.residual else {}
 
 
 def is_int8(weight: Weight, settings: Settings) -> bool:
@@ -192,20 +191,17 @@ def _matvecs(stack: Sequence[_Product], given: dict[str, Any], site: Site) -> It
         ends, ending["ending"] = [ceil_div(rows[0], tile_rows // 2)], Ending.GATE_PAIRS
     given = given | ending | _geometry(weight)
     given |= {"rows": rows, "tile_ends": ends + ends[-1:] * 2}
-    given["has_bias"] = [bool(product.bias) for product in stack]
-    for prefix, product in zip(("", "second_", "third_"), stack, strict=False):
-        given |= {f"{prefix}y": product.y, f"{prefix}bias": product.bias}
+    given["bias"], given["bias_starts"] = site.vectors(*(product.bias for product in stack))
+    outputs = dict.fromkeys(product.y for product in stack)
+    given |= zip(("y", "second_y", "third_y"), outputs, strict=False)
 
     shards, starts = site.shards[weight], [0]
     if len(stack) > 1:
         views = [site.shards[product.weight][0].view for product in stack]
-        low, high = (
-            min(view.offset for view in views),
-            max(view.offset + view.nbytes for view in views),
-        )
-        starts = [(view.offset - low) // VECTOR_BYTES for view in views]
+        whole = span(views)
+        starts = [(view.offset - whole.offset) // VECTOR_BYTES for view in views]
         count = max(product.weight.row_count for product in stack)
-        shards = [replace(shards[0], count=count, view=View(views[0].buffer, low, high - low))]
+        shards = [replace(shards[0], count=count, view=whole)]
     batches = ceil_div(tokens, together)
     # Staging costs as much as several rows, so it is done by no more workgroups than fill the GPU.
     turns = ceil_div(batches * ends[-1] * tuning.matvec_threads, tuning.busy_threads)

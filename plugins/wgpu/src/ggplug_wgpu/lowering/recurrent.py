@@ -3,7 +3,7 @@
 from itertools import product
 from typing import Any
 
-from ggplug.graph import Tensor, ops
+from ggplug.graph import Tensor, Weight, ops
 from ggplug_wgpu._kernels import Launch
 from ggplug_wgpu._layout import ceil_div
 from ggplug_wgpu.lowering.linear import TEAM
@@ -20,15 +20,13 @@ def _shard_arguments(
     op: ops.CausalConv | ops.GatedDelta | ops.SelectiveScan, site: Site
 ) -> list[dict[str, Any]]:
     """For each dispatch, what slots.wgsl needs."""
-    common = {
-        name: getattr(op, name) for name in ("positions", "sequences", "slot_table", "token_slots")
-    }
+    common = {name: getattr(op, name) for name in ("positions", "sequences", "slot_table")}
     sizes = {"table_rows": max(site.rows(op.slot_table), 1), "slot_size": op.state.size}
     return [
         common
         | sizes
         | {"state": future.view, "shard": future.span, "past_shard": past.span}
-        | {"other_shard": None if past is future else past.view}
+        | {"past_or_kept": op.token_slots if past is future else past.view}
         for past, future in product(site.shards[op.state], repeat=2)
     ]
 
@@ -57,12 +55,16 @@ def gated_delta(op: ops.GatedDelta, y: Tensor, site: Site) -> list[Launch]:
 
 
 def selective_scan(op: ops.SelectiveScan, y: Tensor, site: Site) -> list[Launch]:
-    given = {"xbc": op.xbc, "dt": op.dt, "skip": op.skip, "key_heads": op.groups}
-    return _columns(op, y, site, given)
+    given = {"xbc": op.xbc, "dt": op.dt, "key_heads": op.groups}
+    return _columns(op, y, site, given, op.skip)
 
 
 def _columns(
-    op: ops.GatedDelta | ops.SelectiveScan, y: Tensor, site: Site, given: dict[str, Any]
+    op: ops.GatedDelta | ops.SelectiveScan,
+    y: Tensor,
+    site: Site,
+    given: dict[str, Any],
+    skip: Weight | None = None,
 ) -> list[Launch]:
     """A kernel that is built on columns.wgsl, `given` its own arguments."""
     tokens, heads, key_size = site.rows(y), op.rate.shape[0], op.state.size // y.width
@@ -72,8 +74,8 @@ def _columns(
         THREAD_ROWS=ceil_div(key_size, TEAM),
         TOKEN_SLOTS=bool(op.token_slots),
     )
-    given |= {"y": y, "rate": op.rate, "bias": op.bias}
-    given |= {"heads": heads, "key_size": key_size, "value_size": y.width // heads}
+    given["vectors"], given["starts"] = site.vectors(op.rate, op.bias, skip)
+    given |= {"y": y, "heads": heads, "key_size": key_size, "value_size": y.width // heads}
     launches = []
     for first in range(0, tokens, SCAN_TOKENS):
         count = min(tokens - first, SCAN_TOKENS)

@@ -1,17 +1,26 @@
 """What a node's launches are made from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from ggplug.graph import Counts, State, Tensor, Weight
-from ggplug_wgpu._kernels import Kernel, Launch, kernel
+from ggplug_wgpu._kernels import Joined, Kernel, Launch, kernel
 from ggplug_wgpu._layout import Shard
 from ggplug_wgpu._native import View
 from ggplug_wgpu._settings import Settings
 
 # Moving a value to or from memory takes about as long as this many multiply-adds.
 MOVE = 8
+# As in common.wgsl.
+ABSENT = 2**32 - 1
+
+
+def span(views: Sequence[View]) -> View:
+    """The bytes from the first of these to the last, all of which are in one buffer."""
+    low = min(view.offset for view in views)
+    return View(views[0].buffer, low, max(view.offset + view.nbytes for view in views) - low)
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,23 @@ class Site:
         if isinstance(operand, Tensor):
             return self.tensors[operand]
         return self.shards[operand][0].view
+
+    def vectors(self, *weights: Weight | None) -> tuple[View | Joined | None, list[int]]:
+        """One binding for several vectors, and the value in it at which each starts.
+
+        A weight that is `None` starts at ABSENT.
+        """
+        views = {weight: self.view(weight) for weight in weights if weight}
+        whole: View | Joined | None = None
+        starts: Iterable[int] = ()
+        if len({view.buffer for view in views.values()}) > 1:
+            whole = Joined(tuple(views.values()))
+            starts = accumulate((view.nbytes for view in whole.views), initial=0)
+        elif views:
+            whole = span(list(views.values()))
+            starts = (view.offset - whole.offset for view in views.values())
+        places = dict(zip(views, starts, strict=False))
+        return whole, [places[weight] // 4 if weight else ABSENT for weight in weights]
 
     def rows(self, tensor: Tensor) -> int:
         return self.live[tensor.rows]

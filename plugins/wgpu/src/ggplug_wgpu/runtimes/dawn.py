@@ -1,0 +1,137 @@
+"""Dawn, Chromium's runtime. It has the GPU's matrix units, and waits without polling."""
+
+from collections import deque
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from wgpudawn._lib import ffi, lib  # type: ignore[import-untyped]
+
+from ggplug_wgpu._native import Gpu
+from ggplug_wgpu._settings import Adapter, Api, Feature, MatrixShape, Runtime, Settings
+
+BACKENDS = {Api.VULKAN: lib.WGPUBackendType_Vulkan, Api.METAL: lib.WGPUBackendType_Metal}
+SCALARS = {
+    getattr(lib, f"WGPUSubgroupMatrixComponentType_{name.upper()}"): name
+    for name in ("f32", "f16", "u32", "i32", "u8", "i8")
+}
+EXTENSIONS = {
+    lib.WGPUFeatureName_Subgroups: "subgroups",
+    lib.WGPUFeatureName_ChromiumExperimentalSubgroupMatrix: "chromium_experimental_subgroup_matrix",
+}
+# The analysis cannot see that a whole workgroup reads the same position or expert from a buffer.
+NO_UNIFORMITY_ANALYSIS = "chromium_disable_uniformity_analysis"
+# The guards that Dawn adds to a web page's kernels. Ours check the indices that are data.
+UNGUARDED = (
+    "disable_robustness",
+    "disable_workgroup_init",
+    "disable_polyfills_on_integer_div_and_mod",
+)
+FOREVER = 2**64 - 1
+
+_ignore_completion = ffi.callback("WGPUQueueWorkDoneCallback", lambda *_: None)
+
+
+class _Toggles:
+    """A link for a descriptor's chain, and the strings that must live as long as it does."""
+
+    def __init__(self, on: Sequence[str], off: Sequence[str] = ()) -> None:
+        self._names = [ffi.new("char[]", name.encode()) for name in (*on, *off)]
+        self._list = ffi.new("char *[]", self._names)
+        chain = ffi.NULL, lib.WGPUSType_DawnTogglesDescriptor
+        fields = chain, len(on), self._list, len(off), self._list + len(on)
+        self._descriptor = ffi.new("WGPUDawnTogglesDescriptor *", fields)
+        self.link = ffi.addressof(self._descriptor.chain)
+
+
+@cache
+def _instance() -> Any:
+    # Dawn calls a feature unsafe until the standard has it.
+    toggles = _Toggles(["allow_unsafe_apis"])
+    features = ffi.new("WGPUInstanceFeatureName[]", [lib.WGPUInstanceFeatureName_TimedWaitAny])
+    return lib.wgpuCreateInstance(ffi.new("WGPUInstanceDescriptor *", (toggles.link, 1, features)))
+
+
+class DawnGpu(Gpu):
+    runtime, ffi, lib = Runtime.DAWN, ffi, lib
+
+    def __init__(self, adapter: Adapter, settings: Settings) -> None:
+        # Submissions and mappings that have not been waited for. Their numbers rise.
+        self._futures: deque[int] = deque()
+        super().__init__(adapter, settings)
+
+    @classmethod
+    def _enumerate(cls, api: Api, room: Any) -> int:
+        toggles = _Toggles(["vulkan_enable_f16_on_nvidia"])
+        wanted = {"nextInChain": toggles.link, "backendType": BACKENDS[api]}
+        options = ffi.new("WGPURequestAdapterOptions *", wanted)
+        return int(lib.wgpu_dawn_enumerate_adapters(_instance(), options, room, len(room)))
+
+    @classmethod
+    def _matrix_shapes(cls, adapter: Any) -> tuple[MatrixShape, ...]:
+        if not lib.wgpuAdapterHasFeature(
+            adapter, lib.WGPUFeatureName_ChromiumExperimentalSubgroupMatrix
+        ):
+            return ()
+        listed = ffi.new("WGPUAdapterPropertiesSubgroupMatrixConfigs *")
+        listed.chain.sType = lib.WGPUSType_AdapterPropertiesSubgroupMatrixConfigs
+        info = ffi.new("WGPUAdapterInfo *", [ffi.addressof(listed.chain)])
+        lib.wgpuAdapterGetInfo(adapter, info)
+        shapes = tuple(
+            MatrixShape(
+                SCALARS[config.componentType],
+                SCALARS[config.resultComponentType],
+                config.M,
+                config.N,
+                config.K,
+                (config.minSubgroupSize, config.maxSubgroupSize),
+            )
+            for config in listed.configs[0 : listed.configCount]
+        )
+        lib.wgpuAdapterPropertiesSubgroupMatrixConfigsFreeMembers(listed[0])
+        lib.wgpuAdapterInfoFreeMembers(info[0])
+        return shapes
+
+    def _feature_codes(self) -> dict[Feature, list[int]]:
+        subgroups, f16 = lib.WGPUFeatureName_Subgroups, lib.WGPUFeatureName_ShaderF16
+        matrices = lib.WGPUFeatureName_ChromiumExperimentalSubgroupMatrix
+        return {
+            Feature.SUBGROUPS: [subgroups],
+            Feature.F16: [f16],
+            Feature.DOTS: [],
+            Feature.MATRICES: [matrices, subgroups, f16],
+        }
+
+    def _open(self, adapter: Any, limits: Any, features: list[int], settings: Settings) -> Any:
+        enabled = [EXTENSIONS[code] for code in features if code in EXTENSIONS]
+        self._directive = f"enable {', '.join([*enabled, NO_UNIFORMITY_ANALYSIS])};\n"
+        own = [lib.WGPUFeatureName_BufferMapExtendedUsages] * settings.unified_memory
+        toggles = _Toggles(UNGUARDED, off=["timestamp_quantization"])
+        return self._request(adapter, limits, features + own, toggles.link)
+
+    def _shader_module(self, source: str) -> Any:
+        with self._describing(self._directive + source) as text:
+            return lib.wgpuDeviceCreateShaderModule(self._device, text)
+
+    def _tick_seconds(self) -> float:
+        return 1e-9
+
+    def _submit(self, commands: Any) -> int:
+        lib.wgpuQueueSubmit(self._queue, 1, commands)
+        self.check()
+        self._expect(
+            lib.wgpuQueueOnSubmittedWorkDone(self._queue, self._calling(_ignore_completion))
+        )
+        return self._futures[-1]
+
+    def _expect(self, future: Any) -> None:
+        self._futures.append(future.id)
+
+    def wait(self, submission: int | None = None) -> None:
+        while self._futures and (submission is None or self._futures[0] <= submission):
+            awaited = ffi.new("WGPUFutureWaitInfo *", [[self._futures[0]]])
+            if lib.wgpuInstanceWaitAny(_instance(), 1, awaited, FOREVER) != (
+                lib.WGPUWaitStatus_Success
+            ):
+                self._lost = self._lost or "waiting for it failed"
+            self._futures.popleft()
