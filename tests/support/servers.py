@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from threading import Semaphore, Thread
 
 import openai
@@ -14,6 +14,7 @@ import openai
 from ggplug.server.access import Access
 from ggplug.server.app import make_app
 from ggplug.server.listener import listen, make_server, url
+from ggplug.server.models import Models, Offer
 from ggplug.server.served import Served
 
 PATIENCE = 30
@@ -23,8 +24,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 class Client:
     """The official client, and plain HTTP for what that would never send."""
 
-    def __init__(self, address, model=None):
-        self.model = model
+    def __init__(self, address):
         self.http = openai.DefaultHttpxClient(base_url=address, trust_env=False, timeout=PATIENCE)
         self.openai = openai.OpenAI(
             base_url=f"{address}/v1", api_key="key", max_retries=0, http_client=self.http
@@ -71,10 +71,18 @@ class Client:
 @contextmanager
 def serving(model, max_replies=16, template=None, timeout=PATIENCE, served=None, **access):
     served = served or Served("tiny", model, {"chat_template": template})
-    with model, listen("127.0.0.1", 0) as listener:
-        server = make_server(make_app(served, Access(**access), max_replies), timeout)
-        client, thread = Client(url(listener), model), Thread(target=server.run, args=([listener],))
-        thread.daemon = True
+    models = Models(Offer(served.name, lambda: nullcontext(served)))
+    with model, serving_models(models, max_replies, timeout, **access) as client:
+        client.model = model
+        yield client
+
+
+@contextmanager
+def serving_models(models, max_replies=16, timeout=PATIENCE, **access):
+    with models, listen("127.0.0.1", 0) as listener:
+        server = make_server(make_app(models, Access(**access), max_replies), timeout)
+        client, thread = Client(url(listener)), Thread(target=server.run, args=([listener],))
+        client.models, thread.daemon = models, True
         thread.start()
         try:
             yield client

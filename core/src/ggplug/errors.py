@@ -49,5 +49,9 @@ class OutOfMemory(DeviceError):
     """An allocation that does not fit. The device stays usable."""
 
 
+class Crowded(DeviceError):
+    """A model that needs memory which other models of its server hold."""
+
+
 class DeviceLost(DeviceError):
     """A device that stopped working. All that it held is gone."""

@@ -17,7 +17,7 @@ from ggplug.engine.encoder import Encoder
 from ggplug.engine.runner import Runner
 from ggplug.engine.settings import AdapterPaths, LayerCount, Settings
 from ggplug.engine.startup import plan_model
-from ggplug.errors import InputError
+from ggplug.errors import Crowded, InputError, OutOfMemory
 from ggplug.formats.gguf_reader import GgufFile, read_gguf
 from ggplug.hub.locate import read_head, read_model, read_projector
 from ggplug.models import can_have_head, can_see, has_head, is_only_head, respelled
@@ -112,10 +112,14 @@ def load_parts(
     catalog: Catalog,
     *,
     progress: bool,
+    pool: DevicePool | None = None,
 ) -> tuple[LazyText, Runner | Encoder]:
     """A GPU's driver starts, and devices load, with little Python. So a second thread reads the
-    file during the first, and builds its tokenizer and template during either."""
-    has_devices = threading.Event()
+    file during the first, and builds its tokenizer and template during either.
+
+    It raises `Crowded` if a model that is in `pool` should leave first.
+    """
+    has_devices, pool = threading.Event(), pool or DevicePool(catalog)
 
     def read() -> tuple[GgufFile, LazyText]:
         file = respelled(read_model(path, hf, progress=progress))
@@ -124,7 +128,7 @@ def load_parts(
             text.prepare()
         return file, text
 
-    with ThreadPoolExecutor(1) as beside, DevicePool(catalog) as pool:
+    with ThreadPoolExecutor(1) as beside:
         # A wrong device should not cost a download or a conversion.
         is_ready = path and not hf and os.path.isfile(path)  # noqa: PTH113, since it never raises
         early = beside.submit(read) if is_ready else None
@@ -135,11 +139,17 @@ def load_parts(
         file, text = early.result() if early else read()
         drafters = read_drafters(file, hf, settings, progress=progress)
         projector = find_projector(file, path, hf, settings, progress=progress)
-        planned = plan_model(file, settings, pool, drafters, projector)
-        beside.submit(text.prepare)
-        if planned.fit.step.pooling:
-            return text, planned.load_encoder(progress=progress)
-        return text, planned.load(progress=progress, deferred=settings.load_mode == "auto")
+        with pool:
+            planned = plan_model(file, settings, pool, drafters, projector, others_may_leave=True)
+            beside.submit(text.prepare)
+            try:
+                if planned.fit.step.pooling:
+                    return text, planned.load_encoder(progress=progress)
+                return text, planned.load(progress=progress, deferred=settings.load_mode == "auto")
+            except OutOfMemory as error:  # Another program has taken what was free.
+                if pool.is_taken:
+                    raise Crowded(str(error)) from error
+                raise
 
 
 def find_projector(

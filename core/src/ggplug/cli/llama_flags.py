@@ -29,7 +29,7 @@ _TABLE = {
         --jinja --metrics -kvo --kv-offload --op-offload --prefill-assistant
         --no-skip-chat-parsing --no-display-prompt --show-timings
         --no-ui --no-webui --no-slots -no-ag --no-agent --no-ui-mcp-proxy --no-webui-mcp-proxy
-        --no-cors-credentials --no-models-autoload
+        --no-cors-credentials
     """,
     Outcome("idle"): """
         -fa? --flash-attn? --no-flash-attn -tb= --threads-batch= --threads-http=
@@ -44,7 +44,7 @@ _TABLE = {
         -ctxcp= --ctx-checkpoints= --swa-checkpoints= -cms= --checkpoint-min-step= -cpent=
         --checkpoint-every-n-tokens= -cram= --cache-ram= --cache-reuse= -sps=
         --slot-prompt-similarity= --cache-idle-slots --no-cache-idle-slots --no-context-shift
-        --keep= --prompt-cache= --prompt-cache-all --prompt-cache-ro --sleep-idle-seconds=
+        --keep= --prompt-cache= --prompt-cache-all --prompt-cache-ro
         --sse-ping-interval= --warmup --no-warmup --delay= --progress --tags=
         -v --verbose --log-verbose -lv= --verbosity= --log-verbosity= --log-disable --log-file=
         --log-colors? --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps --log-jsonl
@@ -57,7 +57,7 @@ _TABLE = {
         --tts-use-guide-tokens
         --embd-normalize= --lora-init-without-apply --no-mmproj --no-mmproj-auto
         --control-vector-layer-range==
-        -gaw= --grp-attn-w= --models-max= --models-memory-margin=
+        -gaw= --grp-attn-w= --models-memory-margin=
         --spec-default -lcs= -lcd= --lookup-cache-*= --spec-ngram-*= --spec-replace==
         -cmoed --cpu-moe-draft --spec-draft-cpu-moe --spec-draft-backend-sampling
         --no-spec-draft-backend-sampling --spec-draft-*= --draft-*= --*-draft= -td= -tbd= -Cd=
@@ -69,7 +69,7 @@ _TABLE = {
     _refused("run `ggplug devices`"): "--list-devices",
     _refused("run `ggplug --version`"): "--version",
     _refused("use --help"): "--usage --completion-bash --license",
-    _refused("converted models are in ggplug's cache folder"): "-cl --cache-list",
+    _refused("run `ggplug models`"): "-cl --cache-list",
     _refused("download the file, and give it with -m"): "-mu= --model-url= -dr= --docker-repo=",
     _refused("give any one shard with -m"): "--ple= --shard=",
     _refused("name the model with -hf"): "--*-default --fim-*-spec",
@@ -110,7 +110,9 @@ _TABLE = {
         --audio= --video= -hfv= -hfrv= --hf-repo-v= -hffv= --hf-file-v= -mv= --model-vocoder=
     """,
     _refused("merge it into the model first"): "--control-vector= --control-vector-scaled=",
-    _refused("start a server for each model"): "--models-dir= --models-preset= --models-autoload",
+    _refused("all of a server's models take its flags; start another for others"): """
+        --models-preset=
+    """,
     _refused("the server has no chat page, and serves no files"): """
         --ui --webui --path= --ui-config= --webui-config= --ui-config-file= --webui-config-file=
     """,

@@ -35,6 +35,7 @@ from ggplug.hub import locate
 from ggplug.hub.names import parse_name
 from ggplug.models import respelled
 from ggplug.models.kit.step import MICRO_BATCH
+from ggplug.scheduler.pool import DevicePool
 from ggplug.terminal import note
 
 _PLUGIN = "plugin:"
@@ -334,10 +335,12 @@ def start(file: GgufFile, chosen: Settings, plugins: Catalog) -> Runner:
     return runner
 
 
-def start_model(args: Namespace, sequences: int | None = None) -> Model:
+def start_model(
+    args: Namespace, sequences: int | None = None, pool: DevicePool | None = None
+) -> Model:
     """Both at once, for a model with its tokenizer and template."""
-    chosen, plugins = settings(args, sequences), catalog(args)
-    text, loaded = load_parts(args.model, hub_name(args), chosen, plugins, progress=True)
+    chosen, plugins = settings(args, sequences), pool.catalog if pool else catalog(args)
+    text, loaded = load_parts(args.model, hub_name(args), chosen, plugins, progress=True, pool=pool)
     _announce(loaded, plugins)
     return Model(text, loaded)
 

@@ -1,4 +1,4 @@
-"""Serves a model behind the APIs of OpenAI, Anthropic and llama-server."""
+"""Serves models behind the APIs of OpenAI, Anthropic and llama-server."""
 
 import gc
 import os
@@ -8,11 +8,10 @@ import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from importlib.util import find_spec
 from ipaddress import ip_address
-from pathlib import Path
 from typing import Any
 
 from ggplug.cli import options, reply_flags
-from ggplug.cli.embed import EMBD_NORMALIZE, normalizes
+from ggplug.cli.embed import EMBD_NORMALIZE
 from ggplug.cli.files import read_text
 from ggplug.cli.prompt import unescaped
 from ggplug.engine.checks import require_integer, require_number
@@ -46,17 +45,24 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--embedding", "--embeddings", action="store_true", help="not needed: the model decides")
     add("--reranking", "--rerank", action="store_true", help="the same as --pooling rank")
     add("--embd-normalize", **EMBD_NORMALIZE)
+    add(
+        "--sleep-idle-seconds", type=float, default=-1, metavar="S", help="then a model is unloaded"
+    )
+    add = parser.add_argument_group("several models, without -m and -hf").add_argument
+    add("--models-dir", metavar="DIR", help="its models, in place of those of `ggplug models`")
+    add("--models-max", type=int, default=4, metavar="N", help="loaded at once; 0 is any (4)")
+    add("--models-autoload", action=BooleanOptionalAction, default=True, help="a request loads one")
     reply_flags.add_arguments(parser)
-    options.add_model_arguments(parser, speculates=True)
+    options.add_model_arguments(parser, required=False, speculates=True)
 
 
 def main(args: Namespace) -> None:
     if missing := [name for name in _LIBRARIES if not find_spec(name)]:
         raise InputError(f"serving needs {missing[0]}; install the server extra, ggplug[server]")
+    from ggplug.cli.served_models import served_models
     from ggplug.server.access import Access
     from ggplug.server.app import make_app
     from ggplug.server.listener import check_certificate, listen, make_server, url
-    from ggplug.server.served import Served
 
     require_integer("-np", args.parallel, 1)
     require_integer("--max-queue", args.max_queue, 0)
@@ -65,26 +71,14 @@ def main(args: Namespace) -> None:
     if certificate is not None or args.ssl_key_file is not None:
         check_certificate(certificate or "", args.ssl_key_file)
     args.stop = [*map(unescaped, args.stop)] if args.escape else args.stop
-    chat_defaults = reply_flags.chat_options(args)
-    defaults = reply_flags.reply_options(args) | {"cache_prompt": args.cache_prompt}
-    name = args.alias or args.hf_repo or Path(args.model).absolute().name.removesuffix(".gguf")
+    models = served_models(args)
 
-    with (
-        listen(args.host, args.port) as listener,  # A port in use should not cost a download.
-        options.start_model(args, sequences=args.parallel) as model,
-    ):
-        model.warm_up(chat_defaults.get("chat_template"))
-        if "chat" in model.abilities:
-            trial: Any = defaults | {"max_tokens": 0}  # A wrong default would fail every request.
-            model.complete([0], **trial)
-            if args.embedding:
-                note("note: this model writes text; for embeddings from it, give --pooling")
-        served = Served(name, model, chat_defaults, defaults, args.parallel, normalizes(args))
+    with listen(args.host, args.port) as listener, models:  # A port in use must cost no download.
         # Behind a proxy or in a container, the server cannot know its own name.
         is_exposed = not ip_address(listener.getsockname()[0]).is_loopback
         hosts = [*args.allowed_hosts, args.host] if args.allowed_hosts or not is_exposed else ["*"]
         app = make_app(
-            served, Access(keys, hosts, args.cors_origins), args.parallel + args.max_queue
+            models, Access(keys, hosts, args.cors_origins), args.parallel + args.max_queue
         )
         server = make_server(app, args.timeout, certificate, args.ssl_key_file)
         if is_exposed and not keys:
@@ -92,7 +86,8 @@ def main(args: Namespace) -> None:
         # Once it has finished, uvicorn passes the signal on, and by default that would kill.
         signal.signal(signal.SIGTERM, server.handle_exit)
         # Requests leave garbage, unlike starting up. Collections skip what is here to stay.
-        gc.freeze()
+        if not (models.only and args.sleep_idle_seconds > 0):
+            gc.freeze()
         gc.set_threshold(_YOUNG_OBJECTS)
         sys.setswitchinterval(_SWITCH_SECONDS)
         note(f"listening on {url(listener, 'https' if certificate else 'http')}")

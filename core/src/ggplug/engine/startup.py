@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -26,7 +26,7 @@ from ggplug.engine.encoder import Encoder, not_for_text
 from ggplug.engine.fitting import ModelFit, fit, layout_flags, machine_for, refusal, step_graph
 from ggplug.engine.runner import Runner, Speculation
 from ggplug.engine.settings import Settings
-from ggplug.errors import InputError, OutOfMemory
+from ggplug.errors import Crowded, InputError, OutOfMemory
 from ggplug.formats.gguf_reader import GgufFile
 from ggplug.formats.reencode import original
 from ggplug.graph import Extent, Weight
@@ -157,8 +157,13 @@ def plan_model(
     pool: DevicePool,
     drafters: Drafters | None = None,
     projector: GgufFile | None = None,
+    *,
+    others_may_leave: bool = False,
 ) -> Planned:
-    """Call this, and then `load`, inside `with pool`."""
+    """Call this, and then `load`, inside `with pool`.
+
+    If `others_may_leave`, it raises `Crowded` sooner than squeeze the model in beside them.
+    """
     machine = machine_for(settings, pool)
     if settings.device == "auto" and len(machine.choices) == 1:
         causes = " ".join(map(str, pool.catalog.problems())) or "install ggplug-cpu."
@@ -167,18 +172,24 @@ def plan_model(
     if projector and not attachments.pooling:
         attachments = attachments._replace(tower=fitted_tower(file, projector, settings, machine))
     drafters = Drafters() if attachments.pooling or not drafters else drafters
+    plan = partial(_planned, file, settings, machine, drafters, others_may_leave and pool.is_taken)
     try:
-        return _planned(file, settings, machine, drafters, attachments)
+        return plan(attachments)
     except OutOfMemory:
         if not attachments.tower or settings.mmproj:
             raise
-    planned = _planned(file, settings, machine, drafters, attachments._replace(tower=None))
+    planned = plan(attachments._replace(tower=None))
     log.warning("the model cannot take images, since there is no room for its projector")
     return planned
 
 
 def _planned(
-    file: GgufFile, settings: Settings, machine: Machine, drafters: Drafters, extra: Attachments
+    file: GgufFile,
+    settings: Settings,
+    machine: Machine,
+    drafters: Drafters,
+    others_may_leave: bool,
+    extra: Attachments,
 ) -> Planned:
     model, small = extra.attach(with_head(file, drafters, settings)), None
     if drafters.draft:
@@ -200,6 +211,10 @@ def _planned(
             settings = replace(settings, micro_batch=least)
 
     planned = _fitted(model, small, settings, machine, extra)
+    is_paged = settings.load_mode == "auto" and any(load.paged for load in planned.fit.loads)
+    if others_may_leave and (is_paged or _hardships(planned, model.context)):
+        _require_room_alone(file, planned)
+        raise Crowded("the model needs memory that other models hold")
     if planned.draft and (cause := cannot_go_back(planned.draft.fit.step, planned.draft.machine)):
         log.warning("the draft model is not used: %s", cause)
         planned = _fitted(model, small := None, settings, machine, extra)
@@ -240,6 +255,16 @@ def _fitted(
     chosen = fit(model, settings, machine, lambda context: [draft_at(context).plan, *towers])
     draft = Planned(own, own_machine, draft_at(chosen.context))
     return Planned(settings, machine, chosen, draft, extra)
+
+
+def _require_room_alone(file: GgufFile, planned: Planned) -> None:
+    """No model should leave for one that is refused even then."""
+    machine, bare = planned.machine, planned.attachments._replace(tower=None)
+    model = bare.attach(open_checkpoint(file))
+    settings = replace(planned.settings, speculation="none")
+    with machine.pool.as_if_empty():
+        if (alone := fit(model, settings, machine)).shortages:
+            raise OutOfMemory(refusal(alone, settings, lambda own: fit(model, own, machine)))
 
 
 def _better_without_speculation(

@@ -12,3 +12,7 @@ def shard_names(name: str) -> list[str]:
         return [name]
     stem, count = name[: match.start()], int(match[2])
     return [f"{stem}-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]
+
+
+def without_shard_number(name: str) -> str:
+    return _SUFFIX.sub(".gguf", name)

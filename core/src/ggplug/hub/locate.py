@@ -17,6 +17,7 @@ from ggplug.formats.gguf_reader import CutShort, GgufFile, read_gguf
 from ggplug.formats.shards import shard_names
 from ggplug.hub.names import HubName, parse_name
 from ggplug.hub.repository_files import gguf_models, may_be_draft
+from ggplug.hub.stored import Stored
 
 if TYPE_CHECKING:
     from ggplug.hub.repository import Repository
@@ -89,6 +90,8 @@ def read_projector(
     def locate() -> Path | None:
         if hf:
             return _beside(hf, "mmproj", fetch, insist=False)
+        if isinstance(path, Stored) and path.projector:
+            return path.projector
         return _projector_of(Path(path).absolute(), progress) if path else None
 
     return _optional("images", False, locate)

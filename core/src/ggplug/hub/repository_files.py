@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from math import inf, log
 
-from ggplug.formats.shards import shard_names
+from ggplug.formats.shards import shard_names, without_shard_number
 
 DEFAULT_QUANT = "Q4_K_M"
 
@@ -77,6 +77,18 @@ def projector_file(files: Iterable[str]) -> str | None:
     return next(
         iter(_nearest([file for file in named if "audio" not in file] or named, "F16")), None
     )
+
+
+def shortest_quant(files: Sequence[str], model: str) -> str:
+    """What names that model after the colon: its type, or else its file."""
+    *_, found = None, *_TYPE.finditer(model)
+    return found[0].upper() if found and gguf_models(files, found[0]) == [model] else model
+
+
+def family(file: str) -> frozenset[str]:
+    """The words of a name that a model's files in all types share with its projector's."""
+    name = _TYPE.sub("", without_shard_number(file).rpartition("/")[2]).lower()
+    return frozenset(re.split("[._-]", name)) - _RECIPES - {"", "mmproj"}
 
 
 def _first_shards(files: Iterable[str]) -> list[str]:

@@ -2,7 +2,8 @@
 
 import threading
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Self
 
@@ -64,6 +65,20 @@ class DevicePool:
         sizes = {name: share.nbytes for name, share in plan.shares.items()}
         self._claimed.update(sizes)
         owned.callback(self._claimed.subtract, sizes)
+
+    @property
+    def is_taken(self) -> bool:
+        """Whether any model holds some of the memory."""
+        return any(self._claimed.values())
+
+    @contextmanager
+    def as_if_empty(self) -> Iterator[None]:
+        """For planning only, inside `with pool`."""
+        claimed, self._claimed = self._claimed, Counter()
+        try:
+            yield
+        finally:
+            self._claimed = claimed
 
     def memory(self, name: str) -> Memory:
         """A device's, less what the pool's models have taken. All host devices share one RAM."""

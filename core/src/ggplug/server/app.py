@@ -1,17 +1,15 @@
-"""The routes, and the limits on what they take."""
+"""The routes, and the work of those that run a model."""
 
 import asyncio
-import json
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
@@ -19,9 +17,19 @@ from starlette.types import ASGIApp
 from ggplug.api.reply import Reply
 from ggplug.errors import Error
 from ggplug.server.access import Access
-from ggplug.server.body import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, Bodies
+from ggplug.server.body import (
+    MAX_BODY_BYTES,
+    MAX_IMAGE_BODY_BYTES,
+    Bodies,
+    disconnected,
+    json_response,
+    too_large,
+)
+from ggplug.server.chooser import Chooser
 from ggplug.server.errors import Refusal, error_response
 from ggplug.server.metrics import Metrics
+from ggplug.server.models import Hold, Models
+from ggplug.server.places import Places
 from ggplug.server.protocols import anthropic_messages, llama_server, openai_responses, vectors
 from ggplug.server.protocols import request as protocol
 from ggplug.server.protocols.exchange import Exchange
@@ -57,10 +65,10 @@ _HEAVY_BODY_BYTES = 256 << 10
 log = logging.getLogger("ggplug")
 
 
-def make_app(served: Served, access: Access, max_replies: int) -> ASGIApp:
+def make_app(models: Models, access: Access, max_replies: int) -> ASGIApp:
     """`max_replies` counts those that run and those that wait."""
-    routes = _Routes(served, access, max_replies)
-    app = FastAPI(openapi_url=None)
+    routes = _Routes(models, access, max_replies)
+    app, chooser = FastAPI(openapi_url=None), routes.chooser
     app.post("/v1/completions")(routes.generating(Completion))
     app.post("/completions")(routes.generating(llama_server.Completion))
     app.post("/v1/embeddings")(routes.computing(vectors.Embeddings, vectors.openai_embeddings))
@@ -70,12 +78,14 @@ def make_app(served: Served, access: Access, max_replies: int) -> ASGIApp:
             app.post(prefix + path)(routes.generating(request))
         for path, (body, compute) in _COMPUTING.items():
             app.post(prefix + path)(routes.computing(body, compute))
-        app.get(f"{prefix}/models")(routes.models)
-        app.get(f"{prefix}/models/{{name:path}}")(routes.model)
         app.api_route(f"{prefix}/lora-adapters", methods=["GET", "POST"])(routes.adapters)
-        app.get(f"{prefix}/props")(routes.props)
-        app.api_route(f"{prefix}/health", methods=["GET", "HEAD"])(routes.health)
-        app.get(f"{prefix}/metrics")(routes.metrics)
+        app.get(f"{prefix}/models")(chooser.cards)
+        app.post(f"{prefix}/models/load")(chooser.load)
+        app.post(f"{prefix}/models/unload")(chooser.unload)
+        app.get(f"{prefix}/models/{{name:path}}")(chooser.card)
+        app.get(f"{prefix}/props")(chooser.props)
+        app.api_route(f"{prefix}/health", methods=["GET", "HEAD"])(chooser.health)
+        app.get(f"{prefix}/metrics")(chooser.metrics)
     for kind in (Error, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, routes.fail)
     return access.guarded(app)
@@ -84,28 +94,19 @@ def make_app(served: Served, access: Access, max_replies: int) -> ASGIApp:
 class _Routes:
     """All of it runs on the event loop, so the counts need no lock."""
 
-    def __init__(self, served: Served, access: Access, max_replies: int) -> None:
-        self._served = served
+    def __init__(self, models: Models, access: Access, max_replies: int) -> None:
+        self._models = models
         self._access = access
-        self._max_replies = max_replies
-        self._starting = 0
-        self._unfinished: list[Reply] = []
-        self._sees = "images" in served.model.abilities
-        self._bodies = Bodies(MAX_IMAGE_BODY_BYTES if self._sees else MAX_BODY_BYTES)
+        self._places = Places(max_replies)
+        self.metrics = Metrics(models)
+        self.chooser = Chooser(models, access, self._places, self.metrics)
+        may_see = not models.only or (models.only.served and models.only.served.sees)
+        self._bodies = Bodies(MAX_IMAGE_BODY_BYTES if may_see else MAX_BODY_BYTES)
         self._heavy_turn = asyncio.Lock()
         # A grammar's trial, an image or a list of texts may take seconds, and must not
         # fill the default pool.
         self._slow_threads = ThreadPoolExecutor(max_replies)
         self._watchers: set[asyncio.Task[None]] = set()
-        self._metrics = Metrics(served.model)
-        started = int(time.time())
-        self._card = {
-            "id": served.name,
-            "object": "model",
-            "created": started,
-            "owned_by": "ggplug",
-            "meta": {"n_ctx": served.model.context},
-        }
 
     def generating(self, kind: type[protocol.Request]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
@@ -114,46 +115,27 @@ class _Routes:
         return endpoint
 
     def computing(self, kind: type[B], compute: Callable[[B, Served, str], Any]) -> Endpoint:
+        # Each waits for the encoder on a thread of its own, so that they share its steps.
+        encodes = kind in (vectors.Embeddings, vectors.Rerank)
+
         async def endpoint(request: Request) -> Response:
             client = self._access.client(request)
-            if kind in (vectors.Embeddings, vectors.Rerank):
-                return await self._encode(
-                    request, kind, lambda body: compute(body, self._served, client)
-                )
-            async with self._body(request, kind) as body:
-                return await asyncio.to_thread(lambda: _json(compute(body, self._served, client)))
+            async with self._body(request, kind, is_heavy=not encodes) as (body, hold):
+                with self._places.reserved(int(encodes)):
+                    return await asyncio.get_running_loop().run_in_executor(
+                        self._slow_threads if encodes else None,
+                        lambda: json_response(compute(body, hold.served, client)),
+                    )
 
         return endpoint
 
     async def adapters(self, request: Request) -> Response:
         """What a client sets holds for its own requests alone."""
         client = self._access.client(request)
-        if request.method == "POST":
-            async with self._bodies.read(request) as data:
-                llama_server.set_adapters(data, self._served, client)
-        return _json(llama_server.adapters(self._served, client))
-
-    async def props(self, request: Request) -> Response:
-        self._access.client(request)
-        return _json(llama_server.props(self._served))
-
-    async def models(self, request: Request) -> Response:
-        self._access.client(request)
-        return JSONResponse({"object": "list", "data": [self._card]})
-
-    async def model(self, request: Request, name: str) -> Response:
-        self._access.client(request)
-        if name != self._served.name:
-            raise Refusal(f"the model here is {self._served.name}", 404, "model_not_found")
-        return JSONResponse(self._card)
-
-    async def health(self) -> Response:
-        lost = self._served.model.status().lost
-        return error_response(lost) if lost else JSONResponse({"status": "ok"})
-
-    async def metrics(self, request: Request) -> Response:
-        self._access.client(request)
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        async with self._bodies.read(request) as data, self.chooser.held(request) as hold:
+            if request.method == "POST":
+                llama_server.set_adapters(data, hold.served, client)
+            return json_response(llama_server.adapters(hold.served, client))
 
     async def fail(self, request: Request, error: Exception) -> Response:
         headers = None
@@ -170,96 +152,72 @@ class _Routes:
             headers = {"Connection": "close"}  # uvicorn logs the traceback, and then hangs up.
         response = error_response(error, request.url.path)
         response.headers.update(headers or {})
-        self._metrics.errors.labels(response.status_code).inc()
+        self.metrics.errors.labels(response.status_code).inc()
         if response.status_code >= 500:
             log.error("a request failed: %s", error)
         return response
 
     @asynccontextmanager
-    async def _body(self, request: Request, kind: type[B]) -> AsyncIterator[B]:
-        async with self._bodies.read(request) as data, AsyncExitStack() as turn:
-            if len(data) > _HEAVY_BODY_BYTES:
-                await turn.enter_async_context(self._heavy_turn)
-            is_quick = len(data) <= _QUICK_BODY_BYTES
-            body = kind.parse(data) if is_quick else await asyncio.to_thread(kind.parse, data)
-            if self._sees and b"base64" in data:
-                await turn.aclose()  # Images wait for the device, and hold up no other thread.
+    async def _body(
+        self, request: Request, kind: type[B], is_heavy: bool = True
+    ) -> AsyncIterator[tuple[B, Hold]]:
+        """The body and its model. `is_heavy` says that a long body makes the block a busy one."""
+        async with self._bodies.read(request) as data:
+            size, has_images = len(data), b"base64" in data
+            is_long = size > _HEAVY_BODY_BYTES
+            async with self._heavy_turn if is_long else nullcontext():
+                is_quick = size <= _QUICK_BODY_BYTES
+                body = kind.parse(data) if is_quick else await asyncio.to_thread(kind.parse, data)
             data.clear()
-            yield body
-
-    async def _encode(
-        self, request: Request, kind: type[B], compute: Callable[[B], Any]
-    ) -> Response:
-        """Each waits for the encoder on a thread of its own, so that they share its steps."""
-        self._require_room(1)
-        self._starting += 1
-        try:
-            async with self._body(request, kind) as body:
-                pass
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._slow_threads, lambda: _json(compute(body)))
-        finally:
-            self._starting -= 1
-
-    def _require_room(self, replies: int) -> None:
-        self._unfinished = [reply for reply in self._unfinished if not reply.is_generated]
-        if self._starting + len(self._unfinished) + replies > (most := self._max_replies):
-            raise Refusal(
-                f"the server is full, at {most} replies; try again soon", 429, "queue_full"
-            )
+            async with self.chooser.held(request, body.model) as hold:
+                if size > MAX_BODY_BYTES and not hold.served.sees:
+                    raise too_large(MAX_BODY_BYTES)
+                # Images wait for the device, and hold up no other thread.
+                takes_turn = is_long and is_heavy and not (has_images and hold.served.sees)
+                async with self._heavy_turn if takes_turn else nullcontext():
+                    yield body, hold
 
     async def _answer(self, request: Request, kind: type[protocol.Request]) -> Response:
         arrived = time.perf_counter()
         client = self._access.client(request)
-        async with self._body(request, kind) as body:
-            replies = await self._start(body, client)
-        watcher = asyncio.create_task(self._close_afterwards(request, replies))
+        async with self._body(request, kind) as (body, hold):
+            hold.replies = replies = await self._start(body, hold.served, client)
+        watcher = asyncio.create_task(self._close_afterwards(request, hold))
         self._watchers.add(watcher)  # The loop itself keeps no task alive.
         watcher.add_done_callback(self._watchers.discard)
 
         def on_start() -> None:
-            self._metrics.first_token.observe(time.perf_counter() - arrived)
+            self.metrics.count_start(hold.served.name, time.perf_counter() - arrived)
 
-        exchange = Exchange(self._served, client, replies, body.n, on_start)
+        exchange = Exchange(hold.served, client, replies, body.n, on_start)
         if not body.stream:
-            return _json(await body.whole(exchange))
+            return json_response(await body.whole(exchange))
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(_events(body, exchange), 200, headers, "text/event-stream")
 
-    async def _start(self, body: protocol.Request, client: str) -> list[Reply]:
-        most = self._max_replies
-        if body.size > most:
+    async def _start(self, body: protocol.Request, served: Served, client: str) -> list[Reply]:
+        if body.size > (most := self._places.most):
             raise Refusal(
                 f"a request may have {most} prompts at most, times n (--max-queue)", param="prompt"
             )
-        self._require_room(body.size)
-        self._starting += body.size
-        try:
+        with self._places.reserved(body.size):
             # Templates, tokenizers and grammars can be slow, and must not block other streams.
-            threads = self._slow_threads if body.has_grammar or self._sees else None
+            threads = self._slow_threads if body.has_grammar or served.sees else None
             loop = asyncio.get_running_loop()
-            replies = await loop.run_in_executor(threads, body.start, self._served, client)
-        finally:
-            self._starting -= body.size
-        self._unfinished += replies
+            replies = await loop.run_in_executor(threads, body.start, served, client)
+        self._places.give_to(replies)
         for reply in replies:
             reply.run_ahead()  # A client that stops reading must not stay in the batch.
         return replies
 
-    async def _close_afterwards(self, request: Request, replies: Sequence[Reply]) -> None:
-        """Closes the replies on `http.disconnect`, which ASGI also sends after a full response."""
+    async def _close_afterwards(self, request: Request, hold: Hold) -> None:
         try:
-            while (await request.receive())["type"] != "http.disconnect":
-                pass
+            await disconnected(request)
         finally:
-            for reply in replies:
+            for reply in (replies := hold.replies or ()):
                 reply.close()
-            self._metrics.count(replies)
-
-
-def _json(value: Any) -> Response:
-    """In ASCII, which can carry a lone surrogate that a request's field brought."""
-    return Response(json.dumps(value), media_type="application/json")
+            self.metrics.count(hold.served.name, replies)
+            self._models.release(hold)
 
 
 async def _events(body: protocol.Request, exchange: Exchange) -> AsyncIterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from fastapi import Request
+from fastapi import Request, Response
 
 from ggplug.chat.template import MAX_NESTING
 from ggplug.server.errors import Refusal
@@ -26,22 +26,36 @@ class Bodies:
 
     @asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[bytearray]:
-        too_large = Refusal(f"the body may have {self._most:,} bytes at most", 413)
         if int(request.headers.get("content-length", 0)) > self._most:
-            raise too_large
+            raise too_large(self._most)
         data, size = bytearray(), 0
         try:
             async for chunk in request.stream():
                 data += chunk
                 size, self._held = len(data), self._held + len(chunk)
                 if size > self._most:
-                    raise too_large
+                    raise too_large(self._most)
                 # Small requests get through, however many large ones there are.
                 if self._held > MAX_HELD_BYTES and size > MAX_BODY_BYTES // 32:
                     raise Refusal("the server is full of large requests; try again soon", 429)
             yield data
         finally:
             self._held -= size
+
+
+def too_large(most: int) -> Refusal:
+    return Refusal(f"the body may have {most:,} bytes at most", 413)
+
+
+async def disconnected(request: Request) -> None:
+    """Once the body is read, waits for the client to leave, or for the response to be sent."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+
+
+def json_response(value: Any) -> Response:
+    """In ASCII, which can carry a lone surrogate that a request's field or a file's name has."""
+    return Response(json.dumps(value), media_type="application/json")
 
 
 def json_object(data: bytes | bytearray) -> dict[str, Any]:

@@ -24,3 +24,7 @@ class Served:
     scales: dict[str, dict[int, float]] = field(default_factory=dict)
     """The adapters' scales that each client has set for its own requests."""
     store: Store = field(default_factory=Store)
+
+    @property
+    def sees(self) -> bool:
+        return "images" in self.model.abilities

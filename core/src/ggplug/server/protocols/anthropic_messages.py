@@ -87,8 +87,8 @@ class Messages(ChatRequest):
     def conversation(self, served: Served, client: str) -> tuple[list[Json], Json]:
         system = _BILLING.sub("", "\n".join(map(str, _parts(self.system or [], False))))
         messages = [{"role": "system", "content": system}] if system else []
-        sees = "images" in served.model.abilities
-        messages += [own for message in self.messages for own in _chat_messages(message, sees)]
+        for message in self.messages:
+            messages += _chat_messages(message, served.sees)
         choice, thinking, effort = self.tool_choice, self.thinking, self.output_config.effort
         if thinking:
             effort = "none" if thinking.type == "disabled" else effort or "medium"

@@ -174,16 +174,32 @@ def adapters(served: Served, client: str) -> list[Json]:
 def props(served: Served) -> Json:
     model = served.model
     settings = _settings(model.sampling | dict(served.defaults), model)
+    own_template = model.chat_template if "chat" in model.abilities else ""
     return {
         "default_generation_settings": {"n_ctx": model.context, "params": settings},
         "total_slots": served.slots,
         "model_alias": served.name,
         "model_path": served.name,  # Clients show it, and need not learn this machine's folders.
-        "chat_template": served.chat_defaults.get("chat_template") or model.chat_template,
-        "modalities": {"vision": "images" in model.abilities, "audio": False},
-        "build_info": f"ggplug {version('ggplug-core')}",
+        "chat_template": served.chat_defaults.get("chat_template") or own_template,
+        "modalities": {"vision": served.sees, "audio": False},
+        "build_info": _build_info(),
         "is_sleeping": False,
     }
+
+
+def router_props(most_loaded: int, autoload: bool) -> Json:
+    """Those of a server of several models, when none is named."""
+    return {
+        "role": "router",
+        "max_instances": most_loaded,
+        "models_autoload": autoload,
+        "default_generation_settings": {"n_ctx": 0, "params": {}},
+        "build_info": _build_info(),
+    }
+
+
+def _build_info() -> str:
+    return f"ggplug {version('ggplug-core')}"
 
 
 def _settings(options: Json, model: Model) -> Json:

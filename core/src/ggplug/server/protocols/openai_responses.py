@@ -74,8 +74,7 @@ class Responses(ChatRequest):
         )
         self._items = earlier + own
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        sees = "images" in served.model.abilities
-        return system + responses_input.chat_messages(self._items, sees), {
+        return system + responses_input.chat_messages(self._items, served.sees), {
             "tools": [{"type": "function", "function": t.function} for t in self._offered] or None,
             "tool_choice": responses_input.tool_choice(self.tool_choice, self._offered),
             "parallel_tool_calls": self.parallel_tool_calls,

@@ -59,6 +59,9 @@ class Body(Strict):
 
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
 
+    model: Any = ""
+    """A server of one model takes anything here."""
+
     @classmethod
     def parse(cls, data: bytes | bytearray) -> Self:
         given = {name: value for name, value in json_object(data).items() if value is not None}
