@@ -1,1 +1,1 @@
-from plugins.wgpu.fixtures import adapter, cache_home, edit_kernels, gpu  # noqa: F401
+from plugins.wgpu.fixtures import adapter, cache_home, edit_kernels, gpu, runtime  # noqa: F401

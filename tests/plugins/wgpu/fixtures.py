@@ -1,6 +1,6 @@
 """What the tests of the three packages share. Each folder's conftest imports it."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from ggplug_conformance.cases import all_cases
 from ggplug_conformance.rig import Rig
 from ggplug_conformance.scenario import Run, graph_of
 from ggplug_conformance.trial import Trial
-from ggplug_wgpu import Settings, Tuning
+from ggplug_wgpu import Runtime, Settings, Tuning
 from plugins.wgpu.stand_ins import editing_sources, vulkan_adapter, with_emulated_subgroups
 
 
@@ -21,10 +21,25 @@ def cache_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "wgpu-cache"))
 
 
+both_runtimes = pytest.mark.parametrize("runtime", Runtime)
+on_dawn = pytest.mark.parametrize("runtime", [Runtime.DAWN])
+# Only Dawn refuses a range that is bound twice, but it does not accept every driver.
+on_the_strictest = pytest.mark.parametrize("runtime", ["strictest"])
+
+
 @pytest.fixture
-def adapter(cache_home):
+def runtime():
+    return Runtime.WGPU
+
+
+@pytest.fixture
+def adapter(cache_home, runtime):
+    if runtime == "strictest":
+        with suppress(Unavailable):
+            return vulkan_adapter(Runtime.DAWN)
+        runtime = Runtime.WGPU
     try:
-        return vulkan_adapter()
+        return vulkan_adapter(runtime)
     except Unavailable as problem:
         pytest.skip(problem.reason)
 

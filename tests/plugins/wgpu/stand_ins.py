@@ -1,6 +1,6 @@
 """What a Vulkan adapter can be made to stand for: any subgroup size, a faulty driver, a Mac."""
 
-from ggplug.backend import Backend
+from ggplug.backend import Backend, Unavailable
 from ggplug_metal import _apple
 from ggplug_vulkan import ggplug_backend as vulkan_backend
 from ggplug_vulkan._loader import quiet_layers
@@ -34,7 +34,9 @@ def editing_sources(edit):
 def vulkan_adapter(runtime=Runtime.WGPU):
     vulkan_backend().devices({})  # Raises if there is none.
     with quiet_layers():
-        return adapters(Api.VULKAN, runtime)[0]
+        if found := adapters(Api.VULKAN, runtime):
+            return found[0]
+    raise Unavailable(f"{runtime} refuses the driver; docs/wgpu.md says how to get a newer one")
 
 
 class AppleStandIn(Backend):

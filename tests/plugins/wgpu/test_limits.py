@@ -11,7 +11,7 @@ from ggplug_conformance.scenario import Run, Scenario, Unsupported
 from ggplug_conformance.trial import Trial
 from ggplug_wgpu import Feature, Tuning
 from ggplug_wgpu._layout import round_up, row_bytes, shard_starts
-from plugins.wgpu.fixtures import error_share, results
+from plugins.wgpu.fixtures import error_share, on_the_strictest, results
 from support.operands import floats, indices, weight
 
 SHARDED = [
@@ -52,6 +52,7 @@ def test_a_weight_above_lavapipes_binding_limit(gpu):
     np.testing.assert_array_equal(found, values[ids])
 
 
+@on_the_strictest
 @pytest.mark.parametrize("case", SHARDED)
 def test_ops_are_right_in_shards_with_folded_grids(gpu, case):
     nodes = all_cases()[case].build(Draw(np.random.default_rng(0))).nodes

@@ -15,7 +15,7 @@ from ggplug.graph import ops
 from ggplug_conformance.rig import Rig
 from ggplug_conformance.scenario import Run, graph_of
 from ggplug_wgpu import Tuning
-from plugins.wgpu.fixtures import results
+from plugins.wgpu.fixtures import both_runtimes, results
 from support.operands import floats, weight
 from support.speculating import Guesser, eager, outcomes, small, texts_of
 from support.tiny_model import SHAPE
@@ -77,6 +77,7 @@ def test_varied_requests_level_off(runner):
     assert built(runner) == before
 
 
+@both_runtimes
 def test_nodes_are_timed(gpu):
     run = Run(graph_of(ops.Scale(floats(64), 2.0), ops.Matmul(floats(64), weight(4096, 64))), X)
     with Rig(gpu(), [run]) as rig:
@@ -124,6 +125,7 @@ def test_measuring_the_bandwidth_keeps_nothing(gpu):
     assert device.allocated() == 0
 
 
+@both_runtimes
 def test_a_lost_device_raises_and_still_closes(gpu):
     device, run = gpu(), Run(graph_of(ops.Scale(floats(64), 2.0)), X)
     with Rig(device, [run]) as rig:

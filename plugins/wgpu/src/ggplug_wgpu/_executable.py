@@ -70,6 +70,7 @@ class Compiled(Executable):
         reading = (node.op for node in part.nodes if isinstance(node.op, ops.Attention))
         self._reaches = {(op.positions, op.last_positions or op.positions) for op in reading}
         self._bind_groups = BindGroups()
+        self._tallying = queue.tallying(self._bind_groups)
         self._recording = lru_cache(RECORDINGS)(self._record)
         self._ahead: dict[_Step, Handle] = {}
         self._is_closed = False
@@ -95,9 +96,10 @@ class Compiled(Executable):
             recording = self._recording(step)
             queue.counts.update(runs=1, runs_encoded_ahead=step in self._ahead)
             self._write(arrays)
-            for submission in recording.submissions:
-                commands = self._ahead.pop(step, None) or self._encode(recording, submission)
-                last = queue.submit(commands, submission.dispatches)
+            with queue.tally.counting(len(recording.submissions)):
+                for submission in recording.submissions:
+                    commands = self._ahead.pop(step, None) or self._encode(recording, submission)
+                    last = queue.submit(commands, submission.dispatches)
             queue.latest = ticket = Run(queue, last, recording.results, dict(live))
             self._drop_ahead()
             self._ahead[step] = self._encode(recording, recording.submissions[0])
@@ -149,8 +151,9 @@ class Compiled(Executable):
                 self._queue.gpu.write(self._tensors[tensor], array)
 
     def _encode(self, recording: _Recording, submission: Submission) -> Handle:
-        copies = recording.copies if submission is recording.submissions[-1] else ()
-        return self._queue.gpu.encode(submission.dispatches, copies)
+        is_last = submission is recording.submissions[-1]
+        copies = recording.copies + self._queue.tally.copies if is_last else ()
+        return self._queue.gpu.encode([*submission.dispatches, self._tallying], copies)
 
     def _drop_ahead(self) -> None:
         if self._ahead:

@@ -226,6 +226,11 @@ class Gpu(ABC):
         if errors:
             raise errors[0]
 
+    def lose(self, cause: str) -> None:
+        """Raises `DeviceLost`, as all later calls will."""
+        self._lost = self._lost or cause
+        self.check()
+
     def _made(self, pointer: Any, release: Callable[[Any], None]) -> Handle:
         if self._errors or self._lost is not None:
             if pointer:

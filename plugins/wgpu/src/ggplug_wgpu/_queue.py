@@ -11,9 +11,10 @@ import numpy as np
 
 from ggplug.backend import Ticket, codebook
 from ggplug.graph import Array, Counts, DType, Tensor
-from ggplug_wgpu._kernels import Joined, Kernel, Launch, Signature
+from ggplug_wgpu._kernels import Joined, Kernel, Launch, Signature, kernel
 from ggplug_wgpu._native import STORAGE, UNIFORM, Access, Dispatch, Handle, View
 from ggplug_wgpu._settings import Adapter, Settings
+from ggplug_wgpu._tally import Tally
 from ggplug_wgpu.runtimes import gpu_class
 
 # No adapter requires a larger alignment for a binding's offset.
@@ -54,6 +55,7 @@ class Queue:
             grid_width=min(settings.grid_width, gpu.grid_width),
         )
         self.lock = threading.RLock()
+        self.tally = Tally(gpu, settings.unified_memory)
         self.latest: Run | None = None
         self.is_closed = False
         self.counts = Counter(dict.fromkeys(COUNTERS, 0))
@@ -84,6 +86,7 @@ class Queue:
             *(view.buffer for view in (*self._blanks.values(), *self._constants.values())),
         ):
             handle.release()
+        self.tally.release()
         self.gpu.close()
 
     def prepare(self, launches: Iterable[Launch], bind_groups: BindGroups) -> list[Submission]:
@@ -100,6 +103,11 @@ class Queue:
                 submissions[-1].origins.append(index)
                 room -= work
         return submissions
+
+    def tallying(self, bind_groups: BindGroups) -> Dispatch:
+        """The dispatch that ends each submission of a step."""
+        launch = Launch(kernel("tally", self.settings, THREADS=1), 1, 1, {"tally": self.tally.view})
+        return next(self._dispatches(launch, bind_groups))[0]
 
     def submit(self, commands: Handle, dispatches: Sequence[Dispatch] = ()) -> int:
         self.counts.update(submissions=1, dispatches=len(dispatches))
@@ -196,19 +204,29 @@ class Run(Ticket):
     def result(self) -> Mapping[Tensor, Array]:
         if not self._is_over:
             with self._queue.lock:
-                self.fetch()
-                if not self._is_over and not self._queue.is_closed:
-                    self._queue.gpu.wait(self._submission)
-                    self._queue.gpu.check()
-                self._is_over = True
+                self._finish()
         return self._outputs
+
+    def _finish(self) -> None:
+        queue = self._queue
+        if self._views or self is queue.latest:
+            self._read()
+        elif not queue.is_closed:
+            # Reading the tally would wait for later runs, and their proof includes this one.
+            queue.gpu.wait(self._submission)
+            queue.gpu.check()
+        self._is_over = True
 
     def fetch(self) -> None:
         """Copies the outputs to the host. It does not wait if there are none left to copy."""
         if self._views:
-            arrays = self._queue.gpu.read(list(self._views.values()))
-            for tensor, data in zip(self._views, arrays, strict=True):
-                self._outputs[tensor] = data.view(tensor.numpy_dtype).reshape(
-                    tensor.shape(self._live)
-                )
-            self._views, self._is_over = {}, True
+            self._read()
+
+    def _read(self) -> None:
+        gpu, tally = self._queue.gpu, self._queue.tally
+        gpu.check()  # The buffers of a lost device may have been freed.
+        *arrays, proof = gpu.read([*self._views.values(), tally.readable])
+        tally.verify(proof)
+        for tensor, data in zip(self._views, arrays, strict=True):
+            self._outputs[tensor] = data.view(tensor.numpy_dtype).reshape(tensor.shape(self._live))
+        self._views, self._is_over = {}, True

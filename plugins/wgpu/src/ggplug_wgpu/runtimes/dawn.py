@@ -1,14 +1,16 @@
-"""Dawn, Chromium's runtime. It has the GPU's matrix units, and waits without polling."""
+"""Dawn, Chromium's runtime. It has the matrix units and a cache, and waits without polling."""
 
 from collections import deque
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from wgpudawn._lib import ffi, lib  # type: ignore[import-untyped]
+from wgpudawn._lib import dawn_version, ffi, lib  # type: ignore[import-untyped]
 
+from ggplug.backend import cache_folder
 from ggplug_wgpu._native import Gpu
 from ggplug_wgpu._settings import Adapter, Api, Feature, MatrixShape, Runtime, Settings
+from ggplug_wgpu.runtimes.blob_cache import BlobCache
 
 BACKENDS = {Api.VULKAN: lib.WGPUBackendType_Vulkan, Api.METAL: lib.WGPUBackendType_Metal}
 SCALARS = {
@@ -28,6 +30,9 @@ UNGUARDED = (
     "disable_polyfills_on_integer_div_and_mod",
 )
 FOREVER = 2**64 - 1
+# The bindings leave out WGPUDawnCacheDeviceDescriptor. These are from Dawn's webgpu.h.
+CACHE_DESCRIPTOR = 0x50007
+CACHE_ARGUMENTS = "(size_t, uint8_t *, size_t, uint8_t *, void *, void *)"
 
 _ignore_completion = ffi.callback("WGPUQueueWorkDoneCallback", lambda *_: None)
 
@@ -42,6 +47,33 @@ class _Toggles:
         fields = chain, len(on), self._list, len(off), self._list + len(on)
         self._descriptor = ffi.new("WGPUDawnTogglesDescriptor *", fields)
         self.link = ffi.addressof(self._descriptor.chain)
+
+
+class _Caching:
+    """A link for a device's chain, through which Dawn loads and stores what it compiles."""
+
+    def __init__(self, following: Any) -> None:
+        self._cache = BlobCache(cache_folder("dawn") / dawn_version)
+        self._found = b""
+        self._callbacks = load, store = (
+            ffi.callback(f"size_t{CACHE_ARGUMENTS}", self._load),
+            ffi.callback(f"void{CACHE_ARGUMENTS}", self._store),
+        )
+        # The chain, an empty isolation key, and each callback with its chain and its user's data.
+        words = following, CACHE_DESCRIPTOR, 0, 0, *(0, load, 0, 0), *(0, store, 0, 0)
+        self._descriptor = ffi.new("void *[]", [ffi.cast("void *", word) for word in words])
+        self.link = ffi.cast("WGPUChainedStruct *", self._descriptor)
+
+    def _load(self, key_size: int, key: Any, room: int, value: Any, *_: Any) -> int:
+        """Dawn asks for the size and then for the bytes, which must not change in between."""
+        if not value:
+            self._found = self._cache.load(ffi.buffer(key, key_size)[:])
+        elif room == len(self._found):
+            ffi.memmove(value, self._found, room)
+        return len(self._found)
+
+    def _store(self, key_size: int, key: Any, size: int, value: Any, *_: Any) -> None:
+        self._cache.store(ffi.buffer(key, key_size)[:], ffi.buffer(value, size)[:])
 
 
 @cache
@@ -106,8 +138,12 @@ class DawnGpu(Gpu):
         enabled = [EXTENSIONS[code] for code in features if code in EXTENSIONS]
         self._directive = f"enable {', '.join([*enabled, NO_UNIFORMITY_ANALYSIS])};\n"
         own = [lib.WGPUFeatureName_BufferMapExtendedUsages] * settings.unified_memory
-        toggles = _Toggles(UNGUARDED, off=["timestamp_quantization"])
-        return self._request(adapter, limits, features + own, toggles.link)
+        # A monolithic cache is stored only on request, and whole.
+        toggles = _Toggles(
+            UNGUARDED, ["timestamp_quantization", "vulkan_monolithic_pipeline_cache"]
+        )
+        self._caching = _Caching(toggles.link)
+        return self._request(adapter, limits, features + own, self._caching.link)
 
     def _shader_module(self, source: str) -> Any:
         with self._describing(self._directive + source) as text:

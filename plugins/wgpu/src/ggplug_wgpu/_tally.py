@@ -1,0 +1,48 @@
+"""Proof that the GPU ran all that it was given.
+
+macOS ends a submission that takes too long or runs short of memory, and no runtime reports that.
+So the host writes a step's number after its inputs, and the last dispatch of each submission adds
+that number to a sum, which is read with the results. Lost inputs, and a submission that was dropped
+or cut short, leave the sum wrong for good.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from ggplug.graph import Array
+from ggplug_wgpu._native import READBACK, SHARED_RESULTS, STORAGE, Gpu
+
+NBYTES = 8
+WORD = 2**32
+
+
+class Tally:
+    def __init__(self, gpu: Gpu, unified_memory: bool) -> None:
+        self._gpu = gpu
+        self.view = gpu.buffer(NBYTES, SHARED_RESULTS if unified_memory else STORAGE)
+        self.readable = self.view if unified_memory else gpu.buffer(NBYTES, READBACK)
+        self.copies = [] if unified_memory else [(self.view, self.readable)]
+        """To follow those of a step's results."""
+        self._step = 0
+        self._expected: int | None = None
+
+    @contextmanager
+    def counting(self, submissions: int) -> Iterator[None]:
+        """Around the submitting of a step. If that is interrupted, the next starts a new sum."""
+        earlier, self._expected = self._expected, None
+        self._step = self._step % (WORD - 1) + 1
+        words = [self._step, 0] if earlier is None else [self._step]
+        self._gpu.write(self.view, np.array(words, np.uint32))
+        yield
+        self._expected = ((earlier or 0) + submissions * self._step) % WORD
+
+    def verify(self, data: Array) -> None:
+        """Takes the bytes of `readable`, after all that was submitted."""
+        if self._expected not in (None, int(data.view(np.uint32)[1])):
+            self._gpu.lose("the system ended a step early, for its length or for lack of memory")
+
+    def release(self) -> None:
+        for view in {self.view, self.readable}:
+            view.buffer.release()
