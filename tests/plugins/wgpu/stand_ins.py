@@ -36,7 +36,7 @@ def vulkan_adapter(runtime=Runtime.WGPU):
     with quiet_layers():
         if found := adapters(Api.VULKAN, runtime):
             return found[0]
-    raise Unavailable(f"{runtime} refuses the driver; docs/wgpu.md says how to get a newer one")
+    raise Unavailable(f"{runtime} refuses the driver; docs/wgpu.md names a newer one", "")
 
 
 class AppleStandIn(Backend):
