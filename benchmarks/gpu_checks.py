@@ -30,6 +30,7 @@ PATHS = {
     "f16_tiles": ("--cuda-path", "f16_tiles", "--no-cuda-wgmma"),
     "blas": ("--cuda-path", "blas"),
 }
+DAWN = ("--vulkan-runtime", "dawn")
 PRODUCTS = ("matmul", "norm_", "expert_")
 # A sanitizer takes one in so many of each op's quick cases.
 SANITIZED_SHARE = 8
@@ -84,8 +85,14 @@ def paths(args: Namespace) -> Checks:
 
 
 def vulkan_suite(args: Namespace) -> Checks:
-    check = partial(reported, args, "vulkan", *suite(args.vulkan, args.k))
-    return {f"conformance, {args.vulkan}": check, **seeded_logits(args, args.cuda, args.vulkan)}
+    checks = {
+        f"conformance, {name}": partial(reported, args, report, *suite(args.vulkan, args.k), *flags)
+        for name, report, flags in (
+            (args.vulkan, "vulkan", ()),
+            (f"{args.vulkan} on Dawn", "vulkan-dawn", DAWN),
+        )
+    }
+    return {**checks, **seeded_logits(args, args.cuda, args.vulkan)}
 
 
 def tests(args: Namespace) -> Checks:
@@ -158,7 +165,7 @@ def run_all(args: Namespace, stages: Sequence[Callable[[Namespace], Checks]], bo
         started[name] = time.perf_counter()
         return check()
 
-    board.table({"check": 26, "seconds": 7, "result": 60})
+    board.table({"check": 29, "seconds": 7, "result": 60})
     pool = ThreadPoolExecutor(CHECKS_AT_ONCE)
     try:
         # The self-test goes alone, or every process would repeat it.

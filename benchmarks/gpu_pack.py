@@ -77,7 +77,8 @@ def _packages(work: Path, bundle: Path) -> None:
             work / "ours",
         )
     wheels = sorted((work / "ours").glob("*.whl"))
-    (work / "wanted").write_text("\n".join(map(str, (*wheels, *REQUIREMENTS))))
+    ours = (f"{wheel}[dawn]" if "wgpu" in wheel.name else str(wheel) for wheel in wheels)
+    (work / "wanted").write_text("\n".join((*ours, *REQUIREMENTS)))
     left_out = (f"--no-emit-package={name}" for name in LEFT_OUT)
     (work / "pinned").write_text(_uv("pip", "compile", work / "wanted", *TARGET, *left_out))
     _uv("pip", "install", "--no-deps", *TARGET, "--target", bundle / "site", "-r", work / "pinned")

@@ -14,6 +14,7 @@ from statistics import median
 from typing import Any
 
 from gpu_board import Board
+from gpu_checks import DAWN
 from harness import (
     QUESTION,
     Failed,
@@ -36,6 +37,12 @@ VOCABULARIES = {"llama3.2-1b": "ggml-vocab-llama-bpe.gguf", MAIN: "ggml-vocab-qw
 # Our type of cache -> the peer's.
 CACHES = {"f16": "f16", "q8_0": "q8_0", "q4_0": "q4_0", "q4_k": "q4_0"}
 NO_COOPERATIVE_MATRICES = {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
+VULKAN_PAIRS = (
+    ("wgpu", "llama.cpp, no coopmat"),
+    ("wgpu", "llama.cpp"),
+    ("Dawn", "llama.cpp"),
+    ("Dawn", "wgpu"),
+)
 # llama.cpp rounds each sequence's context up to a multiple of this.
 PEER_CONTEXT_STEP = 256
 
@@ -119,15 +126,23 @@ def depth(args: Namespace, board: Board) -> Iterator[Line]:
 
 def vulkan(args: Namespace, board: Board) -> Iterator[Line]:
     bench = (args, args.on_vulkan, MAIN, "-p", args.n_prompt, "-r", args.repetitions)
-    peers = {
+    jobs = {
+        "wgpu": partial(our_bench, *bench),
+        "Dawn": partial(our_bench, *bench, *DAWN),
         "llama.cpp, no coopmat": partial(peer_bench, *bench, env=NO_COOPERATIVE_MATRICES),
         "llama.cpp": partial(peer_bench, *bench),
     }
-    jobs = {"ggplug": partial(our_bench, *bench), **peers}
-    own, *others = measure(board, "Vulkan", args.rounds, jobs)
-    for against, other in zip(peers, others, strict=True):
+    found = dict(zip(jobs, measure(board, "Vulkan", args.rounds, jobs), strict=True))
+    for runtime, against in VULKAN_PAIRS:
+        own, other = found[runtime], found[against]
         for test in {**own, **other}:
-            yield Line(f"Vulkan, {MAIN}, {test}", own[test], other[test], against)
+            note = "on the matrix units" if any(map(used_matrices, own[test])) else ""
+            yield Line(f"Vulkan, {runtime}, {MAIN}, {test}", own[test], other[test], against, note)
+
+
+def used_matrices(row: Row) -> bool:
+    counters = row["counters"].values()
+    return row["n_prompt"] > 0 and any(counts.get("matrix_launches") for counts in counters)
 
 
 def startup(args: Namespace, board: Board) -> Iterator[Line]:
@@ -290,7 +305,7 @@ def card_ceilings(args: Namespace, stages: Sequence[Stage], board: Board) -> tup
 def run_all(args: Namespace, stages: Sequence[Stage], board: Board) -> None:
     limits = card_ceilings(args, stages, board)
     board.say("\nTokens per second. A ratio above 1 means that ggplug is faster.")
-    left = {"work": 40, "ggplug": 9, "against": 21, "its figure": 10}
+    left = {"work": 42, "ggplug": 9, "against": 21, "its figure": 10}
     board.table(left | {"ratio": 5, "by round": 12, "of the ceiling": 19, "note": 4})
     for stage in stages:
         started = time.perf_counter()
