@@ -8,6 +8,7 @@ from PIL import Image, ImageDraw
 
 import ggplug
 from ggplug.engine.tower import Tower
+from ggplug.vision.pictures import read_picture
 from support.llama_programs import llama_server
 from support.seeded_towers import (
     FAMILIES,
@@ -138,6 +139,19 @@ def test_a_chats_images_are_kept_however_large_and_others_make_room(files, monke
         for chat, count in ((CHAT, 2), (CHAT, 2), ([asking(FIRST)], 2), (CHAT, 3)):
             scored(model, chat)
             assert len(encodings) == count
+
+
+@pytest.mark.parametrize(("room", "decodings"), [(10**6, 2), (70 * 41, 3)])
+def test_a_picture_is_decoded_once_while_there_is_room(files, monkeypatch, room, decodings):
+    read = []
+    monkeypatch.setattr("ggplug.engine.tower.WAITING_PIXELS", room)
+    monkeypatch.setattr(
+        "ggplug.engine.tower.read_picture", lambda own: read.append(own) or read_picture(own)
+    )
+    with load(files, "gemma3") as model:
+        scored(model, [asking(FIRST, SECOND, FIRST)])
+        assert model._runner.tower._waiting_pixels == 0
+    assert sum(isinstance(source, bytes) for source in read) == decodings
 
 
 def test_logits_processors_see_ids_of_the_vocabulary(files):

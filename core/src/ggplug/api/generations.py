@@ -42,7 +42,7 @@ class Generations:
     @property
     def runner(self) -> Runner:
         if isinstance(self._loaded, Encoder):
-            raise InputError(not_for_text(self._loaded.step))
+            raise InputError(not_for_text(ranks=self._loaded.step.pooling == "rank"))
         return self._loaded
 
     @cached_property

@@ -19,7 +19,7 @@ from ggplug.engine.driver import Driver, Status
 from ggplug.engine.encoder import Encoder
 from ggplug.engine.kv_cache import CacheKey
 from ggplug.engine.runner import Runner
-from ggplug.engine.sampling import SAMPLERS, Sampling
+from ggplug.engine.sampling import SAMPLERS, Sampling, visible_ids
 from ggplug.engine.scoring import score
 from ggplug.engine.speculation.speculator import Speculator
 from ggplug.errors import InputError
@@ -144,9 +144,7 @@ class Model:
         """The ids that `chat` would give the model. An image's rows are its placeholder."""
         require_known("chat_prompt", options, ChatOptions.__annotations__)
         prompt, _, pictures = self._chat_prompt(messages, options)
-        return (
-            [token if token >= 0 else pictures.stand_in for token in prompt] if pictures else prompt
-        )
+        return list(visible_ids(prompt, pictures.stand_in).tolist()) if pictures else prompt
 
     def complete(
         self, prompt: str | Iterable[int], *, special: bool = False, **options: Unpack[ReplyOptions]

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from ggplug.chat.deltas import Delta, Logprob
 from ggplug.engine.driver import Driver
 from ggplug.engine.generation import Generation
+from ggplug.engine.sampling import visible_ids
 
 
 class Reply:
@@ -65,7 +66,7 @@ class Reply:
     def prompt(self) -> list[int]:
         """The ids that the model was given."""
         ids = self._generation.sequence.tokens[: self.prompt_tokens]
-        return list(self._generation.sampler.visible(ids).tolist())
+        return list(visible_ids(ids, self._generation.sampler.image_token).tolist())
 
     @property
     def prompt_logprobs(self) -> list[Logprob]:

@@ -10,6 +10,7 @@ from ggplug.cli.files import read_text
 from ggplug.cli.parser import Once
 from ggplug.cli.prompt import read_prompt, unescaped
 from ggplug.cli.show import show
+from ggplug.engine.encoder import not_for_text
 from ggplug.errors import InputError
 
 
@@ -52,7 +53,7 @@ def main(args: Namespace) -> int:
 
     with options.start_model(args) as model:
         if "chat" not in model.abilities:
-            model.complete("")  # It says what the model is for, before any question is typed.
+            raise InputError(not_for_text(ranks="rerank" in model.abilities))
         if args.raw and prompt is not None:
             special = args.parse_special is not False
             show(model.complete(prompt, special=special, **reply_options), limit)

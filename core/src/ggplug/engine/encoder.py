@@ -12,7 +12,6 @@ from ggplug.engine.driver import Status
 from ggplug.engine.loaded import Loaded
 from ggplug.errors import DeviceLost, NumericError
 from ggplug.graph import Array, Extent, ops
-from ggplug.models import StepGraph
 from ggplug.models.kit.pooling import Text, encoder_inputs
 
 
@@ -85,8 +84,8 @@ class Encoder(Loaded):
         return batch
 
 
-def not_for_text(step: StepGraph) -> str:
-    if step.pooling == "rank":
+def not_for_text(*, ranks: bool) -> str:
+    if ranks:
         return "this is a reranking model, and writes no text; use rerank, or /v1/rerank"
     return (
         "this is an embedding model, and writes no text; use embed, `ggplug embed` or "

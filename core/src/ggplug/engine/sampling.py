@@ -269,11 +269,6 @@ class Sampler:
                 follower.accept(token)
         return token
 
-    def visible(self, history: list[int]) -> Array:
-        """The ids as users see them, with the model's placeholder for each row of an image."""
-        ids = np.array(history)
-        return np.where(ids < 0, self.image_token, ids)
-
     def _ranked(
         self, outputs: Mapping[Tensor, Array], history: list[int], row: int
     ) -> tuple[Array, Array]:
@@ -323,7 +318,7 @@ class Sampler:
         settings, logits = self._settings, logits.copy()
         logits[self._bias[0]] += self._bias[1]
         for processor in settings.logits_processors or ():
-            logits = _processed(processor, self.visible(history), logits)
+            logits = _processed(processor, visible_ids(history, self.image_token), logits)
         recent = np.array(_last(history, settings.repeat_last_n), np.intp)
         seen, counts = np.unique(recent[recent >= 0], return_counts=True)
         penalty, old = settings.repeat_penalty, logits[seen]
@@ -360,6 +355,12 @@ class Sampler:
 
 def _last(history: list[int], count: int) -> list[int]:
     return history if count < 0 else history[max(len(history) - count, 0) :]
+
+
+def visible_ids(tokens: list[int], image_token: int) -> Array:
+    """The ids as users see them, with the model's placeholder for each row of an image."""
+    ids = np.array(tokens)
+    return np.where(ids < 0, image_token, ids)
 
 
 def _processed(processor: LogitsProcessor, history: Array, logits: Array) -> Array:

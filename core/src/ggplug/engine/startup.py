@@ -32,6 +32,7 @@ from ggplug.formats.reencode import original
 from ggplug.graph import Extent, Weight
 from ggplug.models import Checkpoint, StepGraph, open_checkpoint
 from ggplug.models.kit.step import LAST_POSITIONS, MAX_DRAFT, PAGE_SIZE
+from ggplug.models.registry import find_architecture
 from ggplug.scheduler import Plan, Program
 from ggplug.scheduler.fit import USEFUL_CONTEXT
 from ggplug.scheduler.machine import Machine
@@ -69,7 +70,7 @@ class Planned(NamedTuple):
     def load(self, *, progress: bool = False, deferred: bool = False) -> Runner:
         """`deferred` brings the first token sooner, and makes the next few slower."""
         if self.fit.step.pooling:
-            raise InputError(not_for_text(self.fit.step))
+            raise InputError(not_for_text(ranks=self.fit.step.pooling == "rank"))
         with ExitStack() as owned:
             loaded = self._loaded(owned, progress, deferred)
             draft = owned.enter_context(self.draft.load(progress=progress)) if self.draft else None
@@ -195,11 +196,6 @@ def _planned(
     if drafters.draft:
         require_same_vocabulary(file, drafters.draft)
         small = open_checkpoint(drafters.draft)
-    if model.pooling == "rank" and model.architecture == "bert" and not model.has("cls.weight"):
-        log.warning(
-            "the file lacks BERT's pooler, which llama.cpp's converter drops, so its scores are "
-            "not the model's; load the original repository with -hf"
-        )
     if model.pooling:
         settings = encoder_settings(settings, model, machine)
     if extra.tower and LAST_POSITIONS in step_graph(model, settings, PAGE_SIZE).graph.inputs:
@@ -301,6 +297,8 @@ def _hardships(planned: Planned, trained_context: int) -> tuple[int, ...]:
 
 def _warn(planned: Planned, model: Checkpoint) -> None:
     settings, machine, chosen = planned.settings, planned.machine, planned.fit
+    if caveat := find_architecture(model.architecture).caveat(model):
+        log.warning("%s", caveat)
     if chosen.context > model.context:
         log.warning("the model was trained on %d positions, not %d", model.context, chosen.context)
     spill = chosen.layout.spill

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack
 from hashlib import sha256, shake_256
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,12 +15,16 @@ from ggplug.errors import NumericError
 from ggplug.graph import Array, Tensor
 from ggplug.scheduler import Program
 from ggplug.vision import Projector
-from ggplug.vision.pictures import read_picture
+from ggplug.vision.pictures import MAX_PIXELS, read_picture
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from ggplug.chat.images import Source
 
 KEPT_BYTES = 512 << 20
+# Of all the pictures that wait to be encoded. Any more are decoded again when their turn comes.
+WAITING_PIXELS = MAX_PIXELS
 
 
 class Encoded(NamedTuple):
@@ -35,24 +40,45 @@ class Tower:
         self._kept = dict[tuple[Hashable, bytes], Encoded]()
         self._keeping = threading.Lock()
         # A decoded photo is large, so few are in memory at once.
-        self._checking, self._encoding = threading.Lock(), threading.Lock()
+        self._decoding, self._encoding = threading.Lock(), threading.Lock()
+        self._waiting_pixels = 0
 
     def encode(self, model: Loaded, sources: Sequence[Source], scope: Hashable) -> list[Encoded]:
         """Only callers with one `scope` share results, since the time would tell on others."""
-        keys = [(scope, _digest(source)) for source in sources]
-        found = {key: self._kept.get(key) for key in keys}
-        new = {key: source for key, source in zip(keys, sources, strict=True) if not found[key]}
-        # A damaged picture is refused before it waits for any other to be encoded.
-        if len(new) > 1 or (new and self._encoding.locked()):
-            with self._checking:
-                for source in new.values():
-                    read_picture(source)
-        for key, source in new.items():
-            with self._encoding:
-                found[key] = self._kept.get(key) or self._encoded(model, source, key[1])
-                self._keep(found)
+        keys, new = [], {}
+        found = dict[tuple[Hashable, bytes], Encoded | None]()
+        with ExitStack() as waiting:
+            # All are decoded first, so that a damaged one is refused before it waits for any other.
+            for source in sources:
+                picture = None if isinstance(source, bytes) else self._decoded(source)
+                keys.append(key := (scope, _digest(picture or source)))
+                if key not in found and not found.setdefault(key, self._kept.get(key)):
+                    picture = picture or self._decoded(source)
+                    new[key] = picture if self._may_wait(picture, waiting) else source
+                del picture
+            for key, source in new.items():
+                with self._encoding:
+                    found[key] = self._kept.get(key) or self._encoded(model, source, key[1])
+                    self._keep(found)
         self._keep(found)
         return [encoded for key in keys if (encoded := found[key])]
+
+    def _decoded(self, source: Source) -> Image:
+        with self._decoding:
+            return read_picture(source)
+
+    def _may_wait(self, picture: Image, waiting: ExitStack) -> bool:
+        """Whether there is room for it to stay decoded until `waiting` closes."""
+
+        def count(pixels: int) -> bool:
+            with self._keeping:
+                if fits := self._waiting_pixels + pixels <= WAITING_PIXELS:
+                    self._waiting_pixels += pixels
+            return fits
+
+        if fits := count(pixels := picture.width * picture.height):
+            waiting.callback(count, -pixels)
+        return fits
 
     def _encoded(self, model: Loaded, source: Source, digest: bytes) -> Encoded:
         def run(
@@ -87,5 +113,4 @@ class Tower:
 def _digest(source: Source) -> bytes:
     if isinstance(source, bytes):
         return sha256(b"file" + source).digest()
-    picture = read_picture(source)
-    return sha256(repr(picture.size).encode() + picture.tobytes()).digest()
+    return sha256(repr(source.size).encode() + source.tobytes()).digest()

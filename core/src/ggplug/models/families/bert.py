@@ -206,6 +206,15 @@ _NOMIC_NAMES = _EMBEDDINGS | {
 }
 
 
+def _missing_pooler(model: Checkpoint) -> str | None:
+    if model.pooling != "rank" or model.has("cls.weight"):
+        return None
+    return (
+        "the file lacks BERT's pooler, which llama.cpp's converter drops, so its scores are "
+        "not the model's; load the original repository with -hf"
+    )
+
+
 @hookimpl
 def ggplug_architectures() -> list[Architecture]:
     fixed = {
@@ -252,4 +261,4 @@ def ggplug_architectures() -> list[Architecture]:
             names=_NOMIC_NAMES,
         ),
     )
-    return [plain, nomic]
+    return [replace(plain, caveat=_missing_pooler), nomic]

@@ -95,6 +95,8 @@ class Architecture:
     """The prediction head that such a file may hold."""
     is_encoder: bool = False
     """Whether it only ever gives vectors or scores. Its graph then ends in `pool`."""
+    caveat: Callable[[Checkpoint], str | None] = lambda model: None
+    """What the user is told of a file that loads, but does not give its model's own results."""
     has_final_norm: bool = True
     image_token: str | None = None
     """A token that only the vocabularies of its models that can see have."""
