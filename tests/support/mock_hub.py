@@ -6,6 +6,22 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+GGUF_FILES = [
+    "m-Q4_K_M.gguf",
+    "m-Q6_K.gguf",
+    "m-Q6_K_L.gguf",
+    "m-BF16.gguf",
+    "m.f16.gguf",
+    "m-IQ4_XS.gguf",
+    "m-UD-IQ4_XS.gguf",
+    "Q8_0/m-00001-of-00002.gguf",
+    "Q8_0/m-00002-of-00002.gguf",
+    "mmproj-F16.gguf",
+    "mmproj-F32.gguf",
+    "m-imatrix.gguf",
+    "README.md",
+]
+
 
 class MockHub(ThreadingHTTPServer):
     """`repositories` is name -> file -> bytes. `refusals` is URL part -> (status, headers).
@@ -19,6 +35,8 @@ class MockHub(ThreadingHTTPServer):
         self.repositories = {}
         self.refusals = {}
         self.downloads = []
+        self.starts = []  # Of each download, the first byte that was asked for.
+        self.cut_at = None  # The next download stops at that byte, and later ones are refused.
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
@@ -52,10 +70,16 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(200, {}, json.dumps(info).encode())
         if file not in files:
             return self._answer(404, {"X-Error-Code": "EntryNotFound"})
+        data = files[file]
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}
+        if start := int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=")[:-1]):
+            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
         if self.command == "GET":
             hub.downloads.append(file)
-        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[file]).hexdigest()}
-        return self._answer(200, headers, files[file])
+            hub.starts.append(start)
+            if hub.cut_at:
+                hub.refusals[file] = 403, {}
+        return self._answer(206 if start else 200, headers, data[start:])
 
     do_HEAD = do_GET
 
@@ -65,7 +89,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[: self.server.cut_at if "ETag" in headers else None])
 
     def log_message(self, *arguments):
         pass

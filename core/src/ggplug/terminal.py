@@ -35,6 +35,13 @@ def stream(pieces: Iterable[str]) -> None:
         print(printable(piece.replace("\r", "")) if on_screen else piece, end="", flush=True)
 
 
+def size(nbytes: int) -> str:
+    units = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
+    return next(
+        (f"{nbytes / each:.1f} {unit}" for unit, each in units if nbytes >= each), f"{nbytes} B"
+    )
+
+
 def aligned(rows: Sequence[Sequence[str]]) -> list[list[str]]:
     """The cells, each on one line and padded to its column's width."""
     cells = [[one_line(cell) for cell in row] for row in rows]

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import ggplug
-from ggplug.hub import locate
+from ggplug.hub import cache
 from support.reciting_model import write_reciting_model
 from support.tiny_model import TURN_END, write_tiny_model
 
@@ -33,7 +33,7 @@ def answer(model, *turns, system=None, **options):
 
 
 def test_a_model_from_the_hub_answers(cli, smollm2_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(locate, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
     name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
     done = cli("run", "-hf", name, "-p", question, "--temp", 0, "-n", 8)
     # Whether it then ends its turn is a near tie, which instruction sets settle differently.

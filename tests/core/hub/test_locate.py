@@ -14,60 +14,17 @@ from ggplug.convert import convert
 from ggplug.errors import HubError, InputError, ModelError
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import DType
+from ggplug.hub.cache import cache_folder
 from ggplug.hub.locate import (
-    cache_folder,
     fetch_safetensors,
     locate_model,
     read_model,
     read_projector,
 )
 from support.llama_programs import run_llama
-from support.mock_hub import MockHub
+from support.mock_hub import GGUF_FILES
 from support.safetensors_folder import save_folder, tiny_tensors
 from support.speculating import speaking
-
-GGUF_FILES = [
-    "m-Q4_K_M.gguf",
-    "m-Q6_K.gguf",
-    "m-Q6_K_L.gguf",
-    "m-BF16.gguf",
-    "m.f16.gguf",
-    "m-IQ4_XS.gguf",
-    "m-UD-IQ4_XS.gguf",
-    "Q8_0/m-00001-of-00002.gguf",
-    "Q8_0/m-00002-of-00002.gguf",
-    "mmproj-F16.gguf",
-    "mmproj-F32.gguf",
-    "m-imatrix.gguf",
-    "README.md",
-]
-
-
-@pytest.fixture(autouse=True)
-def empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    assert cache_folder().is_relative_to(tmp_path)
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    server = MockHub()
-    folder = save_folder(tmp_path / "published", shards=2)
-    extras = {"consolidated.safetensors": b"unused", "pytorch_model.bin": b"unused"}
-    server.repositories["a/plain"] = {f.name: f.read_bytes() for f in folder.iterdir()} | extras
-    server.repositories["a/gguf"] = {name: name.encode() for name in GGUF_FILES}
-    monkeypatch.setenv("HF_ENDPOINT", server.url)
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    # The library read its environment when it was imported.
-    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf/hub"))
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    yield server
-    server.stop()
 
 
 def output_type(path):

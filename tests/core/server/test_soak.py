@@ -8,8 +8,10 @@ import pytest
 
 from ggplug.server.body import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_VALUES
 from support.servers import PATIENCE, serve_command, wait_until
+from support.tiny_model import only, write_tiny_model
 
 REQUESTS, ROUNDS, CLIENTS, VARIANTS = 2000, 4, 12, 150
+SWITCHING_REQUESTS, SWITCHING_LOG = 800, {"device:", "loaded", "unloaded"}
 KINDS = ["whole", "streamed", "chat", "schema", "leaves", "bad"]
 # One request in a hundred is of each of these.
 RUDE = ["never reads", "half", "largest"]
@@ -29,13 +31,17 @@ def question(variant):
     return f"{start}{variant}", {"seed": variant, "max_tokens": random.randrange(12, 40)}
 
 
-@pytest.fixture
-def server(tiny_model, monkeypatch):
+@pytest.fixture(autouse=True)
+def exact_memory(monkeypatch):
     # Otherwise glibc keeps some freed megabytes for each thread, from when it first needs them.
     monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
     # Python's own arenas creep up for minutes towards the 25 MB that the largest body takes.
     monkeypatch.setenv("PYTHONMALLOC", "malloc")
+
+
+@pytest.fixture
+def server(tiny_model):
     words = ("-m", tiny_model, "-dev", "cpu", "-t", 1, "-c", 384, "-np", 8, "--max-queue", 56)
     with serve_command(*words, "--timeout", 2) as (process, client):
         yield client
@@ -112,4 +118,42 @@ def test_mixed_requests_are_neither_lost_nor_crossed_and_leave_nothing(server, m
     assert server.complete([97] * 383).choices[0].finish_reason == "length"
     for connection in stalled:
         connection.close()
+    assert 0 < resident[-1] < resident[1] * 1.03
+
+
+@pytest.mark.slow
+def test_switching_among_three_models_loses_no_request_and_no_memory(tmp_path):
+    def ask(name, kind, length):
+        body = {"model": name, "prompt": "x", "max_tokens": length}
+        if kind == "leaves":
+            server.send(body | {"stream": True}).close()
+            return name * length
+        answer = server.http.post("/v1/completions", json=body | {"stream": kind == "streamed"})
+        parts = answer.text.split("data: ")[1:-1] if kind == "streamed" else [answer.text]
+        return "".join(json.loads(part)["choices"][0]["text"] for part in parts)
+
+    def total(metric):
+        return sum(server.metric(f'ggplug_{metric}{{model="{name}"}}') for name in "abc")
+
+    for name in "abc":  # Each writes only its own name.
+        write_tiny_model(tmp_path / f"{name}.gguf", tensors=only(ord(name)))
+    words = ("--models-dir", tmp_path, "--models-max", 2, "-dev", "cpu", "-t", 1)
+    random, resident = Random(0), []
+    with ThreadPoolExecutor(CLIENTS + 1) as pool, serve_command(*words) as (process, server):
+        log = pool.submit(process.stderr.read)
+        for _ in range(ROUNDS):
+            names = random.choices("abc", k=(count := SWITCHING_REQUESTS // ROUNDS))
+            kinds = random.choices(["whole", "streamed", "leaves"], [5, 5, 1], k=count)
+            lengths = random.choices(range(1, 20), k=count)
+            texts = list(pool.map(ask, names, kinds, lengths))
+            assert texts == [name * length for name, length in zip(names, lengths, strict=True)]
+            wait_until(lambda: not any(map(total, GAUGES)))
+            assert total("model_loaded") <= 2
+            resident.append(server.metric("process_resident_memory_bytes"))
+        loads = total("model_loads")
+        process.terminate()
+        assert process.wait(PATIENCE) == 0
+    print(f"{loads:.0f} loads; resident bytes after each round: {resident}")
+    assert loads > SWITCHING_REQUESTS // 20
+    assert {line.split()[0] for line in log.result().splitlines()} <= SWITCHING_LOG
     assert 0 < resident[-1] < resident[1] * 1.03

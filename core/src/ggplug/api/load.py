@@ -19,7 +19,7 @@ from ggplug.engine.settings import AdapterPaths, LayerCount, Settings
 from ggplug.engine.startup import plan_model
 from ggplug.errors import Crowded, InputError, OutOfMemory
 from ggplug.formats.gguf_reader import GgufFile, read_gguf
-from ggplug.hub.locate import read_head, read_model, read_projector
+from ggplug.hub.locate import by_name, read_head, read_model, read_projector
 from ggplug.models import can_have_head, can_see, has_head, is_only_head, respelled
 from ggplug.scheduler.pool import DevicePool
 
@@ -59,7 +59,7 @@ def load(
     """Loads a model. Use it in a `with` block, or call its `close`.
 
     Args:
-        path: A GGUF file, any shard of one, or a safetensors folder.
+        path: A GGUF file, any shard of one, a safetensors folder, or a name in `ggplug models`.
         hf: In place of `path`, a hub repository as `REPO[@REVISION][:QUANT]` or its address.
         device: `auto`, or a comma list such as `cpu`, the most preferred first.
         context: The positions that the cache holds. By default the most that fit, up to the
@@ -119,6 +119,7 @@ def load_parts(
 
     It raises `Crowded` if a model that is in `pool` should leave first.
     """
+    path = path and by_name(path)
     has_devices, pool = threading.Event(), pool or DevicePool(catalog)
 
     def read() -> tuple[GgufFile, LazyText]:
@@ -137,7 +138,7 @@ def load_parts(
         finally:
             has_devices.set()
         file, text = early.result() if early else read()
-        drafters = read_drafters(file, hf, settings, progress=progress)
+        drafters = read_drafters(file, path, hf, settings, progress=progress)
         projector = find_projector(file, path, hf, settings, progress=progress)
         with pool:
             planned = plan_model(file, settings, pool, drafters, projector, others_may_leave=True)
@@ -169,7 +170,12 @@ def find_projector(
 
 
 def read_drafters(
-    file: GgufFile, hf: str | None, settings: Settings, *, progress: bool
+    file: GgufFile,
+    path: str | os.PathLike[str] | None,
+    hf: str | None,
+    settings: Settings,
+    *,
+    progress: bool,
 ) -> Drafters:
     """The model's head and its draft model, as far as the settings want them."""
     wanted, given = settings.drafters, None
@@ -180,8 +186,8 @@ def read_drafters(
     head, is_required = None, "mtp" in settings.required_drafters
     if "mtp" in wanted and has_head(file):
         head = file
-    elif "mtp" in wanted and hf and can_have_head(file):
-        head = read_head(hf, file, insist=is_required, progress=progress)
+    elif "mtp" in wanted and can_have_head(file):
+        head = read_head(path, hf, file, insist=is_required, progress=progress)
     if is_required and not head:
         raise InputError(
             "--spec-type mtp needs a prediction head, which the model lacks; give one with -md"

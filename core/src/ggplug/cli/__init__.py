@@ -19,7 +19,7 @@ from ggplug.terminal import Notices, note, tolerate_any_text
 
 _SECTIONS = {
     "use a model": ("run", "serve", "embed", "tokenize"),
-    "manage models": ("inspect", "convert", "quantize", "synth"),
+    "manage models": ("models", "pull", "rm", "inspect", "convert", "quantize", "synth"),
     "fit and measure": ("devices", "plan", "bench", "perplexity", "profile", "tune"),
     "write a backend": ("new-backend",),
 }

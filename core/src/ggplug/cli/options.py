@@ -88,13 +88,18 @@ def add_source_arguments(
         path["type"] = paths
     else:
         path["action"] = name["action"] = Once
-    add("-m", "--model", **path, help="a GGUF file or a safetensors folder")
+    add("-m", "--model", **path, help="a GGUF file, a safetensors folder or a listed name")
     add("-hf", "-hfr", "--hf-repo", **name, help="a model on the Hugging Face hub")
     add = parser.add_argument
     add("-hff", "--hf-file", metavar="NAME", help="the repository's file, in place of :QUANT")
-    hub: Any = partial(add, action=_SetVariable)
-    hub("-hft", "--hf-token", dest="HF_TOKEN", metavar="TOKEN", help="for a private repository")
-    hub("--offline", dest="HF_HUB_OFFLINE", nargs=0, help="use only what is downloaded")
+    add_token_argument(parser)
+    offline = "use only what is downloaded"
+    add("--offline", action=_SetVariable, dest="HF_HUB_OFFLINE", nargs=0, help=offline)
+
+
+def add_token_argument(parser: ArgumentParser) -> None:
+    add: Any = partial(parser.add_argument, action=_SetVariable)
+    add("-hft", "--hf-token", dest="HF_TOKEN", metavar="TOKEN", help="for a private repository")
 
 
 class _SetVariable(Action):

@@ -8,9 +8,7 @@ from itertools import groupby
 from ggplug.api.load import find_projector, read_drafters
 from ggplug.cli import options
 from ggplug.measure.plan import Record, describe
-from ggplug.terminal import print_columns
-
-_UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
+from ggplug.terminal import print_columns, size
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -22,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(args: Namespace) -> None:
     file, settings, catalog = options.prepare(args, sequences=args.parallel)
-    drafters = read_drafters(file, args.hf_repo, settings, progress=True)
+    drafters = read_drafters(file, args.model, options.hub_name(args), settings, progress=True)
     projector = find_projector(file, args.model, options.hub_name(args), settings, progress=True)
     plan = describe(file, settings, catalog, drafters, projector)
     if args.json:
@@ -45,7 +43,7 @@ def main(args: Namespace) -> None:
         ),
         "re-encoded": (
             f"{group['weights']} × {group['from']} as {group['to']} on {group['device']}: "
-            f"{_size(group['bytes'])} in place of {_size(group['stored_bytes'])}"
+            f"{size(group['bytes'])} in place of {size(group['stored_bytes'])}"
             for group in plan["reencoded"]
         ),
     }
@@ -74,12 +72,12 @@ def _devices(devices: Sequence[Record]) -> Iterator[list[str]]:
             device["experts"] and f"experts of {_layers(device['experts'])}",
             device["output"] and "output",
         )
-        sizes = (_size(device[f"{kind}_bytes"]) for kind in shown)
+        sizes = (size(device[f"{kind}_bytes"]) for kind in shown)
         yield [device["name"], ", ".join(filter(None, holds)) or "single nodes", *sizes]
 
 
 def _totals(devices: Sequence[Record] | None) -> Iterator[str]:
-    return (f"{_size(device['total_bytes'])} on {device['name']}" for device in devices or ())
+    return (f"{size(device['total_bytes'])} on {device['name']}" for device in devices or ())
 
 
 def _crossings(crossings: Sequence[Record]) -> Iterator[str]:
@@ -92,7 +90,7 @@ def _crossings(crossings: Sequence[Record]) -> Iterator[str]:
         numbered = [layer for layer in layers if layer is not None]
         places = (numbered and f"at {_layers(numbered)}", None in layers and "outside the layers")
         where = " and ".join(place for place in places if isinstance(place, str))
-        yield f"{len(layers)} × {source} -> {target}, {_size(nbytes)} a token, {where}"
+        yield f"{len(layers)} × {source} -> {target}, {size(nbytes)} a token, {where}"
 
 
 def _pipeline(pipeline: Record | None) -> Iterator[str]:
@@ -110,7 +108,7 @@ def _streaming(streaming: Record | None) -> Iterator[str]:
             f", at a measured {streaming['link_gb_s']:.1f} GB/s" if streaming["link_gb_s"] else ""
         )
         sent = (
-            f"{_size(streaming['bytes'])} of weights from {streaming['from']} to {streaming['to']}"
+            f"{size(streaming['bytes'])} of weights from {streaming['from']} to {streaming['to']}"
         )
         yield f"a step of {streaming['tokens']:,} tokens or more sends {sent}{link}"
 
@@ -122,7 +120,7 @@ def _cache(cache: Record) -> Iterator[str]:
     fixed = {"window": "sliding windows", "recent": "recent pages", "recurrent": "recurrent state"}
     for kind, name in fixed.items():
         if nbytes := cache[f"{kind}_bytes"]:
-            yield f"{_size(nbytes)} for {name}, at any context"
+            yield f"{size(nbytes)} for {name}, at any context"
 
 
 def _fusions(fusions: Sequence[Record]) -> Iterator[str]:
@@ -141,9 +139,3 @@ def _layers(indices: Sequence[int]) -> str:
     )
     spans = (f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"layer{'s' * (len(ordered) > 1)} {','.join(spans)}"
-
-
-def _size(nbytes: int) -> str:
-    return next(
-        (f"{nbytes / size:.1f} {unit}" for unit, size in _UNITS if nbytes >= size), f"{nbytes} B"
-    )

@@ -13,7 +13,8 @@ from ggplug.cli import options, reply_flags
 from ggplug.cli.embed import normalizes
 from ggplug.engine.checks import require_integer, require_number
 from ggplug.errors import Crowded, Error, InputError
-from ggplug.hub.locate import read_model
+from ggplug.hub.library import list_models
+from ggplug.hub.locate import by_name, read_model
 from ggplug.hub.stored import Stored, in_models_folder
 from ggplug.models import open_checkpoint, respelled
 from ggplug.scheduler.pool import DevicePool
@@ -61,11 +62,14 @@ class _Loader:
 
     def only_offer(self) -> Offer:
         args = self._args
-        name = args.alias or args.hf_repo or Path(args.model).absolute().name.removesuffix(".gguf")
-        return Offer(name, partial(self._open, name, args.model))
+        path = args.model and by_name(args.model)
+        own = path.name if isinstance(path, Stored) else Path(path or "").absolute().name
+        name = args.alias or args.hf_repo or own.removesuffix(".gguf")
+        return Offer(name, partial(self._open, name, path))
 
     def offers(self) -> Iterator[Offer]:
-        for model in in_models_folder(Path(self._args.models_dir)):
+        folder = self._args.models_dir
+        for model in list_models() if folder is None else in_models_folder(Path(folder)):
             sees = bool(model.projector) and self._args.mmproj is not False
             opener, check = partial(self._open_listed, model), partial(_check, model)
             yield Offer(model.name, opener, check, sees, model.stamps)
@@ -78,7 +82,7 @@ class _Loader:
         note(f"unloaded {model.name}")
 
     @contextmanager
-    def _open(self, name: str, path: str | Stored | None) -> Iterator[Served]:
+    def _open(self, name: str, path: str | os.PathLike[str] | None) -> Iterator[Served]:
         args = Namespace(**vars(self._args) | {"model": path})
         if not (self._pool and self._pool.is_taken):  # A new catalog reads the free memory anew.
             self._pool = DevicePool(options.catalog(args))

@@ -1,5 +1,6 @@
 """Downloads a model from the hub, and converts it where the repository has no such GGUF file."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from ggplug.convert.convert import DEFAULT_TYPE, VOCABULARY_FILES, convert
@@ -11,7 +12,9 @@ from ggplug.convert.vocabulary import TOOL_TEMPLATE_FILE
 from ggplug.errors import HubError
 from ggplug.formats.safetensors_reader import INDEX_FILE, SINGLE_FILE, indexed_files, read_json
 from ggplug.formats.shards import shard_names
-from ggplug.hub.repository import Repository, download
+from ggplug.hub.cache import digest_of_download
+from ggplug.hub.download import download
+from ggplug.hub.repository import Repository
 from ggplug.hub.repository_files import (
     DEFAULT_QUANT,
     gguf_models,
@@ -35,8 +38,15 @@ _TEXT_FILES = (
 
 
 def fetch_model(
-    repository: Repository, quant: str, entry: Path, progress: bool, afresh: bool
+    repository: Repository,
+    quant: str,
+    entry: Path,
+    progress: bool,
+    *,
+    afresh: bool = False,
+    updates: bool = False,
 ) -> Path:
+    """`afresh` downloads it again. `updates` converts it again, if its source has changed."""
     models = gguf_models(repository.files)
     matches = gguf_models(repository.files, quant or DEFAULT_QUANT)
     if not (quant or matches):
@@ -50,10 +60,7 @@ def fetch_model(
     is_known = type_name in MIXES or type_name in ALIASES
     if not models or (not matches and is_known and _has_safetensors(repository)):
         converted = entry / f"{parse_type(type_name)}.gguf"
-        if not converted.exists():
-            folder = fetch_folder(repository, progress)
-            convert(folder, converted, type_name, name=repository.name, progress=progress)
-        return converted
+        return _converted(repository, convert, converted, type_name, progress, updates)
     wanted = quant or f"{DEFAULT_QUANT} best"
     raise HubError(
         f"{repository.name} has {len(matches) or 'no'} models that match {wanted}; "
@@ -68,7 +75,9 @@ def fetch_head(repository: Repository, model: str, progress: bool) -> Path | Non
     return _download_shards(repository, head, progress) if head else None
 
 
-def fetch_projector(repository: Repository, quant: str, entry: Path, progress: bool) -> Path | None:
+def fetch_projector(
+    repository: Repository, quant: str, entry: Path, progress: bool, *, updates: bool = False
+) -> Path | None:
     """A published one, or else one that is converted: to F32 beside such a model, or to F16."""
     if file := projector_file(repository.files):
         return _download_shards(repository, file, progress)
@@ -77,10 +86,25 @@ def fetch_projector(repository: Repository, quant: str, entry: Path, progress: b
     ):
         return None
     type_name = "F32" if quant.upper() == "F32" else "F16"
-    if not (converted := entry / f"mmproj-{type_name}.gguf").exists():
-        folder = fetch_folder(repository, progress)
-        convert_projector(folder, converted, type_name, name=repository.name, progress=progress)
-    return converted
+    converted = entry / f"mmproj-{type_name}.gguf"
+    return _converted(repository, convert_projector, converted, type_name, progress, updates)
+
+
+def _converted(
+    repository: Repository,
+    write: Callable[..., None],
+    path: Path,
+    type_name: str,
+    progress: bool,
+    updates: bool,
+) -> Path:
+    if updates or not path.exists():
+        config, *others = _fetch_sources(repository, progress)
+        digest, record = digest_of_download([config, *others]), path.with_suffix(".source")
+        if not (path.exists() and record.exists() and record.read_bytes() == digest.encode()):
+            write(config.parent, path, type_name, name=repository.name, progress=progress)
+            record.write_bytes(digest.encode())
+    return path
 
 
 def _download_shards(
@@ -97,6 +121,11 @@ def _has_safetensors(repository: Repository) -> bool:
 
 
 def fetch_folder(repository: Repository, progress: bool) -> Path:
+    return _fetch_sources(repository, progress)[0].parent
+
+
+def _fetch_sources(repository: Repository, progress: bool) -> list[Path]:
+    """All that a conversion reads, with config.json first."""
     if not _has_safetensors(repository):
         raise HubError(f"{repository.name} has no {SINGLE_FILE} or {INDEX_FILE} to convert")
     config = download(repository, "config.json")
@@ -111,6 +140,5 @@ def fetch_folder(repository: Repository, progress: bool) -> Path:
         others += [
             f"{folder}/{file}" for _, folder in modules for file in ("config.json", SINGLE_FILE)
         ]
-    for file in [*(file for file in others if file in repository.files), *weights]:
-        download(repository, file, progress=progress)
-    return config.parent
+    files = [*(file for file in others if file in repository.files), *weights]
+    return [config, *(download(repository, file, progress=progress) for file in files)]

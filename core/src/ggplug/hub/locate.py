@@ -6,15 +6,25 @@ What is cached is found with a few file checks: no network, and none of the heav
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from ggplug.errors import HubError, InputError, ModelError
 from ggplug.formats.gguf_reader import CutShort, GgufFile, read_gguf
-from ggplug.formats.shards import shard_names
+from ggplug.hub.cache import (
+    cache_folder,
+    commits_of_revisions,
+    digest,
+    entry_of,
+    entry_of_folder,
+    locked,
+    naming_file_errors,
+    record_of,
+    recorded_model,
+    write_record,
+)
 from ggplug.hub.names import HubName, parse_name
 from ggplug.hub.repository_files import gguf_models, may_be_draft
 from ggplug.hub.stored import Stored
@@ -22,8 +32,6 @@ from ggplug.hub.stored import Stored
 if TYPE_CHECKING:
     from ggplug.hub.repository import Repository
 
-# Raise this whenever the cache's layout changes, and migrate the entries.
-_CACHE_VERSION = "v1"
 # A machine that is offline should not wait for the hub at every load, for a head that is optional.
 _RETRY_SECONDS = 24 * 3600
 
@@ -31,16 +39,29 @@ _RETRY_SECONDS = 24 * 3600
 def locate_model(
     path: str | os.PathLike[str] | None = None, hf: str | None = None, *, progress: bool = False
 ) -> Path:
-    """The GGUF file for a `path` (a file or a safetensors folder) or for a name on the hub."""
+    """The GGUF file for a `path` (a file, a folder or a listed name) or for a name on the hub."""
     if hf is not None and path is None:
         return _from_hub(parse_name(hf), progress)
     if path is None or hf is not None:
         raise InputError("give one model: a path (-m) or a hub repository (-hf)")
-    with _naming_file_errors():
-        local = Path(path).absolute()
+    with naming_file_errors():
+        local = Path(by_name(path)).absolute()
         if not local.exists():
-            raise ModelError(f"{path}: no such file or folder; for a model on the hub, use -hf")
+            raise ModelError(
+                f"{os.fspath(path)}: no such file or folder, and no such name in `ggplug models`; "
+                "for a model on the hub, use -hf"
+            )
         return _from_folder(local, progress) if local.is_dir() else local
+
+
+def by_name(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """The model that `ggplug models` lists under that name, unless it is a file's or a folder's."""
+    if not isinstance(path, str) or os.path.exists(path):  # noqa: PTH110, since it never raises
+        return path
+    from ggplug.hub.library import find_model
+
+    with naming_file_errors():
+        return find_model(path) or path
 
 
 def read_model(
@@ -51,9 +72,9 @@ def read_model(
     try:
         return read_gguf(located)
     except ModelError as error:
-        is_named = path is not None and not Path(path).is_dir()
+        is_named = path is not None and not Path(by_name(path)).is_dir()
         if located.is_relative_to(cache_folder()) and not is_named:
-            with _naming_file_errors():
+            with naming_file_errors():
                 located.unlink(missing_ok=True)
             again = locate_model(path, hf, progress=progress)
         elif hf is not None and isinstance(error, CutShort):
@@ -63,7 +84,14 @@ def read_model(
     return read_gguf(again)
 
 
-def read_head(hf: str, model: GgufFile, *, insist: bool, progress: bool = False) -> GgufFile | None:
+def read_head(
+    path: str | os.PathLike[str] | None,
+    hf: str | None,
+    model: GgufFile,
+    *,
+    insist: bool,
+    progress: bool = False,
+) -> GgufFile | None:
     """The prediction head that the repository keeps in a file of its own, if it does.
 
     Unless the user will `insist` on a head, no failure here keeps the model from loading.
@@ -74,7 +102,12 @@ def read_head(hf: str, model: GgufFile, *, insist: bool, progress: bool = False)
 
         return fetch_head(repository, model.paths[0].name, progress)
 
-    return _optional("a prediction head", insist, lambda: _beside(hf, "head", fetch, insist))
+    def locate() -> Path | None:
+        if hf:
+            return _beside(hf, "head", fetch, insist)
+        return named.head if isinstance(named := path and by_name(path), Stored) else None
+
+    return _optional("a prediction head", insist, locate)
 
 
 def read_projector(
@@ -90,16 +123,16 @@ def read_projector(
     def locate() -> Path | None:
         if hf:
             return _beside(hf, "mmproj", fetch, insist=False)
-        if isinstance(path, Stored) and path.projector:
-            return path.projector
-        return _projector_of(Path(path).absolute(), progress) if path else None
+        if isinstance(named := path and by_name(path), Stored) and named.projector:
+            return named.projector
+        return _projector_of(Path(named).absolute(), progress) if named else None
 
     return _optional("images", False, locate)
 
 
 def _optional(purpose: str, insist: bool, locate: Callable[[], Path | None]) -> GgufFile | None:
     try:
-        with _naming_file_errors():
+        with naming_file_errors():
             path = locate()
         return read_gguf(path) if path else None
     except ModelError as error:
@@ -114,23 +147,23 @@ def _beside(
 ) -> Path | None:
     """A file that goes with a repository's model. An empty record says that it has none."""
     name = parse_name(source)
-    record, failure = _record(name, kind), _record(name, f"{kind}-failed")
-    if path := _recorded_model(record):
+    record, failure = record_of(name, kind), record_of(name, f"{kind}-failed")
+    if path := recorded_model(record):
         return path
     has_none = record.exists() and not record.stat().st_size
     has_failed = failure.exists() and time.time() - failure.stat().st_mtime < _RETRY_SECONDS
     if not insist and (has_none or has_failed or not os.access(record.parent, os.W_OK)):
         return None
-    with _locked(record.parent):
+    with locked(record.parent):
         try:
-            path = fetch(_listed(name), record.parent)
+            path = fetch(listed(name), record.parent)
         except HubError:
-            cached = (fetch(own, _entry_of(own, record.parent)) for own in _snapshots(name))
+            cached = (fetch(own, _snapshot_entry(own, record.parent)) for own in _snapshots(name))
             if path := next(filter(None, cached), None):
                 return path
             failure.touch()
             raise
-        _write_record(record, path or "")
+        write_record(record, path or "")
     return path
 
 
@@ -143,7 +176,7 @@ def _projector_of(folder: Path, progress: bool) -> Path | None:
 
         if not has_tower(read_json(folder / "config.json")):
             return None
-        with _locked(converted.parent):
+        with locked(converted.parent):
             convert_projector(folder, converted, progress=progress)
     return converted
 
@@ -152,14 +185,7 @@ def fetch_safetensors(repo: str, *, progress: bool = False) -> Path:
     """Downloads what `convert` needs of a repository, and gives the folder."""
     from ggplug.hub.fetch import fetch_folder
 
-    return fetch_folder(_listed(parse_name(repo)), progress)
-
-
-def cache_folder() -> Path:
-    """Where conversions, and the paths of downloads, are kept."""
-    import platformdirs
-
-    return platformdirs.user_cache_path("ggplug", appauthor=False) / _CACHE_VERSION
+    return fetch_folder(listed(parse_name(repo)), progress)
 
 
 def _from_folder(folder: Path, progress: bool) -> Path:
@@ -173,12 +199,12 @@ def _from_folder(folder: Path, progress: bool) -> Path:
     kinds = (".jinja", ".json", ".safetensors")
     stats = [(f.name, f.stat()) for f in files if f.suffix in kinds]
     # A copy can keep a file's size and modification time, but not its change time.
-    version = _digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
-    converted = cache_folder() / "folders" / _digest(folder.resolve()) / f"{version}.gguf"
+    version = digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
+    converted = entry_of_folder(folder) / f"{version}.gguf"
     if not converted.exists():
         from ggplug.convert.convert import convert
 
-        with _locked(converted.parent):
+        with locked(converted.parent):
             if not converted.exists():
                 convert(folder, converted, progress=progress)
                 for outdated in set(converted.parent.glob("*.gguf")) - {converted}:
@@ -187,9 +213,9 @@ def _from_folder(folder: Path, progress: bool) -> Path:
 
 
 def _from_hub(name: HubName, progress: bool, afresh: bool = False) -> Path:
-    quant, entry = name.quant, (record := _record(name, "path")).parent
-    with _naming_file_errors():
-        cached = None if afresh else _recorded_model(record)
+    quant, entry = name.quant, (record := record_of(name, "path")).parent
+    with naming_file_errors():
+        cached = None if afresh else recorded_model(record)
         # An earlier release could choose a draft, and only the repository's list can tell.
         in_doubt = cached and may_be_draft(f"{cached.parent.name}/{cached.name}")
         if cached and (quant.endswith(".gguf") or not in_doubt):
@@ -197,7 +223,7 @@ def _from_hub(name: HubName, progress: bool, afresh: bool = False) -> Path:
         from ggplug.hub.fetch import fetch_model
 
         try:
-            repository = _listed(name)
+            repository = listed(name)
         except HubError as failure:
             if afresh:
                 raise
@@ -206,9 +232,9 @@ def _from_hub(name: HubName, progress: bool, afresh: bool = False) -> Path:
             notice = "the hub cannot be asked whether %s is only a draft, so it is used"
             logging.getLogger("ggplug").warning(notice, cached.name)
             return cached
-        with _locked(entry):
-            model = fetch_model(repository, quant, entry, progress, afresh)
-            _write_record(record, model)
+        with locked(entry):
+            model = fetch_model(repository, quant, entry, progress, afresh=afresh)
+            write_record(record, model)
     return model
 
 
@@ -221,90 +247,41 @@ def _from_snapshots(name: HubName, entry: Path, progress: bool, failure: HubErro
     for snapshot in _snapshots(name):
         own = without_companions(snapshot, name.quant)
         try:
-            with _locked(entry):
-                model = fetch_model(own, name.quant, _entry_of(own, entry), progress, afresh=False)
+            with locked(entry):
+                model = fetch_model(own, name.quant, _snapshot_entry(own, entry), progress)
         except (HubError, InputError):
             others.update(gguf_models(own.files))
         else:
             notice = "the hub cannot be asked for %s, so the cached %s of commit %.7s is used"
             logging.getLogger("ggplug").warning(notice, name, model.name, own.commit)
             return model
+    if isinstance(local := by_name(str(name)), Stored):
+        raise HubError(f"{failure}; {local.owner} has a model of that name, which -m takes")
     if not others:
         raise failure
-    listed = "".join(f"\n  {file}" for file in sorted(others))
-    raise HubError(f"{failure}; after the colon, name one of these cached files:{listed}")
+    lines = "".join(f"\n  {file}" for file in sorted(others))
+    raise HubError(f"{failure}; after the colon, name one of these cached files:{lines}")
 
 
-def _listed(name: HubName) -> "Repository":
+def listed(name: HubName) -> "Repository":
     """Notes a revision's commit, so that its files are never taken for the main branch's."""
     from ggplug.hub.repository import list_repository
 
     repository = list_repository(name)
     if name.revision and repository.commit:
-        with _naming_file_errors():
-            (entry := _record(name, "path").parent).mkdir(parents=True, exist_ok=True)
+        with naming_file_errors():
+            (entry := entry_of(name)).mkdir(parents=True, exist_ok=True)
             (entry / f"{quote(repository.commit, safe='')}.commit").touch()
     return repository
 
 
-def _entry_of(snapshot: "Repository", entry: Path) -> Path:
+def _snapshot_entry(snapshot: "Repository", entry: Path) -> Path:
     """What is converted from a snapshot stays apart from what the hub's present files give."""
     (folder := entry / str(snapshot.commit)).mkdir(exist_ok=True)
     return folder
 
 
 def _snapshots(name: HubName) -> list["Repository"]:
-    """Ours are fetched by their commit, so only our records tell those of other revisions."""
     from ggplug.hub.snapshots import snapshots
 
-    entry = _record(name, "path").parent
-    records = () if name.revision else entry.parent.glob(f"{entry.name}@*/*.commit")
-    return snapshots(name, {record.stem for record in records})
-
-
-def _record(name: HubName, kind: str) -> Path:
-    """The file that holds the path of what was fetched for that name."""
-    revision = f"@{quote(name.revision, safe='')}" if name.revision else ""
-    entry = cache_folder() / "hub" / (name.repository.replace("/", "--") + revision)
-    return entry / f"{quote(name.quant.upper(), safe='') or 'default'}.{kind}"
-
-
-def _write_record(record: Path, path: Path | str) -> None:
-    partial = record.with_suffix(".partial")
-    partial.write_bytes(os.fsencode(path))
-    partial.replace(record)
-
-
-def _recorded_model(record: Path) -> Path | None:
-    """The model whose path is in `record`, unless someone has since removed a part of it."""
-    if not record.exists():
-        return None
-    model = Path(os.fsdecode(record.read_bytes()))
-    whole = all((model.parent / name).is_file() for name in shard_names(model.name))
-    return model if whole else None
-
-
-def _digest(value: object) -> str:
-    import hashlib
-
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
-
-
-@contextmanager
-def _locked(entry: Path) -> Iterator[None]:
-    """Makes one process at a time fill a cache entry, and clears what a killed one left there."""
-    from filelock import FileLock
-
-    entry.mkdir(parents=True, exist_ok=True)
-    with FileLock(entry / "lock"):
-        for partial in entry.glob("*.partial"):
-            partial.unlink()
-        yield
-
-
-@contextmanager
-def _naming_file_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ModelError(f"cannot use {error.filename or 'the cache'}: {error.strerror}") from error
+    return snapshots(name, commits_of_revisions(name.repository))

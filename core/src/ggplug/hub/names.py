@@ -25,6 +25,11 @@ class HubName(NamedTuple):
         revision, quant = f"@{self.revision}" if self.revision else "", self.quant
         return self.repository + revision + (quant and f":{quant}")
 
+    @property
+    def key(self) -> str:
+        """The same for all spellings that share a record."""
+        return str(self._replace(quant=self.quant.upper()))
+
 
 def is_address(text: str) -> bool:
     return bool(_SITE.match(text))

@@ -1,12 +1,11 @@
-"""Lists and downloads a Hugging Face repository's files, and says why when it cannot."""
+"""Lists a Hugging Face repository's files, and says why when it cannot."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from ggplug.errors import HubError
+from ggplug.errors import HubError, ModelError
 from ggplug.hub.names import HubName
 
 _TIMEOUT_SECONDS = 30
@@ -17,50 +16,44 @@ _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 class Repository:
     """The files at one commit, so that a push during a download cannot mix two versions."""
 
-    name: str
+    asked_as: HubName
     commit: str | None
     files: tuple[str, ...]
     folder: Path | None = None
     """Where all of them are, if they are a snapshot in the cache."""
+
+    @property
+    def name(self) -> str:
+        return self.asked_as.repository
 
 
 def list_repository(name: HubName) -> Repository:
     """Asks the hub what that revision holds now."""
     from huggingface_hub import HfApi
 
-    with _explained(str(name._replace(quant=""))):
+    with explained(str(name._replace(quant=""))):
         info = HfApi().model_info(name.repository, revision=name.revision, timeout=_TIMEOUT_SECONDS)
     files = sorted(file.rfilename for file in info.siblings or ())
-    return Repository(name.repository, info.sha, tuple(files))
+    return Repository(name, info.sha, tuple(files))
 
 
-def download(
-    repository: Repository, file: str, *, progress: bool = False, afresh: bool = False
-) -> Path:
-    """The file's path in the Hugging Face cache. It is fetched if it is not there, or `afresh`."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.utils.tqdm import tqdm
+def hub_cache() -> Path:
+    from huggingface_hub import constants
 
-    class Bar(tqdm):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"disable": not progress})  # type: ignore[no-untyped-call]
+    return Path(constants.HF_HUB_CACHE).absolute()
 
-    if file not in repository.files:
-        raise HubError(f"{repository.name} lacks the file {file}")
-    if repository.folder:
-        return repository.folder / file
-    with _explained(f"{file} from {repository.name}"):
-        path = hf_hub_download(
-            repository.name, file, revision=repository.commit, tqdm_class=Bar, force_download=afresh
-        )
-    return Path(path).absolute()
+
+def repository_folder(repository: str, cache: Path | None = None) -> Path:
+    return (cache or hub_cache()) / f"models--{repository.replace('/', '--')}"
 
 
 @contextmanager
-def _explained(what: str) -> Iterator[None]:
+def explained(what: str) -> Iterator[None]:
     # The library lets its HTTP client's errors through, and changes that client between versions.
     try:
         yield
+    except ModelError:
+        raise
     except Exception as error:
         raise HubError(f"cannot fetch {what}: {_cause(error)}") from error
 

@@ -63,19 +63,22 @@ class Stored:
 
 def in_models_folder(folder: Path) -> list[Stored]:
     """As llama-server has them: a model is a GGUF file, or a subfolder with all of its files."""
-    entries = sorted(folder.absolute().iterdir())
-    files = [entry.name for entry in entries if entry.is_file()]
-    models, found = gguf_models(files), []
-    for file in models:
-        is_alone = {*map(family, models)} == {family(file)}
-        projector = projector_file(own for own in files if is_alone or family(own) == family(file))
-        name, root = without_shard_number(file).removesuffix(".gguf"), folder.absolute()
-        found.append(Stored(name, "", root / file, root / projector if projector else None))
-    for entry in entries:
-        if entry.is_dir() and not entry.name.startswith("."):
-            own = [*in_repository(entry.name, "", entry, files_under(entry), always_typed=False)]
-            found += own or [Stored(entry.name, "", entry)] * is_convertible(entry)
+    found = [*loose_models(folder := folder.absolute(), "")]
+    for entry in sorted(folder.glob("[!.]*/")):
+        own = [*in_repository(entry.name, "", entry, files_under(entry), always_typed=False)]
+        found += own or [Stored(entry.name, "", entry)] * is_convertible(entry)
     return [model for model in found if model.type]
+
+
+def loose_models(folder: Path, owner: str) -> Iterator[Stored]:
+    """The folder's own GGUF files. Where they are of several models, projectors go by name."""
+    files = [file.name for file in folder.glob("[!.]*.gguf") if file.is_file()]
+    families = {file: family(file) for file in gguf_models(files)}
+    is_one_model = len({*families.values()}) == 1
+    for file, words in families.items():
+        projector = projector_file(own for own in files if is_one_model or family(own) == words)
+        name = without_shard_number(file).removesuffix(".gguf")
+        yield Stored(name, owner, folder / file, folder / projector if projector else None)
 
 
 def in_repository(
@@ -98,8 +101,9 @@ def in_repository(
 
 
 def files_under(folder: Path) -> list[str]:
-    """Those that can be reached, by their paths within it."""
-    paths = (Path(root, name) for root, _, names in os.walk(folder) for name in names)
+    """Those that can be reached, by their paths within it, less macOS's ._ files."""
+    walked = ((root, name) for root, _, names in os.walk(folder) for name in names)
+    paths = (Path(root, name) for root, name in walked if not name.startswith("._"))
     return sorted(path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path))  # noqa: PTH113, since it never raises
 
 
