@@ -19,7 +19,7 @@ EMULATED_SHUFFLE = """
 
 def with_emulated_subgroups(source):
     """A kernel whose subgroups have the size that its settings fix, whatever the adapter's is."""
-    is_fixed = "const SUBGROUP = 0u;" not in source
+    is_fixed = "const SUBGROUP = 0u;" not in source and "var<workgroup> exchange" in source
     return source.replace(SHUFFLE, EMULATED_SHUFFLE) if is_fixed else source
 
 

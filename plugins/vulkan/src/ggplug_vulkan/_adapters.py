@@ -33,7 +33,7 @@ TUNINGS = {
     INTEL: Tuning(matvec_rows=2, busy_groups=256),
     ARM: _MOBILE,
     QUALCOMM: _MOBILE,
-    MESA: Tuning(matvec_threads=64, matvec_rows=2, busy_groups=8),
+    MESA: Tuning(matvec_threads=64, matvec_rows=2, matrix_tiles=(64,), busy_groups=8),
 }
 # The workgroups of 128 threads that fill one core.
 CORE_GROUPS = 8

@@ -24,7 +24,7 @@ from ggplug_wgpu._executable import Compiled, workspace_sizes
 from ggplug_wgpu._layout import Shard, round_up, row_count, shard_bytes, shard_starts, stored_bytes
 from ggplug_wgpu._native import READBACK, SHARED_RESULTS, STORAGE, View
 from ggplug_wgpu._queue import ALIGNMENT, Queue
-from ggplug_wgpu._settings import Adapter, Feature, Settings
+from ggplug_wgpu._settings import Adapter, Settings
 from ggplug_wgpu._support import OPS, support
 from ggplug_wgpu._upload import summing, upload
 from ggplug_wgpu.lowering import workspace_parts
@@ -57,9 +57,9 @@ class WgpuDevice(Device):
     def settings(self) -> Settings:
         return self._queue.settings
 
-    def use(self, features: frozenset[Feature]) -> None:
-        """Changes the features, while the device holds nothing."""
-        self._queue.settings = replace(self.settings, features=features)
+    def use(self, **changes: Any) -> None:
+        """Changes settings, while the device has no executable."""
+        self._queue.settings = replace(self.settings, **changes)
 
     def supports(self, node: Node) -> Support:
         return support(node, self.settings)

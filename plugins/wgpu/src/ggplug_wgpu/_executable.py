@@ -44,6 +44,7 @@ class _Recording:
     nodes: list[int]
     copies: list[tuple[View, View]]
     results: dict[Tensor, View]
+    matrix_launches: int
 
 
 class Compiled(Executable):
@@ -95,6 +96,7 @@ class Compiled(Executable):
             step = self._step(arrays, live, wanted)
             recording = self._recording(step)
             queue.counts.update(runs=1, runs_encoded_ahead=step in self._ahead)
+            queue.counts.update(matrix_launches=recording.matrix_launches)
             self._write(arrays)
             with queue.tally.counting(len(recording.submissions)):
                 for submission in recording.submissions:
@@ -185,7 +187,9 @@ class Compiled(Executable):
                 result: self._readbacks[result].part(0, results[result].nbytes)
                 for result in results
             }
-        return _Recording(self._queue.prepare(made, self._bind_groups), nodes, copies, results)
+        submissions = self._queue.prepare(made, self._bind_groups)
+        matrix_launches = sum(launch.kernel.uses_matrices for launch in made)
+        return _Recording(submissions, nodes, copies, results, matrix_launches)
 
 
 def workspace_sizes(parts: Sequence[int]) -> list[int]:

@@ -22,6 +22,8 @@ _ACCESSES = {
 }
 _FIELD = re.compile(r"^ +(\w+): (\w+),", re.MULTILINE)
 _FORMATS = {"u32": "I", "f32": "f", "vec2u": "II", "vec4u": "IIII"}
+# The analysis cannot tell that a subgroup's index is the same in all its threads.
+MATRIX_DIRECTIVE = "diagnostic(off, chromium.subgroup_matrix_uniformity);"
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,13 @@ class Kernel:
     files: tuple[str, ...]
     constants: tuple[tuple[str, int | str], ...]
 
+    @property
+    def uses_matrices(self) -> bool:
+        return "matrices" in self.files
+
     def source(self) -> str:
         lines = ["enable f16;"] * ("f16" in dict(self.constants).values())
+        lines += [MATRIX_DIRECTIVE] * self.uses_matrices
         for name, value in self.constants:
             literal = str(value).lower() if isinstance(value, bool) else f"{value}u"
             kind = f"alias {name} = {value};" if isinstance(value, str) else None
@@ -42,10 +49,10 @@ class Kernel:
 
 def kernel(names: str, settings: Settings, **constants: int | str) -> Kernel:
     """The kernel in these files. THREADS is the size of its workgroups."""
-    entry = "no_subgroups"
-    if "teams" in names.split() and Feature.SUBGROUPS in settings.features:
+    entry, listed = "no_subgroups", names.split()
+    if "matrices" in listed or ("teams" in listed and Feature.SUBGROUPS in settings.features):
         entry, constants["SUBGROUP"] = "subgroups", settings.subgroup_size or 0
-    return Kernel((*names.split(), entry, "common"), tuple(constants.items()))
+    return Kernel((*listed, entry, "common"), tuple(constants.items()))
 
 
 @cache

@@ -18,7 +18,7 @@ def open_device(adapter: Adapter, settings: Settings) -> Device:
 
     device = WgpuDevice(adapter, settings)
     try:
-        device.use(sound_features(device, adapter))
+        device.use(features=sound_features(device, adapter))
     except BaseException:
         device.close()
         raise

@@ -13,7 +13,7 @@ from ggplug.backend import Ticket, codebook
 from ggplug.graph import Array, Counts, DType, Tensor
 from ggplug_wgpu._kernels import Joined, Kernel, Launch, Signature, kernel
 from ggplug_wgpu._native import STORAGE, UNIFORM, Access, Dispatch, Handle, View
-from ggplug_wgpu._settings import Adapter, Settings
+from ggplug_wgpu._settings import Adapter, Feature, Settings, best_shape
 from ggplug_wgpu._tally import Tally
 from ggplug_wgpu.runtimes import gpu_class
 
@@ -21,7 +21,10 @@ from ggplug_wgpu.runtimes import gpu_class
 ALIGNMENT = 256
 # A timed dispatch has its own pass, which takes up to three of Metal's 4,096 command buffers.
 SUBMISSION_DISPATCHES = 1024
-COUNTERS = ("pipelines", "bind_groups", "submissions", "dispatches", "runs", "runs_encoded_ahead")
+COUNTERS = (
+    *("pipelines", "bind_groups", "submissions", "dispatches", "matrix_launches"),
+    *("runs", "runs_encoded_ahead"),
+)
 
 # A binding's number is below this.
 BINDING_NUMBERS = 32
@@ -48,9 +51,11 @@ class Queue:
 
     def __init__(self, adapter: Adapter, settings: Settings) -> None:
         self.gpu = gpu = gpu_class(adapter.runtime)(adapter, settings)
+        shape = settings.matrix_shape or best_shape(adapter.matrix_shapes)
         self.settings = replace(
             settings,
-            features=gpu.features,
+            features=gpu.features if shape else gpu.features - {Feature.MATRICES},
+            matrix_shape=shape,
             binding_bytes=min(settings.binding_bytes, gpu.binding_bytes) // ALIGNMENT * ALIGNMENT,
             grid_width=min(settings.grid_width, gpu.grid_width),
         )

@@ -4,8 +4,8 @@ import hashlib
 import json
 import logging
 import platform
-from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import version
 
 import numpy as np
@@ -14,11 +14,14 @@ import platformdirs
 from ggplug.backend import DeviceError, find_fault
 from ggplug.graph import Array, Builder, DType, Extent, Graph, KVCache, Tensor, Weight, ops
 from ggplug_wgpu._device import WgpuDevice
+from ggplug_wgpu._layout import PAGE, ceil_div
 from ggplug_wgpu._settings import Adapter, Feature
 from ggplug_wgpu.runtimes import PACKAGES
 
 FORMAT_VERSION = 1
 WIDTH = 128
+# Enough tokens to reach every subgroup of a matrix kernel, and several pages.
+LONG = 137
 
 log = logging.getLogger("ggplug")
 
@@ -68,35 +71,50 @@ def _find_sound(device: WgpuDevice, adapter: Adapter) -> frozenset[Feature]:
 
 
 def _fault(device: WgpuDevice, features: frozenset[Feature]) -> str | None:
-    device.use(features)
-    for graph, inputs in _probes(device.settings.tuning.matvec_tokens + 1):
-        if fault := find_fault(device, graph, [inputs]):
-            return fault
+    tuning = device.settings.tuning
+    counts = [1, tuning.matvec_tokens + 1, *[LONG] * (Feature.MATRICES in features)]
+    try:
+        for tokens in counts:
+            # The long probe takes the largest tiles, which it is too small for on a real GPU.
+            busy_groups = 1 if tokens == LONG else tuning.busy_groups
+            device.use(features=features, tuning=replace(tuning, busy_groups=busy_groups))
+            graph, inputs = _probe(tokens)
+            if fault := find_fault(device, graph, [inputs]):
+                return fault
+    finally:
+        device.use(tuning=tuning)
     return None
 
 
-def _probes(many: int) -> Iterator[tuple[Graph, dict[Tensor, Array]]]:
-    """A mat-vec, an int8 GEMM, an f16 GEMM and attention, which together use every feature."""
-    rng = np.random.default_rng(0)
-    blocks = rng.integers(256, size=(WIDTH * WIDTH // 32, DType.Q8_0.block_bytes), dtype=np.uint8)
+def quantized_weight(rows: int, width: int) -> Weight:
+    """Random, and the same at each call."""
+    shape = rows * width // 32, DType.Q8_0.block_bytes
+    blocks = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
     blocks[:, :2] = np.array([1e-3], np.float16).view(np.uint8)
-    halves = (rng.standard_normal((WIDTH, WIDTH)) * WIDTH**-0.5).astype(np.float16)
-    quantized = Weight("quantized", DType.Q8_0, (WIDTH, WIDTH), blocks.tobytes())
+    return Weight("quantized", DType.Q8_0, (rows, width), blocks.tobytes())
+
+
+def _probe(tokens: int) -> tuple[Graph, dict[Tensor, Array]]:
+    """A product with quants, and for several tokens one with f16 weights, and attention."""
+    rng, g = np.random.default_rng(0), Builder()
     norm = Weight.from_floats("norm", rng.uniform(0.5, 1, WIDTH))
     x = Tensor("x", DType.F32, Extent.TOKENS, (WIDTH,))
-    positions, sequences = (Tensor(name, DType.I32, Extent.TOKENS) for name in ("at", "sequences"))
-    addresses = positions, sequences, Tensor("table", DType.I32, Extent.SEQUENCES, (1,))
-    for tokens in (1, many):
-        g = Builder()
-        outputs = [g(ops.NormProject(x, norm, 1e-5, (quantized,)))]
-        inputs: dict[Tensor, Array] = {x: rng.standard_normal((tokens, WIDTH), np.float32)}
-        if tokens > 1:
-            cache = KVCache("cache", 1, 32, 1, WIDTH, WIDTH)
-            outputs.append(
-                g(ops.Matmul(x, Weight("f16", DType.F16, halves.shape, halves.tobytes())))
-            )
-            g.add(ops.KVWrite(cache, outputs[1], x, *addresses))
-            outputs.append(g(ops.Attention(cache, x, *addresses, WIDTH**-0.5)))
-            indices = np.arange(tokens) % 32, np.zeros(tokens), np.zeros((1, 1))
-            inputs |= zip(addresses, (index.astype(np.int32) for index in indices), strict=True)
-        yield g.finish(*outputs), inputs
+    outputs = [g(ops.NormProject(x, norm, 1e-5, (quantized_weight(WIDTH, WIDTH),)))]
+    inputs: dict[Tensor, Array] = {x: rng.standard_normal((tokens, WIDTH), np.float32)}
+    if tokens > 1:
+        halves = (rng.standard_normal((WIDTH, WIDTH)) * WIDTH**-0.5).astype(np.float16)
+        keys = g(ops.Matmul(x, Weight("f16", DType.F16, halves.shape, halves.tobytes())))
+        pages = ceil_div(tokens, PAGE)
+        cache = KVCache("cache", pages, PAGE, 1, WIDTH, WIDTH)
+        addresses = (
+            Tensor("positions", DType.I32, Extent.TOKENS),
+            Tensor("sequences", DType.I32, Extent.TOKENS),
+            Tensor("table", DType.I32, Extent.SEQUENCES, (pages,)),
+        )
+        g.add(ops.KVWrite(cache, keys, x, *addresses))
+        # Scores spread so widely that a later page often has a far higher one.
+        outputs += [keys, g(ops.Attention(cache, x, *addresses, 4 * WIDTH**-0.5))]
+        # With a second sequence in the table, the short probe keeps to the plain attention.
+        indices = np.arange(tokens), np.zeros(tokens), np.tile(np.arange(pages), (2, 1))
+        inputs |= zip(addresses, (index.astype(np.int32) for index in indices), strict=True)
+    return g.finish(*outputs), inputs

@@ -1,6 +1,7 @@
 """What a plugin tells the runtime about a GPU."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from ggplug.backend import InputError
@@ -43,6 +44,24 @@ class MatrixShape:
 
     subgroup_sizes: tuple[int, int]
     """The least and the most threads that may share it."""
+
+    @property
+    def input_bytes(self) -> int:
+        return int(self.inputs[1:]) // 8
+
+
+def best_shape(shapes: Iterable[MatrixShape]) -> MatrixShape | None:
+    """The largest that the kernels can use, in f16 if that has f32 sums, which Metal's does not.
+
+    Integers will not do: a run's scale would have to reach single sums, and WGSL hides them.
+    """
+    usable = (
+        shape
+        for shape in shapes
+        if shape.inputs in ("f16", "f32") and shape.sums == "f32"
+        if {shape.m, shape.n} <= {8, 16} and shape.k in (8, 16, 32)
+    )
+    return min(usable, key=lambda s: (s.input_bytes, -s.m * s.n * s.k), default=None)
 
 
 @dataclass(frozen=True)
@@ -95,6 +114,9 @@ class Tuning:
     gemm_tiles: tuple[Tile, ...] = (Tile(),)
     """Largest first. A product takes the first that gives enough workgroups to fill the GPU."""
 
+    matrix_tiles: tuple[int, ...] = (128, 64)
+    """The same for the matrix units: a tile's rows, and as many tokens. The last is 64."""
+
     busy_groups: int = 512
     """The workgroups of 128 threads that fill the GPU."""
 
@@ -119,6 +141,9 @@ class Settings:
     subgroup_size: int | None = None
     """Set where the API fixes it, so that the kernels leave out the code for other sizes."""
 
+    matrix_shape: MatrixShape | None = None
+    """Left out, it is the best that the adapter reports."""
+
     unified_memory: bool = False
     """Whether the host writes weights and reads results in the buffers that the kernels use."""
 
@@ -130,6 +155,14 @@ class Settings:
 
     upload_bytes: int = 2**24
     """The part of a weight that is in the host's memory at one time."""
+
+    @property
+    def matrices(self) -> MatrixShape | None:
+        """The shape that prefill multiplies in, if it uses the matrix units."""
+        shape, size = self.matrix_shape, self.subgroup_size
+        if not shape or Feature.MATRICES not in self.features:
+            return None
+        return replace(shape, subgroup_sizes=(size, size)) if size else shape
 
 
 def parse_runtime(text: object) -> Runtime:

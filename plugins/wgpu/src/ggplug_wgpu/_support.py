@@ -67,10 +67,11 @@ def support(node: Node, settings: Settings) -> Support:
     op = node.op
     if reason := _refusal(op, settings.binding_bytes):
         return Support.no(reason)
-    rounds = isinstance(op, Linear) and any(
-        is_int8(weight, settings) for weight in op.operands(Weight)
-    )
-    return Support.yes(Precision.INT8 if rounds else Precision.F32)
+    if isinstance(op, Linear) and any(is_int8(weight, settings) for weight in op.operands(Weight)):
+        return Support.yes(Precision.INT8)
+    halves = settings.matrices and settings.matrices.inputs == "f16"
+    multiplies = isinstance(op, Linear | ops.Attention | ops.SpanAttention)
+    return Support.yes(Precision.F16 if halves and multiplies else Precision.F32)
 
 
 def _refusal(op: Op, binding_bytes: int) -> str | None:

@@ -1,4 +1,4 @@
-// How attention.wgsl walks a paged cache.
+// How prefill attention walks a paged cache.
 
 // Adjacent tokens at consecutive positions of one sequence, which read the same pages. `first`
 // counts from the workgroup's first token. Each reads as far as `last`, or its own position if that
@@ -10,8 +10,8 @@ struct Streak {
     last: u32,
 }
 
-// A page as a streak reads it. No token needs a position outside `low` to `high`, and those may
-// hold NaN.
+// A page as a streak reads it. `start` is ELSEWHERE if another shard has it. No token needs a
+// position outside `low` to `high`, and those may hold NaN.
 struct Visit {
     page: u32,
     start: u32,
@@ -46,26 +46,28 @@ fn visited_piece(visit: Visit, slot: u32, is_values: bool, head: u32, piece: u32
     return read_piece(visit.start + slot, visit.is_recent, is_values, head, piece);
 }
 
+fn streak_end(streak: Streak) -> u32 {
+    return max(streak.position + streak.count - 1u, streak.last);
+}
+
 // With a recent cache, the streak's own pages are visited there, after all that precede its last.
-fn attend(streak: Streak, token: u32, head: u32, split: u32) {
-    let sequence = sequences[token];
-    let last = max(streak.position + streak.count - 1u, streak.last);
+fn older_pages(streak: Streak) -> u32 {
+    return streak_end(streak) / PAGE + 1u - p.has_recent - window_start(streak.position) / PAGE;
+}
+
+fn visit_count(streak: Streak) -> u32 {
+    let own_pages = p.has_recent * (streak_end(streak) / PAGE + 1u - streak.last / PAGE);
+    return min(older_pages(streak), p.table.y) + own_pages;
+}
+
+fn visit_at(streak: Streak, token: u32, i: u32) -> Visit {
     let first_page = window_start(streak.position) / PAGE;
     let own_page = streak.last / PAGE;
-    let own_pages = p.has_recent * (last / PAGE + 1u - own_page);
-    let older_pages = last / PAGE + 1u - p.has_recent - first_page;
-    let visits = min(older_pages, p.table.y) + own_pages;
-    for (var i = split; i < visits; i += p.splits) {
-        let is_recent = !ALL_F16 && i >= older_pages;
-        let page = select(first_page + i, own_page + i - older_pages, is_recent);
-        // Only later tokens read the older copy of a page that is the first token's own.
-        let is_passed = p.has_recent != 0u && !is_recent && page >= own_page;
-        let reader = select(streak.position, (page + 1u) * PAGE, is_passed);
-        let start = page_start(sequence, page, is_recent);
-        if start != ELSEWHERE {
-            let visit = Visit(page, start, is_recent, window_start(reader), last);
-            score(streak, visit, head);
-            accumulate(streak, visit, head);
-        }
-    }
+    let is_recent = !ALL_F16 && i >= older_pages(streak);
+    let page = select(first_page + i, own_page + i - older_pages(streak), is_recent);
+    // Only later tokens read the older copy of a page that is the first token's own.
+    let is_passed = p.has_recent != 0u && !is_recent && page >= own_page;
+    let reader = select(streak.position, (page + 1u) * PAGE, is_passed);
+    let start = page_start(sequences[token], page, is_recent);
+    return Visit(page, start, is_recent, window_start(reader), streak_end(streak));
 }

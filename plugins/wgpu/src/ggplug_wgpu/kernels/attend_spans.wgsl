@@ -1,4 +1,4 @@
-// How attention.wgsl walks the spans of a step's own keys and values. A page is 32 of their rows.
+// How prefill attention walks the spans of a step's own keys and values. A page is 32 of their rows.
 
 struct Fixed {
     // The third of each is the size of a head.
@@ -38,9 +38,10 @@ struct Streak {
     stop: u32,
 }
 
-// No token of the streak needs a row outside `low` to `high`.
+// `start` is the page's first row. No token of the streak needs a row outside `low` to `high`.
 struct Visit {
     page: u32,
+    start: u32,
     low: u32,
     high: u32,
 }
@@ -65,7 +66,7 @@ fn sees(streak: Streak, visit: Visit, row: u32, position: u32) -> bool {
 // 16 values of a head, with zeros past its end.
 fn visited_piece(visit: Visit, slot: u32, is_values: bool, head: u32, piece: u32) -> mat4x4f {
     let size = fixed.keys.z;
-    let start = ((visit.page * PAGE + slot) * fixed.heads + head) * size;
+    let start = ((visit.start + slot) * fixed.heads + head) * size;
     var values = mat4x4f();
     if 16u * piece >= size {
         return values;
@@ -84,11 +85,12 @@ fn visited_piece(visit: Visit, slot: u32, is_values: bool, head: u32, piece: u32
     return values;
 }
 
-fn attend(streak: Streak, token: u32, head: u32, split: u32) {
+fn visit_count(streak: Streak) -> u32 {
     let end = ceil_div(streak.stop, PAGE);
-    for (var page = streak.start / PAGE + split; page < end; page += p.splits) {
-        let visit = Visit(page, streak.start, streak.stop - 1u);
-        score(streak, visit, head);
-        accumulate(streak, visit, head);
-    }
+    return end - min(streak.start / PAGE, end);
+}
+
+fn visit_at(streak: Streak, token: u32, i: u32) -> Visit {
+    let page = streak.start / PAGE + i;
+    return Visit(page, page * PAGE, streak.start, streak.stop - 1u);
 }

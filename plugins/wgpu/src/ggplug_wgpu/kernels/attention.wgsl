@@ -1,18 +1,13 @@
 // Flash attention, with an online softmax. attend_pages.wgsl or attend_spans.wgsl says which keys
 // and values a query sees, and reads them. Both deal in pages of 32 positions.
 //
-// A workgroup of 128 threads owns up to ROWS queries of one cache head: p.tile.x tokens by p.tile.y
-// query heads. It also owns one of p.splits shares of their pages, and leaves a partial result for
-// merge.wgsl. A page passes through workgroup memory in tiles of 32 positions by 64 values, keys
-// first. For the scores, a thread has one position and every fourth query. For the sums, it has
-// four values of each tile and every eighth query.
+// A workgroup of 128 threads has the queries that queries.wgsl gives it. A page passes through
+// workgroup memory in tiles of 32 positions by 64 values, keys first. For the scores, a thread has
+// one position and every fourth query. For the sums, it has four values of each tile and every
+// eighth query.
 //
 // With `value_q`, the values also count in the scores. It starts at the tile LATENT_TILE of a row
 // of queries, which is otherwise 0.
-
-@group(0) @binding(6) var<storage, read_write> q: array<f32>;
-@group(0) @binding(7) var<storage, read_write> partials: array<vec4f>;
-@group(0) @binding(9) var<storage, read_write> value_q: array<f32>;
 
 const TILE_QUADS = 16u;
 // One spare entry puts the quads of a position in different banks.
@@ -33,19 +28,9 @@ var<private> peaks: array<vec4f, SCORE_PACKS>;
 var<private> totals: array<vec4f, SCORE_PACKS>;
 var<private> sums: array<array<vec4f, SUM_ROWS>, HEAD_TILES>;
 
-fn place_in_streak(streak: Streak, row: u32) -> u32 {
-    return row / p.tile.y - streak.first;
-}
-
-// A team brings 16 values of each position.
 fn bring_tile(visit: Visit, head: u32, index: u32, is_values: bool) {
     let slot = thread % TEAM;
-    let position = visit.page * PAGE + slot;
-    var values = mat4x4f();
-    if position >= visit.low && position <= visit.high {
-        let piece = index * TEAMS + thread / TEAM;
-        values = visited_piece(visit, slot, is_values, head, piece);
-    }
+    let values = needed_piece(visit, head, is_values, index * TEAMS + thread / TEAM);
     workgroupBarrier();
     for (var i = 0u; i < 4u; i++) {
         tile[(thread / TEAM * 4u + i) * TILE_STRIDE + slot] = vec4<Stored>(values[i]);
@@ -117,71 +102,49 @@ fn accumulate(streak: Streak, visit: Visit, head: u32) {
     }
 }
 
-// A row's query, counted over all tokens and heads, or ELSEWHERE if the row is spare.
-fn query_of(row: u32, first_token: u32, tokens: u32, head: u32, first_member: u32) -> u32 {
-    let member = first_member + row % p.tile.y;
-    let query = ((first_token + row / p.tile.y) * fixed.heads + head) * p.group_size + member;
-    return select(ELSEWHERE, query, row / p.tile.y < tokens && member < p.group_size);
-}
-
 fn work(group: u32) {
-    let member_tiles = ceil_div(p.group_size, p.tile.y);
-    let split = group % p.splits;
-    let first_member = group / p.splits % member_tiles * p.tile.y;
-    let head = group / p.splits / member_tiles % fixed.heads;
-    let skipped = group / p.splits / member_tiles / fixed.heads * p.tile.x;
-    let first_token = p.tokens.x + skipped;
-    let tokens = min(p.tokens.y - first_token, p.tile.x);
-
+    let task = task_of(group);
     for (var side = 0u; side < SIDES; side++) {
-        let size = select(fixed.keys.z, fixed.values.z, side == 1u);
-        let quads = ceil_div(size, 4u);
+        let quads = ceil_div(select(fixed.keys.z, fixed.values.z, side == 1u), 4u);
         for (var i = thread; i < ROWS * quads; i += THREADS) {
-            let query = query_of(i / quads, first_token, tokens, head, first_member);
-            let column = i % quads * 4u;
-            var values = vec4f();
-            for (var j = 0u; j < select(min(size - column, 4u), 0u, query == ELSEWHERE); j++) {
-                if side == 1u {
-                    values[j] = value_q[query * size + column + j];
-                } else {
-                    values[j] = q[query * size + column + j];
-                }
-            }
-            let quad = side * LATENT_TILE * TILE_QUADS + i % quads;
-            queries[quad * ROWS + i / quads] = p.scale * values;
+            let values = query_quad(query_of(task, i / quads), side == 1u, i % quads);
+            queries[(side * LATENT_TILE * TILE_QUADS + i % quads) * ROWS + i / quads] = values;
         }
     }
     for (var pack = 0u; pack < SCORE_PACKS; pack++) {
         peaks[pack] = vec4(LOWEST);
     }
 
-    for (var first = 0u; first < tokens;) {
-        let streak = streak_at(first_token + first, first, tokens - first);
-        attend(streak, first_token + first, head, split);
+    for (var first = 0u; first < task.tokens;) {
+        let token = p.tokens.x + task.skipped + first;
+        let streak = streak_at(token, first, task.tokens - first);
+        for (var i = task.split; i < visit_count(streak); i += p.splits) {
+            let visit = visit_at(streak, token, i);
+            if visit.start != ELSEWHERE {
+                score(streak, visit, task.head);
+                accumulate(streak, visit, task.head);
+            }
+        }
         first += streak.count;
     }
 
-    // A partial result is its sums, then the largest score and the total of the shares.
-    let quads = ceil_div(fixed.values.z, 4u);
-    let part = p.first_part + split;
+    // The totals reach the threads that have the sums in the place of the rescales.
+    workgroupBarrier();
     for (var pack = 0u; pack < SCORE_PACKS; pack++) {
         let total = team_sum(totals[pack]);
         let r = thread % TEAM;
         let row = (4u * pack + r) * TEAMS + thread / TEAM;
-        let query = query_of(row, skipped, tokens, head, first_member);
-        if r < min(SCORE_ROWS, 4u) && query != ELSEWHERE {
-            let at = (query * p.parts + part) * (quads + 1u) + quads;
-            partials[at] = vec4(peaks[pack][r], total[r], 0.0, 0.0);
+        if r < min(SCORE_ROWS, 4u) {
+            write_softmax(task, query_of(task, row), peaks[pack][r], total[r]);
+            rescales[row] = total[r];
         }
     }
+    workgroupBarrier();
     for (var index = 0u; index < HEAD_TILES; index++) {
         let i = index * TILE_QUADS + thread % TILE_QUADS;
         for (var r = 0u; r < SUM_ROWS; r++) {
             let row = thread / TILE_QUADS + r * SUM_STEP;
-            let query = query_of(row, skipped, tokens, head, first_member);
-            if query != ELSEWHERE && i < quads {
-                partials[(query * p.parts + part) * (quads + 1u) + i] = sums[index][r];
-            }
+            write_sums(task, query_of(task, row), i, sums[index][r], rescales[row]);
         }
     }
 }

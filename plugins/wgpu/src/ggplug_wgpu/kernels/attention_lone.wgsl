@@ -1,9 +1,10 @@
 // Flash attention for a token that shares its pages with no other, as in decoding.
 //
 // A workgroup owns four queries of one cache head, and one of p.splits shares of their pages. It
-// leaves a partial result for merge.wgsl. A team has one piece of 16 keys and values, and a thread
-// one position of each page, with a softmax of its own. So the cache goes straight to registers,
-// and the positions meet only after the last page. A vec4f has a value for each query.
+// leaves a partial result for merge.wgsl, or with no p.parts the whole result. A team has one piece
+// of 16 keys and values, and a thread one position of each page, with a softmax of its own. So the
+// cache goes straight to registers, and the positions meet only after the last page. A vec4f has a
+// value for each query.
 
 @group(0) @binding(6) var<storage, read_write> q: array<f32>;
 @group(0) @binding(7) var<storage, read_write> partials: array<f32>;
@@ -110,11 +111,13 @@ fn work(group: u32) {
     let size = 4u * ceil_div(fixed.values.z, 4u);
     for (var i = 0u; i < 4u; i++) {
         let query = skipped * fixed.heads * p.group_size + own_query + i;
+        let is_whole = p.parts == 0u;
         let at = (query * p.parts + p.first_part + split) * (size + 4u);
         if i < members && thread % TEAM < 16u && column < size {
-            partials[at + column] = sum[i];
+            let value = select(sum[i], sum[i] / total[i], is_whole);
+            partials[select(at, query * size, is_whole) + column] = value;
         }
-        if i < members && thread == 0u {
+        if i < members && thread == 0u && !is_whole {
             partials[at + size] = highest[i];
             partials[at + size + 1u] = total[i];
         }

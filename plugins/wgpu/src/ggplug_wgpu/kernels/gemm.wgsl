@@ -2,28 +2,7 @@
 //
 // A workgroup owns a tile of ROWS rows by TOKENS tokens, and brings DEPTH runs of each through
 // workgroup memory at a time, so a weight is unpacked once for all those tokens. A thread keeps the
-// sums of THREAD_ROWS rows, ROW_STEP apart, by THREAD_TOKENS adjacent tokens. With experts, a
-// tile's tokens are those that group_experts.wgsl lists for it.
-
-struct Params {
-    groups: vec2u,
-    shard: vec2u,
-    rows: u32,
-    width: u32,
-    row_vectors: u32,
-    // The rows of y, and how many of them read each row of the inputs.
-    tokens: u32,
-    readers: u32,
-    token_tiles: u32,
-    experts: u32,
-    has_bias: u32,
-    ending: u32,
-    activation: u32,
-}
-
-@group(0) @binding(1) var<storage, read_write> inputs: array<Input>;
-@group(0) @binding(6) var<storage, read_write> tiles: array<vec4u>;
-@group(0) @binding(7) var<storage, read_write> order: array<u32>;
+// sums of THREAD_ROWS rows, ROW_STEP apart, by THREAD_TOKENS adjacent tokens.
 
 const ROW_STEP = ROWS / THREAD_ROWS;
 // The runs of weights and the pieces of inputs that a thread brings.
@@ -42,13 +21,6 @@ var<private> row_starts: array<u32, ROW_LOADS>;
 var<private> token_starts: array<u32, TOKEN_LOADS>;
 var<private> next_runs: array<Run, ROW_LOADS>;
 var<private> next_inputs: array<Input, TOKEN_LOADS>;
-
-fn token_at(place: u32) -> u32 {
-    if p.experts != 0u {
-        return order[place];
-    }
-    return place;
-}
 
 // A run past the last repeats it, and is never multiplied.
 fn fetch(first_run: u32, runs: u32) {
@@ -119,29 +91,19 @@ fn write(base: u32, first_row: u32, first_token: u32, count: u32) {
 }
 
 fn work(group: u32) {
-    let tile = group % p.token_tiles;
-    let tile_row = group / p.token_tiles * ROWS;
-    var base = 0u;
-    var first = tile * TOKENS;
-    var tokens = min(p.tokens - first, TOKENS);
-    if p.experts != 0u {
-        let listed = tiles[tile];
-        base = listed.x * p.rows;
-        first = listed.y;
-        tokens = listed.z;
-    }
-    if tokens == 0u || misses_shard(base + tile_row, ROWS) {
+    let tile = tile_of(group);
+    if tile.tokens == 0u {
         return;
     }
 
     let runs = ceil_div(p.width, 32u);
     for (var i = 0u; i < ROW_LOADS; i++) {
-        let row = tile_row + (i * THREADS + thread) / DEPTH % ROWS;
-        row_starts[i] = row_start(base + min(row, p.rows - 1u));
+        let row = tile.row + (i * THREADS + thread) / DEPTH % ROWS;
+        row_starts[i] = row_start(tile.base + min(row, p.rows - 1u));
     }
     for (var i = 0u; i < TOKEN_LOADS; i++) {
-        let token = min((i * THREADS + thread) / (DEPTH * PIECES), tokens - 1u);
-        token_starts[i] = token_at(first + token) / p.readers * runs * PIECES;
+        let token = min((i * THREADS + thread) / (DEPTH * PIECES), tile.tokens - 1u);
+        token_starts[i] = token_at(tile.first + token) / p.readers * runs * PIECES;
     }
     let own_token = thread / ROW_STEP * THREAD_TOKENS;
     for (var first_run = 0u; first_run < runs; first_run += DEPTH) {
@@ -149,15 +111,15 @@ fn work(group: u32) {
         workgroupBarrier();
         share();
         workgroupBarrier();
-        let pieces = select(0u, min(runs - first_run, DEPTH) * PIECES, own_token < tokens);
+        let pieces = select(0u, min(runs - first_run, DEPTH) * PIECES, own_token < tile.tokens);
         for (var piece = 0u; piece < pieces; piece++) {
             multiply(piece);
         }
     }
 
-    let end = min(own_token + THREAD_TOKENS, tokens);
+    let end = min(own_token + THREAD_TOKENS, tile.tokens);
     for (var token = own_token; token < end; token += 4u) {
-        write(base, tile_row + thread % ROW_STEP, first + token, end - token);
+        write(tile.base, tile.row + thread % ROW_STEP, tile.first + token, end - token);
         // A variable index would move the sums from registers to memory.
         for (var t = 4u; t < THREAD_TOKENS; t++) {
             sums[t - 4u] = sums[t];

@@ -1,4 +1,4 @@
-// What both kernels of attention take, and how they unpack a piece: 16 values of one cached
+// What attention over pages takes, and how it unpacks a piece: 16 values of one cached
 // position, or half of a run. `start` is the position's first word.
 
 struct Params {

@@ -9,13 +9,16 @@ from ggplug_wgpu._kernels import Kernel, Launch
 from ggplug_wgpu._layout import PAGE, VECTOR_BYTES, ceil_div, round_up, shard_starts
 from ggplug_wgpu._settings import Feature, Settings
 from ggplug_wgpu.lowering.caches import HEAD_THREADS, shard_arguments
+from ggplug_wgpu.lowering.matrices import ATTENTION_THREADS, MATRIX_FILES, attention_constants
 from ggplug_wgpu.lowering.site import MOVE, Site
 
-ATTENTION_THREADS = 128
 # The values of a head in one tile.
 TILE_VALUES = 64
 # The queries of a workgroup, and the tiles of each head that it then has room for.
 ATTENTION_SHAPES = ((8, 2), (32, 2), (16, 4), (8, 8))
+MOST_ROWS = 32
+# Fewer queries than this would leave most of a matrix empty.
+MATRIX_QUERIES = 9
 # Latent attention has this many queries, and then room for keys of this size beside its values.
 LATENT_ROWS, MAX_LATENT_KEYS = 8, 128
 # attention_lone.wgsl has this many queries, and a thread for each position and 16 values.
@@ -83,22 +86,16 @@ def over_pages(op: ops.Attention, y: Tensor, site: Site) -> list[Launch]:
     largest = max(cache.key_size, cache.value_size)
     types = (cache.key_type, cache.value_type)
     all_f16 = types == (DType.F16, DType.F16) and not op.recent
-    shape: dict[str, int | str] = {}
+    shape: dict[str, int | str]
     if adjacent == 1 and largest <= LONE_HEAD and not op.value_q:
-        files, rows, threads = "attention_lone", LONE_QUERIES, 2 * round_up(largest, TILE_VALUES)
+        files, rows = "attention_lone", LONE_QUERIES
+        shape = {"THREADS": 2 * round_up(largest, TILE_VALUES)}
     else:
-        files, threads = "attention attend_pages", ATTENTION_THREADS
-        shapes, queries = _shapes(largest), adjacent * _heads(op).group_size
-        rows, head_tiles = next((shape for shape in shapes if shape[0] >= queries), max(shapes))
-        halved = all_f16 and Feature.F16 in site.settings.features
-        latent_tile = ceil_div(cache.key_size, TILE_VALUES) if op.value_q else 0
-        if op.value_q:
-            rows, head_tiles = LATENT_ROWS, ceil_div(cache.value_size, TILE_VALUES)
-        shape = {"ROWS": rows, "HEAD_TILES": head_tiles, "Stored": "f16" if halved else "f32"}
-        shape["LATENT_TILE"] = latent_tile
+        heads = _heads(op)
+        files, shape = _prefill(heads, adjacent * heads.group_size, all_f16, site.settings)
+        files, rows = f"{files} attend_pages", int(shape["ROWS"])
     kernel = site.kernel(
         f"{files} read_page recent_pages pages teams",
-        THREADS=threads,
         QUANTIZED_KEYS=types[0].block_size > 1,
         QUANTIZED_VALUES=types[1].block_size > 1,
         ALL_F16=all_f16,
@@ -113,19 +110,14 @@ def over_pages(op: ops.Attention, y: Tensor, site: Site) -> list[Launch]:
     lasts = {"last_positions": op.last_positions, "reads_ahead": bool(op.last_positions)}
     given |= {"value_q": op.value_q} if op.value_q else {}
     shards = [shard | given | lasts for shard in shard_arguments(op, site)]
-    return _launches(op, y, site, _Reading(kernel, threads, rows, sequences, pages, shards))
+    reading = _Reading(kernel, int(shape["THREADS"]), rows, sequences, pages, shards)
+    return _launches(op, y, site, reading)
 
 
 def over_spans(op: ops.SpanAttention, y: Tensor, site: Site) -> list[Launch]:
-    (rows, head_tiles), tokens = max(_shapes(op.head_size)), site.rows(y)
-    kernel = site.kernel(
-        "attention attend_spans teams",
-        THREADS=ATTENTION_THREADS,
-        ROWS=rows,
-        HEAD_TILES=head_tiles,
-        Stored="f32",
-        LATENT_TILE=0,
-    )
+    files, shape = _prefill(_heads(op), MOST_ROWS, False, site.settings)
+    kernel = site.kernel(f"{files} attend_spans teams", **shape)
+    rows, tokens = int(shape["ROWS"]), site.rows(y)
     given = {"k": op.k, "v": op.v, "spans": op.spans, "rows": tokens, "heads": _heads(op).count}
     given |= {"keys": (0, 0, op.head_size), "values": (0, 0, op.head_size)}
     # Spans are data, so the work is bounded as if each were all the rows.
@@ -142,8 +134,26 @@ def _heads(op: _Attending) -> _Heads:
     return _Heads(cache.heads, group_size, cache.key_size, cache.value_size, bool(op.value_q))
 
 
-def _shapes(head_size: int) -> list[tuple[int, int]]:
-    return [shape for shape in ATTENTION_SHAPES if shape[1] * TILE_VALUES >= head_size]
+def _prefill(
+    heads: _Heads, queries: int, is_f16: bool, settings: Settings
+) -> tuple[str, dict[str, int | str]]:
+    """The files and constants of a kernel for this many queries that read the same pages."""
+    size = heads.value_size if heads.is_latent else max(heads.key_size, heads.value_size)
+    latent_keys = heads.key_size * heads.is_latent
+    matrices = settings.matrices if queries >= MATRIX_QUERIES else None
+    if matrices and (constants := attention_constants(size, latent_keys, is_f16, matrices)):
+        return f"attention_matrices queries {MATRIX_FILES}", constants
+    shapes = [shape for shape in ATTENTION_SHAPES if shape[1] * TILE_VALUES >= size]
+    rows, head_tiles = next((shape for shape in shapes if shape[0] >= queries), max(shapes))
+    if heads.is_latent:
+        rows, head_tiles = LATENT_ROWS, ceil_div(size, TILE_VALUES)
+    return "attention queries", {
+        "THREADS": ATTENTION_THREADS,
+        "ROWS": rows,
+        "HEAD_TILES": head_tiles,
+        "LATENT_TILE": ceil_div(latent_keys, TILE_VALUES),
+        "Stored": "f16" if is_f16 and Feature.F16 in settings.features else "f32",
+    }
 
 
 def _launches(op: _Attending, y: Tensor, site: Site, reading: _Reading) -> list[Launch]:
@@ -164,15 +174,17 @@ def _launches(op: _Attending, y: Tensor, site: Site, reading: _Reading) -> list[
     parts = splits * len(shards)
     together = min(together, slots // parts)
 
-    merge = site.kernel("merge", THREADS=HEAD_THREADS)
-    both = {"partials": site.workspace[0], "parts": parts}
+    # With one part and no sink there is nothing to merge, if whole vectors can be written to y.
+    sinks = op.sinks if isinstance(op, ops.Attention) else None
+    is_whole = parts == 1 and not sinks and heads.value_size % 4 == 0
+    both = {"partials": y} if is_whole else {"partials": site.workspace[0], "parts": parts}
     given = both | {"q": op.q, "scale": op.scale, "splits": splits}
     given |= {"tile": (together, members), "group_size": heads.group_size}
+    merge = site.kernel("merge", THREADS=HEAD_THREADS)
     merging = both | {"y": y, "query_heads": query_heads, "size": heads.value_size}
-    if isinstance(op, ops.Attention):
-        merging |= {"sinks": op.sinks, "has_sinks": bool(op.sinks)}
+    merging |= {"sinks": sinks, "has_sinks": bool(sinks)}
 
-    launches, batch = [], slots // parts // together * together
+    launches, batch = [], tokens if is_whole else slots // parts // together * together
     for first in range(0, tokens, batch):
         count = min(tokens - first, batch)
         tiles = ceil_div(count, together) * per_tile
@@ -180,6 +192,8 @@ def _launches(op: _Attending, y: Tensor, site: Site, reading: _Reading) -> list[
         for i, shard in enumerate(shards):
             own = {**given, **shard, "tokens": (first, first + count), "first_part": i * splits}
             launches.append(site.launch(reading.kernel, tiles * splits, work, **own))
+        if is_whole:
+            break
         merging |= {"first_query": first * query_heads, "queries": count * query_heads}
         groups = ceil_div(count * query_heads * ceil_div(heads.value_size, 4), HEAD_THREADS)
         launches.append(site.launch(merge, groups, MOVE * count * y.width * parts, **merging))

@@ -10,7 +10,8 @@ from ggplug.backend import CODEBOOK_TYPES
 from ggplug.graph import Activation, Counts, DType, Tensor, Weight, ops
 from ggplug_wgpu._kernels import Kernel, Launch
 from ggplug_wgpu._layout import RUN, VECTOR_BYTES, ceil_div, row_bytes
-from ggplug_wgpu._settings import Feature, Settings, Tile
+from ggplug_wgpu._settings import Feature, MatrixShape, Settings
+from ggplug_wgpu.lowering.matrices import MATRIX_FILES, gemm_constants
 from ggplug_wgpu.lowering.rows import ACTIVATIONS, THREADS
 from ggplug_wgpu.lowering.site import MOVE, Site, span
 
@@ -60,6 +61,17 @@ class _Product:
         return {"ending": Ending.ADD_RESIDUAL, "residual": self.residual} if self.residual else {}
 
 
+@dataclass(frozen=True)
+class _Gemm:
+    """A kernel with the size of its tiles, and the one that stages its inputs."""
+
+    stage: Kernel
+    kernel: Kernel
+    rows: int
+    tokens: int
+    threads: int
+
+
 def is_int8(weight: Weight, settings: Settings) -> bool:
     """Whether products with this weight round the activations to int8."""
     quantized = len(weight.shape) > 1 and weight.dtype.block_size > 1
@@ -80,15 +92,13 @@ def lookup(op: ops.Lookup, y: Tensor, site: Site) -> list[Launch]:
 
 def workspace(op: Linear, capacity: Counts, settings: Settings) -> list[int]:
     """The GEMM's staged inputs, and with experts its tiles and their order."""
-    tokens, matrices = (
-        capacity[op.x.rows],
-        [weight for weight in op.operands(Weight) if len(weight.shape) > 1],
-    )
+    tokens = capacity[op.x.rows]
+    matrices = [weight for weight in op.operands(Weight) if len(weight.shape) > 1]
     if tokens <= settings.tuning.matvec_tokens:
         return []
     width = matrices[0].shape[-1]
-    runs = tokens * op.x.width // width * ceil_div(width, RUN)
-    sizes = [runs * max(STAGED_BYTES[is_int8(matrix, settings)] for matrix in matrices)]
+    row = max(_staged_bytes(matrix, settings) for matrix in matrices)
+    sizes = [tokens * op.x.width // width * row]
     if isinstance(op, ops.ExpertMatmul | ops.ExpertGlu):
         choices, experts = tokens * op.ids.width, matrices[0].shape[0]
         sizes += [VECTOR_BYTES * _expert_tiles(choices, experts, settings), 4 * choices]
@@ -214,20 +224,70 @@ def _matvecs(stack: Sequence[_Product], given: dict[str, Any], site: Site) -> It
         )
 
 
+def _staged_bytes(weight: Weight, settings: Settings) -> int:
+    """The size of a row of activations that is staged for a GEMM with this weight."""
+    runs = ceil_div(weight.shape[-1], RUN)
+    if shape := settings.matrices:
+        return (runs + 1) * RUN * shape.input_bytes
+    return runs * STAGED_BYTES[is_int8(weight, settings)]
+
+
+def _expert_tile_tokens(settings: Settings) -> int:
+    tuning = settings.tuning
+    return tuning.matrix_tiles[-1] if settings.matrices else tuning.gemm_tiles[-1].tokens
+
+
 def _expert_tiles(choices: int, experts: int, settings: Settings) -> int:
     """The most tiles that the choices can fall into."""
-    return min(choices, choices // settings.tuning.gemm_tiles[-1].tokens + experts)
+    return min(choices, choices // _expert_tile_tokens(settings) + experts)
 
 
-def _tile(weight: Weight, tokens: int, settings: Settings) -> Tile:
-    *larger, least = settings.tuning.gemm_tiles
-    if not is_int8(weight, settings):
-        return replace(least, depth=1)
-    for tile in larger * (len(weight.shape) == 2):
-        threads = weight.shape[0] // tile.rows * (tokens // tile.tokens) * tile.threads
-        if GEMM_OCCUPANCY * threads >= settings.tuning.busy_threads:
-            return tile
-    return least
+def _fills_gpu(weight: Weight, tokens: int, gemm: _Gemm, settings: Settings) -> bool:
+    """An expert's tokens are too few for any but the smallest tile."""
+    groups = weight.shape[0] // gemm.rows * (tokens // gemm.tokens) * (len(weight.shape) == 2)
+    return GEMM_OCCUPANCY * groups * gemm.threads >= settings.tuning.busy_threads
+
+
+def _plain_gemms(weight: Weight, site: Site) -> Iterator[_Gemm]:
+    int8, tiles = is_int8(weight, site.settings), site.settings.tuning.gemm_tiles
+    files = "stage inputs input_{0} stage_{0} teams".format("int8" if int8 else "float")
+    stage = site.kernel(files, THREADS=STAGE_THREADS, RAGGED=not int8)
+    halved = weight.dtype is DType.F16 and Feature.F16 in site.settings.features
+    for tile in tiles if int8 else [replace(tiles[-1], depth=1)]:
+        kernel = _product_kernel(
+            "gemm tiles",
+            weight,
+            site,
+            THREADS=tile.threads,
+            ROWS=tile.rows,
+            TOKENS=tile.tokens,
+            THREAD_ROWS=tile.thread_rows,
+            THREAD_TOKENS=tile.thread_tokens,
+            DEPTH=tile.depth,
+            Stored="f16" if halved else "f32",
+        )
+        yield _Gemm(stage, kernel, tile.rows, tile.tokens, tile.threads)
+
+
+def _matrix_gemms(weight: Weight, shape: MatrixShape, site: Site) -> Iterator[_Gemm]:
+    stage = site.kernel(
+        "stage_elements elements inputs teams",
+        THREADS=STAGE_THREADS,
+        RAGGED=True,
+        HALVES=shape.inputs == "f16",
+    )
+    unpacking, own = _format(weight.dtype)
+    files = f"gemm_matrices tiles {MATRIX_FILES} {unpacking} results activations"
+    for side in site.settings.tuning.matrix_tiles:
+        if constants := gemm_constants(side, shape):
+            yield _Gemm(stage, site.kernel(files, **constants, **own), side, side, 2 * side)
+
+
+def _gemm(weight: Weight, tokens: int, site: Site) -> _Gemm:
+    """The one with the largest tiles that still fill the GPU."""
+    shape = site.settings.matrices
+    *larger, least = _matrix_gemms(weight, shape, site) if shape else _plain_gemms(weight, site)
+    return next((gemm for gemm in larger if _fills_gpu(weight, tokens, gemm, site.settings)), least)
 
 
 def _gemms(
@@ -242,7 +302,7 @@ def _gemms(
     if ids:
         experts, (_, tiles, order) = routing["experts"], site.workspace
         count = _expert_tiles(tokens, experts, settings)
-        size = settings.tuning.gemm_tiles[-1].tokens
+        size = _expert_tile_tokens(settings)
         tiling = {"token_tiles": count, "tiles": tiles, "order": order}
         kernel = site.kernel("group_experts", THREADS=THREADS, TILE=size, MAX_EXPERTS=MAX_EXPERTS)
         yield site.launch(kernel, 1, tokens, ids=ids, choices=tokens, experts=experts, **tiling)
@@ -250,32 +310,12 @@ def _gemms(
     inputs, input_rows, staged = site.workspace[0], tokens // routing["readers"], None
     for product in products:
         weight = product.weight
-        int8, rows = is_int8(weight, settings), weight.shape[-2]
-        if staged != int8:
-            staged, files = (
-                int8,
-                "stage inputs input_{0} stage_{0} teams".format("int8" if int8 else "float"),
-            )
-            kernel = site.kernel(files, THREADS=STAGE_THREADS, RAGGED=not int8)
-            yield site.launch(
-                kernel, input_rows, MOVE * input_rows * width, inputs=inputs, **reading
-            )
-        tile = _tile(weight, tokens, settings)
-        halved = weight.dtype is DType.F16 and Feature.F16 in settings.features
-        kernel = _product_kernel(
-            "gemm",
-            weight,
-            site,
-            THREADS=tile.threads,
-            ROWS=tile.rows,
-            TOKENS=tile.tokens,
-            THREAD_ROWS=tile.thread_rows,
-            THREAD_TOKENS=tile.thread_tokens,
-            DEPTH=tile.depth,
-            Stored="f16" if halved else "f32",
-        )
-        given = {"token_tiles": ceil_div(tokens, tile.tokens)} | tiling | routing
-        groups = given["token_tiles"] * ceil_div(rows, tile.rows)
+        gemm, rows = _gemm(weight, tokens, site), weight.shape[-2]
+        if staged != gemm.stage:
+            staged, work = gemm.stage, MOVE * input_rows * width
+            yield site.launch(staged, input_rows, work, inputs=inputs, **reading)
+        given = {"token_tiles": ceil_div(tokens, gemm.tokens)} | tiling | routing
+        groups = given["token_tiles"] * ceil_div(rows, gemm.rows)
         given |= product.ending() | _geometry(weight)
         given |= {
             "y": product.y,
@@ -285,4 +325,6 @@ def _gemms(
         }
         for shard in site.shards[weight]:
             given |= {"inputs": inputs, "weights": shard.view, "shard": shard.span}
-            yield site.launch(kernel, groups, groups * tile.rows * tile.tokens * width, **given)
+            yield site.launch(
+                gemm.kernel, groups, groups * gemm.rows * gemm.tokens * width, **given
+            )
