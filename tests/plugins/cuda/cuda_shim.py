@@ -27,7 +27,7 @@ from ggplug_conformance.trial import Trial
 from ggplug_cuda import CudaBackend
 from ggplug_cuda._cards import Card
 from ggplug_cuda._device import CudaDevice
-from ggplug_cuda._plans import read_plan
+from ggplug_cuda._plans import plan_for
 from ggplug_cuda._self_test import open_tested
 from ggplug_cuda._settings import Settings
 
@@ -300,7 +300,7 @@ def open_shim(architecture=90, options=None, **changes):
     gpu = ShimGpu(card(architecture, **changes), options.get("shim_races", False))
     if options.get("shim_self_test"):
         return open_tested(gpu, Settings.parse(options))
-    return CudaDevice(gpu, Settings.parse(options), read_plan(gpu.card))
+    return CudaDevice(gpu, Settings.parse(options), plan_for(gpu.card).read())
 
 
 def check(device, build):

@@ -10,7 +10,7 @@ from ggplug.graph import Builder, Extent, Weight, ops
 from ggplug_conformance.draw import floats
 from ggplug_cuda import _tuning
 from ggplug_cuda._lowering import lower
-from ggplug_cuda._plans import plan_path, read_plan, write_plan
+from ggplug_cuda._plans import plan_for
 from ggplug_cuda._steps import Gemm
 from plugins.cuda.cuda_shim import card
 
@@ -40,7 +40,7 @@ def test_the_fastest_path_is_stored_and_used(open_device, monkeypatch):
 
     monkeypatch.setattr(_tuning, "_time", favouring_cublas)
     path = device.tune([*layer(48), *layer(48)], lines.append)
-    assert path == plan_path(device.gpu.card)
+    assert path == plan_for(device.gpu.card).path
     assert [it.split(" (")[0] for it in lines] == [
         f"F32[48x64] f32, {tokens}x1 tokens: blas" for tokens in (1, 4)
     ]
@@ -51,14 +51,14 @@ def test_the_fastest_path_is_stored_and_used(open_device, monkeypatch):
     assert uses_cublas(tuned, layer(48)[0], 1)
     assert not uses_cublas(tuned, layer(40)[0], 1)
     tuned.tune(layer(40), lines.append)
-    assert len(read_plan(device.gpu.card)) == 4
+    assert len(plan_for(device.gpu.card).read()) == 4
     assert tuned.tune(layer(40)[1:], lines.append) is None
 
 
 def test_a_plan_is_for_one_kind_of_card(caplog):
-    write_plan(card(), {"product": "int8_tiles"})
-    assert read_plan(card(ordinal=1, free_bytes=5)) == {"product": "int8_tiles"}
-    assert read_plan(card(89)) == read_plan(card(name="other")) == {}
+    plan_for(card()).write({"product": "int8_tiles"})
+    assert plan_for(card(ordinal=1, free_bytes=5)).read() == {"product": "int8_tiles"}
+    assert plan_for(card(89)).read() == plan_for(card(name="other")).read() == {}
     assert not caplog.records
 
 
@@ -72,19 +72,19 @@ def test_a_plan_is_for_one_kind_of_card(caplog):
     ],
 )
 def test_a_damaged_plan_is_ignored_with_a_notice(caplog, change, notice):
-    path = write_plan(card(), {"product": "int8_tiles"})
+    path = plan_for(card()).write({"product": "int8_tiles"})
     if isinstance(change, dict):
         change = json.dumps(json.loads(path.read_bytes()) | change).encode()
     path.write_bytes(change)
-    assert read_plan(card()) == {}
+    assert plan_for(card()).read() == {}
     (record,) = caplog.records
     assert notice in record.getMessage()
     assert "ggplug tune" in record.getMessage()
 
 
 def test_a_plan_from_the_first_release_is_still_used(shim, caplog):
-    plan_path(card()).parent.mkdir()
-    shutil.copy(Path(__file__).with_name("plan_1.json"), plan_path(card()))
+    plan_for(card()).path.parent.mkdir()
+    shutil.copy(Path(__file__).with_name("plan_1.json"), plan_for(card()).path)
     with closing(shim.open(0, {})) as device:
         assert len(device.choices) == 2
         assert uses_cublas(device, layer(48)[0], 1)
@@ -92,6 +92,6 @@ def test_a_plan_from_the_first_release_is_still_used(shim, caplog):
 
 
 def test_a_path_that_cannot_run_a_product_is_passed_over(shim):
-    write_plan(card(), {"F32[48x64] f32, 64x1 tokens": "int8_tiles"})
+    plan_for(card()).write({"F32[48x64] f32, 64x1 tokens": "int8_tiles"})
     with closing(shim.open(0, {})) as device:
         assert uses_cublas(device, layer(48)[0], 64)

@@ -7,16 +7,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ggplug.backend import Unavailable
 from ggplug.graph import DType, Extent, KVCache, Tensor, ops
 from ggplug_conformance.rig import Rig
 from ggplug_conformance.scenario import Run, graph_of
-from ggplug_wgpu import Feature, MatrixShape, Runtime, Settings, Tuning, open_device
+from ggplug_wgpu import Feature, MatrixShape, Settings, Tuning, open_device
 from ggplug_wgpu._kernels import MATRIX_DIRECTIVE, kernel, read_file
 from ggplug_wgpu._settings import best_shape
 from ggplug_wgpu.lowering.matrices import MATRIX_FILES, attention_constants, gemm_constants
-from plugins.wgpu.fixtures import error_share
-from plugins.wgpu.stand_ins import vulkan_adapter, with_emulated_subgroups
+from plugins.wgpu.fixtures import error_share, on_dawn
+from plugins.wgpu.stand_ins import with_emulated_subgroups
 
 EMULATED = Path(__file__).with_name("emulated_matrices.wgsl").read_text(encoding="utf-8")
 # The least size of a subgroup is the one that is emulated.
@@ -56,14 +55,6 @@ def emulating(gpu, edit_kernels):
     return opened
 
 
-@pytest.fixture
-def dawn(cache_home):
-    try:
-        return vulkan_adapter(Runtime.DAWN)
-    except Unavailable as problem:
-        pytest.skip(problem.reason)
-
-
 def check(device, cases):
     for case in cases:
         before = device.counters()["matrix_launches"]
@@ -92,14 +83,15 @@ def test_every_shape_by_emulation(emulating, name):
     check(emulating(SHAPES[name]), CASES + MORE_CASES)
 
 
-def test_every_shape_compiles(dawn):
+@on_dawn
+def test_every_shape_compiles(adapter):
     """As far as a module, since only a GPU that has the shape will build its pipeline."""
     from ggplug_wgpu._queue import Queue
 
     products = f"gemm_matrices tiles {MATRIX_FILES} formats/q4_k formats/blocks results activations"
     attends = f"attention_matrices queries {MATRIX_FILES} attend_spans teams"
     settings = Settings(2**30)
-    with closing(Queue(dawn, settings)) as queue:
+    with closing(Queue(adapter, settings)) as queue:
         if Feature.MATRICES not in queue.settings.features:
             pytest.skip("the driver has no matrices")
         for shape in SHAPES.values():
@@ -140,22 +132,25 @@ def test_a_cache_outside_f16s_range(emulating, key_scale, value_scale):
     assert device.counters()["matrix_launches"] == 1
 
 
+@on_dawn
 @pytest.mark.parametrize(
     "fault",
     [
-        None,
+        pytest.param(None, marks=pytest.mark.slow),
         pytest.param(("<Right, col_major>", "<Right, row_major>"), marks=pytest.mark.slow),
         # Only attention loads its sums again, and only when a later page has a far higher score.
         ("<Sums, row_major>", "<Sums, col_major>"),
     ],
 )
-def test_the_self_test_keeps_only_right_matrices(dawn, edit_kernels, monkeypatch, tmp_path, fault):
-    if not best_shape(dawn.matrix_shapes):
+def test_the_self_test_keeps_only_right_matrices(
+    adapter, edit_kernels, monkeypatch, tmp_path, fault
+):
+    if not best_shape(adapter.matrix_shapes):
         pytest.skip("the driver has no matrices")
     monkeypatch.setattr("platformdirs.user_cache_path", lambda *_, **__: tmp_path)
     edit_kernels(lambda source: source.replace(*fault) if fault else source)
     settings = Settings(2**30, frozenset({Feature.MATRICES}), SMALL_GPU)
-    with closing(open_device(dawn, settings)) as device:
+    with closing(open_device(adapter, settings)) as device:
         assert device.settings.features == (set() if fault else {Feature.MATRICES})
         before = device.counters()["matrix_launches"]
         assert error_share(device, "matmul/q8_0/n=131,k=512,t=131+33") <= 1

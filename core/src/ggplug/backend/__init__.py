@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ggplug.backend._buffer_device import BufferDevice
-from ggplug.backend._compile_cache import cache_folder, compiled_once, part_key
+from ggplug.backend._compile_cache import cache_folder, compiled_once, part_key, write_whole
 from ggplug.backend._find import FoundDevice, find_devices
 from ggplug.backend._hooks import hookimpl
 from ggplug.backend._interface import (
@@ -26,7 +26,8 @@ from ggplug.backend._ledger import Held, Ledger
 from ggplug.backend._memory import Memory, host_memory
 from ggplug.backend._op_device import OpDevice
 from ggplug.backend._reference import ReferenceDevice
-from ggplug.backend._self_test import find_fault
+from ggplug.backend._self_test import find_fault, standalone
+from ggplug.backend._tuning_plan import TuningPlan
 from ggplug.backend._views import BLOCK_TYPES, CacheView, View
 from ggplug.backend._work import Bindings, Part, Scratch, Slot, WeightSet
 from ggplug.errors import DeviceError, DeviceLost, InputError, ModelError, OutOfMemory, Unavailable
@@ -70,6 +71,7 @@ __all__ = [
     "Slot",
     "Support",
     "Ticket",
+    "TuningPlan",
     "Unavailable",
     "View",
     "WeightSet",
@@ -81,4 +83,6 @@ __all__ = [
     "hookimpl",
     "host_memory",
     "part_key",
+    "standalone",
+    "write_whole",
 ]

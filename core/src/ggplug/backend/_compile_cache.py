@@ -52,6 +52,16 @@ def compiled_once(path: Path, compile: Callable[[Path], object]) -> Path:
     return path
 
 
+def write_whole(path: Path, data: bytes) -> None:
+    """Writes atomically: another process sees the old file or the new one."""
+    import tempfile
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        Path(folder, path.name).write_bytes(data)
+        Path(folder, path.name).replace(path)
+
+
 def _words(value: object) -> Iterator[bytes]:
     if isinstance(value, FileRange):
         stamp = value.stamp or FileRange.stamp_of(Path(value.path).stat())

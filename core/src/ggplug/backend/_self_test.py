@@ -1,13 +1,13 @@
 """Lets a plugin try its kernels on the user's own hardware before it trusts them."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from typing import Any
 
 import numpy as np
 
-from ggplug.backend._interface import Device
+from ggplug.backend._interface import Device, Executable
 from ggplug.backend._work import Bindings, Part, Scratch, Slot, WeightSet
 from ggplug.errors import DeviceError
 from ggplug.graph import Array, Counts, Graph, KVArrays, KVCache, Operand, Primitive, Tensor, Weight
@@ -46,7 +46,18 @@ def find_fault(device: Device, graph: Graph, runs: Sequence[Inputs]) -> str | No
 
 
 def _run(device: Device, graph: Graph, runs: Sequence[Inputs]) -> list[Inputs]:
-    capacity, arenas = _live(runs[0]), count()
+    with standalone(device, graph, _live(runs[0])) as compile:
+        executable = compile()
+        tickets = [executable.run(inputs, _live(inputs), graph.outputs) for inputs in runs]
+        return [dict(ticket.result()) for ticket in tickets]
+
+
+@contextmanager
+def standalone(
+    device: Device, graph: Graph, capacity: Counts
+) -> Iterator[Callable[[], Executable]]:
+    """Loads a graph outside any model, and gives a function that compiles it. All is then freed."""
+    arenas = count()
     tensors = (*graph.inputs, *(output for node in graph.nodes for output in node.outputs))
     slots = {tensor: Slot(next(arenas), 0, tensor.nbytes(capacity)) for tensor in tensors}
     workspaces = [Slot(next(arenas), 0, device.workspace(node, capacity)) for node in graph.nodes]
@@ -63,9 +74,7 @@ def _run(device: Device, graph: Graph, runs: Sequence[Inputs]) -> list[Inputs]:
             {state: kept(device.allocate(state)) for state in graph.states},
             kept(device.allocate(scratch)),
         )
-        executable = kept(device.compile(part, bindings))
-        tickets = [executable.run(inputs, _live(inputs), graph.outputs) for inputs in runs]
-        return [dict(ticket.result()) for ticket in tickets]
+        yield lambda: kept(device.compile(part, bindings))
 
 
 def _live(inputs: Inputs) -> Counts:

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ggplug.backend import CODEBOOK_TYPES, codebook
+from ggplug.backend import CODEBOOK_TYPES, codebook, write_whole
 from ggplug.graph import DType
 from ggplug_cuda._steps import Module
 
@@ -66,14 +65,6 @@ def cache_folder() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("ggplug", appauthor=False) / CACHE_VERSION
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    """Writes atomically: another process sees the old file or the new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        Path(folder, path.name).write_bytes(data)
-        Path(folder, path.name).replace(path)
 
 
 class Kernels:

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ggplug.backend import DeviceError, DeviceLost, find_fault
+from ggplug.backend import DeviceError, DeviceLost, find_fault, write_whole
 from ggplug_cuda._device import CudaDevice
-from ggplug_cuda._kernels import cache_folder, images, short_hash, sources_hash, write_whole
+from ggplug_cuda._kernels import cache_folder, images, short_hash, sources_hash
 from ggplug_cuda._lowering import modules_of
-from ggplug_cuda._plans import read_plan
+from ggplug_cuda._plans import plan_for
 from ggplug_cuda._probes import probes
 from ggplug_cuda._scope import Scope
 from ggplug_cuda._settings import Feature, Settings
@@ -41,7 +41,7 @@ def open_tested(gpu: "Gpu", settings: Settings) -> CudaDevice:
             verdict_path(gpu),
         )
     sound = replace(settings, features=settings.features.difference(wrong))
-    return CudaDevice(gpu, sound, read_plan(gpu.card))
+    return CudaDevice(gpu, sound, plan_for(gpu.card).read())
 
 
 def tested(gpu: "Gpu", wanted: frozenset[Feature]) -> dict[Feature, str | None]:

@@ -15,7 +15,7 @@ from ggplug_cuda import _settings
 from ggplug_cuda._ceilings import FILLING, sweep
 from ggplug_cuda._linear import FEW_ROWS, LINEAR_OPS, Linear, linears
 from ggplug_cuda._paths import linear_steps
-from ggplug_cuda._plans import write_plan
+from ggplug_cuda._plans import plan_for
 from ggplug_cuda._queue import Queue, nowhere
 from ggplug_cuda._scope import Scope
 from ggplug_cuda._steps import Area
@@ -66,7 +66,7 @@ def tune(device: Tunable, nodes: Sequence[Node], report: Callable[[str], None]) 
                     report(f"{product.name}: {best} ({each})")
             finally:
                 device.free(weights)
-    return write_plan(device.queue.gpu.card, {**device.choices, **found}) if found else None
+    return plan_for(device.queue.gpu.card).write({**device.choices, **found}) if found else None
 
 
 def _time_paths(

@@ -1,10 +1,11 @@
 """A GPU as a device: it owns the buffers, and keeps count of their bytes."""
 
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ggplug.backend import (
@@ -26,8 +27,10 @@ from ggplug_wgpu._native import READBACK, SHARED_RESULTS, STORAGE, View
 from ggplug_wgpu._queue import ALIGNMENT, Queue
 from ggplug_wgpu._settings import Adapter, Settings
 from ggplug_wgpu._support import OPS, support
+from ggplug_wgpu._tuning import Tuner, plan_for
 from ggplug_wgpu._upload import summing, upload
 from ggplug_wgpu.lowering import workspace_parts
+from ggplug_wgpu.lowering.linear import Linear
 
 # Larger than any GPU's caches, and read often enough to hide the wait for the result.
 SWEEP_BYTES = 2**29
@@ -49,6 +52,7 @@ class WgpuDevice(Device):
     alignment = ALIGNMENT
 
     def __init__(self, adapter: Adapter, settings: Settings) -> None:
+        self._adapter = adapter
         self._queue = Queue(adapter, settings)
         self._held: dict[_Held | Compiled, _Held] = {}
         self.max_arena_bytes = self.settings.binding_bytes
@@ -136,21 +140,39 @@ class WgpuDevice(Device):
             self._queue.close()
 
     def read_bandwidth(self) -> float:
+        seconds = []
+        with self._sweeping(SWEEPS) as (sweep, nbytes):
+            for _ in range(SWEEP_ROUNDS):
+                started = time.perf_counter()
+                sweep()
+                seconds.append(time.perf_counter() - started)
+        return nbytes / min(seconds)
+
+    def tune(self, nodes: Sequence[Node], report: Callable[[str], None]) -> Path | None:
+        """Choices for other models stay in the plan."""
+        products = [node for node in nodes if isinstance(node.op, Linear) and self.offer(node)]
+        if not products:
+            return None
+        if not self._queue.gpu.has_timestamps:
+            report(f"{self._adapter.name} cannot time its kernels")
+            return None
+        with self._sweeping(1) as (flush, _):
+            found = Tuner(self, self._queue, flush, report).fastest(products)
+        return plan_for(self._adapter).write({**self.settings.matvecs, **found})
+
+    def counters(self) -> Mapping[str, int]:
+        return dict(self._queue.counts)
+
+    @contextmanager
+    def _sweeping(self, times: int) -> Iterator[tuple[Callable[[], int], int]]:
+        """A function that reads more than the GPU's caches hold, and the bytes that it reads."""
         nbytes = min(SWEEP_BYTES, (self.settings.memory - self.allocated()) // 2)
         size = round_up(min(nbytes, self.settings.binding_bytes), ALIGNMENT)
         with self._taking(nbytes, "a measurement") as held:
             views = [self._buffer(held, size, STORAGE) for _ in range(max(nbytes // size, 1))]
-            seconds = []
-            with summing(self._queue, views * SWEEPS) as sweep:
-                for _ in range(SWEEP_ROUNDS):
-                    started = time.perf_counter()
-                    sweep()
-                    seconds.append(time.perf_counter() - started)
+            with summing(self._queue, views * times) as sweep:
+                yield sweep, size * len(views) * times
             self.free(held)
-        return size * len(views) * SWEEPS / min(seconds)
-
-    def counters(self) -> Mapping[str, int]:
-        return dict(self._queue.counts)
 
     @contextmanager
     def _taking(self, nbytes: int, purpose: str) -> Iterator[_Held]:

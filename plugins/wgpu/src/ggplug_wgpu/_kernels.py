@@ -20,6 +20,7 @@ _ACCESSES = {
     "storage, read": Access.READ,
     "storage, read_write": Access.WRITE,
 }
+_DEFINITION = re.compile(r"^(?:fn|const|alias) (\w+)", re.MULTILINE)
 _FIELD = re.compile(r"^ +(\w+): (\w+),", re.MULTILINE)
 _FORMATS = {"u32": "I", "f32": "f", "vec2u": "II", "vec4u": "IIII"}
 # The analysis cannot tell that a subgroup's index is the same in all its threads.
@@ -28,10 +29,14 @@ MATRIX_DIRECTIVE = "diagnostic(off, chromium.subgroup_matrix_uniformity);"
 
 @dataclass(frozen=True)
 class Kernel:
-    """One pipeline. A constant that is a string names a type."""
+    """One pipeline. A constant that is a string names a type.
+
+    The files in `seconds` are added with `second_` before each name that they define.
+    """
 
     files: tuple[str, ...]
     constants: tuple[tuple[str, int | str], ...]
+    seconds: tuple[str, ...] = ()
 
     @property
     def uses_matrices(self) -> bool:
@@ -44,7 +49,11 @@ class Kernel:
             literal = str(value).lower() if isinstance(value, bool) else f"{value}u"
             kind = f"alias {name} = {value};" if isinstance(value, str) else None
             lines.append(kind or f"const {name} = {literal};")
-        return "\n".join([*lines, *map(read_file, self.files)])
+        lines += map(read_file, self.files)
+        if second := "\n".join(map(read_file, self.seconds)):
+            names = "|".join(_DEFINITION.findall(second))
+            lines.append(re.sub(rf"\b({names})\b", r"second_\1", second))
+        return "\n".join(lines)
 
 
 def kernel(names: str, settings: Settings, **constants: int | str) -> Kernel:

@@ -12,13 +12,14 @@ def adapters(api: Api, runtime: Runtime = Runtime.WGPU) -> list[Adapter]:
 
 
 def open_device(adapter: Adapter, settings: Settings) -> Device:
-    """Opens an adapter, without any feature that fails its self-test."""
+    """Opens an adapter, without any feature that fails its self-test, and with its tuning plan."""
     from ggplug_wgpu._device import WgpuDevice
     from ggplug_wgpu._self_test import sound_features
+    from ggplug_wgpu._tuning import plan_for
 
     device = WgpuDevice(adapter, settings)
     try:
-        device.use(features=sound_features(device, adapter))
+        device.use(features=sound_features(device, adapter), matvecs=plan_for(adapter).read())
     except BaseException:
         device.close()
         raise

@@ -1,7 +1,7 @@
 """What a plugin tells the runtime about a GPU."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from ggplug.backend import InputError
@@ -96,6 +96,39 @@ class Tile:
 
 
 @dataclass(frozen=True)
+class MatVec:
+    """How a mat-vec's workgroups divide their work."""
+
+    threads: int
+    rows: int
+    """The rows that a thread multiplies at once: 2 or 4."""
+
+    row_teams: int = 1
+    """The teams of 32 threads that share those rows."""
+
+    ahead: int = 1
+    """The spans of each row whose loads a thread has in flight."""
+
+    staging_batch: int = 2
+    """The same for activations, while it stages them."""
+
+    thinning: int = 1
+    """This many times fewer workgroups run than would fill the GPU, so fewer stage the token."""
+
+
+USUAL_MATVEC = "usual"
+# What `ggplug tune` tries for one token, beside the usual one that follows from the Tuning.
+MATVECS = {
+    "wide": MatVec(256, 2, staging_batch=4),
+    "deep": MatVec(128, 2, ahead=2, staging_batch=4),
+    "lasting": MatVec(256, 4, ahead=2, staging_batch=4, thinning=2),
+    "halves": MatVec(256, 4, row_teams=2, staging_batch=4),
+    "deep_halves": MatVec(256, 2, row_teams=2, ahead=3, staging_batch=4),
+    "quarters": MatVec(256, 4, row_teams=4, staging_batch=4),
+}
+
+
+@dataclass(frozen=True)
 class Tuning:
     """Sizes that change speed, and no result beyond its rounding."""
 
@@ -143,6 +176,9 @@ class Settings:
 
     matrix_shape: MatrixShape | None = None
     """Left out, it is the best that the adapter reports."""
+
+    matvecs: Mapping[str, str] = field(default_factory=dict)
+    """By the name of a product, the mat-vec that `ggplug tune` found fastest."""
 
     unified_memory: bool = False
     """Whether the host writes weights and reads results in the buffers that the kernels use."""

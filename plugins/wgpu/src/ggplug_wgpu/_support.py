@@ -6,7 +6,9 @@ from ggplug_wgpu._layout import CODINGS, FIELDS, PAGE, row_bytes, row_count, sha
 from ggplug_wgpu._settings import Settings
 from ggplug_wgpu.lowering.attention import MAX_LATENT_KEYS
 from ggplug_wgpu.lowering.caches import MAX_HEAD
-from ggplug_wgpu.lowering.linear import MAX_EXPERTS, Linear, is_int8
+from ggplug_wgpu.lowering.gemm import MAX_EXPERTS
+from ggplug_wgpu.lowering.linear import Linear
+from ggplug_wgpu.lowering.products import is_int8
 from ggplug_wgpu.lowering.rows import ACTIVATIONS, CHUNK, MAX_K, THREADS
 
 PAGES = ("cache", "positions", "sequences", "page_table")

@@ -98,8 +98,8 @@ fn work(group: u32) {
 
     let runs = ceil_div(p.width, 32u);
     for (var i = 0u; i < ROW_LOADS; i++) {
-        let row = tile.row + (i * THREADS + thread) / DEPTH % ROWS;
-        row_starts[i] = row_start(tile.base + min(row, p.rows - 1u));
+        let row = (i * THREADS + thread) / DEPTH % ROWS;
+        row_starts[i] = row_start(tile, row);
     }
     for (var i = 0u; i < TOKEN_LOADS; i++) {
         let token = min((i * THREADS + thread) / (DEPTH * PIECES), tile.tokens - 1u);

@@ -82,7 +82,7 @@ fn work(group: u32) {
         return;
     }
     let runs = ceil_div(p.width, 32u);
-    let weights_start = row_start(tile.base + min(tile.row + thread / 2u, p.rows - 1u));
+    let weights_start = row_start(tile, thread / 2u);
     let inputs_start = input_start(token_at(tile.first + min(thread / 2u, tile.tokens - 1u)));
     let multiplies = subgroup_index() < ROW_SUBGROUPS * TOKEN_SUBGROUPS;
     let own_row = subgroup_index() % ROW_SUBGROUPS * ROW_MATRICES * MATRIX_N;

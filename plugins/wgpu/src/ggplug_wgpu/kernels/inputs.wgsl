@@ -24,9 +24,6 @@ fn input_quad(row: u32, i: u32) -> vec4f {
     return values * select(vec4(1.0), norm[inside * p.has_norm], p.has_norm != 0u);
 }
 
-fn norm_scales(sums_of_squares: vec4f) -> vec4f {
-    if p.has_norm == 0u {
-        return vec4(1.0);
-    }
-    return inverseSqrt(group_sum(sums_of_squares) / f32(p.width) + p.eps);
+fn norm_scale(sum_of_squares: f32) -> f32 {
+    return select(1.0, inverseSqrt(sum_of_squares / f32(p.width) + p.eps), p.has_norm != 0u);
 }

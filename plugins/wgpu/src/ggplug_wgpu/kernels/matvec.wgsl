@@ -1,16 +1,18 @@
-// Up to three matrices of one type times a few tokens, with the norm before and the gate after.
+// Up to three matrices times a few tokens, with the norm before and the gate after.
 //
 // A workgroup stages CHUNK runs of its TOKENS tokens in workgroup memory, and keeps them for every
-// p.stride-th tile of rows. In a tile, each team unpacks ROWS rows of weights straight into their
-// products. A thread takes SPAN adjacent runs of 32 values, which share their loads in a K-quant.
-// With experts, a workgroup serves one choice of one token.
+// p.stride-th tile of rows. In a tile, ROW_TEAMS teams share ROWS rows of weights, which they unpack
+// straight into their products. With experts, a workgroup serves one choice of one token.
 
-// For each matrix: where it starts in `weights` and in `bias`, its rows, and the tiles up to its last.
+// For each matrix: where it starts in `weights` and in `bias`, its rows, the tiles up to its last,
+// the size of a row, and which of the kernel's types it has.
 struct Fixed {
     starts: vec4u,
     bias_starts: vec4u,
     rows: vec4u,
     tile_ends: vec4u,
+    row_vectors: vec4u,
+    types: vec4u,
 }
 
 struct Params {
@@ -18,7 +20,6 @@ struct Params {
     shard: vec2u,
     stride: u32,
     width: u32,
-    row_vectors: u32,
     // The rows of y, and how many of them read each row of x.
     tokens: u32,
     readers: u32,
@@ -34,11 +35,14 @@ struct Params {
 @group(0) @binding(8) var<storage, read_write> third_y: array<f32>;
 @group(0) @binding(15) var<uniform> fixed: Fixed;
 
+const LANES = ROW_TEAMS * TEAM;
 const SPAN_PIECES = SPAN * PIECES;
 const SPANS = CHUNK / SPAN;
 
 // By token, piece and span, so that a team reads adjacent entries.
 var<workgroup> inputs: array<Input, TOKENS * SPAN_PIECES * SPANS>;
+// By team, the squares of each token that it has staged.
+var<workgroup> team_squares: array<vec4f, TEAMS>;
 
 var<private> sums: array<vec4f, TOKENS>;
 
@@ -54,10 +58,9 @@ fn bias_of(matrix: u32, row: u32) -> f32 {
     return bias[start + row];
 }
 
-// Gives the sums of the squares that this thread has read.
-fn stage(first_token: u32, tokens: u32, first_run: u32, count: u32) -> vec4f {
-    var sums_of_squares = vec4f();
-    workgroupBarrier();
+// Adds to the squares that this thread has read. They share the one barrier, so a norm needs none.
+fn stage(first_token: u32, tokens: u32, first_run: u32, count: u32, earlier_squares: vec4f) -> vec4f {
+    var sums_of_squares = earlier_squares;
     for (var t = 0u; t < min(tokens, TOKENS); t++) {
         squares = 0.0;
         let row = (first_token + t) / p.readers;
@@ -78,31 +81,23 @@ fn stage(first_token: u32, tokens: u32, first_run: u32, count: u32) -> vec4f {
         }
         sums_of_squares += select(vec4f(), vec4(squares), vec4(0u, 1u, 2u, 3u) == vec4(t));
     }
+    if p.has_norm != 0u {
+        let total = team_sum(sums_of_squares);
+        if thread % TEAM == 0u {
+            team_squares[thread / TEAM] = total;
+        }
+    }
     workgroupBarrier();
     return sums_of_squares;
 }
 
-fn multiply(starts: vec4u, first_span: u32, spans: u32) {
-    for (var i = thread % TEAM; i < spans; i += TEAM) {
-        for (var j = 0u; j < SPAN; j++) {
-            var unpacked: array<Run, ROWS>;
-            for (var r = 0u; r < ROWS; r++) {
-                unpacked[r] = unpack(starts[r], (first_span + i) * SPAN + j);
-            }
-            for (var piece = 0u; piece < PIECES; piece++) {
-                var factors: array<Factor, ROWS>;
-                for (var r = 0u; r < ROWS; r++) {
-                    factors[r] = factor(unpacked[r], piece);
-                }
-                for (var t = 0u; t < TOKENS; t++) {
-                    let input = inputs[(t * SPAN_PIECES + j * PIECES + piece) * SPANS + i];
-                    for (var r = 0u; r < ROWS; r++) {
-                        sums[t][r] = plus_product(sums[t][r], factors[r], input);
-                    }
-                }
-            }
-        }
+fn staged_scale(token: u32) -> f32 {
+    var total = vec4f();
+    for (var i = 0u; i < select(0u, TEAMS, p.has_norm != 0u); i++) {
+        // An index that varies keeps Apple's compiler from loading ahead of the barrier.
+        total += team_squares[(thread / TEAM + i) % TEAMS];
     }
+    return norm_scale(element(total, token));
 }
 
 fn work(group: u32) {
@@ -110,34 +105,38 @@ fn work(group: u32) {
     let first_token = group % batches * TOKENS;
     let tokens = min(p.tokens - first_token, TOKENS);
     let runs = ceil_div(p.width, 32u);
-    // With GATE_PAIRS, a team's rows come from the two matrices in turn.
+    // With GATE_PAIRS, a thread's rows come from the two matrices in turn.
     let paired = u32(p.ending == GATE_PAIRS);
-    let team_rows = ROWS >> paired;
+    let own_rows = ROWS >> paired;
+    let tile_rows = THREADS / LANES * own_rows;
     var base = 0u;
     if p.experts != 0u {
         base = min(ids[first_token], p.experts - 1u) * fixed.rows.x;
     }
-    // Four threads of each team write a token's results.
-    let own_token = thread % TEAM / 4u;
+    // Of the threads that share some rows, four write each token's results.
+    let own_token = thread % LANES / 4u;
     let own_row = thread % 4u;
 
+    // Whether the workgroup has staged anything, and whether that is the whole of its tokens.
+    var has_staged = false;
     var is_staged = false;
     var scale = 1.0;
     for (var tile = group / batches; tile < fixed.tile_ends.z; tile += p.stride) {
         let matrix = u32(tile >= fixed.tile_ends.x) + u32(tile >= fixed.tile_ends.y);
         let rows = of_matrix(fixed.rows, matrix);
-        let tile_row = (tile - of_matrix(vec4(0u, fixed.tile_ends.xyz), matrix)) * TEAMS * team_rows;
-        let first_row = tile_row + thread / TEAM * team_rows;
-        if misses_shard(base + tile_row, TEAMS * team_rows) {
+        let tile_row = (tile - of_matrix(vec4(0u, fixed.tile_ends.xyz), matrix)) * tile_rows;
+        let first_row = tile_row + thread / LANES * own_rows;
+        if misses_shard(base + tile_row, tile_rows) {
             continue;
         }
         var starts = vec4u();
         for (var r = 0u; r < ROWS; r++) {
             let row = base + min(first_row + (r >> paired), rows - 1u);
-            starts[r] = of_matrix(fixed.starts, matrix + (r & paired)) + row_start(row);
+            starts[r] = of_matrix(fixed.starts, matrix + (r & paired))
+                + row_in_shard(row) * of_matrix(fixed.row_vectors, matrix);
         }
         let row = first_row + own_row;
-        let writes = own_token < tokens && own_row < team_rows && row < rows && in_shard(base + row);
+        let writes = own_token < tokens && own_row < own_rows && row < rows && in_shard(base + row);
         let at = (first_token + own_token) * rows + row;
         var before = 0.0;
         if writes && has_earlier() {
@@ -149,18 +148,22 @@ fn work(group: u32) {
         for (var first_run = 0u; first_run < runs; first_run += CHUNK) {
             let count = min(runs - first_run, CHUNK);
             if !is_staged {
-                sums_of_squares += stage(first_token, tokens, first_run, count);
+                if has_staged {
+                    workgroupBarrier();
+                }
+                sums_of_squares = stage(first_token, tokens, first_run, count, sums_of_squares);
+                has_staged = true;
             }
-            multiply(starts, first_run / SPAN, count / SPAN);
+            multiply_matrix(matrix, starts, first_run / SPAN, count / SPAN);
         }
         if !is_staged {
-            scale = element(norm_scales(sums_of_squares), min(own_token, TOKENS - 1u));
+            scale = staged_scale(min(own_token, TOKENS - 1u));
         }
         is_staged = runs <= CHUNK;
 
         var own = vec4f();
         for (var t = 0u; t < TOKENS; t++) {
-            own = select(own, team_sum(sums[t]), own_token == t);
+            own = select(own, exchanged(team_sum(sums[t]), TEAM, LANES, false), own_token == t);
         }
         if writes {
             var value = scale * element(own, (own_row << paired) % ROWS);

@@ -1,4 +1,4 @@
-// The results of a matrix product. p.ending is numbered as Ending is in linear.py.
+// The results of a matrix product. p.ending is numbered as Ending is in products.py.
 
 const STORE = 0u;
 const ADD_RESIDUAL = 1u;
@@ -40,6 +40,6 @@ fn misses_shard(first_row: u32, rows: u32) -> bool {
 }
 
 // A row outside the shard reads one that is inside, and its result is dropped.
-fn row_start(row: u32) -> u32 {
-    return min(row - p.shard.x, p.shard.y - 1u) * p.row_vectors;
+fn row_in_shard(row: u32) -> u32 {
+    return min(row - p.shard.x, p.shard.y - 1u);
 }

@@ -10,12 +10,13 @@ struct Params {
 @group(0) @binding(3) var<storage, read_write> inputs: array<Input>;
 
 fn work(row: u32) {
+    var scale = 1.0;
     if p.has_norm != 0u {
         for (var i = thread; i < ceil_div(p.width, 4u); i += THREADS) {
             _ = input_quad(row, i);
         }
+        scale = norm_scale(group_sum(vec4(squares)).x);
     }
-    let scale = norm_scales(vec4(squares)).x;
     let pieces = ceil_div(p.width, 32u) * PIECES;
     for (var first = 0u; first < pieces; first += THREADS / STAGERS) {
         let i = first + thread / STAGERS;

@@ -15,7 +15,7 @@ fn work(row: u32) {
     for (var i = thread; i < ceil_div(p.width, 4u); i += THREADS) {
         peak = max(peak, largest_size(input_quad(row, i)));
     }
-    let norm_scale = norm_scales(vec4(squares)).x;
+    let scale = norm_scale(group_sum(vec4(squares)).x);
     let scales = fitting_scales(group_max(vec4(peak)).x);
     let vectors = ceil_div(p.width, 32u) * 32u / VECTOR_VALUES;
     let start = row * (vectors + 32u / VECTOR_VALUES);
@@ -25,6 +25,6 @@ fn work(row: u32) {
         inputs[start + i] = packed(first, scales.x * input_quad(row, quad + 1u));
     }
     if thread == 0u {
-        inputs[start + vectors] = vec4(bitcast<u32>(norm_scale * scales.y));
+        inputs[start + vectors] = vec4(bitcast<u32>(scale * scales.y));
     }
 }

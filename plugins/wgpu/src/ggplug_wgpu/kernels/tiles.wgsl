@@ -37,6 +37,11 @@ fn token_at(place: u32) -> u32 {
     return place;
 }
 
+// A row past the matrix's last repeats it.
+fn row_start(tile: Tile, row: u32) -> u32 {
+    return row_in_shard(tile.base + min(tile.row + row, p.rows - 1u)) * p.row_vectors;
+}
+
 fn tile_of(group: u32) -> Tile {
     let index = group % p.token_tiles;
     let row = group / p.token_tiles * ROWS;

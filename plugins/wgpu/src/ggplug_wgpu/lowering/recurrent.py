@@ -6,7 +6,7 @@ from typing import Any
 from ggplug.graph import Tensor, Weight, ops
 from ggplug_wgpu._kernels import Launch
 from ggplug_wgpu._layout import ceil_div
-from ggplug_wgpu.lowering.linear import TEAM
+from ggplug_wgpu.lowering.matvec import TEAM
 from ggplug_wgpu.lowering.rows import THREADS
 from ggplug_wgpu.lowering.site import MOVE, Site
 
