@@ -23,6 +23,7 @@ from ggplug.backend import (
 from ggplug.graph import Counts, Node, State, Weight
 from ggplug_wgpu._executable import Compiled, workspace_sizes
 from ggplug_wgpu._layout import Shard, round_up, row_count, shard_bytes, shard_starts, stored_bytes
+from ggplug_wgpu._mapping import MappedFile, can_map, map_weights
 from ggplug_wgpu._native import READBACK, SHARED_RESULTS, STORAGE, View
 from ggplug_wgpu._queue import ALIGNMENT, Queue
 from ggplug_wgpu._settings import Adapter, Settings
@@ -45,6 +46,8 @@ class _Held:
     buffers: list[View] = field(default_factory=list)
     shards: dict[Weight | State, list[Shard]] = field(default_factory=dict)
     uses: Collection["_Held"] = ()
+    mapped: dict[View, MappedFile] = field(default_factory=dict)
+    mapped_bytes: int = 0
 
 
 class WgpuDevice(Device):
@@ -71,7 +74,11 @@ class WgpuDevice(Device):
     def workspace(self, node: Node, capacity: Counts) -> int:
         return sum(workspace_sizes(workspace_parts(node, capacity, self.settings)))
 
+    def can_page(self, weight: Weight) -> bool:
+        return self._queue.gpu.can_wrap and can_map(weight, self.settings.binding_bytes)
+
     def footprint(self, thing: WeightSet | State | Scratch | Part) -> int:
+        """Mapped weights count too, since a GPU pins the pages that it reads."""
         if isinstance(thing, Scratch | Part):
             return sum(self._buffer_sizes(thing))
         stored = thing.uses if isinstance(thing, WeightSet) else [thing]
@@ -85,9 +92,12 @@ class WgpuDevice(Device):
         return [round_up(arena or 1, ALIGNMENT) for arena in thing.arenas]
 
     def load(self, weights: WeightSet) -> Any:
+        limit = self.settings.binding_bytes
+        copied = [weight for weight in weights.uses if weight not in weights.paged]
         with self._taking(self.footprint(weights), "the weights") as held:
-            shards = upload(self._queue, weights.uses, partial(self._buffer, held))
-            held.shards.update(shards.items())
+            held.shards.update(upload(self._queue, copied, partial(self._buffer, held)).items())
+            held.shards.update(map_weights(weights.paged, limit, partial(self._wrap, held)).items())
+            held.mapped_bytes = sum(stored_bytes(weight, limit) for weight in weights.paged)
         return held
 
     def allocate(self, spec: State | Scratch) -> Any:
@@ -113,12 +123,16 @@ class WgpuDevice(Device):
             readbacks = [self._buffer(held, size, READBACK) for size in self._buffer_sizes(part)]
             shards = {key: value for weight in held.uses for key, value in weight.shards.items()}
             outputs = dict(zip(part.outputs, readbacks, strict=False))
-            compiled = Compiled(self._queue, part, bindings.scratch.buffers, shards, outputs)
+            arenas, files = bindings.scratch.buffers, set(bindings.weights.mapped.values())
+            compiled = Compiled(self._queue, part, arenas, shards, outputs, files)
             self._held[compiled] = self._held.pop(held)
         return compiled
 
     def allocated(self) -> int:
-        return sum(view.nbytes for held in self._held.values() for view in held.buffers)
+        return sum(
+            held.mapped_bytes + sum(view.nbytes for view in held.buffers)
+            for held in self._held.values()
+        )
 
     def free(self, handle: Any) -> None:
         with self._queue.lock:
@@ -130,8 +144,10 @@ class WgpuDevice(Device):
             for key, held in self._held.items():
                 if isinstance(key, Compiled) and (key is handle or handle in held.uses):
                     key.close()
-            for view in self._held.pop(handle).buffers:
+            freed = self._held.pop(handle)
+            for view in (*freed.buffers, *freed.mapped):
                 view.buffer.release()
+            freed.mapped.clear()  # The caller may keep the handle, which must not keep a file open.
 
     def close(self) -> None:
         with self._queue.lock:
@@ -196,3 +212,8 @@ class WgpuDevice(Device):
     def _buffer(self, held: _Held, nbytes: int, usage: int) -> View:
         held.buffers.append(self._queue.gpu.buffer(nbytes, usage))
         return held.buffers[-1]
+
+    def _wrap(self, held: _Held, file: MappedFile, offset: int, nbytes: int) -> View:
+        view = self._queue.gpu.wrap(file.bytes.ctypes.data + offset, nbytes, file)
+        held.mapped[view] = file
+        return view

@@ -14,6 +14,7 @@ import numpy as np
 from ggplug.backend import DeviceError, Executable, InputError, Part, Pending, Slot, Ticket
 from ggplug.graph import Array, Counts, Extent, State, Tensor, Weight, ops
 from ggplug_wgpu._layout import VECTOR_BYTES, Shard, round_up
+from ggplug_wgpu._mapping import MappedFile
 from ggplug_wgpu._native import Handle, View
 from ggplug_wgpu._queue import ALIGNMENT, BindGroups, Queue, Run, Submission, release_all
 from ggplug_wgpu.lowering import launches, workspace_parts
@@ -55,6 +56,7 @@ class Compiled(Executable):
         arenas: Sequence[View],
         shards: Mapping[Weight | State, Sequence[Shard]],
         readbacks: Mapping[Tensor, View],
+        files: Collection[MappedFile],
     ) -> None:
         """Without `readbacks`, results are read where the kernels left them."""
 
@@ -66,6 +68,7 @@ class Compiled(Executable):
         self._part = part
         self._shards = shards
         self._readbacks = readbacks
+        self._files = files
         self._tensors = {tensor: view(slot) for tensor, slot in part.slots.items()}
         self._workspaces = list(map(view, part.workspaces))
         reading = (node.op for node in part.nodes if isinstance(node.op, ops.Attention))
@@ -78,7 +81,7 @@ class Compiled(Executable):
 
     def close(self) -> None:
         """Lets go of all that keeps a buffer alive."""
-        self._is_closed = True
+        self._is_closed, self._files = True, ()
         self._drop_ahead()
         self._recording.cache_clear()
         release_all(self._bind_groups)
@@ -102,7 +105,9 @@ class Compiled(Executable):
                 for submission in recording.submissions:
                     commands = self._ahead.pop(step, None) or self._encode(recording, submission)
                     last = queue.submit(commands, submission.dispatches)
-            queue.latest = ticket = Run(queue, last, recording.results, dict(live))
+            queue.latest = ticket = Run(
+                queue, last, recording.results, dict(live), self._require_files
+            )
             self._drop_ahead()
             self._ahead[step] = self._encode(recording, recording.submissions[0])
         return ticket
@@ -132,6 +137,7 @@ class Compiled(Executable):
     ) -> _Step:
         if self._is_closed:
             raise DeviceError("the memory of this executable has been freed")
+        self._require_files()
         for extent, capacity in self._part.capacity.items():
             if not 0 <= live[extent] <= capacity:
                 raise InputError(f"{live[extent]} {extent} do not fit a capacity of {capacity}")
@@ -145,6 +151,10 @@ class Compiled(Executable):
                 ahead = max(ahead, int((arrays[lasts] - arrays[positions]).max(initial=0)))
         depth, ahead = 1 << deepest.bit_length(), (1 << ahead.bit_length()) - 1
         return _Step(tuple(live.items()), depth, ahead, frozenset(wanted))
+
+    def _require_files(self) -> None:
+        for file in self._files:
+            file.require_unchanged()
 
     def _write(self, arrays: Mapping[Tensor, Array]) -> None:
         self._queue.fetch_latest()

@@ -32,6 +32,7 @@ STORAGE = _STORAGE | _COPY_SOURCE | _COPY_TARGET
 UNIFORM = _UNIFORM | _COPY_TARGET
 SHARED_WEIGHTS = STORAGE | _MAP_WRITE
 SHARED_RESULTS = STORAGE | _MAP_READ
+MAPPED_WEIGHTS = _STORAGE
 READBACK = _MAP_READ | _COPY_TARGET
 TIMESTAMPS = _QUERY_RESOLVE | _COPY_SOURCE | _COPY_TARGET
 
@@ -79,6 +80,7 @@ class Gpu(ABC):
     runtime: ClassVar[Runtime]
     ffi: ClassVar[Any]
     lib: ClassVar[Any]
+    can_wrap = False
 
     @classmethod
     def adapters(cls, api: Api) -> list[Adapter]:
@@ -244,6 +246,10 @@ class Gpu(ABC):
             self._device, self.ffi.new("WGPUBufferDescriptor *", wanted)
         )
         return View(self._made(made, self.lib.wgpuBufferRelease), 0, nbytes)
+
+    def wrap(self, address: int, nbytes: int, owner: object) -> View:
+        """A read-only buffer of the host's pages, if it `can_wrap`. It keeps their owner alive."""
+        raise NotImplementedError
 
     def layout(self, accesses: Mapping[int, Access]) -> Handle:
         """A bind group layout, from each binding's number and use."""

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
@@ -194,7 +194,16 @@ class Queue:
 class Run(Ticket):
     """Its results are fetched when they are asked for, or before the next run overwrites them."""
 
-    def __init__(self, queue: Queue, submission: int, views: Mapping[Tensor, View], live: Counts):
+    def __init__(
+        self,
+        queue: Queue,
+        submission: int,
+        views: Mapping[Tensor, View],
+        live: Counts,
+        require_files: Callable[[], None],
+    ) -> None:
+        """`require_files` raises if a mapped file has changed, and so perhaps the results."""
+        self._require_files = require_files
         self._queue = queue
         self._submission = submission
         self._views = {tensor: view for tensor, view in views.items() if view.nbytes}
@@ -210,6 +219,7 @@ class Run(Ticket):
         if not self._is_over:
             with self._queue.lock:
                 self._finish()
+        self._require_files()
         return self._outputs
 
     def _finish(self) -> None:

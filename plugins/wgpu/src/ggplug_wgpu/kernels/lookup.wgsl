@@ -7,6 +7,8 @@ struct Params {
     tokens: u32,
     width: u32,
     row_vectors: u32,
+    // The vectors of `weights` before its first row.
+    skipped: u32,
 }
 
 @group(0) @binding(1) var<storage, read_write> ids: array<u32>;
@@ -20,6 +22,6 @@ fn work(group: u32) {
     let row = ids[i / p.width] - p.shard.x;
     let column = i % p.width;
     if row < p.shard.y {
-        y[i] = quad(unpack(row * p.row_vectors, column / 32u), column / 4u % 8u)[column % 4u];
+        y[i] = quad(unpack(p.skipped + row * p.row_vectors, column / 32u), column / 4u % 8u)[column % 4u];
     }
 }

@@ -18,6 +18,8 @@ struct Fixed {
 struct Params {
     groups: vec2u,
     shard: vec2u,
+    // The vectors of `weights` before its first row.
+    skipped: u32,
     stride: u32,
     width: u32,
     // The rows of y, and how many of them read each row of x.
@@ -132,7 +134,7 @@ fn work(group: u32) {
         var starts = vec4u();
         for (var r = 0u; r < ROWS; r++) {
             let row = base + min(first_row + (r >> paired), rows - 1u);
-            starts[r] = of_matrix(fixed.starts, matrix + (r & paired))
+            starts[r] = p.skipped + of_matrix(fixed.starts, matrix + (r & paired))
                 + row_in_shard(row) * of_matrix(fixed.row_vectors, matrix);
         }
         let row = first_row + own_row;

@@ -7,6 +7,8 @@ struct Params {
     rows: u32,
     width: u32,
     row_vectors: u32,
+    // The vectors of `weights` before its first row.
+    skipped: u32,
     // The rows of y, and how many of them read each row of the inputs.
     tokens: u32,
     readers: u32,
@@ -39,7 +41,7 @@ fn token_at(place: u32) -> u32 {
 
 // A row past the matrix's last repeats it.
 fn row_start(tile: Tile, row: u32) -> u32 {
-    return row_in_shard(tile.base + min(tile.row + row, p.rows - 1u)) * p.row_vectors;
+    return p.skipped + row_in_shard(tile.base + min(tile.row + row, p.rows - 1u)) * p.row_vectors;
 }
 
 fn tile_of(group: u32) -> Tile {

@@ -7,8 +7,9 @@ from typing import Any
 
 from ggplug.graph import Counts, State, Tensor, Weight
 from ggplug_wgpu._kernels import Joined, Kernel, Launch, kernel
-from ggplug_wgpu._layout import Shard
+from ggplug_wgpu._layout import VECTOR_BYTES, Shard
 from ggplug_wgpu._native import View
+from ggplug_wgpu._queue import ALIGNMENT
 from ggplug_wgpu._settings import Settings
 
 # Moving a value to or from memory takes about as long as this many multiply-adds.
@@ -70,4 +71,8 @@ class Site:
         for name, value in arguments.items():
             if isinstance(value, Tensor | Weight):
                 arguments[name] = self.view(value)
+        # A weight in a mapped file may start where no binding can.
+        if (view := arguments.get("weights")) and (skipped := view.offset % ALIGNMENT):
+            arguments["weights"] = view.part(-skipped, skipped + view.nbytes)
+            arguments["skipped"] = skipped // VECTOR_BYTES
         return Launch(kernel, groups, work, arguments)

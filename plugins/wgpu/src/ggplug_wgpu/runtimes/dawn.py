@@ -3,12 +3,13 @@
 from collections import deque
 from collections.abc import Sequence
 from functools import cache
+from itertools import count
 from typing import Any
 
 from wgpudawn._lib import dawn_version, ffi, lib  # type: ignore[import-untyped]
 
 from ggplug.backend import cache_folder
-from ggplug_wgpu._native import Gpu
+from ggplug_wgpu._native import MAPPED_WEIGHTS, Gpu, View
 from ggplug_wgpu._settings import Adapter, Api, Feature, MatrixShape, Runtime, Settings
 from ggplug_wgpu.runtimes.blob_cache import BlobCache
 
@@ -35,6 +36,14 @@ CACHE_DESCRIPTOR = 0x50007
 CACHE_ARGUMENTS = "(size_t, uint8_t *, size_t, uint8_t *, void *, void *)"
 
 _ignore_completion = ffi.callback("WGPUQueueWorkDoneCallback", lambda *_: None)
+# What holds the pages of each wrapped buffer. Dawn may use them for a while after its release.
+_owners: dict[int, object] = {}
+_owner_numbers = count(1)
+
+
+@ffi.callback("WGPUCallback")  # type: ignore[untyped-decorator]
+def _disown(key: Any) -> None:
+    del _owners[int(ffi.cast("size_t", key))]
 
 
 class _Toggles:
@@ -138,12 +147,30 @@ class DawnGpu(Gpu):
         enabled = [EXTENSIONS[code] for code in features if code in EXTENSIONS]
         self._directive = f"enable {', '.join([*enabled, NO_UNIFORMITY_ANALYSIS])};\n"
         own = [lib.WGPUFeatureName_BufferMapExtendedUsages] * settings.unified_memory
+        wrapping = lib.WGPUFeatureName_HostMappedPointer
+        self.can_wrap = settings.unified_memory and bool(
+            lib.wgpuAdapterHasFeature(adapter, wrapping)
+        )
+        own += [wrapping] * self.can_wrap
         # A monolithic cache is stored only on request, and whole.
         toggles = _Toggles(
             UNGUARDED, ["timestamp_quantization", "vulkan_monolithic_pipeline_cache"]
         )
         self._caching = _Caching(toggles.link)
         return self._request(adapter, limits, features + own, self._caching.link)
+
+    def wrap(self, address: int, nbytes: int, owner: object) -> View:
+        _owners[key := next(_owner_numbers)] = owner
+        chain = ffi.NULL, lib.WGPUSType_BufferHostMappedPointer
+        fields = chain, ffi.cast("void *", address), _disown, ffi.cast("void *", key)
+        pages = ffi.new("WGPUBufferHostMappedPointer *", fields)
+        wanted = {
+            "nextInChain": ffi.addressof(pages.chain),
+            "usage": MAPPED_WEIGHTS,
+            "size": nbytes,
+        }
+        made = lib.wgpuDeviceCreateBuffer(self._device, ffi.new("WGPUBufferDescriptor *", wanted))
+        return View(self._made(made, lib.wgpuBufferRelease), 0, nbytes)
 
     def _shader_module(self, source: str) -> Any:
         with self._describing(self._directive + source) as text:
