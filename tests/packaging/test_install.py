@@ -55,6 +55,16 @@ def test_a_release_pins_its_siblings_and_names_no_folder(base, name):
     assert not [it for it in sdist if it.endswith((".so", ".pyc", "/_ffi.py"))]
 
 
+def test_the_core_wheel_and_sdist_hold_the_whole_chat_page(base):
+    source = clone(base) / "core/src"
+    page = (source / "ggplug/server/page").rglob("*")
+    files = {path.relative_to(source).as_posix() for path in page if path.is_file()}
+    with tarfile.open(artifact(base, "ggplug_core-*.tar.gz")) as archive:
+        sdist = {name.partition("/src/")[2] for name in archive.getnames()}
+    assert "ggplug/server/page/vendor/marked/LICENSE" in files
+    assert files <= sdist & set(wheel_files(artifact(base, "ggplug_core-*.whl")))
+
+
 def test_the_root_has_no_code_and_one_cpu_wheel_serves_every_python(base):
     assert all(".dist-info/" in it for it in wheel_files(artifact(base, "ggplug-*.whl")))
     tags = artifact(base, "ggplug_cpu-*.whl").stem.split("-")[2:]

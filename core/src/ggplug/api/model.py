@@ -177,6 +177,12 @@ class Model:
         """How many replies run and wait, and how full the cache is."""
         return (self._loaded if isinstance(self._loaded, Encoder) else self._driver).status()
 
+    def placement(self) -> dict[str, Any]:
+        """What sits on which device, and how full each is, as docs/placement.md lists it."""
+        from ggplug.measure.plan import describe_loaded
+
+        return describe_loaded(self._loaded.planned)
+
     def warm_up(self, chat_template: str | None = None) -> None:
         """Builds what the first requests would hold up all other threads for.
 

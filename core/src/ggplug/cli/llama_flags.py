@@ -28,7 +28,7 @@ _TABLE = {
     Outcome("honoured"): """
         --jinja --metrics -kvo --kv-offload --op-offload --prefill-assistant
         --no-skip-chat-parsing --no-display-prompt --show-timings
-        --no-ui --no-webui --no-slots -no-ag --no-agent --no-ui-mcp-proxy --no-webui-mcp-proxy
+        --no-slots -no-ag --no-agent --no-ui-mcp-proxy --no-webui-mcp-proxy
         --no-cors-credentials
     """,
     Outcome("idle"): """
@@ -113,8 +113,8 @@ _TABLE = {
     _refused("all of a server's models take its flags; start another for others"): """
         --models-preset=
     """,
-    _refused("the server has no chat page, and serves no files"): """
-        --ui --webui --path= --ui-config= --webui-config= --ui-config-file= --webui-config-file=
+    _refused("the chat page keeps its settings in the browser, and no other files are served"): """
+        --path= --ui-config= --webui-config= --ui-config-file= --webui-config-file=
     """,
     _refused("the server runs no tools; give them to your client"): """
         -ag --agent --tools= --tools-runtime= --allow-unauthenticated-tools --mcp-servers-*=

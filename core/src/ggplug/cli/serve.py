@@ -40,6 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--cors-origins", **lists, metavar="URL,...", help="other sites whose pages may use it")
     add("-to", "--timeout", type=float, default=30, metavar="S", help="for a stalled client (30)")
     add("-a", "--alias", metavar="NAME", help="the model's name in the API")
+    add("--webui", "--ui", action=BooleanOptionalAction, default=True, help="the chat page at /")
     add("--cache-prompt", action=BooleanOptionalAction, default=True, help="reuse cached pages")
     add("-e", "--escape", action=BooleanOptionalAction, default=True, help=r"read \n in --stop")
     add("--embedding", "--embeddings", action="store_true", help="not needed: the model decides")
@@ -77,9 +78,8 @@ def main(args: Namespace) -> None:
         # Behind a proxy or in a container, the server cannot know its own name.
         is_exposed = not ip_address(listener.getsockname()[0]).is_loopback
         hosts = [*args.allowed_hosts, args.host] if args.allowed_hosts or not is_exposed else ["*"]
-        app = make_app(
-            models, Access(keys, hosts, args.cors_origins), args.parallel + args.max_queue
-        )
+        access = Access(keys, hosts, args.cors_origins)
+        app = make_app(models, access, args.parallel + args.max_queue, page=args.webui)
         server = make_server(app, args.timeout, certificate, args.ssl_key_file)
         if is_exposed and not keys:
             note("note: anyone who reaches this address can use the model; see --api-key")

@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from ggplug.backend import Device
 from ggplug.engine.checks import require_integer
@@ -13,11 +13,15 @@ from ggplug.models import StepGraph
 from ggplug.scheduler import Program
 from ggplug.scheduler.pool import DevicePool
 
+if TYPE_CHECKING:
+    from ggplug.engine.startup import Planned
+
 
 class Loaded:
     """Threads, and the other models of its pool, take turns. Closing it closes `owned`."""
 
     vocabulary: int
+    planned: "Planned"
 
     def __init__(
         self,

@@ -76,13 +76,15 @@ class Planned(NamedTuple):
             draft = owned.enter_context(self.draft.load(progress=progress)) if self.draft else None
             tower = self._tower(owned)
             runner = Runner(*loaded, owned.pop_all(), self.pipeline, self._speculation(draft))
-        runner.tower, runner.adapters = tower, self.attachments.adapters
+        runner.tower, runner.adapters, runner.planned = tower, self.attachments.adapters, self
         return runner
 
     def load_encoder(self, *, progress: bool = False) -> Encoder:
         with ExitStack() as owned:
             loaded, tokens = self._loaded(owned, progress), self.settings.most_tokens
-            return Encoder(*loaded, owned.pop_all(), step_tokens=tokens)
+            encoder = Encoder(*loaded, owned.pop_all(), step_tokens=tokens)
+        encoder.planned = self
+        return encoder
 
     def _loaded(
         self, owned: ExitStack, progress: bool, deferred: bool = False

@@ -1,4 +1,4 @@
-"""Describes what a model's plan puts on each device, without loading the weights."""
+"""Describes what a model's plan puts on each device, before or after loading it."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from ggplug.backend.discovery import Catalog
 from ggplug.engine.drafting import Drafters
 from ggplug.engine.fitting import ModelFit
 from ggplug.engine.settings import Settings
-from ggplug.engine.startup import plan_model, reencoded
+from ggplug.engine.startup import Planned, plan_model, reencoded
 from ggplug.formats.gguf_reader import GgufFile
 from ggplug.graph import Extent, Fused, KVCache, RecurrentState, ops
 from ggplug.scheduler import Plan
@@ -36,7 +36,6 @@ def describe(
     with DevicePool(catalog) as pool:
         planned = plan_model(file, settings, pool, drafters, projector)
         machine, fit, plan = planned.machine, planned.fit, planned.fit.plan
-        draft, tower = planned.draft, planned.attachments.tower
         fused = Counter(
             (placed.device, placed.node.op.name)
             for placed in plan.placed
@@ -47,16 +46,7 @@ def describe(
             for placed in plan.placed
             if placed.refusal
         )
-        return {
-            "version": VERSION,
-            "context": fit.context,
-            "micro_batch": plan.limits[Extent.TOKENS],
-            "layers": len(fit.layout.layers) - 1,
-            "devices": [_device(name, fit, machine) for name in plan.shares],
-            "head": "head" in plan.branches,
-            "draft": draft
-            and [_device(name, draft.fit, draft.machine) for name in draft.fit.plan.shares],
-            "projector": tower and [_device(name, tower, machine) for name in tower.plan.shares],
+        return _placement(planned) | {
             "crossings": _crossings(plan.stages),
             "pipeline": _pipeline(fit, planned.pipeline),
             "streaming": _streaming(plan, machine),
@@ -68,6 +58,34 @@ def describe(
             ],
             "reencoded": reencoded(plan),
         }
+
+
+def describe_loaded(planned: Planned) -> Record:
+    """Where a loaded model is, and how full those devices are. It calls no device."""
+    found = _placement(planned)
+    devices = [*found["devices"], *(found["draft"] or ()), *(found["projector"] or ())]
+    found["memory"] = []
+    for name, description in {own["name"]: own["description"] for own in devices}.items():
+        memory = planned.machine.pool.memory(name)
+        sizes = {"total_bytes": memory.total, "free_bytes": memory.free}
+        found["memory"].append({"name": name, "description": description, **sizes})
+    return found
+
+
+def _placement(planned: Planned) -> Record:
+    machine, fit, plan = planned.machine, planned.fit, planned.fit.plan
+    draft, tower = planned.draft, planned.attachments.tower
+    return {
+        "version": VERSION,
+        "context": fit.context,
+        "micro_batch": plan.limits[Extent.TOKENS],
+        "layers": len(fit.layout.layers) - 1,
+        "devices": [_device(name, fit, machine) for name in plan.shares],
+        "head": "head" in plan.branches,
+        "draft": draft
+        and [_device(name, draft.fit, draft.machine) for name in draft.fit.plan.shares],
+        "projector": tower and [_device(name, tower, machine) for name in tower.plan.shares],
+    }
 
 
 def _device(name: str, fit: Fit[Any], machine: Machine) -> Record:

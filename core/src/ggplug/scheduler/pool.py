@@ -85,7 +85,7 @@ class DevicePool:
         listed = self._listed(name)
         taken = sum(
             nbytes
-            for other, nbytes in self._claimed.items()
+            for other, nbytes in list(self._claimed.items())  # Another model may be loading.
             if other == name or (listed.is_host and self._listed(other).is_host)
         )
         return replace(listed, free=max(listed.free - taken, 0))

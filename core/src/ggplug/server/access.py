@@ -5,7 +5,7 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from ipaddress import ip_address
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from urllib.parse import urlsplit
 
 from fastapi import Request
@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ggplug.server.errors import Refusal, error_response
 
 _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")
+PAGE_FILES = "/page"
 
 
 @dataclass(frozen=True)
@@ -53,22 +54,33 @@ class Access:
         )
 
         async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-            refusal = self._refusal(Headers(scope=scope))
+            refusal = self._refusal(Headers(scope=scope), scope["path"])
             await (error_response(refusal, scope["path"]) if refusal else app)(scope, receive, send)
 
         return guard
 
-    def _refusal(self, headers: Headers) -> Refusal | None:
+    def _refusal(self, headers: Headers, path: str) -> Refusal | None:
         for host in headers.getlist("host"):
             name = _name_in(f"//{host}")
             if not (_is_local(name) or _matches(name, self.hosts)):
                 message = f"the host {host!r:.100} is not this machine's; see --allowed-hosts"
                 return Refusal(message, 403, "host_not_allowed")
+        if path.startswith(f"{PAGE_FILES}/"):  # Without its scripts, it could not show a refusal.
+            return None
         for origin in headers.getlist("origin"):
-            if not (_is_local(_name_in(origin)) or _matches(origin, self.origins)):
+            is_listed = _is_local(_name_in(origin)) or _matches(origin, self.origins)
+            if not (is_listed or self._is_own_page(origin, headers.get("host", ""))):
                 message = f"pages from {origin!r:.100} may not use the server; see --cors-origins"
                 return Refusal(message, 403, "origin_not_allowed")
         return None
+
+    def _is_own_page(self, origin: str, host: str) -> bool:
+        """After DNS rebinding, a foreign page has the request's host too. So that must be an
+        address, which cannot be rebound, or a name that the user gave.
+        """
+        name, named = _name_in(origin), [pattern for pattern in self.hosts if pattern != "*"]
+        is_same = origin.lower() in (f"http://{host}".lower(), f"https://{host}".lower())
+        return is_same and bool(_address(name) or _matches(name, named))
 
 
 def _name_in(url: str) -> str:
@@ -78,12 +90,17 @@ def _name_in(url: str) -> str:
         return ""
 
 
-def _is_local(name: str) -> bool:
+def _address(name: str) -> IPv4Address | IPv6Address | None:
     try:
-        address = ip_address(name)
+        return ip_address(name)
     except ValueError:
-        return _matches(name, (*_LOCAL_NAMES, socket.gethostname()))
-    return address.is_loopback or address.is_unspecified
+        return None
+
+
+def _is_local(name: str) -> bool:
+    if address := _address(name):
+        return address.is_loopback or address.is_unspecified
+    return _matches(name, (*_LOCAL_NAMES, socket.gethostname()))
 
 
 def _matches(text: str, patterns: Sequence[str]) -> bool:

@@ -36,6 +36,7 @@ from ggplug.server.protocols.exchange import Exchange
 from ggplug.server.protocols.openai_chat import ChatCompletion
 from ggplug.server.protocols.openai_completions import Completion
 from ggplug.server.served import Served
+from ggplug.server.webui import add_page, add_plan
 
 B = TypeVar("B", bound=protocol.Body)
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -65,7 +66,7 @@ _HEAVY_BODY_BYTES = 256 << 10
 log = logging.getLogger("ggplug")
 
 
-def make_app(models: Models, access: Access, max_replies: int) -> ASGIApp:
+def make_app(models: Models, access: Access, max_replies: int, *, page: bool = True) -> ASGIApp:
     """`max_replies` counts those that run and those that wait."""
     routes = _Routes(models, access, max_replies)
     app, chooser = FastAPI(openapi_url=None), routes.chooser
@@ -86,6 +87,9 @@ def make_app(models: Models, access: Access, max_replies: int) -> ASGIApp:
         app.get(f"{prefix}/props")(chooser.props)
         app.api_route(f"{prefix}/health", methods=["GET", "HEAD"])(chooser.health)
         app.get(f"{prefix}/metrics")(chooser.metrics)
+    add_plan(app, chooser, access)
+    if page:
+        add_page(app)
     for kind in (Error, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, routes.fail)
     return access.guarded(app)
