@@ -355,6 +355,8 @@ bool ggplug_read_ahead(Pool *pool, const void *arguments);
 // `threads` counts the caller. NULL if the system gives no more threads.
 Pool *ggplug_pool_create(int32_t threads);
 void ggplug_pool_destroy(Pool *pool);
+// Reports how many tasks the step has in each of its rounds, and runs none of them.
+bool ggplug_count_tasks(int32_t threads, const Step *step, void (*report)(int64_t tasks));
 
 // The physical cores that this process may use, within its container's quota. `root` is put before
 // the paths of the system's files, and is empty outside tests.

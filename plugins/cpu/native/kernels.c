@@ -3,6 +3,7 @@
 #include "isa.h"
 
 #include "kernels/rows.c"
+#include "kernels/logits.c"
 #include "kernels/elementwise.c"
 #include "kernels/rope.c"
 #include "kernels/codebooks.c"
@@ -11,6 +12,7 @@
 #include "kernels/activations.c"
 #include "kernels/int_tile.c"
 #include "kernels/linear.c"
+#include "kernels/flat.c"
 #include "kernels/experts.c"
 #include "kernels/recurrent.c"
 #include "kernels/cache.c"
@@ -34,7 +36,7 @@ const Kernels SUFFIXED(ISA, _kernels) = {
     .attention_workspace = attention_workspace,
     .span_workspace = span_workspace,
     .lookup = lookup,
-    .linear = linear,
+    .linear = linear_of_any_shape,
     .norm = norm,
     .add = add,
     .mul = mul,

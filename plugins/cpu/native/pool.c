@@ -32,6 +32,7 @@ struct Pool {
     const void *context;
     _Atomic bool closing;
     int threads;
+    void (*report)(int64_t tasks); // Only in a pool that counts.
 
     _Alignas(CACHE_LINE) _Atomic int64_t unfinished;
 
@@ -98,6 +99,7 @@ static void serve(void *argument) {
 }
 
 void parallel_for(Pool *pool, int64_t count, Task task, const void *context) {
+    if (pool->report) return pool->report(count);
     if (count <= 1 || pool->threads == 1) {
         for (int64_t i = 0; i < count; i++) task(context, i, 0);
         return;
@@ -116,6 +118,10 @@ void parallel_for(Pool *pool, int64_t count, Task task, const void *context) {
 }
 
 int pool_threads(const Pool *pool) { return pool->threads; }
+
+bool ggplug_count_tasks(int32_t threads, const Step *step, void (*report)(int64_t tasks)) {
+    return step->kernel(&(Pool){.threads = threads, .report = report}, step->arguments);
+}
 
 static size_t pool_bytes(int threads) { return sizeof(Pool) + threads * sizeof(Worker); }
 

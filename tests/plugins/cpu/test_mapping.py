@@ -78,14 +78,17 @@ def planned(path, **settings):
 
 @pytest.mark.parametrize("isa", instruction_sets())
 def test_every_type_gives_the_same_bits_in_place(isa, tmp_path):
-    """Rows end inside a panel, and columns inside a stretch where the type allows it."""
+    """Rows end inside a panel, and columns inside a stretch where the type allows it.
+
+    The F32 matrix is flat enough to be multiplied in slices.
+    """
     rng, g, inputs, outputs = np.random.default_rng(0), Builder(), {}, []
     ids, rows = (
         Tensor(name, DType.I32, Extent.TOKENS, shape) for name, shape in [("i", (2,)), ("r", ())]
     )
     with (tmp_path / "weights").open("wb") as file:
         for dtype in (dtype for dtype in RANDOM_TYPES if dtype.name in WEIGHT_TYPES):
-            columns = {1: 139, 32: 352, 256: 512}[dtype.block_size]
+            columns = {1: 651, 32: 352, 256: 512}[dtype.block_size]
             source = FileRange(file.name, file.tell())
             file.write(random_rows(dtype, (3 * 37, columns), rng, 0.1).tobytes())
             matrix = Weight(f"{dtype.name} matrix", dtype, (3 * 37, columns), source)

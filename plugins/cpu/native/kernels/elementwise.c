@@ -25,16 +25,19 @@ static bool mul(Pool *pool, const void *arguments) {
     return true;
 }
 
-static void scale_row(const void *context, int64_t row, int thread) {
+// This one is applied to logits, so its tasks are pieces that take no notice of rows.
+static void scale_piece(const void *context, int64_t piece, int thread) {
     const Scale *op = context;
-    for (int64_t i = row * op->width, end = i + op->width; i < end; i += LANES) {
+    int64_t end = MIN((piece + 1) * PIECE_VALUES, (int64_t)*op->rows * op->width);
+    for (int64_t i = piece * PIECE_VALUES; i < end; i += LANES) {
         vfloat x = load_some(op->x + i, end - i) * op->factor;
         store_some(op->y + i, op->cap ? vtanh(x / op->cap) * op->cap : x, end - i);
     }
 }
 
 static bool scale(Pool *pool, const void *arguments) {
-    parallel_for(pool, *((const Scale *)arguments)->rows, scale_row, arguments);
+    const Scale *op = arguments;
+    parallel_for(pool, ceil_div((int64_t)*op->rows * op->width, PIECE_VALUES), scale_piece, op);
     return true;
 }
 

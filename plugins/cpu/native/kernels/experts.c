@@ -1,8 +1,8 @@
 // A mixture of experts. A choice is one of a token's k experts, and has a row of y.
 //
 // The choices are sorted by expert and cut into bands, which go through the tiles of linear.c.
-// First a task gathers and rounds one band. Then a task is one panel of a band's expert. A row's
-// result does not depend on its band.
+// First a task gathers and rounds a part of one band. Then a task is one panel of a band's expert.
+// A row's result does not depend on its band.
 //
 // Workspace: [each band's batch][bands][counts][sorted choices].
 #include "formats.h"
@@ -15,6 +15,7 @@ typedef struct {
     const Experts *op;
     Batch all;
     ExpertBand *bands;
+    int parts;
 } ExpertJob;
 
 INLINE size_t most_bands(int choices, int experts) { return experts + choices / BAND_TOKENS; }
@@ -43,11 +44,13 @@ static int sort_choices(ExpertJob *job, int32_t *places, int32_t *sorted) {
     return bands;
 }
 
-static void gather_band(const void *context, int64_t index, int thread) {
+static void gather_band(const void *context, int64_t task, int thread) {
     const ExpertJob *job = context;
     const Experts *op = job->op;
-    Batch band = part_of(job->all, job->bands[index].first, job->bands[index].count);
-    for (int t = 0; t < band.tokens; t++)
+    ExpertBand it = job->bands[task / job->parts];
+    Batch band = part_of(job->all, it.first, it.count);
+    int part = task % job->parts;
+    for (int t = it.count * part / job->parts; t < it.count * (part + 1) / job->parts; t++)
         set_token(&band, t,
                   op->x + row_of(&band, t) / (op->shared_input ? op->k : 1) * band.columns);
 }
@@ -82,7 +85,8 @@ static bool experts(Pool *pool, const void *arguments) {
     job.bands = (ExpertBand *)(op->workspace + batch_bytes(columns, sizes, choices));
     int32_t *places = (int32_t *)(job.bands + most_bands(choices, op->experts));
     int bands = sort_choices(&job, places, places + op->experts);
-    parallel_for(pool, bands, gather_band, &job);
+    job.parts = cuts_for(pool, bands, choices / MAX(bands, 1));
+    parallel_for(pool, bands * job.parts, gather_band, &job);
     parallel_for(pool, bands * panel_count(op->projection), expert_panel, &job);
     return true;
 }

@@ -2,12 +2,12 @@
 //
 // Tokens are cut into bands, which are small enough to stay in a core's own caches. First a task
 // is a few tokens: it normalizes and rounds them, once for all the projections.
-// Then a task is one panel of one projection, for one band.
+// Then a task is one panel of one projection, for one band. Many threads get lower bands.
 //
 // Workspace: [each band's batch][a normalized row for each thread].
 #include "formats.h"
 
-enum { BAND_TOKENS = 96, TOKENS_PER_TASK = 4 };
+enum { BAND_TOKENS = 96, LEAST_BAND_TOKENS = 24, TOKENS_PER_TASK = 4 };
 
 INLINE int block_size(const Projection *it) { return it ? format_of(it->weight.type).size : 0; }
 INLINE int64_t panel_count(const Projection *it) { return ceil_div(it->weight.rows, PANEL_ROWS); }
@@ -61,6 +61,7 @@ typedef struct {
     Batch all;
     int64_t panels;
     float *normalized;
+    int task_tokens, band_tokens;
 } LinearJob;
 
 static size_t linear_workspace(int32_t columns, int32_t block_sizes, int32_t rows,
@@ -73,11 +74,11 @@ static void prepare_tokens(const void *context, int64_t task, int thread) {
     const Linear *op = job->op;
     size_t columns = job->all.columns;
     float *normalized = job->normalized + thread * columns;
-    int first = task * TOKENS_PER_TASK;
-    for (int t = first; t < MIN(first + TOKENS_PER_TASK, job->all.tokens); t++) {
+    int first = task * job->task_tokens;
+    for (int t = first; t < MIN(first + job->task_tokens, job->all.tokens); t++) {
         const float *x = op->x + t * columns;
         if (op->norm) rms_norm(x, op->norm, op->eps, columns, normalized);
-        Batch band = part_of(job->all, t - t % BAND_TOKENS, BAND_TOKENS);
+        Batch band = part_of(job->all, t - t % job->band_tokens, job->band_tokens);
         set_token(&band, t - band.first, op->norm ? normalized : x);
     }
 }
@@ -85,7 +86,7 @@ static void prepare_tokens(const void *context, int64_t task, int thread) {
 static void linear_panel(const void *context, int64_t task, int thread) {
     const LinearJob *job = context;
     const Projection *to = job->op->projections;
-    Batch band = part_of(job->all, task / job->panels * BAND_TOKENS, BAND_TOKENS);
+    Batch band = part_of(job->all, task / job->panels * job->band_tokens, job->band_tokens);
     int64_t panel = task % job->panels;
     for (; panel >= panel_count(to); to++) panel -= panel_count(to);
     project_panel(&band, job->op->gate, to, panel);
@@ -100,7 +101,11 @@ static bool linear(Pool *pool, const void *arguments) {
         job.panels += panel_count(&op->projections[i]);
     }
     job.normalized = (float *)(op->workspace + batch_bytes(columns, job.all.block_sizes, tokens));
-    parallel_for(pool, ceil_div(tokens, TOKENS_PER_TASK), prepare_tokens, &job);
-    parallel_for(pool, ceil_div(tokens, BAND_TOKENS) * job.panels, linear_panel, &job);
+    int cuts =
+        cuts_for(pool, ceil_div(tokens, BAND_TOKENS) * job.panels, BAND_TOKENS / LEAST_BAND_TOKENS);
+    job.band_tokens = round_up(BAND_TOKENS / cuts, LEAST_BAND_TOKENS);
+    job.task_tokens = TOKENS_PER_TASK / cuts_for(pool, tokens / TOKENS_PER_TASK, TOKENS_PER_TASK);
+    parallel_for(pool, ceil_div(tokens, job.task_tokens), prepare_tokens, &job);
+    parallel_for(pool, ceil_div(tokens, job.band_tokens) * job.panels, linear_panel, &job);
     return true;
 }

@@ -7,7 +7,7 @@
 // Workspace: the first token of each sequence, and then the count of all tokens.
 #include "formats.h"
 
-enum { CONV_STRIP = 128, DELTA_VECTORS = 4, DELTA_STRIP = DELTA_VECTORS * LANES };
+enum { CONV_STRIP = 128, CONV_CUTS = 4, DELTA_VECTORS = 4, DELTA_STRIP = DELTA_VECTORS * LANES };
 enum { SCAN_TOKENS = 4, SCAN_VECTORS = 2, SCAN_STRIP = SCAN_VECTORS * LANES };
 
 // One sequence's tokens. With no `source`, it starts from zeros.
@@ -61,10 +61,16 @@ INLINE void store_rows(const CausalConv *op, Tokens it, int64_t end, int64_t lef
                 width * sizeof(float));
 }
 
+typedef struct {
+    const CausalConv *op;
+    int strip;
+} ConvJob;
+
 static void conv_strip(const void *context, int64_t task, int thread) {
-    const CausalConv *op = context;
-    int64_t strips = ceil_div(op->channels, CONV_STRIP), left = task % strips * CONV_STRIP;
-    int width = MIN(op->channels - left, CONV_STRIP), taps = op->taps;
+    const ConvJob *job = context;
+    const CausalConv *op = job->op;
+    int64_t strips = ceil_div(op->channels, job->strip), left = task % strips * job->strip;
+    int width = MIN(op->channels - left, job->strip), taps = op->taps;
     Tokens it = tokens_at(&op->at, task / strips);
 
     float weights[MAX_TAPS][CONV_STRIP];
@@ -91,7 +97,9 @@ static bool causal_conv(Pool *pool, const void *arguments) {
     const CausalConv *op = arguments;
     int sequences = find_sequences(&op->at);
     if (sequences < 0) return false;
-    parallel_for(pool, sequences * ceil_div(op->channels, CONV_STRIP), conv_strip, op);
+    int cuts = cuts_for(pool, sequences * ceil_div(op->channels, CONV_STRIP), CONV_CUTS);
+    ConvJob job = {op, CONV_STRIP / CONV_CUTS * (CONV_CUTS / cuts)};
+    parallel_for(pool, sequences * ceil_div(op->channels, job.strip), conv_strip, &job);
     return true;
 }
 
@@ -210,12 +218,21 @@ INLINE void scan_strip(const ScanToken *tokens, int count, int64_t rows, int lef
     EACH_TOKEN_AND_VECTOR store_some(own[t].y + left + at, y[t][v], width - at);
 }
 
-static void scan_head(const void *context, int64_t task, int thread) {
-    const SelectiveScan *op = context;
-    int64_t head = task % op->heads, size = op->head_size, rows = op->state_size;
+// A task has `width` columns of a head, which are whole strips.
+typedef struct {
+    const SelectiveScan *op;
+    int width;
+} ScanJob;
+
+static void scan_columns(const void *context, int64_t task, int thread) {
+    const ScanJob *job = context;
+    const SelectiveScan *op = job->op;
+    int64_t parts = ceil_div(op->head_size, job->width), first = task % parts * job->width;
+    int64_t end = MIN(first + job->width, op->head_size);
+    int64_t head = task / parts % op->heads, size = op->head_size, rows = op->state_size;
     int64_t values = op->heads * size, stride = values + 2 * op->groups * rows;
-    Tokens it = tokens_at(&op->at, task / op->heads);
-    size_t offset = head * size * rows, bytes = size * rows * sizeof(float);
+    Tokens it = tokens_at(&op->at, task / parts / op->heads);
+    size_t offset = (head * size + first) * rows, bytes = (end - first) * rows * sizeof(float);
     float *state = start_in_target(it, offset, bytes);
 
     for (int64_t t = it.first; t < it.end;) {
@@ -232,11 +249,11 @@ static void scan_head(const void *context, int64_t task, int thread) {
                 (ScanToken){x, b, b + op->groups * rows, y, step, decay, op->skip[head]};
             kept = token_slot(&op->at, t);
             // Rows lie too far apart for the processor to guess.
-            for (int i = 0; i < size; i += CACHE_LINE / sizeof(float))
+            for (int i = first; i < end; i += CACHE_LINE / sizeof(float))
                 prefetch(x + i, SCAN_TOKENS * stride * sizeof(float));
         }
-        for (int left = 0; left < size; left += SCAN_STRIP) {
-            float *strip = state + left * rows;
+        for (int left = first; left < end; left += SCAN_STRIP) {
+            float *strip = state + (left - first) * rows;
             if (size - left < SCAN_STRIP)
                 for (int i = 0; i < count; i++)
                     scan_strip(tokens + i, 1, rows, left, size - left, strip);
@@ -254,6 +271,8 @@ static bool selective_scan(Pool *pool, const void *arguments) {
     const SelectiveScan *op = arguments;
     int sequences = find_sequences(&op->at);
     if (sequences < 0) return false;
-    parallel_for(pool, (int64_t)sequences * op->heads, scan_head, op);
+    int64_t heads = (int64_t)sequences * op->heads, strips = ceil_div(op->head_size, SCAN_STRIP);
+    ScanJob job = {op, strips / cuts_for(pool, heads, strips) * SCAN_STRIP};
+    parallel_for(pool, heads * ceil_div(op->head_size, job.width), scan_columns, &job);
     return true;
 }

@@ -105,58 +105,15 @@ static bool hadamard(Pool *pool, const void *arguments) {
     return true;
 }
 
+static void gather_row(const void *context, int64_t row, int thread) {
+    const Gather *op = context;
+    size_t width = op->width;
+    memcpy(op->y + row * width, op->x + op->ids[row] * width, width * sizeof(float));
+}
+
 static bool gather(Pool *pool, const void *arguments) {
     const Gather *op = arguments;
     if (!all_below(op->ids, *op->rows, *op->x_rows)) return false;
-    size_t width = op->width;
-    for (int row = 0; row < *op->rows; row++)
-        memcpy(op->y + row * width, op->x + op->ids[row] * width, width * sizeof(float));
-    return true;
-}
-
-// Insertion: once the list has settled, almost every value fails the first comparison.
-static void top_k_row(const void *context, int64_t row, int thread) {
-    const Reduction *op = context;
-    const float *x = op->x + row * op->width;
-    float *values = op->y + row * op->k, smallest = 0;
-    int32_t *ids = op->ids + row * op->k;
-    for (int id = 0, k = op->k, width = op->width; id < width; id++) {
-        if (id >= k && !(x[id] > smallest)) continue;
-        int place = MIN(id, k - 1);
-        for (; place > 0 && x[id] > values[place - 1]; place--) {
-            values[place] = values[place - 1];
-            ids[place] = ids[place - 1];
-        }
-        values[place] = x[id];
-        ids[place] = id;
-        smallest = values[MIN(id, k - 1)];
-    }
-}
-
-static bool top_k(Pool *pool, const void *arguments) {
-    parallel_for(pool, *((const Reduction *)arguments)->rows, top_k_row, arguments);
-    return true;
-}
-
-// A row's last values, with -∞ in the lanes past its end.
-INLINE vfloat load_logits(const float *x, int count) {
-    vfloat values = load_some(x, count);
-    for (int lane = count; lane < LANES; lane++) values[lane] = -INFINITY;
-    return values;
-}
-
-static void log_sum_exp_row(const void *context, int64_t row, int thread) {
-    const Reduction *op = context;
-    const float *x = op->x + row * op->width;
-    int width = op->width;
-    vfloat peaks = vsplat(-INFINITY), sums = {0};
-    for (int i = 0; i < width; i += LANES) peaks = vmax(peaks, load_logits(x + i, width - i));
-    float peak = max_lanes(peaks);
-    for (int i = 0; i < width; i += LANES) sums += vexp(load_logits(x + i, width - i) - peak);
-    op->y[row] = peak + logf(sum_lanes(sums));
-}
-
-static bool log_sum_exp(Pool *pool, const void *arguments) {
-    parallel_for(pool, *((const Reduction *)arguments)->rows, log_sum_exp_row, arguments);
+    parallel_for(pool, *op->rows, gather_row, op);
     return true;
 }
