@@ -2,6 +2,7 @@
 
 The compiler is $CC, or else the system's, or else zig, which the build then installs for itself.
 With $GGPLUG_TARGET set to a tag in TARGETS, zig builds the wheel of that tag on any system.
+$GGPLUG_SETS may name the only instruction sets to compile besides the portable one.
 
 Run as a script, it compiles into a given folder, which is how tests get instrumented builds.
 """
@@ -34,9 +35,15 @@ AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni"
 ARM = "-march=armv8.2-a"
 # Each architecture's instruction sets besides the portable one, with flags as GCC spells them.
 SETS = {
-    "x86_64": {"avx2": AVX2, "avx512": AVX512},
-    "aarch64": {"neon": f"{ARM}+dotprod"},
+    "x86_64": {"avx2": AVX2, "avxvnni": f"{AVX2} -mavxvnni", "avx512": AVX512},
+    "aarch64": {
+        "neon": f"{ARM}+dotprod",
+        "i8mm": f"{ARM}+dotprod+i8mm",
+        "sve256": f"{ARM}+dotprod+i8mm+sve -msve-vector-bits=256",
+    },
 }
+# These are left out where the compiler is too old for them.
+RECENT_SETS = ("avxvnni", "i8mm", "sve256")
 
 # zig's flags change between releases.
 ZIG_PACKAGE = "ziglang==0.17.*"
@@ -72,6 +79,12 @@ class Compiler:
         """The instruction sets, with their flags as this compiler spells them."""
         architecture = self._machine.partition("-")[0].replace("arm64", "aarch64")
         sets = {"portable": "", **SETS.get(architecture, {})}
+        if chosen := os.environ.get("GGPLUG_SETS", "").split():
+            if not set(chosen) <= set(sets):
+                sys.exit(f"GGPLUG_SETS may name only {', '.join(sets)}")
+            sets = {isa: sets[isa] for isa in ("portable", *chosen)}
+        if "linux" not in self._machine:
+            sets.pop("sve256", None)
         for isa, flags in sets.items():
             if "-mavx512f" in flags and "-DGGPLUG_SIMDE" in _words("CFLAGS"):
                 sets[isa] = AVX2
@@ -81,6 +94,15 @@ class Compiler:
                 # GCC spills wide vectors as if Windows aligned the stack for them.
                 sets[isa] += " -Wa,-muse-unaligned-vector-move"
         return {isa: flags.split() for isa, flags in sets.items()}
+
+    def can_compile(self, isa: str) -> bool:
+        with tempfile.TemporaryDirectory() as scratch:
+            flags = (f"-DISA={isa}", *self.sets()[isa], "-o", Path(scratch, "trial.o"))
+            try:
+                self.call("-c", NATIVE / "trial.c", *flags, quiet=True)
+            except subprocess.CalledProcessError:
+                return False
+        return True
 
     def link(self, objects: list[Path], library: Path) -> None:
         is_windows = "windows" in self._machine or "mingw" in self._machine
@@ -102,13 +124,10 @@ def system_compiler() -> Compiler | None:
             # Without Apple's tools, `cc` opens a window that offers to install them.
             subprocess.run(["xcode-select", "--print-path"], check=True, capture_output=True)
         compiler = Compiler(["cc"])
-        with tempfile.TemporaryDirectory() as scratch:
-            trial = Path(scratch, "trial.o")
-            for flags in compiler.sets().values():
-                compiler.call("-c", NATIVE / "pool.c", *flags, "-o", trial, quiet=True)
     except (OSError, subprocess.CalledProcessError):
         return None
-    return compiler
+    needed = (isa for isa in compiler.sets() if isa not in RECENT_SETS)
+    return compiler if all(map(compiler.can_compile, needed)) else None
 
 
 def zig() -> Compiler:
@@ -133,12 +152,19 @@ def wheel_platform() -> str:
 def build(folder: Path) -> None:
     """Writes the library and its cffi bindings, which serve every Python version."""
     compiler = system_compiler() or zig()
+    sets = compiler.sets()
+    # A released wheel must have them all, and zig does.
+    for isa in () if compiler.is_zig else RECENT_SETS:
+        if isa in sets and not compiler.can_compile(isa):
+            print(f"the compiler is too old for {isa}, which is left out", file=sys.stderr)
+            del sets[isa]
     units = {
         f"{name}_{isa}": [f"{name}.c", f"-DISA={isa}", *flags]
         for name in ("kernels", "encode")
-        for isa, flags in compiler.sets().items()
+        for isa, flags in sets.items()
     }
-    units |= {name: [f"{name}.c"] for name in ("platform", "pool", "run")}
+    units |= {name: [f"{name}.c"] for name in ("platform", "pool")}
+    units["run"] = ["run.c", *(f"-DWITH_{isa}" for isa in sets)]
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
 

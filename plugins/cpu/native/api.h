@@ -11,8 +11,8 @@ typedef enum { UNGATED, SILU, GELU, SIGMOID, CLAMPED_SILU } Activation;
 // Of an IQ1, IQ2 or IQ3 type, as kernels/codebooks.c describes it. Levels have the centre added.
 enum { CODED_CENTRE = 64 };
 typedef struct {
-    uint8_t codes[2048 * 8];
-    uint16_t packed[2048]; // The same in 16 bits, with an entry's even values in the low byte.
+    uint16_t packed[2048]; // An entry's codes, with those of its even values in the low byte.
+    uint32_t codes[2048];  // The same in nibbles.
     int8_t levels[16];
 } Codebook;
 
@@ -358,8 +358,8 @@ void ggplug_pool_destroy(Pool *pool);
 // Reports how many tasks the step has in each of its rounds, and runs none of them.
 bool ggplug_count_tasks(int32_t threads, const Step *step, void (*report)(int64_t tasks));
 
-// The physical cores that this process may use, within its container's quota. `root` is put before
-// the paths of the system's files, and is empty outside tests.
+// The physical cores that this process may use, less the very slow ones, within its container's
+// quota. `root` is put before the paths of the system's files, and is empty outside tests.
 int32_t ggplug_usable_cores(const char *root);
 
 // Writes the processor's model name, if the system tells it, into zeroed memory.

@@ -10,6 +10,7 @@
 #include "kernels/weights.c"
 #include "kernels/float_tile.c"
 #include "kernels/activations.c"
+#include "kernels/paired_tile.c"
 #include "kernels/int_tile.c"
 #include "kernels/linear.c"
 #include "kernels/flat.c"

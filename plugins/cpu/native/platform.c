@@ -20,6 +20,7 @@
 #include <sys/sysctl.h>
 #elif defined(__linux__)
 #include <sys/auxv.h>
+#include <sys/prctl.h>
 #endif
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -285,7 +286,8 @@ void request_pages(const uint8_t *mapped, size_t bytes) {
 }
 #endif
 
-// Cores
+// Cores. Stealing evens out fast and slow ones, but every op waits for the slowest core's last
+// task, so those that are far slower than the best are not counted.
 
 #if defined(__linux__)
 enum { PATH_BYTES = 4096 };
@@ -318,18 +320,35 @@ static long quota_cores(const char *root, const char *mount, const char *group, 
     return cores;
 }
 
+static long cpu_number(const char *root, int cpu, const char *name, long otherwise) {
+    char folder[PATH_BYTES];
+    snprintf(folder, sizeof folder, "%s/sys/devices/system/cpu/cpu%d", root, cpu);
+    long numbers[2] = {otherwise};
+    read_numbers(folder, name, numbers);
+    return numbers[0];
+}
+
+// Removes those whose number in this file is at most half of the largest.
+static void keep_strong(const char *root, const char *name, cpu_set_t *cpus) {
+    long numbers[CPU_SETSIZE], largest = 0;
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+        numbers[cpu] = CPU_ISSET(cpu, cpus) ? cpu_number(root, cpu, name, 0) : 0;
+        largest = MAX(largest, numbers[cpu]);
+    }
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
+        if (largest > 0 && numbers[cpu] <= largest / 2) CPU_CLR(cpu, cpus);
+}
+
 static long physical_cores(const char *root) {
     cpu_set_t allowed, cores;
     if (sched_getaffinity(0, sizeof allowed, &allowed)) return sysconf(_SC_NPROCESSORS_ONLN);
+    keep_strong(root, "cpu_capacity", &allowed);
+    // Intel's low-power cores lack this cache, and older kernels give them no capacity.
+    keep_strong(root, "cache/index3/level", &allowed);
     CPU_ZERO(&cores);
-    for (long cpu = 0; cpu < CPU_SETSIZE; cpu++) {
-        if (!CPU_ISSET(cpu, &allowed)) continue;
-        char folder[PATH_BYTES];
-        snprintf(folder, sizeof folder, "%s/sys/devices/system/cpu/cpu%ld/topology", root, cpu);
-        long siblings[2] = {cpu};
-        read_numbers(folder, "thread_siblings_list", siblings);
-        CPU_SET(siblings[0], &cores);
-    }
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
+        if (CPU_ISSET(cpu, &allowed))
+            CPU_SET(cpu_number(root, cpu, "topology/thread_siblings_list", cpu), &cores);
     return CPU_COUNT(&cores);
 }
 
@@ -356,21 +375,34 @@ static int32_t system_number(const char *name) {
     return sysctlbyname(name, &value, &size, NULL, 0) ? 0 : value;
 }
 
+// The first level is not the only fast one: an M5 Pro has "Super" and "Performance" cores.
 int32_t ggplug_usable_cores(const char *root) {
-    int32_t fast = system_number("hw.perflevel0.physicalcpu");
-    return fast ? fast : MAX(system_number("hw.physicalcpu"), 1);
+    int32_t cores = 0;
+    for (int level = 0; level < system_number("hw.nperflevels"); level++) {
+        char key[64], name[64] = "Efficiency";
+        size_t size = sizeof name - 1;
+        snprintf(key, sizeof key, "hw.perflevel%d.name", level);
+        sysctlbyname(key, name, &size, NULL, 0);
+        snprintf(key, sizeof key, "hw.perflevel%d.physicalcpu", level);
+        if (level == 0 || strcmp(name, "Efficiency")) cores += system_number(key);
+    }
+    return cores ? cores : MAX(system_number("hw.physicalcpu"), 1);
 }
 #elif defined(_WIN32)
 int32_t ggplug_usable_cores(const char *root) {
-    SYSTEM_LOGICAL_PROCESSOR_INFORMATION entries[512];
+    SYSTEM_LOGICAL_PROCESSOR_INFORMATION entries[512], *it;
     DWORD bytes = sizeof entries;
-    DWORD_PTR allowed, all;
+    DWORD_PTR allowed, all, cached = 0;
+    if (!GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all) ||
+        !GetLogicalProcessorInformation(entries, &bytes))
+        return 1;
+    // Intel's low-power cores lack the third level of cache.
+    for (it = entries; it < entries + bytes / sizeof *it; it++)
+        if (it->Relationship == RelationCache && it->Cache.Level == 3) cached |= it->ProcessorMask;
+    if (allowed & cached) allowed &= cached;
     int32_t cores = 0;
-    if (GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all) &&
-        GetLogicalProcessorInformation(entries, &bytes))
-        for (size_t i = 0; i < bytes / sizeof *entries; i++)
-            cores += entries[i].Relationship == RelationProcessorCore &&
-                     (entries[i].ProcessorMask & allowed);
+    for (it = entries; it < entries + bytes / sizeof *it; it++)
+        cores += it->Relationship == RelationProcessorCore && (it->ProcessorMask & allowed);
     return MAX(cores, 1);
 }
 #else
@@ -407,6 +439,12 @@ static bool x86_has(unsigned leaf7_b, unsigned leaf7_c, unsigned saved_registers
 
 bool cpu_has_avx2(void) { return x86_has(bit_AVX2, 0, 0x06); }
 
+bool cpu_has_avx_vnni(void) {
+    const unsigned avx_vnni = 1 << 4; // Older compilers have no name for it.
+    unsigned a, b, c, d;
+    return cpu_has_avx2() && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & avx_vnni);
+}
+
 bool cpu_has_avx512_vnni(void) {
 #ifdef GGPLUG_SIMDE
     return cpu_has_avx2();
@@ -417,17 +455,30 @@ bool cpu_has_avx512_vnni(void) {
 #elif defined(__aarch64__)
 void cpu_relax(void) { __asm__ volatile("yield"); }
 
-bool cpu_has_neon_dot(void) {
+// Features go by their numbers where older headers have no names for them.
 #if defined(__linux__)
-    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#elif defined(__APPLE__)
-    return true;
-#elif defined(_WIN32)
-    return IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE);
-#else
-    return false;
-#endif
+enum { HAS_SVE = 1 << 22, HAS_SVE_I8MM = 1 << 9, HAS_I8MM = 1 << 13, GET_SVE_BYTES = 51 };
+
+bool cpu_has_neon_dot(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+bool cpu_has_i8mm(void) { return cpu_has_neon_dot() && (getauxval(AT_HWCAP2) & HAS_I8MM); }
+
+// Threads inherit the length of their vectors.
+bool cpu_has_sve_256(void) {
+    return cpu_has_i8mm() && (getauxval(AT_HWCAP) & HAS_SVE) &&
+           (getauxval(AT_HWCAP2) & HAS_SVE_I8MM) && (prctl(GET_SVE_BYTES) & 0xffff) == 32;
 }
+#elif defined(__APPLE__)
+bool cpu_has_neon_dot(void) { return true; }
+bool cpu_has_i8mm(void) { return system_number("hw.optional.arm.FEAT_I8MM"); }
+#elif defined(_WIN32)
+enum { FEATURE_DOT = 43, FEATURE_I8MM = 66 };
+
+bool cpu_has_neon_dot(void) { return IsProcessorFeaturePresent(FEATURE_DOT); }
+bool cpu_has_i8mm(void) { return IsProcessorFeaturePresent(FEATURE_I8MM); }
+#else
+bool cpu_has_neon_dot(void) { return false; }
+bool cpu_has_i8mm(void) { return false; }
+#endif
 #else
 void cpu_relax(void) {}
 #endif

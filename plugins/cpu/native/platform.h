@@ -34,5 +34,9 @@ bool read_file(const char *path, int64_t offset, size_t bytes, uint8_t *to);
 void request_pages(const uint8_t *mapped, size_t bytes);
 
 bool cpu_has_avx2(void);
+bool cpu_has_avx_vnni(void);
 bool cpu_has_avx512_vnni(void);
 bool cpu_has_neon_dot(void);
+bool cpu_has_i8mm(void);
+// Only on Linux.
+bool cpu_has_sve_256(void);

@@ -1,13 +1,27 @@
 // Chooses an instruction set and walks a plan. Compiled for the baseline processor.
 #include "pool.h"
 
-extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;
+extern const Kernels avx512_kernels, avxvnni_kernels, avx2_kernels, portable_kernels;
+extern const Kernels sve256_kernels, i8mm_kernels, neon_kernels;
 
+// The build defines WITH_ and the name of each set that it compiled.
 const Kernels *ggplug_kernels(int32_t rank) {
-#if defined(__x86_64__)
+#ifdef WITH_avx512
     if (cpu_has_avx512_vnni() && rank-- == 0) return &avx512_kernels;
+#endif
+#ifdef WITH_avxvnni
+    if (cpu_has_avx_vnni() && rank-- == 0) return &avxvnni_kernels;
+#endif
+#ifdef WITH_avx2
     if (cpu_has_avx2() && rank-- == 0) return &avx2_kernels;
-#elif defined(__aarch64__)
+#endif
+#ifdef WITH_sve256
+    if (cpu_has_sve_256() && rank-- == 0) return &sve256_kernels;
+#endif
+#ifdef WITH_i8mm
+    if (cpu_has_i8mm() && rank-- == 0) return &i8mm_kernels;
+#endif
+#ifdef WITH_neon
     if (cpu_has_neon_dot() && rank-- == 0) return &neon_kernels;
 #endif
     return rank == 0 ? &portable_kernels : NULL;

@@ -9,6 +9,7 @@ from ggplug_cpu._native import lib
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's files")
 
 V2, V1 = "sys/fs/cgroup", "sys/fs/cgroup/cpu"
+CPUS = "sys/devices/system/cpu"
 
 
 def usable_cores(root, files):
@@ -57,8 +58,33 @@ def test_no_quota_gives_every_allowed_core(tmp_path, allowed, groups, files):
 
 def test_threads_of_one_core_count_once(tmp_path, allowed):
     siblings = ",".join(map(str, sorted(allowed)))
-    name = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    name = CPUS + "/cpu{}/topology/thread_siblings_list"
     assert usable_cores(tmp_path, {name.format(cpu): siblings for cpu in allowed}) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "of_one", "of_the_others", "is_counted"),
+    [
+        ("cpu_capacity", "1024", "1024", True),
+        ("cpu_capacity", "640", "1024", True),  # An efficiency core beside Intel's fast ones.
+        ("cpu_capacity", "414", "1024", False),  # A Cortex-A55 beside A76s.
+        ("cache/index3/level", "3", "3", True),
+        ("cache/index3/level", None, "3", False),  # A low-power core, outside the ring.
+    ],
+)
+def test_only_very_slow_cores_are_left_out(
+    tmp_path, allowed, name, of_one, of_the_others, is_counted
+):
+    values = dict.fromkeys(allowed, of_the_others) | {max(allowed): of_one}
+    files = {f"{CPUS}/cpu{cpu}/{name}": value for cpu, value in values.items() if value}
+    assert usable_cores(tmp_path, files) == len(allowed) - (not is_counted)
+
+
+def test_slow_cores_count_where_no_fast_one_is_allowed(tmp_path, allowed):
+    files = {f"{CPUS}/cpu{cpu}/cpu_capacity": "300" for cpu in allowed}
+    fast = f"{CPUS}/cpu{max(allowed) + 1}"
+    files |= {f"{fast}/cpu_capacity": "1024", f"{fast}/cache/index3/level": "3"}
+    assert usable_cores(tmp_path, files) == len(allowed)
 
 
 def test_affinity_is_respected(tmp_path, allowed):

@@ -2,7 +2,8 @@
 //
 // An entry of a codebook has a code of two or three bits for each value. Each value also has a
 // flag, which is its sign, or in IQ1 the direction of its shift. A code and a flag choose the level
-// q, and a value is scale × multiple × (q − centre).
+// q, and a value is scale × multiple × (q − centre). They are put together eight values at a time,
+// as the nibbles of a lane: the low ones of its bytes, and then the high ones.
 //
 // Looking up costs more than a trip through the nearest cache. So a block is always expanded to
 // bytes, and the formats share their tiles.
@@ -12,7 +13,6 @@ enum { CODED_RUN = 32, CODED_RUNS = LONG_BLOCK / CODED_RUN };
 
 INLINE bool is_ternary(Format f) { return f.type == TYPE_iq1_s || f.type == TYPE_iq1_m; }
 INLINE int entry_values(Format f) { return f.type == TYPE_iq3_xxs || f.type == TYPE_iq3_s ? 4 : 8; }
-INLINE vuint code_mask(Format f) { return each_byte(entry_values(f) == 4 ? 7 : 3); }
 
 INLINE int index_bits(Format f) {
     if (f.type == TYPE_iq2_xxs || f.type == TYPE_iq3_xxs) return 8;
@@ -74,13 +74,13 @@ INLINE vuint flags_of(Format f, Block b, unsigned r) {
     return nth_field(b, 8, 16, r);
 }
 
-// The flags of a run's values 4i to 4i + 3, as bit 3 of each byte. The bits below mean nothing.
-INLINE vuint four_flags(Format f, vuint flags, int i) {
-    // The sum carries each byte's own bit up.
+// The flags of a run's values 8i to 8i + 7, as bit 3 of each nibble.
+INLINE vuint eight_flags(Format f, vuint flags, int i) {
+    // The sum carries each nibble's own bit up.
     if (!is_ternary(f))
-        return (pick_bytes(flags, i / 2 * 0x01010101) >> i % 2 * 4 & 0x08040201) + 0x00040607;
-    int bit = f.type == TYPE_iq1_s ? 15 : i / 2 * 4 + 3;
-    return (vuint)((vint)(flags << (31 - bit)) >> 31) & each_byte(8);
+        return ((pick_bytes(flags, i * 0x01010101) & 0x88442211) + 0x00446677) & 0x88888888;
+    int bit = f.type == TYPE_iq1_s ? 15 : i * 4 + 3;
+    return (vuint)((vint)(flags << (31 - bit)) >> 31) & 0x88888888;
 }
 
 // Group g's multiple is twice this, plus one.
@@ -112,32 +112,35 @@ INLINE void look_up_early(Format f, const Codebook *book, vuint *pairs, int coun
     for (int i = 0; i < count; i++) pairs[i] = lookup_halves(book->packed, index_bits(f), pairs[i]);
 }
 
-// The codes of a run's entry e, as the bytes of one or two vectors.
-INLINE void entry_codes(Format f, const Codebook *book, const vuint *pairs, int e, vuint codes[2]) {
-    vuint two = pairs[e / 2], later = two >> 16 / entry_values(f);
-    vuint spread = e % 2 ? two >> 16 | (later & 0xffff0000) : (two & 0xffff) | later << 16;
-    codes[0] = spread & code_mask(f);
-    codes[1] = spread >> 4 & code_mask(f);
+// The codes of a run's values 8i to 8i + 7.
+INLINE vuint eight_codes(Format f, const Codebook *book, const vuint *pairs, int i) {
+    if (entry_values(f) == 4) {
+        vuint swapped = (pairs[i] ^ pairs[i] >> 12) & 0xf0f0;
+        return pairs[i] ^ swapped ^ swapped << 12;
+    }
+    vuint two = pairs[i / 2], later = two >> 2;
+    return (i % 2 ? two >> 16 | (later & 0xffff0000) : (two & 0xffff) | later << 16) & 0x33333333;
 }
 #else
 INLINE void look_up_early(Format f, const Codebook *book, vuint *pairs, int count) {}
 
-INLINE void entry_codes(Format f, const Codebook *book, const vuint *pairs, int e, vuint codes[2]) {
-    const uint16_t *indices = (const uint16_t *)(pairs + e / 2) + e % 2;
-    if (entry_values(f) == 8) return lookup_eights(book->codes, indices, codes);
-    codes[0] = lookup_fours(book->codes, indices);
+INLINE vuint eight_codes(Format f, const Codebook *book, const vuint *pairs, int i) {
+    if (entry_values(f) == 8)
+        return lookup_words(book->codes, (const uint16_t *)(pairs + i / 2) + i % 2);
+    const uint16_t *indices = (const uint16_t *)(pairs + i);
+    return lookup_words(book->codes, indices) | lookup_words(book->codes, indices + 1) << 4;
 }
 #endif
 
 INLINE void expand_run(Format f, const Codebook *book, const vuint *pairs, Block b, unsigned r,
                        int v, Weights *w) {
-    int words = entry_values(f) / 4;
-    vuint flags = flags_of(f, b, r), codes[2];
+    vuint flags = flags_of(f, b, r);
     UNROLL
-    for (int i = 0; i < CODED_RUN / 4; i++) {
-        if (i % words == 0) entry_codes(f, book, pairs, i / words, codes);
-        vuint flagged = codes[i % words] | (four_flags(f, flags, i) & ~code_mask(f));
-        w->bytes[r * (CODED_RUN / 4) + i][v] = lookup_bytes(book->levels, flagged);
+    for (int i = 0; i < CODED_RUN / 8; i++) {
+        vuint flagged = eight_codes(f, book, pairs, i) | eight_flags(f, flags, i);
+        size_t at = r * (CODED_RUN / 4) + 2 * i;
+        w->bytes[at][v] = lookup_bytes(book->levels, nibbles(flagged, 0));
+        w->bytes[at + 1][v] = lookup_bytes(book->levels, nibbles(flagged, 1));
     }
 }
 
@@ -148,7 +151,7 @@ INLINE void expand_coded_as(Format f, const Codebook *restrict book, Weights *re
     for (int v = 0; v < PANEL_VECTORS; v++) {
         Block b = block_at(f, w->stored, v, 0);
         w->scales[v] = coded_scale(f, b);
-        ROLLED
+        UNROLL
         for (unsigned g = 0; g < groups; g += 2) {
             vuint first = 2 * group_scale(f, b, g) + 1, second = 2 * group_scale(f, b, g + 1) + 1;
             w->multiples[g][v] = (vint)first;

@@ -119,7 +119,17 @@ typedef struct {
     vuint minimums[LONG_BLOCK / 32][PANEL_VECTORS];
     // Of a coded block.
     vfloat scales[PANEL_VECTORS];
+#ifdef HAS_DOT_SQUARES
+    vuint paired[LONG_BLOCK / 4][PANEL_VECTORS];
+#endif
 } Weights;
+
+INLINE int part_size(Format f) { return MIN(f.size, SPAN); }
+
+INLINE Block part_at(Format f, const uint8_t *stored, int vector, size_t part) {
+    if (f.size == LONG_BLOCK) return block_at(f, stored, vector, part);
+    return block_at(f, stored + part * block_bytes(f), vector, 0);
+}
 
 // A centre is multiplied by the same as q.
 INLINE Multiples both(vint multiple) { return (Multiples){multiple, multiple}; }

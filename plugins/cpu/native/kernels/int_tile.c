@@ -7,8 +7,8 @@
 #include "formats.h"
 
 // From this many tokens, it pays to expand a stretch to bytes once. Fewer go through lower tiles,
-// which unpack in registers.
-enum { EXPAND_TOKENS = 3 * INT_TOKENS, LOW_TOKENS = 4 };
+// which unpack in registers. Where rows are paired, every full tile needs that done first.
+enum { EXPAND_TOKENS = (PAIRS_ROWS ? 1 : 3) * INT_TOKENS, LOW_TOKENS = 4 };
 
 // Later weights are prefetched evenly over all parts of all tiles. A burst would stall them.
 typedef struct {
@@ -24,13 +24,6 @@ typedef vint TileDots[INT_TOKENS][PANEL_VECTORS];
 #define EACH_TOKEN                                                                                 \
     UNROLL                                                                                         \
     for (int t = 0; t < tokens; t++)
-
-INLINE int part_size(Format f) { return MIN(f.size, SPAN); }
-
-INLINE Block part_at(Format f, const uint8_t *stored, int vector, size_t part) {
-    if (f.size == LONG_BLOCK) return block_at(f, stored, vector, part);
-    return block_at(f, stored + part * block_bytes(f), vector, 0);
-}
 
 INLINE void expand_bytes(Format f, Weights *w) {
     TRACK_KERNEL("expand", f, 0);
@@ -64,6 +57,7 @@ INLINE void add_group(Format f, int tokens, bool expanded, const Weights *w, con
                       size_t part, int g, TileDots dots) {
     int words = f.group / 4, steps = MIN(words, dot_run(f.bits));
     size_t group = part * (part_size(f) / f.group) + g;
+    if (is_paired(tokens)) return add_paired_group(f, w, x, group, dots);
     // Groups share words. Compilers would keep those for the next group, and spill the sums.
     const uint8_t *stored = opaque(w->stored);
     UNROLL
@@ -120,6 +114,7 @@ INLINE void short_tile(Format f, int tokens, bool expanded, const Weights *w, co
     for (size_t part = 0; part < w->parts; part++) {
         TileDots dots = {0};
         add_part(f, tokens, expanded, w, x, part, ahead, dots);
+        if (is_paired(tokens)) unpair(dots);
         EACH_PANEL_VECTOR {
             Block b = part_at(f, w->stored, v, part);
             vfloat scale = scale_of(f, b);
@@ -154,6 +149,7 @@ INLINE void long_tile(Format f, int tokens, bool expanded, const Weights *w, con
     ROLLED
     for (size_t part = 0; part < LONG_BLOCK / SPAN; part++)
         add_part(f, tokens, expanded, w, x, part, ahead, dots);
+    if (is_paired(tokens)) unpair(dots);
     if (f.centre != 0) add_minimums(f, tokens, w, x, minimums);
     EACH_PANEL_VECTOR {
         Block b = block_at(f, w->stored, v, 0);
@@ -196,7 +192,8 @@ INLINE void int_panel_as(Format f, const Matrix *matrix, const Panel *panel, con
         int t = 0;
         if (count >= EXPAND_TOKENS) {
             bool expanded = f.type != TYPE_q8_0; // It is bytes already.
-            if (expanded && !is_coded(f)) expand_bytes(f, &w);
+            if (PAIRS_ROWS) expand_paired(f, &w);
+            if (!PAIRS_ROWS && expanded && !is_coded(f)) expand_bytes(f, &w);
             for (; t + INT_TOKENS <= count; t += INT_TOKENS)
                 int_tile(f, INT_TOKENS, expanded, &w, x + t, &ahead, y + t);
         }

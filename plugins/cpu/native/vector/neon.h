@@ -41,7 +41,14 @@ INLINE vint dot_step(vint sum, vuint w, vuint x, int bits) {
 
 INLINE int dot_run(int bits) { return 8; }
 INLINE vint dot_finish(vint sum, vint multiple, int bits) { return sum * multiple; }
-INLINE void add_to_total(vint *total, vint x) { *total += x; }
+
+// Without the barrier, GCC starts all of a tile's products before it adds any, and spills.
+INLINE void add_to_total(vint *total, vint x) {
+    *total += x;
+#ifndef __clang__
+    __asm__ volatile("" : "+w"(*total));
+#endif
+}
 
 INLINE vint dot_pairs(vint sum, vuint a, vuint b) {
     int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;

@@ -92,28 +92,13 @@ INLINE vuint broadcast_word(const void *p) {
     return (vuint){0} + bits;
 }
 
-// Lane i gets the four bytes of entry `indices[2i]`.
-INLINE vuint lookup_fours(const void *table, const uint16_t *indices) {
-    vuint found = {0};
+// Lane i gets entry `indices[2i]`.
+INLINE vuint lookup_words(const uint32_t *table, const uint16_t *indices) {
+    uint32_t found[LANES];
     UNROLL
-    for (int i = 0; i < LANES; i++) found[i] = ((const uint32_t *)table)[indices[2 * i]];
-    return found;
+    for (int i = 0; i < LANES; i++) found[i] = table[indices[2 * i]];
+    return (vuint)load(found);
 }
-
-// The same for entries of eight bytes, which go to two vectors.
-#ifndef HAS_LOOKUP_EIGHTS
-INLINE void lookup_eights(const void *table, const uint16_t *indices, vuint found[2]) {
-    typedef uint64_t vlong __attribute__((vector_size(sizeof *found)));
-    vlong even = {0}, odd = {0};
-    UNROLL
-    for (int i = 0; i < LANES / 2; i++) {
-        even[i] = ((const uint64_t *)table)[indices[4 * i]];
-        odd[i] = ((const uint64_t *)table)[indices[4 * i + 2]];
-    }
-    found[0] = (vuint)((even & 0xffffffff) | odd << 32);
-    found[1] = (vuint)(even >> 32 | (odd & 0xffffffff00000000));
-}
-#endif
 
 // The same pointer, of which the compiler knows nothing.
 INLINE const void *opaque(const void *p) {

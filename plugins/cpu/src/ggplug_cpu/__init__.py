@@ -1,4 +1,4 @@
-"""The CPU backend: C kernels for four instruction sets, chosen at run time."""
+"""The CPU backend: C kernels for several instruction sets, chosen at run time."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,7 +27,10 @@ class CpuBackend(Backend):
     options = (
         Option("threads", ("-t", "--threads"), int, "CPU threads (default: the usable cores)"),
         Option(
-            "cpu_isa", ("--cpu-isa",), str, "avx512, avx2, neon or portable (default: the best)"
+            "cpu_isa",
+            ("--cpu-isa",),
+            str,
+            "avx512, avxvnni, avx2, sve256, i8mm, neon or portable (default: the best)",
         ),
         Option(
             "cpu_devices",

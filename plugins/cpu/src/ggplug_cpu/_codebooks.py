@@ -23,11 +23,11 @@ def packed_codebook(dtype: DType) -> Any:
     shifts = places % 2 * 8 + places // 2 * (16 // len(places))
     codes = np.searchsorted(distinct, values)
     packed = (codes << shifts).sum(axis=1)
-    # Above a code of two bits there is a third, which must make no difference.
-    sizes = distinct if len(distinct) == 8 else distinct[[0, 1, 2, 0] * 2]
+    nibbles = (codes << places % 4 * 8 + places // 4 * 4).sum(axis=1)
+    sizes = np.resize(distinct, 8)
     is_ternary = dtype in (DType.IQ1_S, DType.IQ1_M)
     flagged = (8 * sizes + 1, 8 * sizes - 1) if is_ternary else (sizes, -sizes)
     levels = np.concatenate(flagged) + lib.CODED_CENTRE
-    fields = {"codes": codes.ravel().tolist(), "packed": packed.tolist(), "levels": levels.tolist()}
+    fields = {"codes": nibbles.tolist(), "packed": packed.tolist(), "levels": levels.tolist()}
     # A vector that straddles two cache lines takes two loads.
     return _new_aligned("Codebook *", fields)
