@@ -9,7 +9,9 @@ import tokenizers
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 import ggplug
-from ggplug.cli import main
+from ggplug.cli import main, serve
+from ggplug.cli.parser import Parser
+from ggplug.cli.served_models import served_models
 from ggplug.errors import HubError, InputError, ModelError
 from ggplug.hub.cache import cache_folder
 from ggplug.hub.library import find_model, list_models
@@ -19,6 +21,7 @@ from ggplug.hub.pull import pull
 from ggplug.hub.remove import remove
 from ggplug.hub.stored import in_models_folder
 from support.safetensors_folder import save_folder, tiny_tensors
+from support.servers import serving_models
 from support.speculating import speaking
 from support.tiny_model import only, write_tiny_model
 
@@ -149,6 +152,18 @@ def test_the_programs_own_settings_move_their_folders(hub, tmp_path, monkeypatch
     nbytes, removal = converted.stat().st_size, remove("p/weights")
     assert (removal.freed, [*removal.left]) == (nbytes, [tmp_path / "disk/p/weights"])
     assert not converted.exists()
+
+
+def test_a_server_with_no_model_offers_the_listed_ones_and_never_asks_the_hub(hub, tmp_path):
+    model = speaking(tmp_path, "gemma4").read_bytes()  # `-hf` would ask for its head.
+    hub.repositories |= {name: {"m.gguf": model, "mtp-m.gguf": b""} for name in ("o/m", "o/new")}
+    locate_model(hf="o/m")
+    serve.add_arguments(parser := Parser())
+    with serving_models(served_models(parser.parse_args(["-dev", "cpu", "-t", "1"]))) as server:
+        assert [card.id for card in server.openai.models.list()] == ["o/m"]
+        for name, status in (("o/m", 200), ("o/new", 404)):
+            assert server.http.post("/models/load", json={"model": name}).status_code == status
+    assert hub.downloads == ["m.gguf"]
 
 
 def test_a_folders_files_make_up_its_models(tmp_path, tiny_model):

@@ -29,7 +29,7 @@ _TABLE = {
         --jinja --metrics -kvo --kv-offload --op-offload --prefill-assistant
         --no-skip-chat-parsing --no-display-prompt --show-timings
         --no-slots -no-ag --no-agent --no-ui-mcp-proxy --no-webui-mcp-proxy
-        --no-cors-credentials
+        --no-cors-credentials --no-models-autoload
     """,
     Outcome("idle"): """
         -fa? --flash-attn? --no-flash-attn -tb= --threads-batch= --threads-http=
@@ -57,7 +57,7 @@ _TABLE = {
         --tts-use-guide-tokens
         --embd-normalize= --lora-init-without-apply --no-mmproj --no-mmproj-auto
         --control-vector-layer-range==
-        -gaw= --grp-attn-w= --models-memory-margin=
+        -gaw= --grp-attn-w= --models-max= --models-memory-margin= --sleep-idle-seconds=
         --spec-default -lcs= -lcd= --lookup-cache-*= --spec-ngram-*= --spec-replace==
         -cmoed --cpu-moe-draft --spec-draft-cpu-moe --spec-draft-backend-sampling
         --no-spec-draft-backend-sampling --spec-draft-*= --draft-*= --*-draft= -td= -tbd= -Cd=
@@ -110,6 +110,7 @@ _TABLE = {
         --audio= --video= -hfv= -hfrv= --hf-repo-v= -hffv= --hf-file-v= -mv= --model-vocoder=
     """,
     _refused("merge it into the model first"): "--control-vector= --control-vector-scaled=",
+    _refused("use `ggplug serve`"): "--models-dir= --models-autoload",
     _refused("all of a server's models take its flags; start another for others"): """
         --models-preset=
     """,

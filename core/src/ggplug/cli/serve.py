@@ -90,6 +90,8 @@ def main(args: Namespace) -> None:
             gc.freeze()
         gc.set_threshold(_YOUNG_OBJECTS)
         sys.setswitchinterval(_SWITCH_SECONDS)
+        if not models.only:
+            note(f"models: {', '.join(models.listed) or 'none yet; see `ggplug pull`'}")
         note(f"listening on {url(listener, 'https' if certificate else 'http')}")
         server.run([listener])
 

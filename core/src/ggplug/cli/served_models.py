@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,7 @@ class _Loader:
     def offers(self) -> Iterator[Offer]:
         folder = self._args.models_dir
         for model in list_models() if folder is None else in_models_folder(Path(folder)):
-            sees = bool(model.projector) and self._args.mmproj is not False
+            sees = bool(model.projector and find_spec("PIL")) and self._args.mmproj is not False
             opener, check = partial(self._open_listed, model), partial(_check, model)
             yield Offer(model.name, opener, check, sees, model.stamps)
 

@@ -15,6 +15,7 @@ from ggplug.hub.repository import repository_folder
 from ggplug.hub.stored import Stored, files_under
 
 _NOT_OURS = "ggplug has no record of fetching it"
+_MAY_BE_SHARED = "other repositories may share it; see `hf cache prune`"
 
 
 @dataclass
@@ -93,10 +94,8 @@ def _fetched_name(text: str, model: Stored | None) -> HubName | None:
 
 def _remove_fetched(name: HubName, removal: Removal) -> None:
     """The records go last, so that a removal that fails on a file in use can be repeated."""
-    entry, records = (
-        cache.entry_of(name),
-        [cache.record_of(name, own) for own in cache.RECORD_KINDS],
-    )
+    entry, root = cache.entry_of(name), repository_folder(name.repository)
+    records = [cache.record_of(name, kind) for kind in cache.RECORD_KINDS]
     with cache.locked(entry), editing(name.repository) as ledger:
         recorded = {file for record in records for file in cache.recorded_files(record)}
         users, fetched = _users(name, ledger, recorded_too=False), ledger.uses.get(name.key, set())
@@ -104,11 +103,7 @@ def _remove_fetched(name: HubName, removal: Removal) -> None:
         for file in conversions - users.keys():
             removal.delete(file)
             file.with_suffix(".source").unlink(missing_ok=True)
-        if (
-            conversions
-            and not ledger.uses
-            and (root := repository_folder(name.repository)).exists()
-        ):
+        if conversions and not ledger.uses:  # Their sources may be there, and none is known.
             removal.left[root] = _NOT_OURS
         _release(name, recorded | fetched, ledger, users, removal)
         for record in records:
@@ -124,9 +119,8 @@ def _users(name: HubName, ledger: Ledger, recorded_too: bool) -> dict[Path, str]
     for other in cache.recorded_names():
         if recorded_too or other.key != name.key:
             for kind in cache.RECORD_KINDS:
-                users |= dict.fromkeys(
-                    cache.recorded_files(cache.record_of(other, kind)), str(other)
-                )
+                files = cache.recorded_files(cache.record_of(other, kind))
+                users |= dict.fromkeys(files, str(other))
     return users
 
 
@@ -150,9 +144,7 @@ def _release(
     for blob in filter(ledger.owns, ledger.blobs):
         if not any(same_file(blob, link) for link in linked):
             if blob.is_symlink():
-                removal.left[blob.resolve()] = (
-                    "other repositories may share it; see `hf cache prune`"
-                )
+                removal.left[blob.resolve()] = _MAY_BE_SHARED
             removal.delete(blob)
     ledger.uses.get(name.key, set()).difference_update(files)
     # Hugging Face's tools take a repository for damaged if a branch's snapshot is missing.

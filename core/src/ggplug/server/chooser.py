@@ -28,6 +28,7 @@ class Chooser:
     def __init__(self, models: Models, access: Access, places: Places, metrics: Metrics) -> None:
         self._models, self._access, self._places, self._metrics = models, access, places, metrics
         self._bodies, self._started = Bodies(_NAME_BODY_BYTES), int(time.time())
+        self._listing = asyncio.Lock()
 
     async def entry(self, request: Request, name: Any = "") -> Entry:
         """That of the name, or else of `?model=`. It loads nothing."""
@@ -36,7 +37,7 @@ class Chooser:
         if not (isinstance(name := name or request.query_params.get("model"), str) and name):
             raise Refusal("give model, as one of the names in /v1/models", param="model")
         if not self._models.find(name):
-            await asyncio.to_thread(self._models.refresh)  # It may have just been pulled.
+            await self._refresh()  # It may have just been pulled.
         if not (entry := self._models.find(name)):
             message = f"there is no model {name!r:.200} here; /v1/models lists those that are"
             raise Refusal(message, 404, "model_not_found", "model")
@@ -56,7 +57,7 @@ class Chooser:
 
     async def cards(self, request: Request) -> Response:
         self._access.client(request)
-        await asyncio.to_thread(self._models.refresh)
+        await self._refresh()
         cards = [*map(self._card, self._models.listed.values())]
         return json_response({"object": "list", "data": cards})
 
@@ -99,6 +100,10 @@ class Chooser:
         is_of_one = self._models.only or request.query_params.get("model")
         name = (await self.entry(request)).offer.name if is_of_one else None
         return Response(self._metrics.text(name), media_type=CONTENT_TYPE_LATEST)
+
+    async def _refresh(self) -> None:
+        async with self._listing:
+            await asyncio.to_thread(self._models.refresh)
 
     async def _entry_in_body(self, request: Request) -> Entry:
         self._access.client(request)

@@ -111,7 +111,7 @@ class Models:
         self._queue: list[Entry] = []
         self._making_room: Entry | None = None
         self._is_closing = False
-        self._changed, self._listing = threading.Condition(), threading.Lock()
+        self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._keep, name="ggplug models", daemon=True)
 
     def __enter__(self) -> Self:
@@ -130,19 +130,16 @@ class Models:
             entry.owned.close()
 
     def refresh(self) -> None:
-        """Lists the models again. One whose files have changed or gone is unloaded."""
+        """Lists them again, one caller at a time. A model that has changed or gone is unloaded."""
         if isinstance(self._offers, Offer):
             return
-        with self._listing:
-            offers = {offer.name: offer for offer in self._offers()}
-            with self._changed:
-                for name, entry in self.listed.items():
-                    if entry.offer != offers.get(name):
-                        self.unload(entry)
-                        entry.offer, entry.has_failed = offers.get(name, entry.offer), False
-                self.listed = {
-                    name: self.listed.get(name) or Entry(offers[name]) for name in offers
-                }
+        offers = {offer.name: offer for offer in self._offers()}
+        with self._changed:
+            for name, entry in self.listed.items():
+                if entry.offer != offers.get(name):
+                    self.unload(entry)
+                    entry.offer, entry.has_failed = offers.get(name, entry.offer), False
+            self.listed = {name: self.listed.get(name) or Entry(offers[name]) for name in offers}
 
     def find(self, name: str) -> Entry | None:
         """As in Ollama, a name may leave out the tag `latest`."""
@@ -209,7 +206,7 @@ class Models:
             if not entry.served and self._is_wanted(entry):
                 entry.offer.check()
                 self._load_in_room(entry)
-        except Exception as error:
+        except BaseException as error:  # A panic in a Rust library is no `Exception`.
             name, is_ours = entry.offer.name, isinstance(error, Error)
             log.error("%s failed to load: %s", name, error, exc_info=not is_ours)
             failure = f"{name} failed to load: {error if is_ours else 'the log has the cause'}"
