@@ -206,8 +206,12 @@ def test_files_that_come_change_and_go_are_noticed(start, letters, tmp_path):
         shutil.copy(letters / f"{name}.gguf", tmp_path / "new")
         (tmp_path / "new").replace(tmp_path / "m.gguf")
         assert (list(statuses(server)), text(server, "m")) == (["m"], name * 3)
+    post(server, "m", "/models/unload")
+    (tmp_path / "m").mkdir()
+    moved = (tmp_path / "m.gguf").replace(tmp_path / "m/moved.gguf")
+    assert text(server, "m") == "bbb"
     entry = server.models.find("m")
-    (tmp_path / "m.gguf").unlink()
+    moved.unlink()
     assert (statuses(server), post(server, "m").status_code) == ({}, 404)
     wait_until(lambda: not entry.served)
 

@@ -36,8 +36,9 @@ class Chooser:
             return self._models.only
         if not (isinstance(name := name or request.query_params.get("model"), str) and name):
             raise Refusal("give model, as one of the names in /v1/models", param="model")
-        if not self._models.find(name):
-            await self._refresh()  # It may have just been pulled.
+        known = self._models.find(name)
+        if not known or known.status in ("unloaded", "sleeping"):
+            await self._refresh()  # It may have just been pulled, to another path.
         if not (entry := self._models.find(name)):
             message = f"there is no model {name!r:.200} here; /v1/models lists those that are"
             raise Refusal(message, 404, "model_not_found", "model")
