@@ -168,7 +168,7 @@ fn softmax(streak: Streak, visit: Visit, scale: f32) -> f32 {
     }
     let high = over_query(max(max(highest.x, highest.y), max(highest.z, highest.w)), true);
     var rescale = 1.0;
-    if high > peak + SLACK {
+    if high - peak > SLACK {
         // Before the first share, the sums are zero.
         if peak > LOWEST {
             rescale = exp(peak - high);
