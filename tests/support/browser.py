@@ -22,6 +22,9 @@ def chromium():
         pytest.skip("chromium is not on PATH")
     rules = f"MAP {OTHER_NAME} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     flags = [f"--host-resolver-rules={rules}", "--no-proxy-server", "--disable-gpu"]
+    # The address bar's popups would take most of a second to load, in each new profile.
+    unwanted = "WebUIOmniboxPopup,WebUIOmniboxAimPopup,HttpsUpgrades,MediaRouter,Translate"
+    flags.append(f"--disable-features={unwanted}")
     expect.set_options(timeout=1000 * PATIENCE)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=flags)

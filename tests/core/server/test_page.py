@@ -20,7 +20,7 @@ CODE = 'def f():\n    return "<b>"'
 RICH = (
     "Let me *ponder*.</think>## Title\n\nOne **bold** <i>word</i>, for $5 or $6, and $x^2$.\n\n"
     f"```python\n{CODE}\n```\n\n| k | v |\n|---|--:|\n| a<br>b | 1 |\n\n"
-    "\\[\n\\boxed{\\frac{1}{2}}\n\\]\n\n- [x] done"
+    "\\[\n\\boxed{\\frac{1}{\\overline{2}}}\n\\]\n\n- [x] all done"
 )
 # @ stands for the address of a listener.
 HOSTILE = """![a](@/image) ![b][r] [c](javascript:alert(1)) [d](props?model=x) [e](@/link)
@@ -86,7 +86,11 @@ def visit(browser, stack):
     tabs = []
 
     def open_tab(server, beside=None, **options):
-        context = beside.page.context if beside else browser.new_context(**options)
+        context = (
+            beside.page.context
+            if beside
+            else browser.new_context(**{"reduced_motion": "reduce"} | options)
+        )
         stack.callback(context.close)
         tabs.append(Tab(context, server if isinstance(server, str) else str(server.http.base_url)))
         return tabs[-1]
@@ -127,10 +131,11 @@ def test_a_reply_streams_as_markdown_with_its_reasoning_folded(serve, visit, tmp
         "td:has(br)": "ab",
         "p math msup": "x2",
         "math[display=block] mfrac": "12",
-        "li": "☑ done",
+        "li": "☑ all done",
     }.items():
         expect(tab.replies.last.locator(selector)).to_have_text(text)
-    expect(tab.reply.locator("mrow:has(> mfrac)")).to_have_css("border-top-style", "solid")
+    for ruled in ("mrow:has(> mfrac)", "menclose"):
+        expect(tab.reply.locator(ruled)).to_have_css("border-top-style", "solid")
     expect(tab.reply.locator(".facts")).to_have_text(re.compile(r"^[\d.]+ tokens/s\d+ tokens"))
     expect(tab.page.get_by_role("status")).to_contain_text("Title")
     expect(tab.reply.get_by_text("ponder")).to_be_hidden()
@@ -202,6 +207,7 @@ def test_stop_edit_and_retry_keep_every_version(serve, visit, model):
     expect(tab.replies).to_have_text([part])
 
 
+@pytest.mark.slow
 def test_settings_are_sent_and_kept_and_a_full_context_is_trimmed(serve, visit, model):
     tab = visit(serve(), color_scheme="light")
     tab.set(system="S", temperature=1.5, seed=7, max_tokens=9, theme="dark")
@@ -239,6 +245,7 @@ def test_the_picker_loads_a_model_only_to_answer_and_the_plan_is_drawn(
     expect(plan).to_contain_text(re.compile(r"[1-9]\d of 256 tokens"))
 
 
+@pytest.mark.slow
 def test_images_and_text_files_are_attached(serve, visit, tiny_model, tiny_vision):
     from support.seeded_towers import asking, seeded_picture
 
@@ -273,6 +280,7 @@ def test_images_and_text_files_are_attached(serve, visit, tiny_model, tiny_visio
     expect(tab.page.get_by_role("img", name="large.bmp")).to_have_js_property("naturalWidth", 2048)
 
 
+@pytest.mark.slow
 def test_under_a_proxys_prefix_it_asks_for_the_key_and_names_each_refusal(serve, visit, stack):
     def through_proxy(**access):
         port = stack.enter_context(proxy(serve(**access).http.base_url.port, "/llm"))
@@ -298,6 +306,7 @@ def test_under_a_proxys_prefix_it_asks_for_the_key_and_names_each_refusal(serve,
     expect(tab.reply.locator(".error")).to_contain_text("see --cors-origins")
 
 
+@pytest.mark.slow
 def test_chats_are_listed_renamed_exported_deleted_and_imported(serve, visit):
     tab = visit(serve())
     first = tab.ask("First")

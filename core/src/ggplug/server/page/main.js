@@ -149,7 +149,7 @@ store.events.addEventListener("failure", ({ detail: error }) => {
     QuotaExceededError: "the browser's storage is full, until you delete some",
     VersionError: "a newer ggplug has stored those here",
   }[error.name];
-  const text = `Chats are not being saved (${cause ?? error.message}). Export them before you leave.`;
+  const text = `Chats are not being saved (${cause ?? error.message.replace(/\.$/, "")}). Export them before you leave.`;
   notify("storage", text, { "Export all": sidebar.exportAll });
 });
 

@@ -10,6 +10,7 @@ const INLINE = /^(?:\$(?!\s)([^$\n`]+?)(?<!\s)\$(?!\w)|\\\((.+?)\\\))/;
 const BOX_STYLE = /^(?:padding|border)(?:-top|-right|-bottom|-left)?:[\w. ]+$/;
 const SANITIZING = {
   USE_PROFILES: { mathMl: true },
+  ADD_ATTR: ["class"],
   FORBID_TAGS: ["mglyph"],
   FORBID_ATTR: ["href", "id", "style"],
   RETURN_DOM_FRAGMENT: true,
