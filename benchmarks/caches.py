@@ -10,12 +10,10 @@ from statistics import median
 from typing import Any
 
 from harness import (
-    RACE_HEADINGS,
     Table,
     in_turns,
     new_parser,
     ours,
-    race,
     run,
     run_stages,
     small_model,
@@ -93,15 +91,6 @@ def speed(args: argparse.Namespace) -> Table:
         yield dtype, f"{rows[0]['kv_bytes'] / rows[0]['n_ctx']:,.0f}", f"{rate:.1f}"
 
 
-def peer(args: argparse.Namespace) -> Table:
-    """The same, beside llama.cpp with the same type of cache."""
-    yield "type", "test", *RACE_HEADINGS
-    for dtype in ("f16", "q8_0"):
-        flags = ("-p", 0, "-n", DECODED, "-d", DEPTH, *both(dtype))
-        for row in race(args, small_model(args, "Q8_0"), *flags):
-            yield dtype, *row
-
-
 def growth(args: argparse.Namespace) -> Table:
     """Q8_0 weights, at two depths."""
     yield "type", "depth", "cache, MB", "peak memory, MB", "ms a token"
@@ -113,4 +102,4 @@ def growth(args: argparse.Namespace) -> Table:
 
 
 if __name__ == "__main__":
-    run_stages(new_parser(__doc__, (quality, measures, speed, peer, growth)).parse_args())
+    run_stages(new_parser(__doc__, (quality, measures, speed, growth)).parse_args())

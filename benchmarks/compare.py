@@ -1,4 +1,4 @@
-"""Runs ggplug and a native build of llama.cpp in turns on the same files, on the CPU.
+"""Runs ggplug and native builds of llama.cpp and its fork in turns on the same files, on the CPU.
 
 Each figure is the median of the rounds.
 """
@@ -15,24 +15,23 @@ from statistics import median
 from harness import (
     GGPLUG,
     QUESTION,
-    RACE_HEADINGS,
     Table,
     apart,
     ceilings,
     in_turns,
-    judged,
+    large_model,
     made,
     new_parser,
     ours,
     peer,
     peer_program,
-    race,
     run,
     run_stages,
     small_model,
     speaking,
     synthetic,
 )
+from race import Work, add_fork_argument, headings, judged, race
 
 MEMORY_FACTOR, MEMORY_ALLOWANCE = 1.15, 200e6
 WEIGHT_TYPES = (
@@ -40,6 +39,7 @@ WEIGHT_TYPES = (
     "IQ1_S,IQ1_M,IQ2_XXS,IQ2_XS,IQ2_S,IQ3_XXS,IQ3_S"
 )
 SEQUENCES = 8
+LONG_CONTEXT = 4096
 
 # The peer keeps its defaults, among them a context of only 512.
 PEER_CHAT = """
@@ -54,7 +54,7 @@ for chunk in model.create_chat_completion(messages, max_tokens=4, temperature=0,
 
 
 def models(args: argparse.Namespace) -> list[Path]:
-    return args.model or [small_model(args, "Q8_0"), synthetic(args, "llama3.2-1b", "Q4_K_M")]
+    return args.model or [small_model(args, "Q8_0"), large_model(args)]
 
 
 def has_vocabulary(model: Path) -> bool:
@@ -62,15 +62,25 @@ def has_vocabulary(model: Path) -> bool:
 
 
 def races(args: argparse.Namespace, files: Sequence[Path]) -> Table:
-    yield "model", "test", *RACE_HEADINGS
+    yield "model", "test", *headings(args.fork)
     for model in files:
-        for row in race(args, model, "-p", args.n_prompt, "-n", args.n_gen, "-d", args.n_depth):
+        for row in race(args, model, Work(args.n_prompt, args.n_gen)):
             yield model.stem, *row
 
 
 def speed(args: argparse.Namespace) -> Table:
-    """Tokens per second. The peer has flash attention, and its better setting of repacking."""
+    """Tokens per second. A peer has flash attention, and its better setting of repacking."""
     return races(args, models(args))
+
+
+def long(args: argparse.Namespace) -> Table:
+    """Tokens per second of a long prompt, and of generating after one with two types of cache."""
+    yield "model", "cache", "test", *headings(args.fork)
+    deep = [Work(0, args.n_gen, LONG_CONTEXT, cache) for cache in ("f16", "q8_0")]
+    for model in args.model or [small_model(args, "Q8_0")]:
+        for work in (Work(prompt=LONG_CONTEXT), *deep):
+            for row in race(args, model, work):
+                yield model.stem, work.cache, *row
 
 
 def shapes(args: argparse.Namespace) -> Table:
@@ -85,7 +95,7 @@ def types(args: argparse.Namespace) -> Table:
 
 def batch(args: argparse.Namespace) -> Table:
     """Tokens per second in all, of eight sequences that are decoded together."""
-    yield "model", *RACE_HEADINGS
+    yield "model", *headings(fork=None)
     for model in models(args):
         yield model.stem, *batch_of(args, model)
 
@@ -107,7 +117,7 @@ def batch_of(args: argparse.Namespace, model: Path) -> Sequence[str]:
         partial(peer_rate, "--repack"),
         lambda: apart(ceilings, args.threads),
     )
-    return judged(rows, {False: plain, True: repacked}, limits)
+    return judged(rows, [{False: plain, True: repacked}], limits)
 
 
 def memory(args: argparse.Namespace) -> Table:
@@ -177,7 +187,8 @@ def quantized(args: argparse.Namespace, dtype: str) -> Path:
 
 
 def main() -> None:
-    parser = new_parser(__doc__, (speed, shapes, types, batch, memory, startup, perplexity))
+    parser = new_parser(__doc__, (speed, long, shapes, types, batch, memory, startup, perplexity))
+    add_fork_argument(parser)
     add = parser.add_argument
     add("--peer-python", type=Path, metavar="PATH", help="a Python that has llama-cpp-python")
     add("-m", "--model", type=Path, action="append", help="in place of the default models")
@@ -190,7 +201,6 @@ def main() -> None:
     add("--vocabulary", type=Path, help="llama.cpp's ggml-vocab-llama-bpe.gguf, to start the 1B")
     add("-p", "--n-prompt", type=int, default=512)
     add("-n", "--n-gen", type=int, default=128)
-    add("-d", "--n-depth", default="0", help="a comma list")
     run_stages(parser.parse_args())
 
 

@@ -60,7 +60,7 @@ def rate(model: ggplug.Model, tokens: int, **options: Any) -> float:
 def decode(args: argparse.Namespace) -> Table:
     """Tokens per second."""
     settings: dict[str, Any] = {"device": "cpu", "threads": args.threads, "speculation": "none"}
-    with ggplug.load(large_model(args), context=1024, **settings) as model:
+    with ggplug.load(args.model or large_model(args), context=1024, **settings) as model:
         jobs = [partial(rate, model, args.n_gen, **options) for options in KINDS.values()]
         plain = partial(rate, model, args.n_gen, ignore_eos=True)
         free, *held = map(median, in_turns(args.rounds, plain, *jobs))

@@ -5,7 +5,6 @@ Needs Linux or macOS.
 """
 
 import argparse
-import json
 import os
 import shlex
 import subprocess
@@ -20,7 +19,6 @@ from dataclasses import dataclass
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
-from statistics import median
 from typing import Any, TypeVar
 
 GGPLUG = (sys.executable, "-m", "ggplug")
@@ -179,50 +177,6 @@ def ceilings(threads: int, name: str = "cpu", precision: str = "INT8") -> tuple[
     return choice.info.description, (bandwidth or 0) / 1e9, (rate or 0) / 1e9
 
 
-RACE_HEADINGS = ("ggplug", "llama.cpp", "repack", "ratio", "by round", "of the ceiling")
-
-
-def race(args: argparse.Namespace, model: Path, *flags: object) -> Table:
-    """`ggplug bench` beside llama-bench: for each test, its name and `RACE_HEADINGS`."""
-    flags = (*flags, "-r", args.repetitions, "-o", "json")
-    our_rounds, peer_rounds, limits = in_turns(
-        args.rounds,
-        lambda: json.loads(ours(args, "bench", model, *flags).stdout),
-        lambda: json.loads(peer(args, "llama-bench", model, *flags, "--repack", "0,1").stdout),
-        lambda: apart(ceilings, args.threads),
-    )
-    for rows in zip(*our_rounds, strict=True):
-        by_repack: dict[bool, list[float]] = {False: [], True: []}
-        for row in (row for rows_of_round in peer_rounds for row in rows_of_round):
-            if all(row[key] == rows[0][key] for key in ("n_prompt", "n_gen", "n_depth")):
-                by_repack[bool(row["repack"])].append(row["avg_ts"])
-        yield rows[0]["test"], *judged(rows, by_repack, limits)
-
-
-def judged(
-    rows: Sequence[dict[str, Any]],
-    by_repack: dict[bool, list[float]],
-    limits: Sequence[tuple[str, float, float]],
-) -> Sequence[str]:
-    """`RACE_HEADINGS` for one test, from each round's row of ours, peer's rates and ceilings."""
-    repack = max(by_repack, key=lambda setting: median(by_repack[setting]))
-    our_rates, peer_rates = [row["avg_ts"] for row in rows], by_repack[repack]
-    ratios = [a / b for a, b in zip(our_rates, peer_rates, strict=True)]
-    # Noise only lowers a ceiling, so the highest reading is the truest.
-    key, ceiling, unit = (
-        ("gb_s", max(limit[1] for limit in limits), "GB/s")
-        if rows[0]["n_gen"]
-        else ("gop_s", max(limit[2] for limit in limits), "GOP/s")
-    )
-    reached = median(row[key] for row in rows)
-    return (
-        *(f"{median(our_rates):.1f}", f"{median(peer_rates):.1f}", "on" if repack else "off"),
-        f"{median(our_rates) / median(peer_rates):.2f}",
-        f"{min(ratios):.2f} to {max(ratios):.2f}",
-        f"{reached:.1f} of {ceiling:.1f} {unit} ({reached / ceiling:.0%})",
-    )
-
-
 def made(args: argparse.Namespace, name: str, make: Callable[[Path], object]) -> Path:
     """A file in the work folder, made on first use."""
     path: Path = args.work / f"{name}.gguf"
@@ -245,7 +199,7 @@ def large_model(args: argparse.Namespace) -> Path:
         run(peer_program(args, "llama-quantize"), wide, out, "Q4_K_M")
         wide.unlink()
 
-    return Path(args.model or made(args, "SmolLM2-1.7B-Q4_K_M", make))
+    return made(args, "SmolLM2-1.7B-Q4_K_M", make)
 
 
 def synthetic(args: argparse.Namespace, shape: str, dtype: str) -> Path:

@@ -170,7 +170,7 @@ def adapter(args: argparse.Namespace) -> Table:
         return float(json.loads(ours(args, "bench", model, *test, *flags).stdout)[0]["avg_ts"])
 
     yield "model", "plain", "adapted", "cost"
-    for model in (large_model(args), small_model(args, "Q8_0")):
+    for model in (args.model or large_model(args), small_model(args, "Q8_0")):
         lora = made(args, f"{model.stem}-lora", partial(write_adapter, model))
         jobs = partial(rate, model), partial(rate, model, "--lora", lora)
         plain, adapted = map(median, in_turns(args.rounds, *jobs))

@@ -123,7 +123,7 @@ def kinds(args: argparse.Namespace) -> Table:
     prompts = [json.loads(line) for line in PROMPTS.read_text("utf-8").splitlines()]
     names = list(dict.fromkeys(prompt["kind"] for prompt in prompts))
     model, draft = (
-        ("-m", large_model(args), "-c", 2048, "-np", 1),
+        ("-m", args.model or large_model(args), "-c", 2048, "-np", 1),
         ("-md", small_model(args, "Q8_0")),
     )
     own = (*GGPLUG, "serve", *model, "-dev", "cpu")
@@ -247,7 +247,7 @@ def rows(args: argparse.Namespace) -> Table:
     """The ceiling: a step's time by its rows, and the gain if every drafted token were right."""
     counts = (1, 2, 4, 8, 16)
     yield "rows", *(str(count) for count in counts), "at the int8 peak"
-    for path in (large_model(args), synthetic(args, "qwen3.5-9b", "Q4_K_M")):
+    for path in (args.model or large_model(args), synthetic(args, "qwen3.5-9b", "Q4_K_M")):
         with ggplug.load(
             path, device="cpu", threads=args.threads, context=1024, speculation="none"
         ) as model:
