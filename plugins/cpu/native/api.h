@@ -327,8 +327,7 @@ typedef struct {
     size_t (*linear_workspace)(int32_t columns, int32_t block_sizes, int32_t rows, int32_t threads);
     size_t (*expert_workspace)(int32_t columns, int32_t block_sizes, int32_t choices,
                                int32_t experts);
-    size_t (*attention_workspace)(const Cache *cache, int32_t group, int32_t table_width,
-                                  int32_t rows, int32_t threads);
+    size_t (*attention_workspace)(const Cache *cache, int32_t group, int32_t rows, int32_t threads);
     size_t (*span_workspace)(int32_t size, int32_t group, int32_t rows, int32_t threads);
 
     Kernel lookup, linear, norm, add, glu, scale, slice, hadamard, gather, top_k, log_sum_exp;

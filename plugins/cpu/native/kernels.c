@@ -20,6 +20,7 @@
 #include "kernels/cache_write.c"
 #include "kernels/cache_tile.c"
 #include "kernels/value_scores.c"
+#include "kernels/softmax.c"
 #include "kernels/attention.c"
 #include "kernels/spans.c"
 #include "kernels/ceilings.c"

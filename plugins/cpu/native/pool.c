@@ -11,6 +11,9 @@
 static const double SPIN_SECONDS = 0.002;
 // Spins between offers of the core to other threads.
 enum { SPINS_PER_YIELD = 256 };
+// A claim takes what is left of a run, divided by this. A core may be this much slower than the
+// others before they wait for its claim.
+enum { CLAIMED_SHARE = 4 };
 
 typedef struct {
     _Alignas(8) uint32_t first;
@@ -46,7 +49,9 @@ static void drain(Pool *pool, Worker *owner, int thread) {
     int64_t done = 0;
     for (Run left = atomic_load(&owner->unclaimed); left.first < left.end;) {
         bool is_own = owner->index == thread;
-        uint32_t cut = is_own ? left.first + 1 : left.end - MAX((left.end - left.first) / 4, 1);
+        // A claim waits for the last task's stores, so only the last few tasks go one by one.
+        uint32_t some = MAX((left.end - left.first) / CLAIMED_SHARE, 1);
+        uint32_t cut = is_own ? left.first + some : left.end - some;
         Run front = {left.first, cut}, back = {cut, left.end}, taken = is_own ? front : back;
         if (!atomic_compare_exchange_weak(&owner->unclaimed, &left, is_own ? back : front))
             continue;

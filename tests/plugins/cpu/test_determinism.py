@@ -46,13 +46,13 @@ def file(request, tmp_path_factory):
 
 @pytest.fixture(scope="module", params=list(instruction_sets()))
 def start(request, file):
-    def start(threads=2, micro_batch=512, keys="f16", values="f16"):
+    def start(threads=2, micro_batch=512, keys="f16", values="f16", context=1024):
         catalog = Catalog(discover(), {"threads": threads, "cpu_isa": request.param})
         return start_runner(
             file,
             Settings(
                 device="cpu",
-                context=1024,
+                context=context,
                 micro_batch=micro_batch,
                 cache_type_k=keys,
                 cache_type_v=values,
@@ -116,6 +116,17 @@ def test_companions_in_decode(start, expected, companions):
                 sequence.tokens.append(TOKENS[position])
             outputs = score(runner, dict.fromkeys((*others, ours), 1), [runner.step.logits])
             np.testing.assert_array_equal(outputs[runner.step.logits][-1], expected[position])
+
+
+def test_a_deep_sequence_is_split_in_waves_beside_a_short_one(start):
+    """On one thread, five tokens at this depth have more chunks than one wave takes."""
+    tokens = TOKENS * 7
+    with start(threads=1, context=2048) as runner:
+        deep = runner.start(tokens)
+        whole = score(runner, {deep: 5}, [runner.step.logits])[runner.step.logits]
+        deep.cached -= 5
+        outputs = score(runner, {runner.start([1]): 1, deep: 5}, [runner.step.logits])
+    np.testing.assert_array_equal(outputs[runner.step.logits][1:], whole)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -160,26 +160,27 @@ DEFINE_SLABS(values_of_8_bits, 8, false)
 DEFINE_SLABS(values_of_5_bits, 5, false)
 DEFINE_SLABS(values_of_4_bits, 4, false)
 
-static void float_panels(int rows, const Span *span, FloatTile t) {
+// A copy of `t` would wait for the stores that made it, and so for all the work before them.
+INLINE void float_panels(int rows, const Span *span, FloatTile *t) {
     const Side *side = span->side;
     int step = side->is_keys ? 0 : span->start, end = side->is_keys ? span->end : side->size;
     int lane = side->is_keys ? span->start / PANEL_ROWS * PANEL_ROWS : 0;
-    t.x += step;
-    t.depth = side->is_keys ? side->size : span->end - step;
-    for (t.y += lane; lane < end; lane += PANEL_ROWS, t.y += PANEL_ROWS) {
-        t.panel = span->page + head_at(side, span->head) + float_step_at(side, lane, step);
-        float_tile(side->f.type, rows, &t);
+    t->x += step;
+    t->depth = side->is_keys ? side->size : span->end - step;
+    for (t->y += lane; lane < end; lane += PANEL_ROWS, t->y += PANEL_ROWS) {
+        t->panel = span->page + head_at(side, span->head) + float_step_at(side, lane, step);
+        float_tile(side->f.type, rows, t);
     }
 }
 
 // For keys, y[slot] = x · key, perhaps for the page's other slots too. For values,
-// y (+)= Σ x[slot] × value. `t` has no panel and no depth yet.
-INLINE void span_product(int rows, const Span *span, const FloatTile *t) {
+// y (+)= Σ x[slot] × value. `t` has no panel and no depth yet, and is used up.
+INLINE void span_product(int rows, const Span *span, FloatTile *t) {
     bool is_keys = span->side->is_keys;
     switch (span->side->f.bits) {
     case 8: (is_keys ? keys_of_8_bits : values_of_8_bits)(rows, span, t); break;
     case 5: (is_keys ? keys_of_5_bits : values_of_5_bits)(rows, span, t); break;
     case 4: (is_keys ? keys_of_4_bits : values_of_4_bits)(rows, span, t); break;
-    default: float_panels(rows, span, *t);
+    default: float_panels(rows, span, t);
     }
 }

@@ -1,7 +1,7 @@
 // Rounds keys and values into the pages of cache.c, exactly as the kv_write op defines.
 //
-// Positions share bytes and cache lines, so a page has one writer: task i takes the tokens whose
-// page number leaves the remainder i.
+// Positions share bytes and cache lines, so a page's head has one writer. A task takes some heads
+// of the tokens whose page numbers leave one remainder.
 #include "formats.h"
 
 enum { WRITE_TASKS_PER_THREAD = 8, MAX_MULTIPLE = 63 };
@@ -115,10 +115,13 @@ static void encode_offset(const Side *side, uint8_t *block_scales, uint8_t *cons
     }
 }
 
-static void write_row(const Side *side, int heads, uint8_t *page, int slot, const float *x) {
+// Heads `first` to `end` of the row x. They hold whole blocks, or end the row.
+static void write_heads(const Side *side, int first, int end, uint8_t *page, int slot,
+                        const float *x) {
     Run runs[BLOCK_RUNS];
     uint8_t *slabs[BLOCK_RUNS];
-    for (int head = 0, count = 0; head < heads; head++, x += side->size) {
+    x += first * side->size;
+    for (int head = first, count = 0; head < end; head++, x += side->size) {
         if (is_float(side->f)) {
             write_floats(side, page + head_at(side, head), slot, x);
             continue;
@@ -128,7 +131,7 @@ static void write_row(const Side *side, int heads, uint8_t *page, int slot, cons
             slabs[count] = page + slab_at(side, head, run);
             if (!is_k_quant(side->f)) {
                 encode_centred(side, slabs[0], slot, runs);
-            } else if (++count == BLOCK_RUNS || (head == heads - 1 && run == side->runs - 1)) {
+            } else if (++count == BLOCK_RUNS || (head == end - 1 && run == side->runs - 1)) {
                 uint8_t *block_scales = page + block_scales_at(side, head, run);
                 encode_offset(side, block_scales, slabs, slot, runs, count);
                 count = 0;
@@ -140,20 +143,27 @@ static void write_row(const Side *side, int heads, uint8_t *page, int slot, cons
 typedef struct {
     const KVWrite *op;
     Layout layout;
-    int tasks;
+    int remainders, task_heads;
 } WriteJob;
+
+// The fewest heads that hold whole blocks.
+INLINE int block_heads(const Side *side) {
+    return is_k_quant(side->f) ? BLOCK_RUNS >> __builtin_ctz(side->runs | BLOCK_RUNS) : 1;
+}
 
 static void write_pages(const void *context, int64_t task, int thread) {
     const WriteJob *job = context;
     const KVWrite *op = job->op;
     const Side *keys = &job->layout.keys, *values = &job->layout.values;
-    for (int64_t token = 0, heads = op->cache.heads; token < *op->at.rows; token++) {
+    int heads = op->cache.heads, first = task / job->remainders * job->task_heads;
+    int end = MIN(first + job->task_heads, heads);
+    for (int64_t token = 0; token < *op->at.rows; token++) {
         int page = *own_page(&op->at, op->at.table, token);
-        if (page % job->tasks != task) continue;
+        if (page % job->remainders != task % job->remainders) continue;
         int slot = op->at.positions[token] % PAGE_SLOTS;
         uint8_t *to = page_at(&job->layout, page);
-        write_row(keys, heads, to, slot, op->k + token * heads * keys->size);
-        write_row(values, heads, to, slot, op->v + token * heads * values->size);
+        write_heads(keys, first, end, to, slot, op->k + token * heads * keys->size);
+        write_heads(values, first, end, to, slot, op->v + token * heads * values->size);
     }
 }
 
@@ -163,7 +173,10 @@ static bool kv_write(Pool *pool, const void *arguments) {
     if (!tokens_in_range(at)) return false;
     for (int t = 0; t < *at->rows; t++)
         if (!all_below(own_page(at, at->table, t), 1, op->cache.pages)) return false;
-    int tasks = MIN(*at->rows, pool_threads(pool) * WRITE_TASKS_PER_THREAD);
-    parallel_for(pool, tasks, write_pages, &(WriteJob){op, layout_of(&op->cache), tasks});
+    WriteJob job = {op, layout_of(&op->cache)};
+    job.task_heads = MAX(block_heads(&job.layout.keys), block_heads(&job.layout.values));
+    int64_t groups = ceil_div(op->cache.heads, job.task_heads);
+    job.remainders = MIN(*at->rows, ceil_div(pool_threads(pool) * WRITE_TASKS_PER_THREAD, groups));
+    parallel_for(pool, groups * job.remainders, write_pages, &job);
     return true;
 }

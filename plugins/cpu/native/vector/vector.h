@@ -147,18 +147,20 @@ INLINE float max_lanes(vfloat x) {
 // Adding this to a small float rounds it to an integer, which the low bits then hold.
 static const float ROUNDER = 0x1.8p23f;
 
-// exp(x) for x ≤ 0, to 2e-7. Gives exactly 0 far below, and NaN for NaN.
-INLINE vfloat vexp(vfloat x) {
-    const float ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f, log2e = 0x1.715476p0f;
-    vfloat rounded = vfma(x, vsplat(log2e), vsplat(ROUNDER)), n = rounded - ROUNDER;
-    vfloat r = vfma(n, vsplat(-ln2_low), vfma(n, vsplat(-ln2_high), x));
-    const float taylor[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
-    vfloat series = vsplat(1.f / 720);
+static const float LOG2_E = 0x1.715476p0f;
+
+// 2^x for x ≤ 0, to 2e-7. Gives exactly 0 far below, and NaN for NaN.
+INLINE vfloat vexp2(vfloat x) {
+    // The sum's low bits hold the power's exponent, with its bias.
+    vfloat rounded = x + (ROUNDER + 127), rest = x - (rounded - (ROUNDER + 127));
+    const float minimax[] = {0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1};
+    vfloat series = vsplat(0.00132647273f);
     UNROLL
-    for (int i = 0; i < 6; i++) series = vfma(series, r, vsplat(taylor[i]));
-    vfloat power = (vfloat)(((vuint)rounded + 127) << 23);
-    return vselect(x < -80.f, vsplat(0), series * power);
+    for (int i = 0; i < 5; i++) series = vfma(series, rest, vsplat(minimax[i]));
+    return vselect(x < -115.f, vsplat(0), series * (vfloat)((vuint)rounded << 23));
 }
+
+INLINE vfloat vexp(vfloat x) { return vexp2(x * LOG2_E); }
 
 INLINE vfloat minus_size(vfloat x) { return (vfloat)((vuint)x | 0x80000000u); }
 

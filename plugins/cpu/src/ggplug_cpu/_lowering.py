@@ -25,7 +25,7 @@ def workspace_bytes(node: Node, capacity: Counts, kernels: Any, threads: int) ->
         inputs = (op.x.width, _block_sizes(op), capacity[op.x.rows])
         return int(kernels.linear_workspace(*inputs, threads))
     if isinstance(op, ops.Attention):
-        sizes = (_group(op), op.page_table.width, capacity[op.q.rows], threads)
+        sizes = (_group(op), capacity[op.q.rows], threads)
         return int(kernels.attention_workspace(cache_struct(op.cache), *sizes))
     if isinstance(op, ops.SpanAttention):
         group = op.q.width // op.k.width
