@@ -26,9 +26,9 @@ def holdings():
     return process.memory_info().rss, process.num_threads(), process.num_fds()
 
 
-def use(device, path, cache):
+def use(device, options, path, cache):
     os.environ["XDG_CACHE_HOME"] = cache
-    catalog, random = Catalog([*discover(), Plugin("shim", "", ShimBackend())], {}), Random(0)
+    catalog, random = Catalog([*discover(), Plugin("shim", "", ShimBackend())], options), Random(0)
 
     def load():
         return start_runner(
@@ -57,10 +57,13 @@ def use(device, path, cache):
     return {"steps": stepping, "loads": growth(load_and_step, LOADS)}
 
 
-@pytest.mark.parametrize("device", ["cpu", "vulkan:0", "shim"])
-def test_loads_and_steps_leave_nothing(device, tiny_model, tmp_path):
+@pytest.mark.parametrize(
+    ("device", "options"),
+    [("cpu", {}), ("vulkan:0", {}), ("vulkan:0", {"vulkan_runtime": "dawn"}), ("shim", {})],
+)
+def test_loads_and_steps_leave_nothing(device, options, tiny_model, tmp_path):
     try:
-        grown = run_apart(use, device, tiny_model, str(tmp_path))
+        grown = run_apart(use, device, options, tiny_model, str(tmp_path))
     except Unavailable as problem:
         pytest.skip(problem.reason)
     print(grown)

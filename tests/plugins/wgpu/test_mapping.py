@@ -7,16 +7,21 @@ import numpy as np
 import psutil
 import pytest
 
+import ggplug
 from ggplug.backend import ModelError, WeightSet
 from ggplug.graph import DType, FileRange, Weight, ops
 from ggplug_conformance.rig import Rig
 from ggplug_conformance.scenario import Run, graph_of
-from ggplug_wgpu import Runtime
+from ggplug_wgpu import Runtime, Settings, Tuning
 from plugins.wgpu.fixtures import both_runtimes, error_share, on_dawn
 from support.operands import floats, weight
 
 # GGUF aligns a weight to 32 bytes, and a binding needs up to 256.
 HEADER = 96
+
+
+def is_mapped(path):
+    return str(path) in {region.path for region in psutil.Process().memory_maps()}
 
 
 @pytest.fixture
@@ -66,8 +71,20 @@ def test_ops_are_right_on_mapped_weights(mapping, case, binding_bytes):
     assert mapped
     assert device.allocated() == 0
     device.close()
-    assert str(path) not in {region.path for region in psutil.Process().memory_maps()}
+    assert not is_mapped(path)
     assert str(path) not in {file.path for file in psutil.Process().open_files()}
+
+
+@on_dawn
+def test_a_model_maps_only_on_request(adapter, tiny_model, monkeypatch):
+    settings = Settings(2**30, frozenset(), Tuning(busy_groups=8), unified_memory=True)
+    monkeypatch.setattr("ggplug_vulkan._adapters.settings_for", lambda *_: settings)
+    logits, options = {}, {"device": "vulkan:0", "vulkan_runtime": "dawn", "context": 64}
+    for mode in ("auto", "mmap"):
+        with ggplug.load(tiny_model, load_mode=mode, **options) as model:
+            assert is_mapped(tiny_model) == (mode == "mmap")
+            logits[mode] = model.logits([5])
+    np.testing.assert_array_equal(logits["mmap"], logits["auto"])
 
 
 @both_runtimes

@@ -18,7 +18,7 @@ class WeightSet:
     uses: Mapping[Weight, tuple[Node, ...]]
     paged: frozenset[Weight] = frozenset()
     """Those to read in place from their mapped files, of the ones that `Device.can_page`. They
-    are outside the footprint, unless they are locked."""
+    are outside the footprint, unless they are locked or the device pins them."""
     locked: bool = False
     """A device that lives in RAM should keep the weights from being swapped or paged out."""
     deferred: bool = False

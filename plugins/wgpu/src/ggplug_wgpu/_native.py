@@ -90,9 +90,8 @@ class Gpu(ABC):
                 cls.lib.wgpuAdapterGetInfo(pointer, info)
                 names = cls._text(info.device), cls._text(info.description)
                 identity = *names, info.vendorID, info.deviceID
-                found.append(
-                    Adapter(api, index, *identity, cls.runtime, cls._matrix_shapes(pointer))
-                )
+                shapes = cls._matrix_shapes(pointer)
+                found.append(Adapter(api, index, *identity, cls.runtime, shapes))
                 cls.lib.wgpuAdapterInfoFreeMembers(info[0])
         return found
 
@@ -161,8 +160,9 @@ class Gpu(ABC):
     @abstractmethod
     def _submit(self, commands: Any) -> int: ...
 
-    def _expect(self, future: Any) -> None:  # noqa: B027
-        """Has `wait` wait for a request's callback, where that takes more than waiting for work."""
+    def _request_later(self, function: Callable[..., Any], *arguments: Any, callback: Any) -> None:
+        """Calls a function whose callback is to have been called by the end of a `wait` for all."""
+        function(*arguments, self._calling(callback))
 
     @abstractmethod
     def wait(self, submission: int | None = None) -> None:
@@ -241,10 +241,11 @@ class Gpu(ABC):
         return Handle(pointer, release)
 
     def buffer(self, nbytes: int, usage: int) -> View:
-        wanted = {"usage": usage, "size": nbytes, "mappedAtCreation": usage == SHARED_WEIGHTS}
-        made = self.lib.wgpuDeviceCreateBuffer(
-            self._device, self.ffi.new("WGPUBufferDescriptor *", wanted)
-        )
+        return self._buffer(nbytes, usage=usage, mappedAtCreation=usage == SHARED_WEIGHTS)
+
+    def _buffer(self, nbytes: int, **fields: Any) -> View:
+        wanted = self.ffi.new("WGPUBufferDescriptor *", {"size": nbytes, **fields})
+        made = self.lib.wgpuDeviceCreateBuffer(self._device, wanted)
         return View(self._made(made, self.lib.wgpuBufferRelease), 0, nbytes)
 
     def wrap(self, address: int, nbytes: int, owner: object) -> View:
@@ -377,8 +378,8 @@ class Gpu(ABC):
         with ExitStack() as mapped:
             for buffer, end in ends.items():
                 mapped.callback(lib.wgpuBufferUnmap, buffer.pointer)
-                on_map = self._calling(self._on_map)
-                self._expect(lib.wgpuBufferMapAsync(buffer.pointer, _MAP_READ, 0, end, on_map))
+                span = buffer.pointer, _MAP_READ, 0, end
+                self._request_later(lib.wgpuBufferMapAsync, *span, callback=self._on_map)
             self.wait()
             self.check()
             starts = {
@@ -395,17 +396,15 @@ class Gpu(ABC):
         if status == self.lib.WGPUMapAsyncStatus_Error:
             self._lost = self._text(message)
 
-    def _calling(self, callback: Any) -> tuple[Any, ...]:
-        ffi, lib = self.ffi, self.lib
+    def _calling(self, callback: Any, mode: int | None = None) -> tuple[Any, ...]:
         # Dawn's bindings leave rubbish in any field that is not named, if a struct goes by value.
-        mode = lib.WGPUCallbackMode_AllowSpontaneous
-        return ffi.NULL, mode, callback, ffi.NULL, ffi.NULL
+        null = self.ffi.NULL
+        return null, mode or self.lib.WGPUCallbackMode_AllowSpontaneous, callback, null, null
 
     @classmethod
     def _text(cls, view: Any) -> str:
-        return (
-            cls.ffi.unpack(view.data, view.length).decode(errors="replace") if view.length else ""
-        )
+        data: bytes = cls.ffi.unpack(view.data, view.length) if view.length else b""
+        return data.decode(errors="replace")
 
     def _compute_pass(self, encoder: Any, dispatches: Sequence[Dispatch], descriptor: Any) -> None:
         ffi, lib = self.ffi, self.lib

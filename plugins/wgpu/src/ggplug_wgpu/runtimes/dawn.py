@@ -1,7 +1,7 @@
 """Dawn, Chromium's runtime. It has the matrix units and a cache, and waits without polling."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import count
 from typing import Any
@@ -35,7 +35,7 @@ FOREVER = 2**64 - 1
 CACHE_DESCRIPTOR = 0x50007
 CACHE_ARGUMENTS = "(size_t, uint8_t *, size_t, uint8_t *, void *, void *)"
 
-_ignore_completion = ffi.callback("WGPUQueueWorkDoneCallback", lambda *_: None)
+_ignore_end = ffi.callback("WGPUQueueWorkDoneCallback", lambda *_: None)
 # What holds the pages of each wrapped buffer. Dawn may use them for a while after its release.
 _owners: dict[int, object] = {}
 _owner_numbers = count(1)
@@ -164,13 +164,7 @@ class DawnGpu(Gpu):
         chain = ffi.NULL, lib.WGPUSType_BufferHostMappedPointer
         fields = chain, ffi.cast("void *", address), _disown, ffi.cast("void *", key)
         pages = ffi.new("WGPUBufferHostMappedPointer *", fields)
-        wanted = {
-            "nextInChain": ffi.addressof(pages.chain),
-            "usage": MAPPED_WEIGHTS,
-            "size": nbytes,
-        }
-        made = lib.wgpuDeviceCreateBuffer(self._device, ffi.new("WGPUBufferDescriptor *", wanted))
-        return View(self._made(made, lib.wgpuBufferRelease), 0, nbytes)
+        return self._buffer(nbytes, usage=MAPPED_WEIGHTS, nextInChain=ffi.addressof(pages.chain))
 
     def _shader_module(self, source: str) -> Any:
         with self._describing(self._directive + source) as text:
@@ -182,19 +176,22 @@ class DawnGpu(Gpu):
     def _submit(self, commands: Any) -> int:
         lib.wgpuQueueSubmit(self._queue, 1, commands)
         self.check()
-        self._expect(
-            lib.wgpuQueueOnSubmittedWorkDone(self._queue, self._calling(_ignore_completion))
-        )
+        self._request_later(lib.wgpuQueueOnSubmittedWorkDone, self._queue, callback=_ignore_end)
         return self._futures[-1]
 
-    def _expect(self, future: Any) -> None:
-        self._futures.append(future.id)
+    def _request_later(self, function: Callable[..., Any], *arguments: Any, callback: Any) -> None:
+        # Otherwise a thread of Metal's might call into Python, even while that exits.
+        in_wait = self._calling(callback, lib.WGPUCallbackMode_WaitAnyOnly)
+        self._futures.append(function(*arguments, in_wait).id)
 
     def wait(self, submission: int | None = None) -> None:
         while self._futures and (submission is None or self._futures[0] <= submission):
             awaited = ffi.new("WGPUFutureWaitInfo *", [[self._futures[0]]])
-            if lib.wgpuInstanceWaitAny(_instance(), 1, awaited, FOREVER) != (
-                lib.WGPUWaitStatus_Success
-            ):
+            status = lib.wgpuInstanceWaitAny(_instance(), 1, awaited, FOREVER)
+            if status != lib.WGPUWaitStatus_Success:
                 self._lost = self._lost or "waiting for it failed"
             self._futures.popleft()
+
+    def close(self) -> None:
+        self.wait()  # The instance would keep what nobody waited for.
+        super().close()
