@@ -97,11 +97,11 @@ def test_an_install_answers_a_question_on_the_cpu(tmp_path_factory, base, source
 
 def test_the_extras_install_together_and_each_plugin_loads(tmp_path_factory):
     environment = Environment.create(tmp_path_factory, "uv")
-    environment.install_release("[cuda,vulkan,metal,ray,server]")
+    environment.install_release("[cuda,vulkan,metal,dawn,ray,server]")
     plugins = json.loads(environment.ggplug("devices", "--json").stdout)
     assert {it["name"] for it in plugins} == {"reference", "cpu", "cuda", "vulkan", "metal", "ray"}
     environment.shell(
-        "python -c 'import ggplug_cuda._driver, ggplug_wgpu.runtimes.wgpu, ggplug.server.app, ray'"
+        "python -c 'import ggplug_cuda._driver, ggplug_wgpu.runtimes.dawn, ggplug.server.app, ray'"
     )
 
 

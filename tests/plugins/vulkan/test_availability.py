@@ -10,7 +10,7 @@ import pytest
 
 import ggplug
 
-LAVAPIPE = next(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"), None)
+LAVAPIPE = next(Path(os.getenv("LAVAPIPE", "/usr"), "share/vulkan/icd.d").glob("lvp_icd*"), None)
 NO_LOADER = "import ggplug_vulkan._loader as it; it.LIBRARY = 'libabsent.so.1'"
 REPORT = """
 import json, sys

@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,17 +10,16 @@ from ggplug.graph import DType, Extent, KVCache, Tensor, ops
 from ggplug_conformance.rig import Rig
 from ggplug_conformance.scenario import Run, graph_of
 from ggplug_wgpu import Feature, MatrixShape, Settings, Tuning, open_device
-from ggplug_wgpu._kernels import MATRIX_DIRECTIVE, kernel, read_file
+from ggplug_wgpu._kernels import MATRIX_DIRECTIVE, kernel
 from ggplug_wgpu._settings import best_shape
 from ggplug_wgpu.lowering.matrices import MATRIX_FILES, attention_constants, gemm_constants
 from plugins.wgpu.fixtures import error_share, on_dawn
-from plugins.wgpu.stand_ins import with_emulated_subgroups
+from plugins.wgpu.stand_ins import APPLE_MATRICES, with_emulated_matrices
 
-EMULATED = Path(__file__).with_name("emulated_matrices.wgsl").read_text(encoding="utf-8")
 # The least size of a subgroup is the one that is emulated.
 SHAPES = {
     "nvidia": MatrixShape("f16", "f32", 16, 16, 16, (32, 32)),
-    "apple": MatrixShape("f32", "f32", 8, 8, 8, (32, 32)),
+    "apple": APPLE_MATRICES,
     "amd": MatrixShape("f16", "f32", 16, 16, 16, (64, 64)),
     "amd-wave32": MatrixShape("f16", "f32", 16, 16, 16, (32, 64)),
     "intel": MatrixShape("f16", "f32", 8, 16, 16, (16, 16)),
@@ -43,9 +41,8 @@ def emulating(gpu, edit_kernels):
         def emulated(source):
             if MATRIX_DIRECTIVE not in source:
                 return source
-            source = source.replace(MATRIX_DIRECTIVE, "").replace(read_file("matrices"), EMULATED)
             fixed = f"const SUBGROUP = {min(shape.subgroup_sizes)}u;"
-            return with_emulated_subgroups(source.replace("const SUBGROUP = 0u;", fixed))
+            return with_emulated_matrices(source.replace("const SUBGROUP = 0u;", fixed))
 
         edit_kernels(emulated)
         device = gpu(tuning=SMALL_GPU, matrix_shape=shape)
