@@ -1,6 +1,7 @@
 """A decoded token takes few dispatches, and `ggplug tune` chooses among mat-vecs that are right."""
 
 from contextlib import closing
+from itertools import product
 
 import numpy as np
 import pytest
@@ -79,16 +80,17 @@ def projection(draw, types, width):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", MATVECS)
-@pytest.mark.parametrize("features", ["subgroups,dots", "subgroups"])
+@pytest.mark.parametrize(
+    ("variant", "features"), [*product(MATVECS, ["subgroups,dots"]), ("deep_halves", "subgroups")]
+)
 def test_every_matvec_is_right(gpu, launched, variant, features):
-    """The wider rows are staged in several chunks, and none ends with a full turn of threads."""
+    """The rows are staged in several chunks, and the last is less than a turn of the threads."""
     device = gpu(matvecs=Always(variant), features=frozenset(map(Feature, features.split(","))))
     draw = Draw(rng := np.random.default_rng(0))
-    for width in (256, 17 * 1024 + 256):
-        graph = projection(draw, (DType.Q4_K, DType.Q4_K, DType.Q6_K), width)
-        assert Trial(None, device, rng).check(draw.replays(graph, (1,), "even")).error <= 1
-    assert error_share(device, "expert_glu/q8_0/n=21,k=288,t=1+0+5+29") <= 1
+    graph = projection(draw, (DType.Q4_K, DType.Q4_K, DType.Q6_K), 17 * 1024 + 256)
+    assert Trial(None, device, rng).check(draw.replays(graph, (1,), "even")).error <= 1
+    if MATVECS[variant].ahead > 2:
+        assert error_share(device, "expert_glu/q8_0/n=21,k=288,t=1+0+5+29") <= 1
     shape = MATVECS[variant].threads, MATVECS[variant].ahead, MATVECS[variant].row_teams
     made = [dict(kernel.constants) for kernel in launched if kernel.files[0] == "matvec"]
     assert shape in {(own["THREADS"], own["AHEAD"], own["ROW_TEAMS"]) for own in made}

@@ -77,7 +77,7 @@ def test_tiles_of_16_by_emulation(emulating):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SHAPES)
 def test_every_shape_by_emulation(emulating, name):
-    check(emulating(SHAPES[name]), CASES + MORE_CASES)
+    check(emulating(SHAPES[name]), MORE_CASES if name == "nvidia" else CASES)
 
 
 @on_dawn

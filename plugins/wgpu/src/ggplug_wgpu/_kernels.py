@@ -31,12 +31,12 @@ MATRIX_DIRECTIVE = "diagnostic(off, chromium.subgroup_matrix_uniformity);"
 class Kernel:
     """One pipeline. A constant that is a string names a type.
 
-    The files in `seconds` are added with `second_` before each name that they define.
+    `second_files` are added with `second_` before each name that they define.
     """
 
     files: tuple[str, ...]
     constants: tuple[tuple[str, int | str], ...]
-    seconds: tuple[str, ...] = ()
+    second_files: tuple[str, ...] = ()
 
     @property
     def uses_matrices(self) -> bool:
@@ -50,7 +50,7 @@ class Kernel:
             kind = f"alias {name} = {value};" if isinstance(value, str) else None
             lines.append(kind or f"const {name} = {literal};")
         lines += map(read_file, self.files)
-        if second := "\n".join(map(read_file, self.seconds)):
+        if second := "\n".join(map(read_file, self.second_files)):
             names = "|".join(_DEFINITION.findall(second))
             lines.append(re.sub(rf"\b({names})\b", r"second_\1", second))
         return "\n".join(lines)

@@ -1,4 +1,4 @@
-// How prefill attention walks the spans of a step's own keys and values. A page is 32 of their rows.
+// How prefill attention walks the spans of a step's own keys and values. A page is 32 rows.
 
 struct Fixed {
     // The third of each is the size of a head.

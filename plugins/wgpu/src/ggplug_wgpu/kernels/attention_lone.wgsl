@@ -75,7 +75,8 @@ fn work(group: u32) {
         var values = vec4f();
         for (var i = 0u; i < 4u; i++) {
             if i < members && thread < fixed.keys.z {
-                values[i] = q[(token * fixed.heads * p.group_size + own_query + i) * fixed.keys.z + thread];
+                let query = token * fixed.heads * p.group_size + own_query + i;
+                values[i] = q[query * fixed.keys.z + thread];
             }
         }
         queries[thread] = p.scale * values;

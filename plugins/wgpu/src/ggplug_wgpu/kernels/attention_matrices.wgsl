@@ -40,8 +40,8 @@ var<private> turn: u32;
 // Of this thread's query. The total covers only its own columns.
 var<private> peak: f32;
 var<private> total: f32;
-// For the keys and the values: what scales them on their way to the board, what undoes that, and the
-// largest size that this thread has brought.
+// For the keys and the values: what scales them on their way to the board, what undoes that, and
+// the largest size that this thread has brought.
 var<private> cache_scales: vec2f;
 var<private> cache_inverses: vec2f;
 var<private> largest_cached: vec2f;
@@ -91,7 +91,8 @@ fn over_query(value: f32, largest: bool) -> f32 {
 fn bring_query(query: u32) -> f32 {
     var largest = 0.0;
     for (var side = 0u; side < SIDES; side++) {
-        for (var i = thread % 4u; 4u * i < select(fixed.keys.z, fixed.values.z, side == 1u); i += 4u) {
+        let size = select(fixed.keys.z, fixed.values.z, side == 1u);
+        for (var i = thread % 4u; 4u * i < size; i += 4u) {
             largest = max(largest, largest_size(query_quad(query, side == 1u, i)));
         }
     }

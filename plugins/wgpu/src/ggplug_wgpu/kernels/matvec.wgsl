@@ -1,8 +1,8 @@
 // Up to three matrices times a few tokens, with the norm before and the gate after.
 //
 // A workgroup stages CHUNK runs of its TOKENS tokens in workgroup memory, and keeps them for every
-// p.stride-th tile of rows. In a tile, ROW_TEAMS teams share ROWS rows of weights, which they unpack
-// straight into their products. With experts, a workgroup serves one choice of one token.
+// p.stride-th tile of rows. In a tile, ROW_TEAMS teams share ROWS rows of weights, which they
+// unpack straight into their products. With experts, a workgroup serves one choice of one token.
 
 // For each matrix: where it starts in `weights` and in `bias`, its rows, the tiles up to its last,
 // the size of a row, and which of the kernel's types it has.
@@ -60,9 +60,10 @@ fn bias_of(matrix: u32, row: u32) -> f32 {
     return bias[start + row];
 }
 
-// Adds to the squares that this thread has read. They share the one barrier, so a norm needs none.
-fn stage(first_token: u32, tokens: u32, first_run: u32, count: u32, earlier_squares: vec4f) -> vec4f {
-    var sums_of_squares = earlier_squares;
+// Gives `before` plus the squares that this thread has read. Their sums pass the same barrier as the
+// inputs, so a norm needs no other.
+fn stage(first_token: u32, tokens: u32, first_run: u32, count: u32, before: vec4f) -> vec4f {
+    var sums_of_squares = before;
     for (var t = 0u; t < min(tokens, TOKENS); t++) {
         squares = 0.0;
         let row = (first_token + t) / p.readers;

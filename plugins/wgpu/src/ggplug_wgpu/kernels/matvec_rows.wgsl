@@ -23,7 +23,8 @@ fn multiply(starts: vec4u, first_span: u32, spans: u32) {
                     factors[r] = factor(unpacked[j][r], piece);
                 }
                 for (var t = 0u; t < TOKENS; t++) {
-                    let input = inputs[(t * SPAN_PIECES + j % SPAN * PIECES + piece) * SPANS + span];
+                    let start = (t * SPAN_PIECES + j % SPAN * PIECES + piece) * SPANS;
+                    let input = inputs[start + span];
                     for (var r = 0u; r < ROWS; r++) {
                         let sum = plus_product(sums[t][r], factors[r], input);
                         sums[t][r] = select(sum, sums[t][r], is_spare);

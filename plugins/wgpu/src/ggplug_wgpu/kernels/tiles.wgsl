@@ -1,5 +1,5 @@
-// What both GEMMs take, and which tile of ROWS rows by TOKENS tokens a workgroup owns. With experts,
-// a tile's tokens are those that group_experts.wgsl lists for it.
+// What both GEMMs take, and which tile of ROWS rows by TOKENS tokens a workgroup owns. With
+// experts, a tile's tokens are those that group_experts.wgsl lists for it.
 
 struct Params {
     groups: vec2u,

@@ -41,11 +41,10 @@ def attention_constants(
     `latent_keys` is the size of the keys if the values count in the scores too, and otherwise 0.
     """
     head = max(1 << (head_size - 1).bit_length(), 64)
-    latent_start, subgroups = (
-        round_up(latent_keys, 64),
-        ATTENTION_THREADS // max(shape.subgroup_sizes),
-    )
+    latent_start = round_up(latent_keys, 64)
+    subgroups = ATTENTION_THREADS // max(shape.subgroup_sizes)
     for rows, tile in product((32, 16, 8), (128, 64)):
+        # Queries, shares and scores, and then the tile. Each row of each has a spare vector.
         board = rows * (vectors(latent_start + head + PAGE, shape) + PAGE // 4 + 3)
         board += PAGE * (vectors(tile, shape) + 1)
         fits = board <= WORKGROUP_VECTORS - ATTENTION_OTHER_VECTORS

@@ -107,7 +107,9 @@ def _kernel(
     if not second:
         return kernel
     product = "product_int8" if is_int8(weight, site.settings) else "product_float"
-    return replace(kernel, seconds=("matvec_rows", product, f"formats/{second[0].name.lower()}"))
+    return replace(
+        kernel, second_files=("matvec_rows", product, f"formats/{second[0].name.lower()}")
+    )
 
 
 def _launches(
