@@ -70,8 +70,6 @@ def tasks_of(plan, threads):
 def shortfalls(plan, threads):
     live = {extent: rows[0] for extent, rows in plan._lowering.live.items()}
     for node, rounds in tasks_of(plan, threads).items():
-        if isinstance(node.op, ops.Attention):
-            continue
         work = Graph((node,), node.outputs).work(plan._arrays, live)
         cost = max(work.nbytes, work.operations // OPERATIONS_PER_BYTE)
         # A first round, which may only prepare for the next, reads at least the op's first input.
