@@ -97,7 +97,7 @@ class Compiler:
 
     def can_compile(self, isa: str) -> bool:
         with tempfile.TemporaryDirectory() as scratch:
-            flags = (f"-DISA={isa}", *self.sets()[isa], "-o", Path(scratch, "trial.o"))
+            flags = (f"-DISA={isa}", *self.sets()[isa], "-o", str(Path(scratch, "trial.o")))
             try:
                 self.call("-c", NATIVE / "trial.c", *flags, quiet=True)
             except subprocess.CalledProcessError:

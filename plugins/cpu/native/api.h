@@ -8,8 +8,9 @@ typedef struct Pool Pool;
 enum { MAX_HADAMARD = 128, MAX_TAPS = 16, MAX_ROUTED = 4096 };
 typedef enum { UNGATED, SILU, GELU, SIGMOID, CLAMPED_SILU } Activation;
 
-// Of an IQ1, IQ2 or IQ3 type, as kernels/codebooks.c describes it. Levels have the centre added.
-enum { CODED_CENTRE = 64 };
+// Of an IQ1, IQ2 or IQ3 type, as kernels/codebooks.c describes it. Levels have a centre added: the
+// narrow one if none is larger, since AVX2 multiplies five bits faster than seven.
+enum { CODED_CENTRE = 64, NARROW_CENTRE = 15 };
 typedef struct {
     uint16_t packed[2048]; // An entry's codes, with those of its even values in the low byte.
     uint32_t codes[2048];  // The same in nibbles.

@@ -1,8 +1,10 @@
 """The quick cases of the IQ1, IQ2 and IQ3 types. Few shapes keep a GPU's compiling short."""
 
 from collections.abc import Iterator
+from itertools import product
 
 from ggplug.backend import CODEBOOK_TYPES
+from ggplug.graph import DType
 from ggplug_conformance.cases import experts, matrices
 from ggplug_conformance.cases.grid import USUAL_CODEBOOK_TYPES, case, odd_width
 from ggplug_conformance.trial import OpCase
@@ -18,7 +20,9 @@ def cases() -> Iterator[OpCase]:
         yield case(True, matrices.norm_project, dtype, n=(19, 17), **decode)
         for build in (matrices.norm_glu, experts.expert_matmul, experts.expert_glu):
             yield case(True, build, dtype, n=19, **decode)
-    for dtype in USUAL_CODEBOOK_TYPES:
-        for values in ("normal", "extreme"):
-            batches = {"t": (2, 3, 4, 29), "values": values}
-            yield case(True, matrices.matmul, dtype, n=37, k=odd_width(dtype), **batches)
+    batches = [*product(USUAL_CODEBOOK_TYPES, ("normal", "extreme"))]
+    # These have smaller levels, which a device may sum in fewer bits.
+    batches += [(DType.IQ1_M, "extreme"), (DType.IQ3_S, "extreme")]
+    for dtype, values in batches:
+        sizes = {"n": 37, "k": odd_width(dtype), "t": (2, 3, 4, 29)}
+        yield case(True, matrices.matmul, dtype, **sizes, values=values)

@@ -182,13 +182,13 @@ NOINLINE void expand_coded(const Matrix *matrix, Weights *w) {
 // The values of one row of a block.
 static void decode_coded(const Matrix *matrix, const uint8_t *block, int vector, int lane,
                          float *y) {
-    int group = format_of(matrix->type).group;
+    Format f = format_of(matrix->type);
     Weights w;
     w.stored = block;
     expand_coded(matrix, &w);
     ROLLED
     for (int i = 0; i < LONG_BLOCK; i++) {
         int q = w.bytes[i / 4][vector][lane] >> i % 4 * 8 & 255;
-        y[i] = w.scales[vector][lane] * w.multiples[i / group][vector][lane] * (q - CODED_CENTRE);
+        y[i] = w.scales[vector][lane] * w.multiples[i / f.group][vector][lane] * (q - f.centre);
     }
 }

@@ -42,13 +42,13 @@ enum { OFFSET = -1 };
 
 // Long blocks of indices into a codebook. codebooks.c unpacks them.
 #define CODED_FORMATS(X)                                                                           \
-    X(iq1_s, 19, 256, 32, 7, CODED_CENTRE, 2, 12, 0)                                               \
-    X(iq1_m, 29, 256, 16, 7, CODED_CENTRE, 0, 14, 0)                                               \
+    X(iq1_s, 19, 256, 32, 5, NARROW_CENTRE, 2, 12, 0)                                              \
+    X(iq1_m, 29, 256, 16, 5, NARROW_CENTRE, 0, 14, 0)                                              \
     X(iq2_xxs, 16, 256, 32, 7, CODED_CENTRE, 2, 16, 0)                                             \
     X(iq2_xs, 17, 256, 16, 7, CODED_CENTRE, 2, 18, 0)                                              \
     X(iq2_s, 22, 256, 16, 7, CODED_CENTRE, 2, 20, 0)                                               \
     X(iq3_xxs, 18, 256, 32, 7, CODED_CENTRE, 2, 24, 0)                                             \
-    X(iq3_s, 21, 256, 32, 7, CODED_CENTRE, 2, 27, 0)
+    X(iq3_s, 21, 256, 32, 5, NARROW_CENTRE, 2, 27, 0)
 
 // A float is a block of one value.
 #define FLOAT_FORMATS(X)                                                                           \
@@ -80,7 +80,7 @@ INLINE Format format_of(int type) {
 }
 
 INLINE bool is_float(Format f) { return f.size == 1; }
-INLINE bool is_coded(Format f) { return f.centre == CODED_CENTRE; }
+INLINE bool is_coded(Format f) { return f.centre == CODED_CENTRE || f.centre == NARROW_CENTRE; }
 INLINE bool has_offset(Format f) { return f.centre == OFFSET; }
 INLINE int centre_of(Format f) { return has_offset(f) ? 0 : f.centre; }
 INLINE int scale_width(Format f) { return f.scale_bytes == 1 ? 1 : 2; }

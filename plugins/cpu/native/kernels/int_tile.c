@@ -170,7 +170,7 @@ INLINE void int_tile(Format f, int tokens, bool expanded, const Weights *w, cons
     if (f.size == LONG_BLOCK) long_tile(f, tokens, expanded, w, x, ahead, y);
 }
 
-// A coded f stands for all those with its size of group, and the matrix says which this is.
+// A coded f stands for all those with its group and bits, and the matrix says which this is.
 INLINE void int_panel_as(Format f, const Matrix *matrix, const Panel *panel, const Batch *batch,
                          RowSums *y) {
     Format stored = is_coded(f) ? format_of(matrix->type) : f;
@@ -211,13 +211,17 @@ INLINE void int_panel_as(Format f, const Matrix *matrix, const Panel *panel, con
     }
 QUANT_FORMATS(DEFINE_INT_PANEL)
 DEFINE_INT_PANEL(coded_16, TYPE_iq2_s)
-DEFINE_INT_PANEL(coded_32, TYPE_iq3_s)
+DEFINE_INT_PANEL(coded_32, TYPE_iq3_xxs)
+DEFINE_INT_PANEL(narrow_16, TYPE_iq1_m)
+DEFINE_INT_PANEL(narrow_32, TYPE_iq3_s)
 
 // y = the products of the panel with the batch's tokens.
 INLINE void int_panel(const Matrix *matrix, const Panel *panel, const Batch *batch, RowSums *y) {
 #define AS_INT_PANEL(name, id, ...)                                                                \
     case id: return name##_panel(matrix, panel, batch, y);
     switch (matrix->type) { QUANT_FORMATS(AS_INT_PANEL) }
-    (format_of(matrix->type).group == 16 ? coded_16_panel : coded_32_panel)(matrix, panel, batch,
-                                                                            y);
+    Format f = format_of(matrix->type);
+    if (f.centre == NARROW_CENTRE)
+        return (f.group == 16 ? narrow_16_panel : narrow_32_panel)(matrix, panel, batch, y);
+    (f.group == 16 ? coded_16_panel : coded_32_panel)(matrix, panel, batch, y);
 }

@@ -27,7 +27,8 @@ def packed_codebook(dtype: DType) -> Any:
     sizes = np.resize(distinct, 8)
     is_ternary = dtype in (DType.IQ1_S, DType.IQ1_M)
     flagged = (8 * sizes + 1, 8 * sizes - 1) if is_ternary else (sizes, -sizes)
-    levels = np.concatenate(flagged) + lib.CODED_CENTRE
+    levels = np.concatenate(flagged)
+    levels += lib.NARROW_CENTRE if levels.max() <= lib.NARROW_CENTRE else lib.CODED_CENTRE
     fields = {"codes": nibbles.tolist(), "packed": packed.tolist(), "levels": levels.tolist()}
     # A vector that straddles two cache lines takes two loads.
     return _new_aligned("Codebook *", fields)
