@@ -93,7 +93,7 @@ class _Child:
         process = self._process
         assert process.stdin and process.stdout  # noqa: PT018
         try:
-            with suppress(BrokenPipeError):
+            with suppress(OSError):  # It has died. On Windows that is no BrokenPipeError.
                 process.stdin.write(f"{line}\n".encode())
             if not (answer := self._reader.submit(process.stdout.readline).result(timeout)):
                 raise self._death(Outcome.CRASHED, _ending(process.wait(timeout)))
@@ -142,7 +142,8 @@ class _Child:
 def _ending(status: int) -> str:
     if status < 0:
         return f"the worker died of signal {-status} ({signal.strsignal(-status)})"
-    return f"the worker exited with status {status}"
+    # Windows gives a crash as a status, which is known by its hexadecimal form.
+    return f"the worker exited with status {status if status < 256 else hex(status)}"
 
 
 def _serve() -> None:

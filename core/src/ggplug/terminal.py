@@ -1,7 +1,9 @@
 """Shows text, so that nothing in it can steer the terminal or fail to encode."""
 
+import errno
 import io
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -11,8 +13,19 @@ _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def tolerate_any_text() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    for output in (sys.stdout, sys.stderr):
+        if isinstance(output, io.TextIOWrapper):
+            if sys.platform == "win32" and not output.isatty():
+                # A pipe or a file would get a code page that lacks most scripts, and CR LF.
+                chosen = os.environ.get("PYTHONIOENCODING")
+                output.reconfigure(encoding=None if chosen else "utf-8", newline="\n")
+            output.reconfigure(errors="backslashreplace")
+
+
+def is_closed_pipe(error: OSError) -> bool:
+    """Windows gives a write to a pipe that no one reads as an invalid argument."""
+    is_invalid = error.errno == errno.EINVAL and not error.filename
+    return isinstance(error, BrokenPipeError) or (is_invalid and sys.platform == "win32")
 
 
 def printable(text: str) -> str:

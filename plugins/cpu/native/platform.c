@@ -30,6 +30,11 @@
 #undef MAX
 #include "platform.h"
 
+#ifdef _WIN32
+// The library's entry point where it is linked without MinGW's runtime. It has nothing to set up.
+BOOL WINAPI dll_entry(HINSTANCE library, DWORD reason, void *reserved) { return TRUE; }
+#endif
+
 // Threads and time
 
 struct Thread {
@@ -178,10 +183,23 @@ void ggplug_free(uint8_t *memory, size_t bytes) { munmap(memory, bytes); }
 #ifdef _WIN32
 #undef fseeko
 #define fseeko _fseeki64
+
+// Python's paths are in UTF-8, and fopen would read them in the system's code page.
+static FILE *open_to_read(const char *path) {
+    int count = MultiByteToWideChar(CP_UTF8, 0, path, -1, NULL, 0);
+    wchar_t *wide = count ? malloc(count * sizeof *wide) : NULL;
+    if (!wide) return NULL;
+    MultiByteToWideChar(CP_UTF8, 0, path, -1, wide, count);
+    FILE *file = _wfopen(wide, L"rb");
+    free(wide);
+    return file;
+}
+#else
+static FILE *open_to_read(const char *path) { return fopen(path, "rb"); }
 #endif
 
 bool read_file(const char *path, int64_t offset, size_t bytes, uint8_t *to) {
-    FILE *file = fopen(path, "rb");
+    FILE *file = open_to_read(path);
     if (!file) return false;
     setvbuf(file, NULL, _IONBF, 0);
     bool is_whole = fseeko(file, offset, SEEK_SET) == 0 && fread(to, 1, bytes, file) == bytes;

@@ -3,6 +3,7 @@
 Exits with 0 only if some case passed and none failed.
 """
 
+import shutil
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
@@ -135,4 +136,6 @@ def _run(
 
 def _show(text: str) -> None:
     if sys.stderr.isatty():
-        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+        # Spaces clear the line, since an older Windows console prints escape codes as they are.
+        blank = " " * (shutil.get_terminal_size().columns - 1)
+        print(f"\r{blank}\r{text}", end="", file=sys.stderr, flush=True)

@@ -1,5 +1,6 @@
 """How much memory a device has."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -65,7 +66,7 @@ def _address_rooms(process: Any) -> Iterator[int]:
     """What `ulimit -v` and `ulimit -d` leave."""
     import psutil
 
-    if psutil.LINUX:
+    if sys.platform == "linux":
         used = process.memory_info()
         for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
             if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextvars import ContextVar
 from datetime import datetime
@@ -306,4 +307,6 @@ def _raise_exception(message: object) -> NoReturn:
 def _strftime_now(format: str) -> str:
     # The C library's widths can make the result up to 256 times as long as the format.
     _budget.get().reserve(256 * len(format))
+    if sys.platform == "win32":  # There a number loses its leading zeros by %#d, not by %-d.
+        format = "%%".join(part.replace("%-", "%#") for part in format.split("%%"))
     return datetime.now().strftime(format)

@@ -15,7 +15,7 @@ from types import ModuleType
 
 from ggplug.cli.parser import Parser
 from ggplug.errors import Error, InputError
-from ggplug.terminal import Notices, note, tolerate_any_text
+from ggplug.terminal import Notices, is_closed_pipe, note, tolerate_any_text
 
 _SECTIONS = {
     "use a model": ("run", "serve", "embed", "tokenize"),
@@ -46,9 +46,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             _flush_results()
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except BrokenPipeError:
-        return _PIPE_CLOSED
     except OSError as error:
+        if is_closed_pipe(error):
+            return _PIPE_CLOSED
         path = f"{error.filename}: " if error.filename else ""
         note(f"error: {path}{error.strerror or error}")
     except MemoryError:

@@ -85,6 +85,8 @@ def main(args: Namespace) -> None:
             note("note: anyone who reaches this address can use the model; see --api-key")
         # Once it has finished, uvicorn passes the signal on, and by default that would kill.
         signal.signal(signal.SIGTERM, server.handle_exit)
+        if sys.platform == "win32":
+            signal.signal(signal.SIGBREAK, server.handle_exit)
         # Requests leave garbage, unlike starting up. Collections skip what is here to stay.
         if not (models.only and args.sleep_idle_seconds > 0):
             gc.freeze()

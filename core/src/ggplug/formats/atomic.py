@@ -1,11 +1,16 @@
 """Writes a file whole or not at all."""
 
+import errno
 import sys
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+# Seconds between tries at a rename on Windows.
+_PAUSES = (0.05, 0.2, 0.5, 1, 0)
 
 
 @contextmanager
@@ -27,9 +32,22 @@ def replacing(path: Path) -> Iterator[Path]:
             yield partial
             if sys.platform == "win32":
                 file.close()
-            partial.replace(path)
+            _replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _replace(partial: Path, path: Path) -> None:
+    if sys.platform != "win32":
+        partial.replace(path)
+        return
+    # Windows cannot rename an open file, and a virus scanner opens each new one for a moment.
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            partial.replace(path)
+            return
+        time.sleep(pause)
+    raise PermissionError(errno.EACCES, "access is denied; another program may have it open", path)
 
 
 def _claim(file: BinaryIO) -> None:

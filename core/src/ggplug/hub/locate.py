@@ -7,6 +7,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
@@ -208,7 +209,8 @@ def _from_folder(folder: Path, progress: bool) -> Path:
             if not converted.exists():
                 convert(folder, converted, progress=progress)
                 for outdated in set(converted.parent.glob("*.gguf")) - {converted}:
-                    outdated.unlink()
+                    with suppress(PermissionError):  # Windows keeps a file that is in use.
+                        outdated.unlink()
     return converted
 
 

@@ -26,7 +26,9 @@ def survives(source: str) -> bool:
             capture_output=True,
             env=environment,
             timeout=4 * SECONDS if sys.platform != "win32" else SECONDS,
-            start_new_session=True,  # Ctrl-C is for the server, which finishes its requests.
+            # Ctrl-C is for the server, which finishes its requests.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
     except subprocess.TimeoutExpired:
         return False
