@@ -76,7 +76,7 @@ def test_a_tensor_that_is_named_twice_is_bound_once(gpu):
     op = ops.SpanAttention(
         *[floats(8)] * 3, Tensor("spans", DType.I32, Extent.TOKENS, (2,)), 8, 0.5
     )
-    (y,) = results(gpu(), op, {floats(8): x, op.spans: spans})
+    (y,) = results(gpu(features=frozenset()), op, {floats(8): x, op.spans: spans})
     np.testing.assert_allclose(y, op.reference(x, x, x, spans, 8, 0.5), atol=1e-5)
 
 
