@@ -150,7 +150,7 @@ class ShimGpu:
         self._unmap("pinned", array.ctypes.data)
 
     def copy(self, target, source, nbytes, stream):
-        assert {self._kind(it, nbytes) for it in (target, source)} == {"card", "pinned"}
+        assert "card" in {self._kind(it, nbytes) for it in (target, source)}
         self._queue(stream, partial(ctypes.memmove, target, source, nbytes))
 
     def fill(self, target, byte, nbytes, stream):

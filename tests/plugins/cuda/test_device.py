@@ -32,9 +32,11 @@ from ggplug.graph import (
     ops,
 )
 from ggplug.scheduler import Program, make_plan
-from ggplug_cuda import _ceilings, _upload
+from ggplug_cuda import _ceilings, _shelf, _upload
 from ggplug_cuda._kernels import cache_folder
+from ggplug_cuda._tickets import MAX_QUEUED
 from plugins.cuda.cuda_shim import open_shim
+from support.reference_devices import ReferenceDevice
 
 CACHE = KVCache("cache", pages=3, page_size=32, heads=1, key_size=8, value_size=8)
 X = Tensor("x", DType.F32, Extent.TOKENS, (8,))
@@ -155,6 +157,43 @@ def test_an_output_on_its_way_feeds_a_run_without_a_wait(open_device, monkeypatc
     failing = lookup.run(arrays({IDS: [5]}), ONE, [rows])
     with pytest.raises(InputError, match="out of range"):
         add.run({X: Pending(failing, rows)}, ONE, [y]).result()
+
+
+@pytest.mark.parametrize("blocks", [0, 1, 8])
+def test_a_kept_output_stays_on_the_card_while_there_is_room(open_device, monkeypatch, blocks):
+    monkeypatch.setattr(_shelf, "SHELF_BYTES", blocks * _shelf.MIN_BLOCK_BYTES)
+    device = open_device()
+    (lookup, _, (rows,)), (add, _, (y,)) = (
+        compiled(it, device) for it in (ops.Lookup(ROWS, IDS), ops.Add(X, X))
+    )
+
+    def keep(row, reads):
+        return Pending(lookup.run_keeping(arrays({IDS: [row]}), ONE, [], {rows: reads}), rows)
+
+    for _ in range(3):  # The blocks come back, also from an output that is never read.
+        twice, once = keep(3, 2), keep(1, 1)
+        assert (not twice.ticket.result(), not once.ticket.result()) == (blocks > 0, blocks > 1)
+        for value, row in ((twice, 3), (once, 1), (twice, 3)):
+            found = add.run({X: value}, ONE, [y]).result()[y]
+            np.testing.assert_array_equal(found[0], 2 * ROWS.floats()[row])
+        with pytest.raises(InputError, match="out of range"):
+            add.run({X: keep(5, 1)}, ONE, [y]).result()
+        keep(0, 1)
+        for _ in range(MAX_QUEUED):
+            add.run(arrays(), ONE, [])
+
+
+def test_only_what_another_device_reads_reaches_the_host(open_device, monkeypatch):
+    g, devices = Builder(), {"cuda": (device := open_device()), "cpu": ReferenceDevice()}
+    residual = g(ops.Add(X, X))
+    sent = g(ops.Mul(residual, residual))
+    y = g(ops.Add(g(ops.Add(g(ops.Scale(sent, 10)), residual)), sent))
+    fetched, take = set(), device.tickets._take
+    monkeypatch.setattr(device, "ops", {name: device.ops[name] for name in ("add", "mul")})
+    monkeypatch.setattr(device.tickets, "_take", lambda it: fetched.update(it.outputs) or take(it))
+    with Program(make_plan(g.finish(y), devices, ONE), devices) as it:
+        np.testing.assert_array_equal(it.run(arrays()).result()[y], [[46] * 8])
+    assert fetched == {sent, y}
 
 
 def test_streamed_weights_are_replaced_while_another_run_goes_on(open_device, monkeypatch):

@@ -133,6 +133,17 @@ class Executable(ABC):
         Rows past the live count never touch a cache. `wanted` is a subset of the part's outputs.
         """
 
+    def run_keeping(
+        self,
+        inputs: Mapping[Tensor, Array | Pending],
+        live: Counts,
+        wanted: Collection[Tensor],
+        kept: Mapping[Tensor, int],
+    ) -> Ticket:
+        """As `run`, and each output in `kept` is a `Pending` input of up to that many later runs on
+        this device. Unless it is also wanted, it may stay there and be left out of the result."""
+        return self.run(inputs, live, list(dict.fromkeys((*wanted, *kept))))
+
     def time_nodes(self, inputs: Mapping[Tensor, Array], live: Counts) -> Sequence[float] | None:
         """Runs once, and gives the seconds that each node took, if the device can time them."""
         return None

@@ -1,5 +1,6 @@
 """Carries out a plan: loads and compiles once, then runs the stages for each step."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -51,13 +52,19 @@ class _Call(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Link:
-    """A stage in a route. A streamed one has a `buffer`, and is compiled anew for each run."""
+    """A stage in a route. A streamed one has a `buffer`, and is compiled anew for each run.
+
+    Of the outputs that are `passed_on`, other devices read those that are `sent`, and `kept` has
+    the number of stages that read each on this one.
+    """
 
     index: int
     stage: Stage
     variants: Sequence[Compiled]
     states: Sequence[str]
     passed_on: Collection[Tensor]
+    sent: Collection[Tensor]
+    kept: Mapping[Tensor, int]
     buffer: ExitStack | None
 
 
@@ -213,7 +220,10 @@ class Program:
         return Compiled(name, part, bindings, executable)
 
     def _route(self, stages: Sequence[Stage]) -> list[_Link]:
-        read = {tensor for stage in stages for tensor in stage.parts[0].inputs}
+        read = Counter(tensor for stage in stages for tensor in stage.parts[0].inputs)
+        read_on = Counter(
+            (stage.device, tensor) for stage in stages for tensor in stage.parts[0].inputs
+        )
         buffers = cycle([self._handles.enter_context(ExitStack()) for _ in range(STREAM_BUFFERS)])
         route = []
         for index, stage in enumerate(stages):
@@ -224,8 +234,10 @@ class Program:
             ]
             states = [state.name for state in Graph(part.nodes, ()).states]
             buffer = next(buffers) if stage.streamed else None
-            passed_on = read.intersection(part.outputs)
-            route.append(_Link(index, stage, variants, states, passed_on, buffer))
+            passed_on = read.keys() & part.outputs
+            sent = {tensor for tensor in passed_on if read[tensor] > read_on[name, tensor]}
+            kept = {tensor: count for tensor in part.outputs if (count := read_on[name, tensor])}
+            route.append(_Link(index, stage, variants, states, passed_on, sent, kept, buffer))
         return route
 
     def _stream(self, link: _Link) -> Compiled:
@@ -256,14 +268,16 @@ class Program:
             tensor: Pending(makers[tensor], tensor) if tensor in makers else inputs[tensor]
             for tensor in part.inputs
         }
-        outputs = [
-            tensor for tensor in part.outputs if tensor in wanted or tensor in link.passed_on
-        ]
-        if observer := self.observer:
+        observer = self.observer
+        fetched = link.passed_on if observer else link.sent
+        outputs = [tensor for tensor in part.outputs if tensor in wanted or tensor in fetched]
+        if observer:
             arrays = {tensor: np.asarray(value) for tensor, value in values.items()}
             start = perf_counter()
             (ticket := executable.run(values, live, outputs)).result()
             observer(Observation(step, link.index, compiled, arrays, live, start, perf_counter()))
+        elif link.kept:
+            ticket = executable.run_keeping(values, live, outputs, link.kept)
         else:
             ticket = executable.run(values, live, outputs)
         if link.buffer:

@@ -260,14 +260,23 @@ class _Compiled(Executable):
     def run(
         self, inputs: Mapping[Tensor, Array | Pending], live: Counts, wanted: Collection[Tensor]
     ) -> Ticket:
+        return self.run_keeping(inputs, live, wanted, {})
+
+    def run_keeping(
+        self,
+        inputs: Mapping[Tensor, Array | Pending],
+        live: Counts,
+        wanted: Collection[Tensor],
+        kept: Mapping[Tensor, int],
+    ) -> Ticket:
         self._check(live)
-        return self._issue(inputs, live, self._work, wanted)
+        return self._issue(inputs, live, self._work, wanted, kept)
 
     def time_nodes(self, inputs: Mapping[Tensor, Array], live: Counts) -> Sequence[float]:
         self._check(live)
         queue, seconds = self._device.queue, list[float]()
         groups: list[list[Call]] = [queue.bind(node) for node in self._nodes]
-        self._issue(inputs, live, lambda: seconds.extend(queue.time(groups)), ()).result()
+        self._issue(inputs, live, lambda: seconds.extend(queue.time(groups)), (), {}).result()
         return seconds
 
     def _check(self, live: Counts) -> None:
@@ -283,9 +292,13 @@ class _Compiled(Executable):
         live: Counts,
         work: Call,
         wanted: Collection[Tensor],
+        kept: Mapping[Tensor, int],
     ) -> Ticket:
-        own = {tensor: inputs[tensor] for tensor in self._part.inputs}
-        return self._device.tickets.issue(live, own, work, list(wanted), self._locate, self._needs)
+        own, tickets = (
+            {tensor: inputs[tensor] for tensor in self._part.inputs},
+            self._device.tickets,
+        )
+        return tickets.issue(live, own, work, list(wanted), self._locate, self._needs, kept)
 
     def _locate(self, base: Operand | Area, workspace: Slot | None = None) -> int:
         bindings = self._bindings

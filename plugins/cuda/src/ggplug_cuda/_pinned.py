@@ -74,12 +74,12 @@ class Buffer:
         self._transfer = transfer
         return True
 
-    def carry(self, arrays: Sequence[Array], work: Call) -> None:
+    def carry(self, arrays: Sequence[Array], work: Sequence[Call]) -> None:
         """Queues the copies in, the work, and the copies out."""
         self._data[STEP.size] = 0
         for view, array in zip(self._inputs, arrays, strict=True):
             view[:] = array
-        for call in (*self._sending, work, *self._fetching):
+        for call in (*self._sending, *work, *self._fetching):
             call()
         self._gpu.record(self.event, self._queue.stream)
 

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ggplug.backend import DeviceError, InputError, Pending, Ticket
 from ggplug.graph import Array, Counts, Tensor
 from ggplug_cuda._pinned import Buffer, Transfer
 from ggplug_cuda._queue import Queue
+from ggplug_cuda._shelf import Kept, Shelf
 
 # Beyond this many, `run` waits for the oldest, which bounds the pinned memory.
 MAX_QUEUED = 4
@@ -18,6 +20,7 @@ MAX_QUEUED = 4
 class Tickets:
     def __init__(self, queue: Queue) -> None:
         self._queue, self._gpu = queue, queue.gpu
+        self._shelf = Shelf(queue)
         self._queued: deque[_Ticket] = deque()
         self._buffers: set[Buffer] = set()
         # Any thread may append to it.
@@ -31,7 +34,9 @@ class Tickets:
         wanted: list[Tensor],
         locate: Callable[[Tensor], int],
         uses: Collection[object] = (),
+        reads: Mapping[Tensor, int] | None = None,
     ) -> Ticket:
+        """`reads` has the outputs to keep on the card, and how many later runs read each."""
         while len(self._queued) >= MAX_QUEUED:
             self._queued[0].finish()
             self._queued.popleft()
@@ -41,8 +46,15 @@ class Tickets:
                 sources.append(source)
             else:
                 arrays[tensor] = np.asarray(value)
+        kept: dict[Tensor, Kept] = {}
+        for tensor, count in (reads or {}).items():
+            if place := self._shelf.take(tensor.nbytes(live), count):
+                kept[tensor] = place
+            elif tensor not in wanted:
+                wanted = [*wanted, tensor]
         buffer = self._take(Transfer(dict(live), list(arrays), wanted, locate))
-        buffer.carry(list(arrays.values()), work)
+        keeping = (partial(place.fill, locate(tensor)) for tensor, place in kept.items())
+        buffer.carry(list(arrays.values()), [work, *keeping])
         outputs = buffer.outputs
 
         def collect() -> dict[Tensor, Array]:
@@ -54,7 +66,7 @@ class Tickets:
                 raise InputError("a step was given an index out of range")
             return {tensor: view.copy() for tensor, view in outputs.items()}
 
-        self._queued.append(_Ticket(collect, buffer, outputs, uses, self._spare))
+        self._queued.append(_Ticket(collect, buffer, outputs, kept, uses, self._spare))
         return self._queued[-1]
 
     def is_busy(self) -> bool:
@@ -76,15 +88,13 @@ class Tickets:
     def _relay(
         self, value: Array | Pending, tensor: Tensor, live: Counts, target: int
     ) -> Ticket | None:
-        """If `value` is an unfinished run's output, queues its copy from that run's pinned buffer
-        to `target`, and returns that run's ticket.
-
-        It cannot stay in its slot, which the runs in between and this run's inputs may overwrite.
-        """
-        if not isinstance(value, Pending):
+        """If `value` was kept on this card, or is on its way to an unfinished run's pinned buffer,
+        queues its copy from there to `target`, and returns its ticket."""
+        if not isinstance(value, Pending) or not isinstance(source := value.ticket, _Ticket):
             return None
-        source = next((ticket for ticket in self._queued if ticket is value.ticket), None)
-        if source is None or source.is_finished:
+        if (kept := source.kept.get(value.tensor)) and kept.read(target, self._queue):
+            return source
+        if source not in self._queued or source.is_finished:
             return None
         view = source.views[value.tensor]
         if not view.size or (view.shape, view.dtype) != (tensor.shape(live), tensor.numpy_dtype):
@@ -118,10 +128,11 @@ class _Ticket(Ticket):
         collect: Callable[[], Mapping[Tensor, Array]],
         buffer: Buffer,
         views: Mapping[Tensor, Array],
+        kept: Mapping[Tensor, Kept],
         uses: Collection[object],
         spare: deque[Buffer],
     ) -> None:
-        self.buffer, self.views, self.uses = buffer, views, uses
+        self.buffer, self.views, self.kept, self.uses = buffer, views, kept, uses
         self._collect, self._spare = collect, spare
         self._lock = threading.Lock()
         self._outcome: Mapping[Tensor, Array] | Exception | None = None
