@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
 from harness import (
     GGPLUG,
@@ -179,6 +180,24 @@ def perplexity(args: argparse.Namespace) -> Table:
         yield model.stem, f"{own:.4f}", f"{other:.4f}", f"{own / other - 1:+.2%}"
 
 
+def divergence(args: argparse.Namespace) -> Table:
+    """Each engine's mean KL divergence from its own run of the same weights, all in float32."""
+    yield "model", "ggplug", "llama.cpp"
+    engines = (partial(ours, args, "perplexity"), partial(peer, args, "llama-perplexity"))
+    for model in args.model or [quantized(args, dtype) for dtype in ("Q8_0", "Q4_K_M")]:
+        with TemporaryDirectory(dir=args.work) as folder:
+            wide, base = Path(folder, "f32.gguf"), Path(folder, "logits")
+            run(peer_program(args, "llama-quantize"), "--allow-requantize", model, wide, "F32")
+            flags = ("-c", 512, "--chunks", args.chunks, "--kl-divergence-base", base)
+            means = []
+            for engine in engines:
+                engine(wide, *flags, "-f", args.text, "-ctk", "f32", "-ctv", "f32")
+                done = engine(model, *flags, "--kl-divergence")
+                means += re.findall(r"Mean +KLD: +(\S+(?: ± +\S+)?)", done.stdout + done.stderr)
+                base.unlink()
+        yield model.stem, *(" ".join(mean.split()) for mean in means)
+
+
 def quantized(args: argparse.Namespace, dtype: str) -> Path:
     def make(out: Path) -> None:
         run(peer_program(args, "llama-quantize"), small_model(args, "F32"), out, dtype)
@@ -187,7 +206,8 @@ def quantized(args: argparse.Namespace, dtype: str) -> Path:
 
 
 def main() -> None:
-    parser = new_parser(__doc__, (speed, long, shapes, types, batch, memory, startup, perplexity))
+    stages = (speed, long, shapes, types, batch, memory, startup, perplexity, divergence)
+    parser = new_parser(__doc__, stages)
     add_fork_argument(parser)
     add = parser.add_argument
     add("--peer-python", type=Path, metavar="PATH", help="a Python that has llama-cpp-python")
