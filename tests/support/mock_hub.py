@@ -37,6 +37,11 @@ class MockHub(ThreadingHTTPServer):
         self.downloads = []
         self.starts = []  # Of each download, the first byte that was asked for.
         self.cut_at = None  # The next download stops at that byte, and later ones are refused.
+        self.ignores_ranges = False
+        self.spoiled = set()  # Files that arrive as zeros.
+        self.failures = 0  # So many requests for files get a 503.
+        self.storage = None  # Another hub, to which downloads are redirected.
+        self.tokens = set()  # The Authorization headers that it has seen.
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
@@ -50,6 +55,7 @@ class MockHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.tokens.add(self.headers.get("Authorization"))
         for part, (status, headers) in hub.refusals.items():
             if part in path:
                 return self._answer(status, headers)
@@ -70,9 +76,17 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(200, {}, json.dumps(info).encode())
         if file not in files:
             return self._answer(404, {"X-Error-Code": "EntryNotFound"})
+        if hub.failures:
+            hub.failures -= 1
+            return self._answer(503, {})
         data = files[file]
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}
-        if start := int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=")[:-1]):
+        if hub.storage:
+            linked = {"Location": hub.storage.url + self.path, "X-Linked-Size": len(data)}
+            return self._answer(302, headers | linked)
+        data = bytes(len(data)) if file in hub.spoiled else data
+        asked = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=")[:-1])
+        if start := 0 if hub.ignores_ranges else asked:
             headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
         if self.command == "GET":
             hub.downloads.append(file)

@@ -1,5 +1,6 @@
 """`ggplug models`, `pull` and `rm`."""
 
+import errno
 import json
 import os
 from pathlib import Path
@@ -20,6 +21,7 @@ from ggplug.hub.names import parse_name
 from ggplug.hub.pull import pull
 from ggplug.hub.remove import remove
 from ggplug.hub.stored import in_models_folder
+from support.mock_hub import MockHub
 from support.safetensors_folder import save_folder, tiny_tensors
 from support.servers import serving_models
 from support.speculating import speaking
@@ -205,6 +207,64 @@ def test_a_pull_goes_on_where_it_stopped(hub, run, monkeypatch, tiny_model, tmp_
     run("pull", "o/m", status=1)
     assert locate_model(hf="o/m").read_bytes() == tiny_model.read_bytes()
     assert remove("o/m").freed == tiny_model.stat().st_size + 2048
+
+
+def test_a_download_that_does_not_match_its_hash_is_not_kept(hub, run, tmp_path):
+    hub.spoiled = {"m-Q4_K_M.gguf"}
+    assert "does not have the SHA-256" in run("pull", "a/gguf", status=1).err
+    assert not [*tmp_path.glob("hf/hub/*/blobs/*")]
+    hub.spoiled = set()
+    assert locate_model(hf="a/gguf").read_text() == "m-Q4_K_M.gguf"
+
+
+def test_a_pull_outlasts_a_full_disk_a_busy_hub_and_storage_that_ignores_ranges(hub, monkeypatch):
+    def fill_disk(url, stream, **_):
+        stream.write(b"m-Q4")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as full:
+        full.setattr("huggingface_hub.file_download.http_get", fill_disk)
+        with pytest.raises(HubError, match=r"No space left on device \(downloads go to"):
+            locate_model(hf="a/gguf")
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setenv("HF_TOKEN", "hf_mock")
+    hub.storage, hub.failures = (storage := MockHub()), 1
+    storage.repositories, storage.ignores_ranges = hub.repositories, True
+    try:
+        assert locate_model(hf="a/gguf").read_text() == "m-Q4_K_M.gguf"
+    finally:
+        storage.stop()
+    assert ("Bearer hf_mock" in hub.tokens, storage.tokens) == (True, {None})
+
+
+def test_a_cache_that_has_got_a_second_path_loses_nothing(hub, tmp_path, monkeypatch):
+    pull(parse_name("a/gguf")), pull(parse_name("a/gguf:F16"))
+    (tmp_path / "hf").rename(tmp_path / "disk")
+    (tmp_path / "hf").symlink_to(tmp_path / "disk")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "disk/hub"))
+    model, outdated = pull(parse_name("a/gguf:F16"))
+    assert (model.exists(), outdated.freed) == (True, 0)
+    model, _ = pull(parse_name("a/gguf:Q4_K_M"))
+    assert (remove("a/gguf").freed, model.exists()) == (0, True)
+    assert remove("a/gguf:F16").freed == len("m.f16.gguf")
+
+
+def test_a_pull_spares_the_version_that_another_program_has_taken_up(hub):
+    first, _ = pull(name := parse_name("a/gguf"))
+    assert Path(hf_hub_download("a/gguf", first.name)) == first
+    hub.repositories["a/gguf"][first.name] = b"new"
+    assert pull(name)[0].read_text() == "new"
+    assert Path(hf_hub_download("a/gguf", first.name, local_files_only=True)) == first
+    assert remove("a/gguf").freed == len("new" + first.name)
+
+
+@pytest.mark.parametrize("damage", [bytes(64), b"/" + b"x" * 5000], ids=["zeros", "long"])
+def test_a_damaged_record_stops_neither_the_list_nor_rm(hub, damage):
+    locate_model(hf="a/gguf")
+    put(cache_folder() / "hub/a--gguf/default.path", damage)
+    assert list(owners()) == ["a/gguf:Q4_K_M"]
+    assert remove("a/gguf").freed == len("m-Q4_K_M.gguf")
 
 
 def test_a_pull_updates_and_frees_only_what_has_changed(hub, links, tmp_path):

@@ -53,14 +53,15 @@ def write_record(record: Path, path: Path | str) -> None:
 
 def recorded_files(record: Path) -> list[Path]:
     """All the shards of the file whose path is in `record`, whether or not they are still there."""
-    first = Path(os.fsdecode(record.read_bytes() if record.exists() else b""))
+    data = record.read_bytes() if record.exists() else b""
+    first = Path("" if b"\0" in data else os.fsdecode(data))  # A power cut can leave zeros.
     return [first.with_name(name) for name in shard_names(first.name)] if first.name else []
 
 
 def recorded_model(record: Path) -> Path | None:
     """The model whose path is in `record`, unless someone has since removed a part of it."""
     files = recorded_files(record)
-    return files[0] if files and all(file.is_file() for file in files) else None
+    return files[0] if files and all(map(os.path.isfile, files)) else None
 
 
 def recorded_names() -> Iterator[HubName]:

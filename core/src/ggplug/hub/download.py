@@ -39,17 +39,18 @@ def download(
 
 
 def _fetch(repository: Repository, file: str, path: Path, bar: Any, afresh: bool) -> None:
-    from filelock import FileLock
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub.utils._fixes import WeakFileLock
 
     url = hf_hub_url(repository.name, file, revision=repository.commit)
-    remote, root = get_hf_file_metadata(url), repository_folder(repository.name)
+    remote = get_hf_file_metadata(url, retry_on_errors=True)
+    root = repository_folder(repository.name)
     blob = root / "blobs" / _checked(remote.etag)
     partial = blob.with_name(blob.name + PARTIAL_SUFFIX)
     lock = root.parent / ".locks" / root.name / f"{blob.name}.lock"  # The library takes it too.
     for folder in (blob.parent, path.parent, lock.parent):
         folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(lock):
+    with WeakFileLock(lock):
         ledger = read_ledger(repository.name)
         ours = [own for own in (blob, path) if ledger.owns(own) or not own.exists()]
         if not afresh and (remote.size or 0) <= _MOST_HTTP_BYTES:
@@ -68,22 +69,24 @@ def _fetch(repository: Repository, file: str, path: Path, bar: Any, afresh: bool
 
 
 def _resume(url: str, file: str, partial: Path, size: int | None, bar: Any) -> None:
-    """A file that came in parts is checked, and fetched whole if they do not add up."""
+    """The hub names large files by their SHA-256. A small one has none, and starts anew."""
     from huggingface_hub.file_download import http_get
     from huggingface_hub.utils._headers import build_hf_headers
 
+    has_hash = re.fullmatch("[0-9a-f]{64}", partial.stem)
     with partial.open("a+b") as stream:
-        if stream.tell() > (size or 0):
+        if not has_hash or stream.tell() > (size or 0):
             stream.truncate(0)
         start = stream.seek(0, os.SEEK_END)
         known: Any = {"expected_size": size, "displayed_filename": file, "tqdm_class": bar}
         http_get(url, stream, resume_size=start, headers=build_hf_headers(), **known)
         stream.seek(0)
-        is_checked = start and re.fullmatch("[0-9a-f]{64}", partial.stem)
-        if not is_checked or hashlib.file_digest(stream, "sha256").hexdigest() == partial.stem:
+        if not has_hash or hashlib.file_digest(stream, "sha256").hexdigest() == partial.stem:
             return
-        stream.truncate(0)
-    _resume(url, file, partial, size, bar)
+    partial.unlink()
+    if not start:
+        raise HubError(f"{file} arrived, but does not have the SHA-256 that the hub gives for it")
+    _resume(url, file, partial, size, bar)  # The earlier part may be the one that is spoiled.
 
 
 def _link(path: Path, blob: Path) -> None:

@@ -12,6 +12,7 @@ from ggplug.hub.ledger import Ledger, editing, read_ledger, same_file
 from ggplug.hub.library import GGPLUG, find_model, list_models
 from ggplug.hub.names import HubName, parse_name
 from ggplug.hub.repository import repository_folder
+from ggplug.hub.snapshots import named_commits
 from ggplug.hub.stored import Stored, files_under
 
 _NOT_OURS = "ggplug has no record of fetching it"
@@ -60,10 +61,12 @@ def remove(text: str) -> Removal:
 
 
 def remove_outdated(name: HubName, commit: str) -> Removal:
-    """What the name used before it came to that commit."""
-    removal, present = Removal(), repository_folder(name.repository) / "snapshots" / commit
-    with editing(name.repository) as ledger:
-        files = {own for own in ledger.uses.get(name.key, ()) if not own.is_relative_to(present)}
+    """What the name used before it came to that commit, unless another program has taken it up."""
+    removal = Removal()
+    with cache.locked(cache.entry_of(name)), editing(name.repository) as ledger:
+        # ggplug names no commit in the shared cache, so each one that is named is another's.
+        kept = {commit, *named_commits(repository_folder(name.repository)).values()}
+        files = {own for own in ledger.uses.get(name.key, ()) if kept.isdisjoint(own.parts)}
         _release(name, files, ledger, _users(name, ledger, recorded_too=True), removal)
     return removal
 
@@ -100,7 +103,7 @@ def _remove_fetched(name: HubName, removal: Removal) -> None:
         recorded = {file for record in records for file in cache.recorded_files(record)}
         users, fetched = _users(name, ledger, recorded_too=False), ledger.uses.get(name.key, set())
         conversions = {file for file in recorded if file.parent == entry}
-        for file in conversions - users.keys():
+        for file in (own for own in conversions if not _user_of(own, users)):
             removal.delete(file)
             file.with_suffix(".source").unlink(missing_ok=True)
         if conversions and not ledger.uses:  # Their sources may be there, and none is known.
@@ -124,13 +127,19 @@ def _users(name: HubName, ledger: Ledger, recorded_too: bool) -> dict[Path, str]
     return users
 
 
+def _user_of(file: Path, users: dict[Path, str]) -> str | None:
+    """A folder may have several paths: through a link, or on a disk that ignores case."""
+    namesakes = (own for own in users if own.name == file.name)
+    return next((users[own] for own in namesakes if same_file(own.parent, file.parent)), None)
+
+
 def _release(
     name: HubName, files: set[Path], ledger: Ledger, users: dict[Path, str], removal: Removal
 ) -> None:
     """A file in a snapshot is a link to a blob, which goes once no snapshot has a link to it."""
     for file in sorted(files):
-        if file in users:
-            removal.left[file] = f"{users[file]} uses it"
+        if user := _user_of(file, users):
+            removal.left[file] = f"{user} uses it"
         elif not ledger.owns(file):
             removal.left[file] = _NOT_OURS
         else:
@@ -151,7 +160,7 @@ def _release(
     if not files_under((root := repository_folder(name.repository)) / "refs"):
         for file in (*files, *ledger.blobs):
             _remove_empty_parents(file, root)
-    removal.left = {path: why for path, why in removal.left.items() if path.exists()}
+    removal.left = {path: why for path, why in removal.left.items() if os.path.exists(path)}  # noqa: PTH110, since it never raises
 
 
 def _remove_empty_parents(file: Path, top: Path) -> None:

@@ -65,7 +65,7 @@ def _cause(error: BaseException) -> str:
     if isinstance(error, errors.LocalEntryNotFoundError):
         error = error.__cause__ or error
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return "it is not cached, and HF_HUB_OFFLINE is set"
+        return "that needs the hub, and HF_HUB_OFFLINE is set"
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror} (downloads go to {constants.HF_HUB_CACHE})"
     if not isinstance(error, errors.HfHubHTTPError):
