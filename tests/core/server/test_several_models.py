@@ -1,7 +1,9 @@
 """A server of the models in a folder, which `ggplug serve`'s own flags set up."""
 
+import asyncio
 import gc
 import shutil
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -14,8 +16,11 @@ from ggplug.cli.served_models import served_models
 from ggplug.engine.startup import Settings, plan_model
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.scheduler.pool import DevicePool
+from ggplug.server.models import Models, Offer
+from ggplug.server.protocols.exchange import Exchange
 from support.capped_backends import machine
-from support.servers import HELLO, Gate, serving_models, wait_until
+from support.safetensors_folder import save_folder
+from support.servers import HELLO, PATIENCE, Gate, serving_models, wait_until
 from support.tiny_model import only, write_adapter, write_tiny_model
 
 
@@ -149,6 +154,70 @@ def test_a_reply_is_never_cut_and_a_busy_model_cannot_starve_another(start):
     assert [server.models.find(name).loads for name in "ab"] == [2, 1]
 
 
+def test_a_slow_reader_gets_all_of_a_reply_whose_model_has_left(start, monkeypatch):
+    server, deltas = start("--models-max", 1), Exchange.deltas
+    entry = server.models.find("a")
+
+    async def late(self, reply):
+        while self.served.name == "a" and not server.models.find("b").served:
+            await asyncio.sleep(0.002)
+        async for delta in deltas(self, reply):
+            yield delta
+
+    monkeypatch.setattr(Exchange, "deltas", late)
+    with ThreadPoolExecutor(2) as pool:
+        whole = pool.submit(text, server, "a", echo=True, logprobs=1)
+        streamed = pool.submit(post, server, "a", "/completion", stream=True)
+        wait_until(lambda: len(entry.holds) == 2)
+        assert (text(server, "b"), whole.result()) == ("bbb", "xaaa")
+    assert '"tokens_predicted": 3' in streamed.result().text
+
+
+def test_without_autoload_a_request_cannot_bring_back_a_model_that_is_leaving(start):
+    server = start("--no-models-autoload")
+    gate = held(server, "a")
+    with ThreadPoolExecutor(3) as pool:
+        running = pool.submit(text, server, "a")
+        wait_until(lambda: gate.steps)
+        unloading = pool.submit(post, server, "a", "/models/unload")
+        wait_until(lambda: server.models.find("a").unloaded)
+        late = pool.submit(post, server, "a")
+        wait_until(lambda: late.done() or server.models.find("a").waiters)
+        gate.let()
+        assert (running.result(), unloading.result().status_code) == ("aaa", 200)
+    assert (late.result().status_code, loaded(server)) == (400, [])
+
+
+def test_requests_that_come_during_a_listing_share_the_next(monkeypatch):
+    listings, arrived, find = [], [], Models.find
+
+    def offers():
+        listings.append(None)
+        wait_until(lambda: len(listings) != 2 or len(arrived) == 6)
+        return []
+
+    monkeypatch.setattr(Models, "find", lambda *given: arrived.append(None) or find(*given))
+    with serving_models(Models(offers)) as server, ThreadPoolExecutor(6) as pool:
+        assert {*pool.map(lambda name: post(server, name).status_code, "uvwxyz")} == {404}
+    assert len(listings) <= 3
+
+
+def test_closing_does_not_wait_out_a_long_load(monkeypatch):
+    began, may_end, has_ended = (threading.Event() for _ in range(3))
+
+    def convert():
+        began.set()
+        may_end.wait(PATIENCE)
+        has_ended.set()
+
+    monkeypatch.setattr("ggplug.server.models._CLOSING_SECONDS", 0.01)
+    with Models(lambda: [Offer("a", ExitStack, check=convert)]) as models:
+        models.hold(models.find("a"))
+        began.wait(PATIENCE)
+    assert not has_ended.is_set()
+    may_end.set()
+
+
 def test_those_who_wait_for_a_model_are_bounded_and_may_leave(start):
     server = start("--models-max", 1, max_replies=2)
     gate = held(server, "a")
@@ -174,6 +243,23 @@ def test_a_failed_load_is_explained_and_unloads_nothing(start, letters):
     assert error["message"].startswith("broken failed to load: broken.gguf: the file is cut short")
     status = server.http.get("/v1/models/broken").json()["status"]
     assert (status, loaded(server)) == ({"value": "unloaded", "failed": True}, ["a"])
+
+
+def test_a_failed_load_shows_no_folder(start, letters, tmp_path, monkeypatch):
+    alone = shutil.copy(letters / "a.gguf", tmp_path / "a.gguf")
+    server = start("--sleep-idle-seconds", 0.01, source=("-m", alone))
+    wait_until(lambda: statuses(server) == {"a": "sleeping"})
+    alone.unlink()
+    assert post(server, "a").json()["error"]["message"] == "a failed to load: the log has the cause"
+
+    (tmp_path / "models").mkdir()
+    save_folder(tmp_path / "models/weights")
+    (tmp_path / "cache").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    shown = post(start(source=("--models-dir", tmp_path / "models")), "weights")
+    message = shown.json()["error"]["message"]
+    assert "Not a directory" in message
+    assert str(tmp_path) not in message
 
 
 def test_memory_makes_room_too_but_not_for_a_model_that_cannot_fit(start, letters, monkeypatch):

@@ -1,6 +1,7 @@
 """The models that `serve` offers, and how its flags load one."""
 
 import os
+import re
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from ggplug.cli import options, reply_flags
 from ggplug.cli.embed import normalizes
 from ggplug.engine.checks import require_integer, require_number
 from ggplug.errors import Crowded, Error, InputError
+from ggplug.hub.cache import cache_folder
 from ggplug.hub.library import list_models
 from ggplug.hub.locate import by_name, read_model
 from ggplug.hub.stored import Stored, in_models_folder
@@ -117,4 +119,7 @@ def _without_folders(model: Stored) -> Iterator[None]:
     except Crowded:
         raise
     except Error as error:
-        raise Error(str(error).replace(f"{model.path.parent}{os.sep}", "")) from error
+        places = filter(None, (model.path, model.projector, model.head, cache_folder()))
+        folders = {f"{folder}{os.sep}" for place in places for folder in place.parents[:-1]}
+        longest_first = "|".join(map(re.escape, sorted(folders, key=len, reverse=True)))
+        raise Error(re.sub(longest_first, "", str(error))) from error

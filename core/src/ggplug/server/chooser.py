@@ -28,7 +28,7 @@ class Chooser:
     def __init__(self, models: Models, access: Access, places: Places, metrics: Metrics) -> None:
         self._models, self._access, self._places, self._metrics = models, access, places, metrics
         self._bodies, self._started = Bodies(_NAME_BODY_BYTES), int(time.time())
-        self._listing = asyncio.Lock()
+        self._listing, self._listings = asyncio.Lock(), 0
 
     async def entry(self, request: Request, name: Any = "") -> Entry:
         """That of the name, or else of `?model=`. It loads nothing."""
@@ -77,7 +77,7 @@ class Chooser:
         return json_response({"success": True})
 
     async def props(self, request: Request) -> Response:
-        """It neither wakes a model nor keeps one awake."""
+        """It loads a model that is not loaded, but neither wakes one nor keeps one awake."""
         self._access.client(request)
         models = self._models
         if not (models.only or request.query_params.get("model")):
@@ -103,8 +103,12 @@ class Chooser:
         return Response(self._metrics.text(name), media_type=CONTENT_TYPE_LATEST)
 
     async def _refresh(self) -> None:
+        """All who come during one listing share the next, since each reads many folders."""
+        begun = self._listings
         async with self._listing:
-            await asyncio.to_thread(self._models.refresh)
+            if self._listings == begun:
+                self._listings += 1
+                await asyncio.to_thread(self._models.refresh)
 
     async def _entry_in_body(self, request: Request) -> Entry:
         self._access.client(request)
@@ -116,7 +120,8 @@ class Chooser:
     def _require_loadable(self, request: Request, entry: Entry) -> None:
         given = request.query_params.get("autoload")
         loads = given in ("true", "1") if given else self._models.autoload
-        if entry.status == "unloaded" and not (loads or self._models.only):
+        is_absent = entry.status == "unloaded" or self._models.is_leaving(entry)
+        if is_absent and not (loads or self._models.only):
             message = f"{entry.offer.name} is not loaded; POST /models/load loads it"
             raise Refusal(message, 400, "model_not_loaded", "model")
 

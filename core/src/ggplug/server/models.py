@@ -22,6 +22,8 @@ from ggplug.server.store import Store
 
 # Nothing announces the end of a reply that nobody reads, or of a model's idle time.
 _LOOK_SECONDS = 0.2
+# A load cannot be stopped, and one that converts its model takes minutes.
+_CLOSING_SECONDS = 5
 
 log = logging.getLogger("ggplug")
 
@@ -125,9 +127,10 @@ class Models:
         with self._changed:
             self._is_closing = True
             self._changed.notify()
-        self._thread.join()
-        for entry in self._loaded:
-            entry.owned.close()
+        self._thread.join(_CLOSING_SECONDS)
+        if not self._thread.is_alive():  # Otherwise it has the devices until the process ends.
+            for entry in self._loaded:
+                entry.owned.close()
 
     def refresh(self) -> None:
         """Lists them again, one caller at a time. A model that has changed or gone is unloaded."""
@@ -148,8 +151,11 @@ class Models:
     def hold_now(self, entry: Entry) -> Hold | None:
         """None unless the model is loaded, and not on its way out."""
         with self._changed:
-            is_leaving = entry.unloaded or entry is self._making_room
-            return self._new_hold(entry, entry.served) if entry.served and not is_leaving else None
+            served = None if self.is_leaving(entry) else entry.served
+            return self._new_hold(entry, served) if served else None
+
+    def is_leaving(self, entry: Entry) -> bool:
+        return bool(entry.unloaded) or entry is self._making_room
 
     def hold(self, entry: Entry) -> Future[Hold]:
         """Joins the queue. Cancelling leaves it."""
@@ -209,7 +215,8 @@ class Models:
         except BaseException as error:  # A panic in a Rust library is no `Exception`.
             name, is_ours = entry.offer.name, isinstance(error, Error)
             log.error("%s failed to load: %s", name, error, exc_info=not is_ours)
-            failure = f"{name} failed to load: {error if is_ours else 'the log has the cause'}"
+            is_told = is_ours and not self.only  # Flags may name files in any folder.
+            failure = f"{name} failed to load: {error if is_told else 'the log has the cause'}"
         with self._changed:
             waiters, entry.waiters, entry.has_failed = entry.waiters, [], bool(failure)
             self._making_room = None
