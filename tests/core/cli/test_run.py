@@ -199,14 +199,22 @@ def test_regen_replaces_the_last_reply_and_takes_the_next_seed(cli, run, model):
     assert (done.out.split(), first != second) == ([first, second, third], True)
 
 
-@pytest.mark.parametrize("spelling", ["{}/my notes", "'{}/my notes' ", "~/my\\ notes"])
+def test_regen_after_a_refusal_leaves_the_earlier_reply_alone(cli, run):
+    done = cli(*run, *GREEDY, stdin=b"Hi\n" + b"x" * 300 + b"\n/regen\n/clear\n/regen\n")
+    assert (len(done.out.split()), done.err.count("no room")) == (1, 2)
+    assert "no question" in done.err
+
+
+@pytest.mark.parametrize(
+    "spelling", ["{}/Al's notes", '"{}/Al\'s notes" ', r"~/Al\'s\ notes", r"'{}/Al'\''s notes'"]
+)
 def test_read_adds_a_file_to_one_question(cli, run, model, tmp_path, monkeypatch, spelling):
     if "\\" in spelling and os.name != "posix":
         pytest.skip("a backslash is a separator here")
     monkeypatch.setenv("HOME", str(tmp_path))
-    (tmp_path / "my notes").write_bytes("é\r\nb\r\n".encode("utf-16"))
+    (tmp_path / "Al's notes").write_bytes("é\r\nb\r\n".encode("utf-16"))
     done = cli(*run, *GREEDY, stdin=f"/read {spelling.format(tmp_path)}\nSo?\nAnd?\n".encode())
-    first = answer(model, asked := "File my notes:\n\né\nb\n\nSo?")
+    first = answer(model, asked := "File Al's notes:\n\né\nb\n\nSo?")
     assert done.out.split() == [first, answer(model, asked, first, "And?")]
 
 
@@ -216,6 +224,8 @@ def test_read_adds_a_file_to_one_question(cli, run, model, tmp_path, monkeypatch
         ("/read absent", b"", "No such file"),
         ("/read -", b"", "No such file"),
         ("/read a\0", b"", "NUL"),
+        ("/read .", b"", "not a file"),
+        ("/read huge", b"", "larger than 64.0 MiB"),
         ("/read file", b"\xe9", "save it as UTF-8"),
         ("/read file", b"x" * 300, "no room"),
         ("/image file", b"x", "cannot take images"),
@@ -225,6 +235,8 @@ def test_read_adds_a_file_to_one_question(cli, run, model, tmp_path, monkeypatch
 def test_a_refused_file_is_left_out(cli, run, model, tmp_path, monkeypatch, line, data, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "file").write_bytes(data)
+    with (tmp_path / "huge").open("wb") as huge:
+        huge.truncate(2**26 + 1)
     done = cli(*run, *GREEDY, stdin=f"{line}\nHi\n".encode())
     assert (done.status, done.out.split()) == (1, [answer(model, "Hi")])
     assert message in done.err

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -14,13 +15,15 @@ from ggplug.cli.files import read_text
 from ggplug.cli.keyboard import END_KEY, Keyboard
 from ggplug.cli.show import show
 from ggplug.errors import InputError, PromptTooLong, TemplateError
-from ggplug.terminal import note
+from ggplug.terminal import note, size
 
 Json = dict[str, Any]
 
 # A path such as /etc/hosts, or a comment in C, is no command.
 _COMMAND = re.compile(r"(/[\w?-]*)(?:\s+(.*))?", re.DOTALL)
 _ALIASES = {"/exit": "/bye", "/?": "/help"}
+# Reading a model's file by mistake could take all memory, and the conversation with it.
+_LARGEST_FILE_BYTES = 64 << 20
 
 
 class _Command(NamedTuple):
@@ -53,6 +56,7 @@ class Chat:
         self._model, self._options, self._opening = model, options, opening
         self._max_tokens: int | None = options.get("max_tokens")
         self._history: list[Json] = []
+        self._asked: list[Json] = []  # Up to the last question, even if that was refused.
         self._images = images
         self._files: list[str] = []
         self._retries = 0
@@ -71,10 +75,13 @@ class Chat:
         Gives the exit status, which tells a script if one of its lines was refused.
         """
         keyboard, status = Keyboard(), 0
-        if keyboard.is_terminal:
-            note("Ctrl-C stops a reply, /help lists the commands, and /bye leaves.")
+        notice = "Ctrl-C stops a reply, /help lists the commands, and /bye leaves."
         while True:
             try:
+                # It is shown in here, where a second Ctrl-C cannot end the chat.
+                if notice and keyboard.is_terminal:
+                    note(notice)
+                notice = ""
                 given, first = first, None
                 if given:
                     self._ask(given)
@@ -85,7 +92,7 @@ class Chat:
             except KeyboardInterrupt:
                 if not keyboard.is_terminal:
                     raise
-                note(f"\n(/bye or {END_KEY} leaves)")
+                notice = f"\n(/bye or {END_KEY} leaves)"
             except (InputError, TemplateError) as error:
                 note(f"error: {error}")
                 status = 0 if keyboard.is_terminal else 1
@@ -101,22 +108,23 @@ class Chat:
             )
         if bool(operand) != bool(command.operand):
             raise InputError(f"{name} takes {'a file name' if command.operand else 'nothing more'}")
-        command.act(*[_typed_path(operand)] if operand else [])
+        command.act(*[_typed_file(operand)] if operand else [])
 
     def _ask(self, text: str) -> None:
         asked = question("\n\n".join([*self._files, text]), self._images)
         # Even if it is refused, since its files might be the cause, and would block every question.
         self._images, self._files = [], []
-        self._answer([*self._history, asked], self._options)
+        self._asked = [*self._history, asked]
+        self._answer(self._asked, self._options)
 
     def _regenerate(self) -> None:
-        if not self._history:
+        if not self._asked:
             raise InputError("there is no question to answer again")
         self._retries += 1
         options = dict(self._options)
         if options.get("seed") is not None:  # The same seed would give the same reply.
             options["seed"] = (options["seed"] + self._retries) % 2**64
-        self._answer(self._history[:-1], options)
+        self._answer(self._asked, options)
 
     def _read(self, path: Path) -> None:
         try:
@@ -139,7 +147,7 @@ class Chat:
         note(f"{path.name} goes with the next question, which has {tokens:,} tokens so far")
 
     def _clear(self) -> None:
-        self._history, self._images, self._files = [], [], []
+        self._history, self._asked, self._images, self._files = [], [], [], []
 
     def _help(self) -> None:
         for name, command in self._commands.items():
@@ -181,11 +189,22 @@ def _leave() -> None:
     raise EOFError
 
 
-def _typed_path(typed: str) -> Path:
+def _typed_file(typed: str) -> Path:
     """A terminal quotes or escapes the name of a file that is dropped on it."""
     if "\0" in typed:
         raise InputError("a file name cannot hold a NUL character")
-    name = os.path.expanduser(typed.strip("'\""))  # noqa: PTH111
-    if os.sep == "/" and not os.path.exists(name):  # noqa: PTH110
-        name = re.sub(r"\\(.)", r"\1", name)
-    return Path(name).absolute()  # A lone dash must not stand for stdin.
+    spellings = [typed, typed.strip("'\"")]
+    with suppress(ValueError):
+        spellings.insert(1, " ".join(shlex.split(typed)))
+    names = [*map(os.path.expanduser, spellings)]
+    # Absolute, since a lone dash must not stand for stdin.
+    path = Path(next(filter(os.path.exists, names), names[-1])).absolute()
+    try:
+        nbytes = path.stat().st_size
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    if not path.is_file():
+        raise InputError(f"{path} is a folder, a pipe or a device, and not a file")
+    if nbytes > _LARGEST_FILE_BYTES:
+        raise InputError(f"{path} is larger than {size(_LARGEST_FILE_BYTES)}")
+    return path
