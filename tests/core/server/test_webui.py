@@ -46,7 +46,8 @@ def test_each_library_has_its_version_and_its_licence():
     [
         (["*"], "192.0.2.7:8080", "http://192.0.2.7:8080", 200),
         (["*"], "[2001:db8::7]", "http://[2001:db8::7]", 200),
-        (["*.a.example"], "x.a.example", "https://x.a.example", 200),
+        (["X.a.example"], "x.a.example", "https://x.a.example", 200),
+        (["*.a.example"], "x.a.example", "https://x.a.example", 403),
         (["*"], "192.0.2.7:8080", "http://192.0.2.7:81", 403),
         (["*"], "rebound.example", "http://rebound.example", 403),
         (["*.a.example"], "x.a.example", "https://y.a.example", 403),
@@ -55,6 +56,21 @@ def test_each_library_has_its_version_and_its_licence():
 def test_the_servers_own_page_is_admitted(own_server, hosts, host, origin, status):
     headers = {"Host": host, "Origin": origin}
     assert own_server(hosts=hosts).http.get("/props", headers=headers).status_code == status
+
+
+def test_other_sites_get_nothing_by_the_pages_ways_in(own_server):
+    http = own_server(hosts=["a.example"]).http
+
+    def status(path, mode, dest, **headers):
+        marks = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": mode, "Sec-Fetch-Dest": dest}
+        return http.get(path, headers=marks | headers).status_code
+
+    assert status("/props", "cors", "empty", Host="a.example", Origin="http://a.example") == 403
+    assert status("/props", "no-cors", "image") == status("/props", "navigate", "iframe") == 403
+    assert status("/", "navigate", "document") == status("/health", "no-cors", "empty") == 200
+    assert status("/props", "cors", "empty", Origin="http://localhost:3000") == 200
+    script = http.get("/page/main.js", headers={"Origin": "https://evil.example"})
+    assert (script.status_code, script.headers.get("access-control-allow-origin")) == (200, None)
 
 
 def test_the_plan_is_the_commands_and_stays_without_the_page(tiny_model, capsys):

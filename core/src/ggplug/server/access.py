@@ -49,38 +49,62 @@ class Access:
         lacks IPv6. So requests are refused here, and the middleware serves the origins that pass.
         """
         everything = ["*"]
-        app = CORSMiddleware(
+        with_cors = CORSMiddleware(
             app, allow_origin_regex=".*", allow_methods=everything, allow_headers=everything
         )
 
         async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-            refusal = self._refusal(Headers(scope=scope), scope["path"])
-            await (error_response(refusal, scope["path"]) if refusal else app)(scope, receive, send)
+            headers, path = Headers(scope=scope), scope["path"]
+            if path.startswith(f"{PAGE_FILES}/"):
+                # Without its scripts, the page could not show that its origin is refused.
+                refusal, answer = self._host_refusal(headers), app
+            else:
+                refusal = self._host_refusal(headers) or self._origin_refusal(headers, path)
+                answer = with_cors
+            await (error_response(refusal, path) if refusal else answer)(scope, receive, send)
 
         return guard
 
-    def _refusal(self, headers: Headers, path: str) -> Refusal | None:
+    def _host_refusal(self, headers: Headers) -> Refusal | None:
         for host in headers.getlist("host"):
             name = _name_in(f"//{host}")
             if not (_is_local(name) or _matches(name, self.hosts)):
                 message = f"the host {host!r:.100} is not this machine's; see --allowed-hosts"
                 return Refusal(message, 403, "host_not_allowed")
-        if path.startswith(f"{PAGE_FILES}/"):  # Without its scripts, it could not show a refusal.
-            return None
+        return None
+
+    def _origin_refusal(self, headers: Headers, path: str) -> Refusal | None:
+        if _is_embedded_elsewhere(headers) and path not in ("/health", "/v1/health"):
+            message = "another site may not embed the server; use fetch, and see --cors-origins"
+            return Refusal(message, 403, "origin_not_allowed")
         for origin in headers.getlist("origin"):
             is_listed = _is_local(_name_in(origin)) or _matches(origin, self.origins)
-            if not (is_listed or self._is_own_page(origin, headers.get("host", ""))):
+            if not (is_listed or self._is_own_page(origin, headers)):
                 message = f"pages from {origin!r:.100} may not use the server; see --cors-origins"
                 return Refusal(message, 403, "origin_not_allowed")
         return None
 
-    def _is_own_page(self, origin: str, host: str) -> bool:
+    def _is_own_page(self, origin: str, headers: Headers) -> bool:
         """After DNS rebinding, a foreign page has the request's host too. So that must be an
-        address, which cannot be rebound, or a name that the user gave.
+        address, which cannot be rebound, or a name that the user gave in full: a pattern may cover
+        names that others own. Behind a proxy, only the browser knows if the scheme is the same.
         """
-        name, named = _name_in(origin), [pattern for pattern in self.hosts if pattern != "*"]
-        is_same = origin.lower() in (f"http://{host}".lower(), f"https://{host}".lower())
-        return is_same and bool(_address(name) or _matches(name, named))
+        name, host = _name_in(origin), headers.get("host", "").lower()
+        return (
+            origin.lower() in (f"http://{host}", f"https://{host}")
+            and headers.get("sec-fetch-site", "same-origin") == "same-origin"
+            and bool(_address(name) or name in map(str.lower, self.hosts))
+        )
+
+
+def _is_embedded_elsewhere(headers: Headers) -> bool:
+    """Another site's image or frame sends no Origin, and its GET could load a model."""
+    return (
+        "origin" not in headers
+        and headers.get("sec-fetch-site") == "cross-site"
+        and headers.get("sec-fetch-mode") != "cors"
+        and headers.get("sec-fetch-dest") != "document"
+    )
 
 
 def _name_in(url: str) -> str:
