@@ -20,7 +20,8 @@ CODE = 'def f():\n    return "<b>"'
 RICH = (
     "Let me *ponder*.</think>## Title\n\nOne **bold** <i>word</i>, for $5 or $6, and $x^2$.\n\n"
     f"```python\n{CODE}\n```\n\n| k | v |\n|---|--:|\n| a<br>b | 1 |\n\n"
-    "\\[\n\\boxed{\\frac{1}{\\overline{2}}}\n\\]\n\n- [x] all done"
+    "\\[\n\\boxed{\\frac{1}{\\overline{2}}}\n\\]\n\n"
+    "$$\\begin{alignedat}{2}y&z\\end{alignedat}$$\n\n- [x] all done"
 )
 # @ stands for the address of a listener.
 HOSTILE = """![a](@/image) ![b][r] [c](javascript:alert(1)) [d](props?model=x) [e](@/link)
@@ -42,6 +43,7 @@ HOSTILE = """![a](@/image) ![b][r] [c](javascript:alert(1)) [d](props?model=x) [
 ```
 
 $\\includegraphics{@/tex}$ $\\href{@/ref}{x}$ $\\style{background:url(@/style)}{x}$ $\\ref{a}$
+$\\def\\a#1{#1\\a{#1}}\\a{x}$ \\[\\begin{alignedat}{99999999}a\\end{alignedat}\\]
 $\\text{<img src=@/text>}$ And so it all ends."""
 
 
@@ -131,6 +133,7 @@ def test_a_reply_streams_as_markdown_with_its_reasoning_folded(serve, visit, tmp
         "td:has(br)": "ab",
         "p math msup": "x2",
         "math[display=block] mfrac": "12",
+        "mtable": "yz",
         "li": "☑ all done",
     }.items():
         expect(tab.replies.last.locator(selector)).to_have_text(text)
@@ -143,6 +146,21 @@ def test_a_reply_streams_as_markdown_with_its_reasoning_folded(serve, visit, tmp
     expect(tab.reply.locator("em")).to_have_text("ponder")
     tab.button("Copy the code").click()
     assert tab.page.evaluate("navigator.clipboard.readText()") == CODE
+
+
+def test_a_slow_drawing_is_followed_by_a_longer_rest(serve, visit):
+    draw_twice = """async () => {
+        const { throttled } = await import("./page/throttle.js");
+        let [now, draws, rests] = [0, 0, []];
+        performance.now = () => now;
+        const usual = setTimeout;
+        window.setTimeout = (then, ms) => usual(then, 0, ms && rests.push(ms));
+        const ask = throttled(() => (now += 100, draws += 1));
+        await Promise.all([ask(), ask(), ask()]);
+        await ask();
+        return [draws, rests[0]];
+    }"""
+    assert visit(serve()).page.evaluate(draw_twice) == [2, 400]
 
 
 def test_a_models_text_and_the_policy_each_let_nothing_be_fetched(serve, visit, stack, tmp_path):
@@ -165,6 +183,7 @@ def test_a_models_text_and_the_policy_each_let_nothing_be_fetched(serve, visit, 
     links = shown.locator("a[href]").evaluate_all("all => all.map(a => [a.href, a.rel])")
     assert [f"{address}/image", "noopener noreferrer"] in links
     assert all(href.startswith(address) for href, _ in links)
+    expect(shown.get_by_title("is not drawn")).to_contain_text(["def", "99999999"])
     assert not [url for url in requests if url.startswith(address) or "model=x" in url]
 
     guarded = visit(server)
@@ -199,12 +218,18 @@ def test_stop_edit_and_retry_keep_every_version(serve, visit, model):
     tab.page.keyboard.type(" there\n")
     expect(tab.replies).to_have_text([answer(model, "Hi there")])
     tab.finished()
+    expect(tab.draft).to_be_empty()
+    tab.draft.fill("Unsent")
     tab.page.reload()
+    expect(tab.draft).to_have_value("Unsent")
     tab.button("Previous version").click()
     expect(tab.questions).to_have_text(["Hi", "And?"])
     expect(tab.page.locator(".question").get_by_label("Next version")).to_be_focused()
     tab.button("Previous version").click()
     expect(tab.replies).to_have_text([part])
+    tab.button("Edit").click()
+    with tab.page.expect_event("dialog", lambda dialog: dialog.type == "beforeunload"):
+        tab.page.evaluate("location.reload()")
 
 
 @pytest.mark.slow
@@ -217,6 +242,7 @@ def test_settings_are_sent_and_kept_and_a_full_context_is_trimmed(serve, visit, 
     assert first == answer(model, "Hi", system="S", temperature=1.5, seed=7, max_tokens=9)
     tab.ask("x" * 300)
     expect(tab.reply.locator(".error")).to_contain_text("no room")
+    expect(tab.reply).to_contain_text("Later replies will not see this question")
     tab.ask("a" * 90)
     assert asked(tab) == ["S", "Hi", first, "a" * 90]
     tab.ask("b" * 120)
@@ -228,8 +254,14 @@ def test_the_picker_loads_a_model_only_to_answer_and_the_plan_is_drawn(
     serve, visit, tiny_model, tmp_path
 ):
     split = {"cpu_devices": 2, "device": "cpu:0,cpu:1", "tensor_split": [1, 1]}
-    server = serve(offer("absent", tmp_path / "none.gguf"), offer("tiny", tiny_model, **split))
+    server = serve(
+        offer("absent", tmp_path / "none.gguf"),
+        offer("embeds", tiny_model, pooling="mean"),
+        offer("tiny", tiny_model, **split),
+    )
+    assert server.http.post("/models/load", json={"model": "embeds"}).is_success
     tab = visit(server)
+    expect(tab.page.locator("#model option")).to_have_text(["absent", "tiny"])
     tab.ask("Hi")
     expect(tab.reply.locator(".error")).to_contain_text("absent failed to load")
     tab.pick("tiny")
@@ -278,6 +310,10 @@ def test_images_and_text_files_are_attached(serve, visit, tiny_model, tiny_visio
     expect(tab.reply.locator(".error")).to_be_hidden()
     tab.page.reload()
     expect(tab.page.get_by_role("img", name="large.bmp")).to_have_js_property("naturalWidth", 2048)
+    tab.pick("tiny")
+    tab.ask("Still?")
+    assert asked(tab)[::2] == ["File n.txt:\n\né\n\nWhat?", "And?", "Still?"]
+    expect(tab.reply).to_contain_text("Could not see 2 earlier images")
 
 
 @pytest.mark.slow
@@ -327,10 +363,12 @@ def test_chats_are_listed_renamed_exported_deleted_and_imported(serve, visit):
     whole = json.loads(exported)
     assert (whole["format"], whole["version"], len(whole["chats"])) == ("ggplug-chats", 1, 2)
     circle = whole["chats"][0] | {"messages": [{"parent": 0, "role": "user", "text": ""}]}
+    unnamed = whole["chats"][0] | {"id": "\ud800"}
     for data, message in [
         (b"{", "not an export"),
         (json.dumps(whole | {"version": 2}).encode(), "its version is 2"),
         (json.dumps(whole | {"chats": [circle]}).encode(), "chat 1 is damaged"),
+        (json.dumps(whole | {"chats": [*whole["chats"], unnamed]}).encode(), "chat 3 is damaged"),
         (b"\xef\xbb\xbf" + exported, "Imported 1 new chat."),
     ]:
         tab.give_file("Import", "chats.json", data)
@@ -339,7 +377,7 @@ def test_chats_are_listed_renamed_exported_deleted_and_imported(serve, visit):
     expect(tab.replies).to_have_text([first])
     tab.button("Delete all").click()
     expect(tab.replies).to_have_count(0)
-    tab.page.reload()
+    tab = visit(f"{tab.page.url}#%", beside=tab)
     expect(tab.page.get_by_text("No chats yet.")).to_be_visible()
 
 

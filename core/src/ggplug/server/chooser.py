@@ -151,6 +151,7 @@ class Chooser:
     def _card(self, entry: Entry) -> Json:
         served = entry.served
         sees = served.sees if served else entry.offer.sees
+        encodes = served and "chat" not in served.model.abilities
         return {
             "id": entry.offer.name,
             "object": "model",
@@ -159,6 +160,6 @@ class Chooser:
             "status": {"value": entry.status} | ({"failed": True} if entry.has_failed else {}),
             "architecture": {
                 "input_modalities": ["text", "image"] if sees else ["text"],
-                "output_modalities": ["text"],
+                "output_modalities": ["embeddings" if encodes else "text"],
             },
         } | ({"meta": {"n_ctx": served.model.context}} if served else {})

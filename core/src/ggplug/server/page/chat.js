@@ -36,6 +36,9 @@ export function branch(chat, last = chat.last) {
 export const versionsOf = (chat, message) =>
   chat.messages.filter((other) => other.parent === message.parent);
 
+/** Later prompts leave out such a reply and its question, which might be refused again. */
+export const isRefusal = (reply) => Boolean(reply?.error && !reply.text);
+
 /** Shows the newest branch through this message. */
 export function choose(chat, message) {
   let at = chat.messages.indexOf(message);
@@ -54,12 +57,14 @@ export function isChat(chat) {
   const isMessage = (own, index) =>
     (own?.parent === null || isIndex(own?.parent, index)) &&
     own.role === (chat.messages[own.parent]?.role === "user" ? "assistant" : "user") &&
-    areTexts(own.text, own.reasoning ?? "", own.error ?? "", own.model ?? "") &&
+    areTexts(own.text, own.reasoning ?? "", own.error ?? "", own.model ?? "", own.finish ?? "") &&
+    [own.context, own.forgotten, own.unseen, own.pace].every((n) => Number.isFinite(n ?? 0)) &&
     Object.values(own.timings ?? {}).every(Number.isFinite) &&
     Array.isArray(own.attachments ?? []) &&
     (own.attachments ?? []).every(isAttachment);
   return (
     areTexts(chat?.id, chat?.title) &&
+    /^\P{Surrogate}+$/u.test(chat.id) && // It goes into an address.
     Number.isFinite(chat.updated) &&
     Array.isArray(chat.messages) &&
     chat.messages.every(isMessage) &&

@@ -3,14 +3,21 @@
 import { attachmentItems, readAttachment } from "./attachments.js";
 import { asMessageBox, byId, isComposing } from "./dom.js";
 import { dismiss, notify } from "./notices.js";
+import { recall, remember } from "./preferences.js";
 
 const draft = byId("draft");
 const resize = asMessageBox(draft);
 let attachments = [];
 let reading = Promise.resolve();
 
+export const hasAttachments = () => attachments.length > 0;
+const keepDraft = () => remember("draft", draft.value, { onlyInTab: true });
+
 /** `onSend` returns whether it took the question. */
 export function setUp({ onSend, onStop, seesImages }) {
+  draft.value ||= recall("draft", "");
+  if (draft.value) resize();
+  draft.oninput = keepDraft;
   const attach = (files) => {
     dismiss("attachment");
     for (const file of files) reading = reading.then(() => add(file, seesImages()));
@@ -21,6 +28,7 @@ export function setUp({ onSend, onStop, seesImages }) {
     const isEmpty = !draft.value.trim() && !attachments.length;
     if (isEmpty || !onSend({ text: draft.value, attachments })) return;
     draft.value = "";
+    keepDraft();
     resize();
     show([]);
   };

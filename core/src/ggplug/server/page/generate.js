@@ -1,28 +1,30 @@
 // Gets a reply from the server, into a message of a chat.
 
 import * as api from "./api.js";
-import { branch } from "./chat.js";
+import { branch, isRefusal } from "./chat.js";
 
 const ROUTE = "v1/chat/completions";
 
 /** Calls `onChange` as `message` grows. A failure ends up in `message.error`. */
 export async function generate(chat, message, { system, options }, signal, onChange) {
-  const turns = turnsOf(branch(chat, message.parent));
-  const request = (forgotten) => ({
-    ...options,
-    model: message.model,
-    messages: [system && { role: "system", content: system }, turns.slice(forgotten)]
-      .flat(2)
-      .filter(Boolean),
-  });
   try {
     const props = await api.get("props", { model: message.model, autoload: true }, signal);
+    const turns = turnsOf(branch(chat, message.parent), props.modalities.vision);
+    const request = (forgotten) => ({
+      ...options,
+      model: message.model,
+      messages: [
+        ...(system ? [{ role: "system", content: system }] : []),
+        ...turns.slice(forgotten).flatMap((turn) => turn.messages),
+      ],
+    });
     const context = props.default_generation_settings.n_ctx;
     const longest = context - Math.min(context / 4, options.max_tokens ?? context);
     const forgotten = await fewestThatFit(turns.length - 1, async (count) => {
       return (await promptTokens(request(count), signal)) <= longest;
     });
-    Object.assign(message, { context, forgotten });
+    const unseen = turns.slice(forgotten).reduce((sum, turn) => sum + turn.unseen, 0);
+    Object.assign(message, { context, forgotten, unseen });
     onChange();
     const paceNow = pacer();
     for await (const { choices, timings } of api.stream(ROUTE, request(forgotten), signal)) {
@@ -49,19 +51,25 @@ function pacer() {
   };
 }
 
-/** Each question with its reply, as the API takes them. A refused one would be refused again. */
-function turnsOf(messages) {
+/** Each question and its reply as the API's `messages`, and how many images stay `unseen`. */
+function turnsOf(messages, seesImages) {
   const turns = [];
   for (let at = 0; at < messages.length; at += 2) {
     const [question, reply] = messages.slice(at, at + 2);
-    if (reply?.error && !reply.text) continue;
-    const answer = reply && { role: "assistant", content: reply.text };
-    turns.push([{ role: "user", content: contentOf(question) }, answer]);
+    if (isRefusal(reply)) continue;
+    const attachments = question.attachments ?? [];
+    // An earlier image must not end the chat for a model without vision. A new one is refused.
+    const sent = attachments.filter((own) => !own.image || seesImages || !reply);
+    const asked = { role: "user", content: contentOf(question.text, sent) };
+    turns.push({
+      messages: reply ? [asked, { role: "assistant", content: reply.text }] : [asked],
+      unseen: attachments.length - sent.length,
+    });
   }
   return turns;
 }
 
-function contentOf({ text, attachments = [] }) {
+function contentOf(text, attachments) {
   const files = attachments.filter((own) => !own.image);
   const whole = [...files.map((file) => `File ${file.name}:\n\n${file.text}`), text].join("\n\n");
   const images = attachments

@@ -13,9 +13,9 @@ import * as settings from "./settings.js";
 import * as sidebar from "./sidebar.js";
 import * as store from "./store.js";
 import * as thread from "./thread.js";
+import { throttled } from "./throttle.js";
 
 let chat = newChat();
-let isDrawDue = false;
 
 const find = async (id) => replies.chats().find((own) => own.id === id) ?? store.load(id);
 const addressOf = (id) => (id ? `#${encodeURIComponent(id)}` : location.pathname);
@@ -30,15 +30,7 @@ function draw() {
   composer.showBusy(Boolean(live));
 }
 
-/** Tokens may come faster than frames. */
-function drawSoon() {
-  if (isDrawDue) return;
-  isDrawDue = true;
-  requestAnimationFrame(() => {
-    isDrawDue = false;
-    draw();
-  });
-}
+const drawSoon = throttled(draw);
 
 function drawPlan() {
   if (!byId("plan-panel").open) return;
@@ -54,7 +46,8 @@ function redraw() {
 }
 
 async function openFromAddress() {
-  const id = decodeURIComponent(location.hash.slice(1));
+  // Unlike decodeURIComponent, it takes an address that was cut short.
+  const id = new URLSearchParams(`id=${location.hash.slice(1)}`).get("id");
   chat = (id && (await find(id))) || newChat();
   redraw();
   thread.follow();
@@ -90,6 +83,7 @@ async function answer(parent) {
   thread.follow();
   composer.focus();
   await done;
+  draw();
   dismiss("busy");
   models.refresh(); // It draws the plan too.
 }
@@ -155,7 +149,8 @@ store.events.addEventListener("failure", ({ detail: error }) => {
 
 addEventListener("popstate", openFromAddress);
 addEventListener("beforeunload", (event) => {
-  if (store.hasUnsaved() || replies.chats().length) event.preventDefault();
+  const isWriting = composer.hasAttachments() || thread.isEditing();
+  if (isWriting || store.hasUnsaved() || replies.chats().length) event.preventDefault();
 });
 addEventListener("unhandledrejection", ({ reason }) => notify("failure", String(reason)));
 openFromAddress();

@@ -7,6 +7,12 @@ const ALONE = /^ {0,3}(?:\$\$((?:(?!\$\$)[^])+)\$\$|\\\[((?:(?!\\\])[^])+)\\\]) 
 // A dollar with space inside it, or a digit or a letter after it, is a price or a variable's.
 const INLINE = /^(?:\$(?!\s)([^$\n`]+?)(?<!\s)\$(?!\w)|\\\((.+?)\\\))/;
 
+// A few words of these could take all of the tab's memory, whenever the chat is opened.
+const UNBOUNDED = [
+  /\\(?:[egx]?def|(?:future)?let|(?:new|renew|provide)command)(?![a-zA-Z])/,
+  /(?<!\\end\{)align(?:ed)?at(?!\*?\}\s*\{\d\d?\})/,
+];
+
 const BOX_STYLE = /^(?:padding|border)(?:-top|-right|-bottom|-left)?:[\w. ]+$/;
 const SANITIZING = {
   USE_PROFILES: { mathMl: true },
@@ -40,6 +46,9 @@ export function typeset(source) {
   const displayMode = source.dataset.math === "display";
   const options = { displayMode, throwOnError: true, maxSize: [10, 100] };
   try {
+    if (UNBOUNDED.some((pattern) => pattern.test(source.textContent))) {
+      throw new Error("TeX that defines macros, or has 100 columns or more, is not drawn");
+    }
     const markup = temml.renderToString(source.textContent, options);
     // The page's policy forbids styles in markup. Those that draw boxes and rules are set here.
     const math = DOMPurify.sanitize(markup.replaceAll(' style="', ' data-style="'), SANITIZING);

@@ -1,6 +1,7 @@
 // The views of a question and of a reply. Each has an `element`, and `update(isLive)`.
 
 import { attachmentItems } from "./attachments.js";
+import { isRefusal } from "./chat.js";
 import { asMessageBox, copyButton, counted, element, iconButton, isComposing } from "./dom.js";
 import { showMarkdown } from "./markdown.js";
 
@@ -105,7 +106,8 @@ const rate = (value) => `${Number(value).toFixed(value < 100 ? 1 : 0)} tokens/s`
 const fact = ([text, title = ""]) => element("span", { title }, text);
 
 /** Each is a text, and perhaps a longer one to show on hovering. */
-function factsOf({ model, timings, pace, finish, error, context, forgotten }) {
+function factsOf(reply) {
+  const { model, timings, pace, finish, error, context, forgotten, unseen } = reply;
   const isFull = tokensOf(timings) >= context;
   const ends = {
     length: isFull ? "Cut short: the context is full" : "Cut short at the most tokens",
@@ -124,6 +126,8 @@ function factsOf({ model, timings, pace, finish, error, context, forgotten }) {
     model && [model],
     end && [end],
     forgotten && [`Forgot ${counted(forgotten, "earlier turn")} to fit the context`],
+    unseen && [`Could not see ${counted(unseen, "earlier image")}`],
+    isRefusal(reply) && ["Later replies will not see this question"],
   ].filter(Boolean);
 }
 

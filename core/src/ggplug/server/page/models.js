@@ -23,9 +23,10 @@ export function setUp(given) {
 /** Lists the models again. None is loaded until it is asked a question. */
 export async function refresh() {
   try {
-    cards = (await api.get("v1/models")).data;
+    const { data } = await api.get("v1/models");
+    cards = data.filter((card) => card.architecture.output_modalities.includes("text"));
     if (cards.length) dismiss("models");
-    else notify("models", "The server has no model. Get one with ggplug pull.", RETRY);
+    else notify("models", "The server has no model that chats. ggplug pull gets one.", RETRY);
   } catch (error) {
     notify("models", error.message, RETRY);
   }

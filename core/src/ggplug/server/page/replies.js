@@ -11,7 +11,7 @@ const running = new Map();
 export const chats = () => [...running.keys()];
 export const inProgress = (chat) => running.get(chat)?.message;
 
-/** Answers the message at the index `parent`. `onChange` gets the reply, up to its end. */
+/** Answers the message at the index `parent`. `onChange` gets the reply as it grows. */
 export function start(chat, parent, model, settings, onChange) {
   const message = add(chat, parent, { role: "assistant", model, text: "", reasoning: "" });
   const stopper = new AbortController();
@@ -25,11 +25,9 @@ export function start(chat, parent, model, settings, onChange) {
     await save();
     running.delete(chat);
     announce(message.error ?? message.text);
-    onChange(message);
   };
   running.set(chat, { message, stopper, done: run() });
   announce("Generating");
-  onChange(message);
   return running.get(chat).done;
 }
 

@@ -23,6 +23,8 @@ const resizing = new ResizeObserver(() => follows && follow());
 resizing.observe(thread);
 resizing.observe(scroller);
 
+export const isEditing = () => Boolean(thread.querySelector(".editor"));
+
 export function follow() {
   follows = toEnd.hidden = true;
   scroller.scrollTop = scroller.scrollHeight;
