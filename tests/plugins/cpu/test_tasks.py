@@ -28,6 +28,7 @@ MODELS = {
     "smollm2-1.7b": Shape("llama", 1, 2048, 8192, 32, 32, 64, 49_152, True, 8192),
     "olmoe-1b-7b": replace(SHAPES["olmoe-1b-7b"], layers=1),
     "few experts": replace(SHAPES["olmoe-1b-7b"], layers=1, experts=Experts(8, 2, 4096)),
+    "qwen3.5-0.8b": replace(SHAPES["qwen3.5-0.8b"], layers=4),
     "qwen3.5-9b": replace(SHAPES["qwen3.5-9b"], layers=4, head=False),
     "granite4-h-1b": replace(SHAPES["granite4-h-1b"], layers=10),
 }
@@ -69,8 +70,9 @@ def tasks_of(plan, threads):
 
 def shortfalls(plan, threads):
     live = {extent: rows[0] for extent, rows in plan._lowering.live.items()}
+    inputs = {tensor: array[: live[tensor.rows]] for tensor, array in plan._arrays.items()}
     for node, rounds in tasks_of(plan, threads).items():
-        work = Graph((node,), node.outputs).work(plan._arrays, live)
+        work = Graph((node,), node.outputs).work(inputs, live)
         cost = max(work.nbytes, work.operations // OPERATIONS_PER_BYTE)
         # A first round, which may only prepare for the next, reads at least the op's first input.
         read = node.op.operands(Tensor)[0].nbytes(live)

@@ -154,18 +154,27 @@ INLINE void delta_token(const GatedDelta *op, int64_t token, int head, int left,
     EACH_VECTOR store_some(op->y + gate * op->value_size + left + at, y[v] * q_scale, width - at);
 }
 
+typedef struct {
+    const GatedDelta *op;
+    int strip;
+} DeltaJob;
+
 static void delta_strip(const void *context, int64_t task, int thread) {
-    const GatedDelta *op = context;
-    int strips = ceil_div(op->value_size, DELTA_STRIP), head = task / strips % op->heads;
-    int left = task % strips * DELTA_STRIP, width = MIN(op->value_size - left, DELTA_STRIP);
+    const DeltaJob *job = context;
+    const GatedDelta *op = job->op;
+    int strips = ceil_div(op->value_size, job->strip), head = task / strips % op->heads;
+    int left = task % strips * job->strip, width = MIN(op->value_size - left, job->strip);
     Tokens it = tokens_at(&op->at, task / strips / op->heads);
 
     size_t offset = (size_t)(head * op->value_size + left) * op->key_size;
     size_t bytes = width * sizeof(float) * op->key_size;
     float *state = start_in_target(it, offset, bytes);
     for (int64_t t = it.first; t < it.end; t++) {
-        if (width == DELTA_STRIP) delta_token(op, t, head, left, DELTA_STRIP, state);
-        if (width != DELTA_STRIP) delta_token(op, t, head, left, width, state);
+        switch (width) {
+        case DELTA_STRIP: delta_token(op, t, head, left, DELTA_STRIP, state); break;
+        case DELTA_STRIP / 2: delta_token(op, t, head, left, DELTA_STRIP / 2, state); break;
+        default: delta_token(op, t, head, left, width, state);
+        }
         float *kept = token_slot(&op->at, t);
         if (kept) memcpy(kept + offset, state, bytes);
     }
@@ -175,8 +184,11 @@ static bool gated_delta(Pool *pool, const void *arguments) {
     const GatedDelta *op = arguments;
     int sequences = find_sequences(&op->at);
     if (sequences < 0) return false;
-    int64_t strips = op->heads * ceil_div(op->value_size, DELTA_STRIP);
-    parallel_for(pool, sequences * strips, delta_strip, op);
+    // The strips are also the state's layout, so they must not depend on the batch.
+    bool are_few = op->heads * ceil_div(op->value_size, DELTA_STRIP) < 4 * pool_threads(pool);
+    DeltaJob job = {op, are_few ? DELTA_STRIP / 2 : DELTA_STRIP};
+    int64_t strips = op->heads * ceil_div(op->value_size, job.strip);
+    parallel_for(pool, sequences * strips, delta_strip, &job);
     return true;
 }
 
