@@ -115,6 +115,12 @@ def test_every_protocol_goes_by_the_model_and_counts_outlast_it(start):
     assert loaded(server) == ["b"]
 
 
+def test_the_list_tells_encoders_before_they_are_loaded(start):
+    cards = start().http.get("/v1/models").json()["data"]
+    encoders = [own for own in cards if own["architecture"]["output_modalities"] != ["text"]]
+    assert [card["id"] for card in encoders] == ["encoder", "reranker"]
+
+
 def test_only_a_listed_model_can_be_named(start, letters, tiny_model):
     server = start()
     for name in (str(tiny_model), str(letters / "a.gguf"), "../a", "a.gguf", "adapter", "o/m:Q8_0"):

@@ -75,7 +75,7 @@ class _Loader:
         for model in list_models() if folder is None else in_models_folder(Path(folder)):
             sees = bool(model.projector and find_spec("PIL")) and self._args.mmproj is not False
             opener, check = partial(self._open_listed, model), partial(_check, model)
-            yield Offer(model.name, opener, check, sees, model.stamps)
+            yield Offer(model.name, opener, check, sees, model.encodes, model.stamps)
 
     @contextmanager
     def _open_listed(self, model: Stored) -> Iterator[Served]:

@@ -53,19 +53,30 @@ def module_folders(folder: Path) -> list[tuple[str, str]]:
     raise ModelError(f"{path} does not list modules, each with a type and a folder beside it")
 
 
+def writes_text(folder: Path, recipe: Recipe, name: str) -> bool:
+    return recipe.task in WRITERS and not (
+        _is_qwen_reranker(recipe, name) or module_folders(folder)
+    )
+
+
+def _is_qwen_reranker(recipe: Recipe, name: str) -> bool:
+    """Nothing but its name tells it from a chat model."""
+    return recipe.shape.architecture == "qwen3" and "reranker" in name.lower()
+
+
 def read_pooler(
     folder: Path, recipe: Recipe, tensors: Tensors, name: str, tokens: list[str]
 ) -> Pooler | None:
     """None for a model that writes text."""
+    if writes_text(folder, recipe, name):
+        return None
     is_qwen = recipe.shape.architecture == "qwen3"
     if recipe.task == CLASSIFIER:
         return _classifier(folder, tensors)._replace(prompt=_QWEN_PROMPT if is_qwen else None)
-    if is_qwen and "reranker" in name.lower():  # Nothing but its name tells it from a chat model.
+    if _is_qwen_reranker(recipe, name):
         return _yes_or_no(folder, recipe, tensors, tokens)
     if modules := module_folders(folder):
         return _modules(folder, modules)
-    if recipe.task in WRITERS:
-        return None
     return Pooler(_pooling("mean" if architecture_of(recipe.shape).is_encoder else "last"), {})
 
 

@@ -18,6 +18,7 @@ from ggplug.hub.repository_files import (
     projector_file,
     shortest_quant,
 )
+from ggplug.models import pooling_of
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,11 @@ class Stored:
     def type(self) -> str | None:
         """Such as Q4_K_M. None if it is a projector, an adapter or the like, and no model."""
         return "safetensors" if self.path.is_dir() else _type_of(self.path, self.stamps)
+
+    @property
+    def encodes(self) -> bool:
+        """Whether it is known to give vectors or ranks, and no text."""
+        return _encodes(self.path, self.name, self.stamps)
 
 
 def in_models_folder(folder: Path) -> list[Stored]:
@@ -138,6 +144,19 @@ def _type_of(path: Path, stamps: object) -> str | None:
     named = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
     largest = max(file.weights.values(), key=lambda weight: weight.nbytes, default=None)
     return named.get(number) or (largest.dtype.name if largest else None)
+
+
+@lru_cache(4096)
+def _encodes(path: Path, name: str, stamps: object) -> bool:
+    from ggplug.convert.pooling import writes_text
+    from ggplug.convert.recipe import read_recipe
+
+    try:
+        if path.is_dir():
+            return not writes_text(path, read_recipe(path / "config.json"), name)
+        return bool(pooling_of(read_gguf(path)))
+    except ModelError:
+        return False
 
 
 def _is_model(metadata: Metadata) -> bool:

@@ -151,7 +151,7 @@ class Chooser:
     def _card(self, entry: Entry) -> Json:
         served = entry.served
         sees = served.sees if served else entry.offer.sees
-        encodes = served and "chat" not in served.model.abilities
+        encodes = "chat" not in served.model.abilities if served else entry.offer.encodes
         return {
             "id": entry.offer.name,
             "object": "model",

@@ -38,6 +38,7 @@ class Offer:
     check: Callable[[], object] = field(default=lambda: None, compare=False)
     """Raises if its files are of no use, before any other model has made room for it."""
     sees: bool = False
+    encodes: bool = False
     version: Hashable = None
     """Changes when its files do."""
 
