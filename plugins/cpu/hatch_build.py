@@ -50,6 +50,10 @@ ZIG_PACKAGE = "ziglang==0.17.*"
 ZIG_ARM = "-mcpu=generic+v8_2a"
 # By default zig builds for this very processor, with debug information and frame pointers.
 ZIG_FLAGS = "-mcpu=baseline -g0 -fomit-frame-pointer"
+# Only what Windows itself has. zig would take minutes to compile MinGW's runtime.
+ZIG_WINDOWS_LIBRARIES = "-nostdlib -rtlib=compiler-rt -Wl,--entry=dll_entry -lkernel32 " + " ".join(
+    f"-lapi-ms-win-crt-{part}-l1-1-0" for part in ("heap", "math", "private", "stdio", "string")
+)
 # The tags of the released wheels, and zig's names for those systems.
 TARGETS = {
     "manylinux_2_28_x86_64": "x86_64-linux-gnu.2.28",
@@ -105,8 +109,10 @@ class Compiler:
         return True
 
     def link(self, objects: list[Path], library: Path) -> None:
-        is_windows = "windows" in self._machine or "mingw" in self._machine
-        self.call("-shared", *objects, "-o", library, *([] if is_windows else ["-lm", "-pthread"]))
+        libraries = "-lm -pthread"
+        if "windows" in self._machine or "mingw" in self._machine:
+            libraries = ZIG_WINDOWS_LIBRARIES if self.is_zig else ""
+        self.call("-shared", *objects, "-o", library, *libraries.split())
 
 
 @cache

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 
 SIBLINGS = ("core", "cpu", "cuda", "wgpu", "vulkan", "metal", "ray", "conformance")
 NAMES = ("ggplug", *(f"ggplug_{it}" for it in SIBLINGS))
+NO_COMPILER = {"PATH": "/nowhere", "CC": ""}
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def metadata(files):
 
 
 def assert_answers(environment, device):
-    done = environment.ggplug("run", *QUESTION)
+    done = environment.ggplug("run", *QUESTION, **NO_COMPILER)
     assert "Paris" in done.stdout
     assert f"device: {device} (" in done.stderr
     assert "does not run all" not in done.stderr
@@ -41,7 +42,7 @@ def assert_answers(environment, device):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_release_pins_its_siblings_and_names_no_folder(base, name):
-    wheel = wheel_files(artifact(base, f"{name}-*.whl"))
+    wheel = wheel_files(min(release(base).glob(f"{name}-*.whl")))
     with tarfile.open(artifact(base, f"{name}-*.tar.gz")) as archive:
         sdist = {it.name: archive.extractfile(it).read() for it in archive if it.isfile()}
     version = metadata(wheel_files(artifact(base, "ggplug-*.whl")))["Version"]
@@ -65,11 +66,8 @@ def test_the_core_wheel_and_sdist_hold_the_whole_chat_page(base):
     assert files <= sdist & set(wheel_files(artifact(base, "ggplug_core-*.whl")))
 
 
-def test_the_root_has_no_code_and_one_cpu_wheel_serves_every_python(base):
+def test_the_root_has_no_code(base):
     assert all(".dist-info/" in it for it in wheel_files(artifact(base, "ggplug-*.whl")))
-    tags = artifact(base, "ggplug_cpu-*.whl").stem.split("-")[2:]
-    assert tags[:2] == ["py3", "none"]
-    assert tags[2] != "any"
 
 
 def test_the_root_sdist_builds_a_pinned_wheel_without_the_switch(base, tmp_path):
@@ -85,7 +83,7 @@ def test_the_root_sdist_builds_a_pinned_wheel_without_the_switch(base, tmp_path)
 def test_an_install_answers_a_question_on_the_cpu(tmp_path_factory, base, source, installer):
     environment = Environment.create(tmp_path_factory, installer)
     if source == "wheels":
-        environment.install_release()
+        environment.install_release(**NO_COMPILER)
     elif source == "git":
         environment.install(f"git+{clone(base).as_uri()}")
     else:
@@ -93,6 +91,15 @@ def test_an_install_answers_a_question_on_the_cpu(tmp_path_factory, base, source
         environment.install(".[conformance,server,vulkan,metal]", cwd=folder)
     assert_answers(environment, "cpu")
     assert ("\n  conformance" in environment.ggplug("--help").stdout) == (source == "clone")
+
+
+def test_a_clone_brings_in_zig_where_there_is_no_compiler(tmp_path_factory, base):
+    environment = Environment.create(tmp_path_factory, "pip")
+    # The release has shown the full build, and this one takes a third of its time.
+    environment.install(".", cwd=clone(base), CFLAGS="-O1 -DGGPLUG_ROLLED", **NO_COMPILER)
+    assert_answers(environment, "cpu")
+    (installed,) = environment.folder.glob("venv/lib/*/site-packages/ggplug_cpu-*/WHEEL")
+    assert "Tag: py3-none-manylinux_2_28_" in installed.read_text()
 
 
 def test_the_extras_install_together_and_each_plugin_loads(tmp_path_factory):

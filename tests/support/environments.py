@@ -15,6 +15,7 @@ from uv import find_uv_bin
 REPOSITORY = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = ("-hf", MODEL, "-p", "What is the capital of France?", "-n", "16", "--temp", "0")
+QUICK_TIER = ("conformance", "-dev", "cpu", "--threads", "3", "--require-all", "--tier", "quick")
 TIMEOUT = 900
 
 
@@ -77,21 +78,21 @@ class Environment:
         venv.create(folder / "venv", with_pip=installer == "pip", symlinks=sys.platform != "win32")
         return cls(factory.getbasetemp(), folder, installer)
 
-    def install(self, *arguments, cwd=None):
+    def install(self, *arguments, cwd=None, **variables):
         python = self.folder / "venv/bin/python"
         if self.installer == "uv":
             command = (find_uv_bin(), "pip", "install", "--python", python)
         else:
             command = (python, "-m", "pip", "install", "--no-compile")
-        call(*command, *arguments, cwd=cwd or self.folder)
+        call(*command, *arguments, cwd=cwd or self.folder, **variables)
 
-    def install_release(self, extras=""):
+    def install_release(self, extras="", **variables):
         wheel = artifact(self.base, "ggplug-*.whl")
-        self.install("--find-links", release(self.base), f"{wheel}{extras}")
+        self.install("--find-links", release(self.base), f"{wheel}{extras}", **variables)
 
-    def ggplug(self, *arguments):
+    def ggplug(self, *arguments, **variables):
         program = self.folder / "venv/bin/ggplug"
-        return call(program, *arguments, cwd=self.folder, **model_cache(self.base))
+        return call(program, *arguments, cwd=self.folder, **model_cache(self.base), **variables)
 
     def shell(self, script):
         """Runs lines as a user who has activated the environment would."""

@@ -44,7 +44,7 @@ static void load_run(const float *x, int count, Run *run) {
     run->high = fault + max_lanes(highs);
 }
 
-INLINE float max_or_nan(float a, float b) { return a > b || isnan(a) ? a : b; }
+INLINE float max_or_nan(float a, float b) { return a > b || __builtin_isnan(a) ? a : b; }
 
 // clamp(rint(x / step)), where a step of zero gives a quotient of zero.
 INLINE vfloat steps(vfloat x, float step, float least, float most) {

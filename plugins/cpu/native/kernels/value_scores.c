@@ -38,7 +38,7 @@ INLINE void value_scores_as(Format f, int rows, Span span, FloatTile t) {
         }
         UNROLL
         for (int s = 0; s < SCORED_SLOTS; s++) {
-            if (slot + s >= span.end) break;
+            if (slot + s >= span.end) continue;
             UNROLL
             for (int r = 0; r < rows; r++) t.y[r * t.y_stride + slot + s] += sum_lanes(sums[r][s]);
         }
