@@ -18,10 +18,12 @@ from machine_code import disassemble, overwritten_operands
 
 from ggplug.graph import Builder, DType, Extent, FileRange, KVCache, Tensor, Weight, ops
 from ggplug.graph._rounding import CACHE_TYPES
+from ggplug.models.kit.cache import COARSE_TYPES
 from ggplug_cuda._driver import compile_cubin
 from ggplug_cuda._kernels import macro_options, module_sources, sources
 from ggplug_cuda._layout import PLANE_BYTES
 from ggplug_cuda._lowering import lower
+from ggplug_cuda._merging import merged_launches
 from ggplug_cuda._scope import Scope
 from ggplug_cuda._settings import Settings
 from ggplug_cuda._steps import Launch, module
@@ -70,6 +72,23 @@ def sample_ops():
         yield ops.Attention(cache, floats(8 * size), ids, ids, table, 1.0, **extras)
 
 
+def decoding_layers():
+    """A cache write with its attention, and whether models often have those."""
+    ids = Tensor("ids", DType.I32, Extent.TOKENS)
+    place = (ids, ids, Tensor("table", DType.I32, Extent.SEQUENCES, (64,)))
+    for dtype, size in product(CACHE_TYPES, HEAD_SIZES[:4]):
+        g, x, mix = Builder(), floats(2 * size), min(size & -size, 128) * (dtype.block_size > 1)
+        cache, extras = KVCache("cache", 64, 32, 2, size, size, dtype, dtype), {}
+        if dtype in COARSE_TYPES:
+            extras = {"recent": KVCache("recent", 64, 32, 2, size, size), "recent_table": place[2]}
+        turn = (weight(DType.F32, size // 2), False)
+        q = g(ops.RopeKVWrite(cache, floats(8 * size), x, x, *place, *turn, **extras))
+        y = g(ops.Attention(cache, q, *place, 1.0, **extras))
+        if mix:
+            g(ops.Hadamard(y, mix))
+        yield g.nodes, dtype.name in COMMON_TYPES and size == 128
+
+
 def modules(architecture):
     """Those that models use most, and the rest."""
     found = {}
@@ -85,6 +104,10 @@ def modules(architecture):
                 kind = macros.get("FORMAT", macros.get("KEYS", "F16"))
                 is_common = kind in COMMON_TYPES and macros.get("KEY_RUNS", 4) == 4
                 found.setdefault(step.module, is_common and not precision)
+    scope = Scope(card(architecture), Settings(), {}, dict.fromkeys(Extent, 1))
+    for nodes, is_common in decoding_layers():
+        for _, launch in merged_launches(nodes, scope):
+            found.setdefault(launch.module, is_common)
     for name in ("gated_delta", "selective_scan"):
         found |= {module(name, KEY_SIZE=it): it == 128 for it in (128, 256)}
     # A tuning plan can choose it where no default does.

@@ -23,14 +23,10 @@ def product(draw, tokens=7):
     )
 
 
-def rotation(draw):
-    return draw.replays(graph_of(ops.Hadamard(floats("x", 128), 128)), (1,))
-
-
 @pytest.mark.parametrize(
     ("file", "safeguard", "build", "race"),
     [
-        ("cache_write.cu", "__syncwarp();", rotation, "hadamard.*shared"),
+        ("weights.cu", "__syncwarp();", product, "unpack.*shared"),
         ("matvec.cu", "__syncthreads();", partial(product, tokens=1), "matvec.*shared"),
         ("f16_tiles.cu", "wait_for_inputs();", product, "f16_tile.*an earlier launch"),
         ("common.cuh", "fence();", decode, "attention.*global"),
@@ -38,8 +34,10 @@ def rotation(draw):
     ids=["warp barrier", "barrier", "wait", "fence"],
 )
 def test_a_race_is_found(shim, monkeypatch, file, safeguard, build, race):
+    options = {"shim_races": True, "cuda_path": "blas" if file == "weights.cu" else None}
+
     def play():
-        with closing(open_shim(90, {"shim_races": True}, multiprocessors=64)) as device:
+        with closing(open_shim(90, options, multiprocessors=64)) as device:
             check(device, build)
 
     play()

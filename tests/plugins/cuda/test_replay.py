@@ -15,6 +15,7 @@ from ggplug.backend.discovery import Catalog, Plugin
 from ggplug.engine.scoring import score
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
+from ggplug.tools.synth import TINY_SHAPES, synth
 from ggplug_cuda._kernels import cache_folder
 from support import speculating
 from support.speculating import PROMPTS, Guesser, outcomes, small, texts_of
@@ -89,7 +90,22 @@ def test_fusion_saves_launches_and_changes_no_logits(start):
             )
     np.testing.assert_allclose(found[True][0], found[False][0], atol=1e-2)
     # Beside the layers: the lookup, two gathers, the output matrix and two reductions.
-    assert found[True][1] == 6 * SHAPE.layers + 6 < found[False][1] / 2
+    assert found[True][1] == 5 * SHAPE.layers + 6 < found[False][1] / 2
+
+
+@pytest.mark.parametrize(
+    "cache", ["f16", *(pytest.param(it, marks=pytest.mark.slow) for it in ("q8_0", "q4_k"))]
+)
+def test_a_q4_k_m_layer_decodes_in_five_launches(backend, tmp_path, cache):
+    shape = TINY_SHAPES["qwen3"]
+    synth(shape, tmp_path / "model.gguf", "Q4_K_M")
+    file, types = read_gguf(tmp_path / "model.gguf"), {"cache_type_k": cache, "cache_type_v": cache}
+    assert {file.weights[f"blk.1.attn_{it}.weight"].dtype.name for it in "qkv"} == {"Q4_K", "Q6_K"}
+    settings = Settings(device=backend.name, context=64, micro_batch=4, **types)
+    catalog = Catalog([Plugin(backend.name, "", backend)], {})
+    with closing(start_runner(file, settings, catalog)) as runner:
+        logits(runner, [runner.start([7])])
+        assert device_of(runner).counters()["launches"] == 5 * shape.layers + 6
 
 
 @pytest.mark.parametrize("requests", [40, pytest.param(1000, marks=pytest.mark.slow)])

@@ -58,12 +58,28 @@ def test_wrong_features_give_way_to_plainer_ones(caplog):
     wgmma, gpu = True, Faulty(is_dropped)
     gpu.replay = lambda graph, stream: None
     gpu.multiplier = lambda product, stream: lambda: None
-    assert lost_features(gpu) == set(Feature) - {Feature.F16_TILES}
+    # Nothing is merged into attention in f32.
+    assert lost_features(gpu) == set(Feature) - {Feature.F16_TILES, Feature.MERGING}
     assert "gives wrong results with wgmma and int8_tiles and blas" in caplog.text
     wgmma = False  # Tiles of 32 tokens are still used, without it.
     with closing(open_tested(gpu, Settings())) as device:
         for case in ("matmul/q4_k/n=131", "matmul/f32/n=131", "attention/f16+f16/size=64,group"):
             check(device, first_case(case).build)
+
+
+def test_a_wrong_merged_launch_gives_way_to_separate_ones():
+    gpu = Faulty()
+    launcher = gpu.launcher
+
+    def without_keys(function, shape, parameters, *rest, **options):
+        if function[0] == "attention_decode" and parameters[2:]:
+            write = bytearray(parameters[2])
+            write[48:56] = write[80:88]  # The source of the keys becomes that of the values.
+            parameters = [*parameters[:2], bytes(write)]
+        return launcher(function, shape, parameters, *rest, **options)
+
+    gpu.launcher = without_keys
+    assert lost_features(gpu) == {Feature.MERGING}
 
 
 def test_a_feature_that_stops_the_card_is_left_out_at_the_next_start():

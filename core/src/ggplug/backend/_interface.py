@@ -223,6 +223,10 @@ class Device(ABC):
         """The scratch bytes that the node needs while it runs, beside its inputs and outputs."""
         return 0
 
+    def may_merge(self, node: Node, following: Node, capacity: Counts) -> bool:
+        """Whether the device may run these neighbours at once, so that they must share no slot."""
+        return False
+
     def can_page(self, weight: Weight) -> bool:
         """Whether the device can read the weight in place from its file, if it is in `paged`.
 

@@ -23,15 +23,19 @@ def plan_part(graph: Graph, device: Device, capacity: Counts) -> Part:
     }
     arenas = _Arenas(device.alignment, device.max_arena_bytes)
     slots = {tensor: arenas.take(tensor.name, tensor.nbytes(capacity)) for tensor in graph.inputs}
-    workspaces = []
+    workspaces, spent = [], []
     for index, node in enumerate(graph.nodes):
         for tensor in node.outputs:
             slots[tensor] = arenas.take(tensor.name, tensor.nbytes(capacity))
         workspaces.append(arenas.take(node.name, device.workspace(node, capacity)))
-        arenas.release(workspaces[-1])
+        spent.append(workspaces[-1])
         for tensor in {*node.op.operands(Tensor), *node.outputs}:
             if last_reader.get(tensor, index) == index and tensor not in graph.outputs:
-                arenas.release(slots[tensor])
+                spent.append(slots[tensor])
+        is_last = index + 1 == len(graph.nodes)
+        if not is_last and not device.may_merge(node, graph.nodes[index + 1], capacity):
+            while spent:
+                arenas.release(spent.pop())
     reach = (op.page_table.width * op.cache.page_size for op in attention_in(graph.nodes))
     ends = graph.inputs, graph.outputs
     return Part(graph.nodes, *ends, capacity, slots, tuple(workspaces), max(reach, default=0))

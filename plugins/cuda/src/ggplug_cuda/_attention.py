@@ -1,11 +1,11 @@
 """Lowers RoPE, and the ops that use a KV cache or attend."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ggplug.backend import Precision
-from ggplug.graph import DType, KVCache, Op, Tensor, Weight, ops
+from ggplug.graph import DType, KVCache, Node, Op, Tensor, Weight, ops
 from ggplug_cuda._layout import PAGE_SIZE, RUN, cache_bytes, cache_halves, runs
 from ggplug_cuda._scope import Scope
 from ggplug_cuda._settings import Feature
@@ -41,6 +41,7 @@ DECODE_HEADS = 8
 F32_WARPS = 8
 MAX_TILE_TOKENS = 64
 SLAB = 16
+QUERY_STEP_BYTES, STATIC_SHARED_BYTES = 8 * 33 * 16, 64
 NO_WINDOW = 2**30
 
 Source = tuple[Tensor | None, Weight | None, int, int, int]
@@ -104,22 +105,57 @@ class _Reading:
         return runs(self.cache.key_size) + self.latent_runs
 
 
-def attention(op: ops.Attention, y: Tensor, scope: Scope) -> Launch:
-    tokens, sequences = (scope.capacity[tensor.rows] for tensor in (op.q, op.page_table))
+def _reading(op: ops.Attention, y: Tensor, scope: Scope) -> _Reading:
+    tokens = scope.capacity[op.q.rows]
     group = op.q.width // (op.cache.heads * op.cache.key_size)
     window = min(op.window or NO_WINDOW, NO_WINDOW)
     inputs = (op.positions, op.last_positions, op.sequences, None, op.q, op.value_q, op.sinks, None)
     struct = (op.q.rows, _caches(op), *inputs, y, float(op.scale), window, group)
     positions = min(window, op.page_table.width * PAGE_SIZE)
     # A tile stays within a page, so that its tokens agree on which page is recent.
-    reading = _Reading(
+    return _Reading(
         op.cache, tokens, group, positions, PAGE_SIZE, struct, _addresses(op), bool(op.value_q)
     )
-    is_decode = tokens <= min(DECODE_TOKENS_PER_SEQUENCE * sequences, DECODE_TOKENS)
+
+
+def attention(op: ops.Attention, y: Tensor, scope: Scope) -> Launch:
+    reading, sequences = _reading(op, y, scope), scope.capacity[op.page_table.rows]
+    is_decode = reading.tokens <= min(DECODE_TOKENS_PER_SEQUENCE * sequences, DECODE_TOKENS)
     if _is_f32(op, Feature.ATTENTION_DECODE if is_decode else Feature.ATTENTION_PREFILL, scope):
         return _launch_f32(reading)
     shape = _decode(reading, bool(op.recent), scope) if is_decode else _prefill(reading, scope)
     return _launch(reading, scope, shape)
+
+
+def merged(nodes: Sequence[Node], scope: Scope) -> Launch | None:
+    """One launch for a token's cache write, its attention, and perhaps the result's Hadamard. None
+    if the decode kernel would not give each cache head's new position to just one block."""
+    (write, op, *mixes), ys = (node.op for node in nodes), [node.outputs[0] for node in nodes]
+    assert isinstance(write, ops.RopeKVWrite)
+    assert isinstance(op, ops.Attention)
+    cache, reading = op.cache, _reading(op, ys[1], scope)
+    shape = _decode(reading, bool(op.recent), scope)
+    shared = shape.shared_bytes + ceil_div(runs(cache.key_size), 4) * QUERY_STEP_BYTES
+    spans_heads = max(cache.key_type.block_size, cache.value_type.block_size) > RUN
+    if (
+        _is_f32(op, Feature.ATTENTION_DECODE, scope)
+        or shape.heads < reading.group
+        or shape.value_runs < runs(cache.value_size)
+        or shared + STATIC_SHARED_BYTES > scope.card.shared_bytes
+        # A token that reads ahead may find its own position outside the recent page.
+        or (op.last_positions if op.recent else spans_heads)
+    ):
+        return None
+    # The attention's own blocks write the recent cache.
+    alone = rope_kv_write(replace(write, recent=None, recent_table=None), ys[0], scope)
+    macros = shape.macros | dict(alone.module.macros)
+    if mixes:
+        assert isinstance(mixes[0], ops.Hadamard)
+        macros["HADAMARD"] = mixes[0].size
+    writers = 2 * ceil_div(cache.heads, HEADS_PER_BLOCK) * bool(op.recent)
+    shape = replace(shape, macros=macros, shared_bytes=shared)
+    launch = _launch(reading, scope, shape, writers, ys[2] if mixes else None)
+    return replace(launch, arguments=(*launch.arguments, alone.arguments[0]))
 
 
 def span_attention(op: ops.SpanAttention, y: Tensor, scope: Scope) -> Iterator[Launch]:
@@ -219,22 +255,24 @@ def _prefill(reading: _Reading, scope: Scope) -> _Shape:
     return _Shape("attention_prefill", {"SLABS": slabs}, *sizes, shared_bytes(warps, slabs))
 
 
-def _launch(reading: _Reading, scope: Scope, shape: _Shape) -> Launch:
+def _launch(
+    reading: _Reading, scope: Scope, shape: _Shape, writers: int = 0, mixed: Tensor | None = None
+) -> Launch:
+    """`writers` more blocks follow those that attend."""
     cache, tokens = reading.cache, reading.tokens
     parts = ceil_div(reading.group, shape.heads), ceil_div(runs(cache.value_size), shape.value_runs)
     per_token = cache.heads * parts[0] * parts[1]
     busy = per_token * ceil_div(tokens, shape.tokens)
     stages = reading.positions // shape.stage
-    splits = min(
-        shape.blocks * scope.card.multiprocessors // busy, stages // LEAST_STAGES, MAX_SPLITS
-    )
+    room = shape.blocks * scope.card.multiprocessors - writers
+    splits = min(room // busy, stages // LEAST_STAGES, MAX_SPLITS)
     partials = None
     if splits > 1 and tokens * per_token <= ARRIVAL_COUNTERS:
         results = tokens * cache.heads * reading.group * parts[1] * splits
         partials = scope.take(results * _partial_bytes(shape.value_runs))
     else:
         splits = 1
-    tiling = (shape.tokens, shape.heads, *parts, tokens, splits, partials, Address(Area.ARRIVALS))
+    tiling = (shape.tokens, shape.heads, *parts, tokens, splits)
     kernels = module(
         shape.kernel,
         KEY_RUNS=runs(cache.key_size),
@@ -244,8 +282,8 @@ def _launch(reading: _Reading, scope: Scope, shape: _Shape) -> Launch:
         **shape.macros,
         **({"LATENT_RUNS": reading.latent_runs} if reading.is_latent else {}),
     )
-    blocks, threads = tokens * per_token * splits, 32 * shape.warps
-    arguments = (reading.struct, tiling)
+    blocks, threads = tokens * per_token * splits + writers, 32 * shape.warps
+    arguments = (reading.struct, (*tiling, partials, Address(Area.ARRIVALS), mixed))
     return Launch(
         kernels, shape.kernel, blocks, arguments, threads, shape.shared_bytes, reading.early
     )
@@ -293,8 +331,8 @@ def _write(
     rows, sequences = op.positions.rows, None if isinstance(op, ops.Rope) else op.sequences
     per_token = sum(ceil_div(source[2], HEADS_PER_BLOCK) for source in sources)
     most_runs = round_up(max(runs(source[3]) for source in sources), 4)
-    # The heads, and a sine or a cosine for each value of one.
-    shared = 4 * most_runs * (HEADS_PER_BLOCK * (RUN + 1) + RUN)
+    # A sine or a cosine for each value of a head, and the two ends of each run's range.
+    shared = 4 * most_runs * (RUN + 2 * HEADS_PER_BLOCK)
     struct = (rows, tuple(sources), caches, op.positions, sequences, *turn)
     blocks, threads = scope.capacity[rows] * per_token, 32 * HEADS_PER_BLOCK
     kernels = module("cache_write", MAX_RUNS=most_runs)

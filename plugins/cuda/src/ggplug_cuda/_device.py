@@ -40,6 +40,7 @@ from ggplug.graph import (
 from ggplug_cuda import _ceilings
 from ggplug_cuda._layout import cache_bytes, weight_bytes
 from ggplug_cuda._lowering import OPS, lower, modules_of, refusals
+from ggplug_cuda._merging import launches_by_node, may_merge
 from ggplug_cuda._queue import Call, Locate, Queue, quietly
 from ggplug_cuda._scope import Scope
 from ggplug_cuda._settings import Feature, Settings
@@ -104,6 +105,9 @@ class CudaDevice(Device):
     def workspace(self, node: Node, capacity: Counts) -> int:
         return self.demands(node, capacity).workspace_bytes
 
+    def may_merge(self, node: Node, following: Node, capacity: Counts) -> bool:
+        return may_merge(node, following, capacity)
+
     def demands(self, node: Node, capacity: Counts) -> _Demands:
         # Layers repeat, and a fit plans many times.
         outline = self._outlines.get(node) or self._outlines.setdefault(node, _outline(node))
@@ -114,8 +118,15 @@ class CudaDevice(Device):
         return self._demands[key]
 
     def modules(self, parts: Sequence[Part]) -> list[Module]:
-        demands = (self.demands(node, part.capacity) for part in parts for node in part.nodes)
-        return list(dict.fromkeys(module for each in demands for module in each.modules))
+        modules: list[Module] = []
+        for part in parts:
+            merged = launches_by_node(part, self.scope(part.capacity))
+            for index, node in enumerate(part.nodes):
+                if index in merged:
+                    modules += [launch.module for launch in merged[index]]
+                else:
+                    modules += self.demands(node, part.capacity).modules
+        return list(dict.fromkeys(modules))
 
     def precompile(self, parts: Sequence[Part], report: Callable[[int, int], None]) -> None:
         self.queue.kernels.load(self.modules(parts), report)
@@ -228,12 +239,15 @@ class _Compiled(Executable):
     @cached_property
     def _nodes(self) -> list[list[tuple[Step, Locate]]]:
         part, scope = self._part, self._device.scope
+        merged = launches_by_node(part, scope(part.capacity))
         return [
             [
-                (step, partial(self._locate, workspace=slot))
-                for step in lower(node, scope(part.capacity))
+                (step, partial(self._locate, workspace=part.workspaces[index]))
+                for step in (
+                    merged[index] if index in merged else lower(node, scope(part.capacity))
+                )
             ]
-            for node, slot in zip(part.nodes, part.workspaces, strict=True)
+            for index, node in enumerate(part.nodes)
         ]
 
     @cached_property

@@ -37,8 +37,10 @@ def probes(feature: Feature | None) -> Iterator[Probe]:
             yield _attention(2)
         case Feature.ATTENTION_PREFILL:
             yield _attention(40)
+        case Feature.MERGING:
+            yield _attention(1)
         case Feature.OVERLAP | Feature.GRAPHS:
-            yield from (_products(1), _products(16), _attention(2))
+            yield from (_products(1), _products(16), _attention(2), _attention(1))
             if feature is Feature.GRAPHS:  # The library's launches are captured too.
                 yield _products(64, Path.BLAS)
 
@@ -68,7 +70,8 @@ def _products(tokens: int, path: Path | None = None) -> Probe:
 
 
 def _attention(queries: int) -> Probe:
-    """Fills a cache whose pages are shuffled, and reads it from its last positions."""
+    """Fills a cache whose pages are shuffled, and reads it from its last positions. A single query
+    first writes its own position again, as in decoding."""
     rng, g, pages = np.random.default_rng(0), Builder(), POSITIONS // PAGE_SIZE + 1
     cache = KVCache("cache", pages, PAGE_SIZE, 1, HEAD_SIZE, HEAD_SIZE)
     k, v = (Tensor(name, DType.F32, Extent.TOKENS, (HEAD_SIZE,)) for name in "kv")
@@ -77,11 +80,18 @@ def _attention(queries: int) -> Probe:
     read, readers = (Tensor(name, DType.I32, q.rows) for name in ("read", "readers"))
     table = Tensor("table", DType.I32, Extent.SEQUENCES, (pages,))
     g.add(ops.KVWrite(cache, k, v, written, writers, table))
-    graph = g.finish(g(ops.Attention(cache, q, read, readers, table, HEAD_SIZE**-0.5)))
+    turned, own = q, [Tensor(f"own_{name}", DType.F32, q.rows, (HEAD_SIZE,)) for name in "kv"]
+    if queries == 1:
+        frequencies = Weight.from_floats("frequencies", rng.uniform(0, 0.1, HEAD_SIZE // 2))
+        place = (read, readers, table)
+        turned = g(ops.RopeKVWrite(cache, q, own[0], own[1], *place, frequencies, False))
+    graph = g.finish(g(ops.Attention(cache, turned, read, readers, table, HEAD_SIZE**-0.5)))
     positions = np.arange(POSITIONS, dtype=np.int32)
 
     def run() -> dict[Tensor, Array]:
         return {
+            # Values this large show in the result, although they are one position of many.
+            **{x: 4 * rng.standard_normal((queries, x.width), np.float32) for x in own},
             k: rng.standard_normal((POSITIONS, k.width), np.float32),
             v: rng.standard_normal((POSITIONS, v.width), np.float32),
             q: rng.standard_normal((queries, q.width), np.float32),

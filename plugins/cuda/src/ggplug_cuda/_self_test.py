@@ -12,6 +12,7 @@ from ggplug.backend import DeviceError, DeviceLost, find_fault, write_whole
 from ggplug_cuda._device import CudaDevice
 from ggplug_cuda._kernels import cache_folder, images, short_hash, sources_hash
 from ggplug_cuda._lowering import modules_of
+from ggplug_cuda._merging import merged_launches
 from ggplug_cuda._plans import plan_for
 from ggplug_cuda._probes import probes
 from ggplug_cuda._scope import Scope
@@ -89,8 +90,9 @@ def modules(gpu: "Gpu", features: Sequence[Feature]) -> Iterator[Module]:
         for graph, runs, path in probes(feature):
             settings = Settings(frozenset(features[:count]), path=path)
             capacity = {tensor.rows: len(array) for tensor, array in runs[0].items()}
-            for node in graph.nodes:
-                yield from modules_of(node, Scope(gpu.card, settings, {}, capacity))
+            scope = Scope(gpu.card, settings, {}, capacity)
+            yield from (module for node in graph.nodes for module in modules_of(node, scope))
+            yield from (launch.module for _, launch in merged_launches(graph.nodes, scope))
 
 
 def _offered(gpu: "Gpu", wanted: frozenset[Feature]) -> list[Feature]:

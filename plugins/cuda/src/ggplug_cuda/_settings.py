@@ -35,6 +35,7 @@ class Feature(StrEnum):
     BLAS = "blas"
     ATTENTION_DECODE = "attention_decode"
     ATTENTION_PREFILL = "attention_prefill"
+    MERGING = "merging"
     OVERLAP = "overlap"
     GRAPHS = "graphs"
 

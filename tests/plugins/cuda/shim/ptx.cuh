@@ -150,6 +150,7 @@ inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 #define logf __builtin_logf
 #define log1pf __builtin_log1pf
 #define tanhf __builtin_tanhf
+#define fmaf __builtin_fmaf
 #define fabsf __builtin_fabsf
 #define rintf __builtin_rintf
 #define rint __builtin_rint

@@ -8,6 +8,11 @@
 #define LATENT_RUNS 0
 #endif
 
+// The size of a Hadamard transform of the result, which then also goes to `Tiling::mixed`.
+#ifndef HADAMARD
+#define HADAMARD 0
+#endif
+
 constexpr int COLUMNS = VALUE_RUNS * RUN, SLAB = 16;
 
 INLINE Words<2> scaled_halves(const Quad &x, float factor) {
@@ -22,6 +27,7 @@ struct Tiling {
     int head_parts, value_parts, capacity, splits;
     void *partials;
     int *arrivals;
+    float *mixed;
 };
 
 // A row's result over some positions, with shares of 2^(score − peak) that add up to `total`.
@@ -123,7 +129,8 @@ struct Tile : Work {
             partial.sums[quad] = merged.sum;
             if (quad == 0) partial.peak = merged.peak, partial.total = merged.total;
         }
-        int *arrivals = tiling.arrivals + blockIdx.x % (gridDim.x / tiling.splits);
+        const int parts = tiling.value_parts * tiling.head_parts * op.caches[0].halves[0].heads;
+        int *arrivals = tiling.arrivals + blockIdx.x % (parts * tiling.capacity);
         if (splits == 1 || !arrives_last(arrivals, splits)) return;
         for (int i = threadIdx.x; i < rows * (COLUMNS / 4); i += blockDim.x) {
             const int row = i / (COLUMNS / 4), quad = i % (COLUMNS / 4);
@@ -139,9 +146,11 @@ struct Tile : Work {
         if (op.sinks) merged.add({}, op.sinks[query_head(row)] * LOG2_E, 1);
         const int size = op.caches[0].halves[1].size, column = value_part * COLUMNS + 4 * quad;
         const float inverse = __fdividef(op.scales ? op.scales[1] : 1, merged.total);
-        float *y = op.y + query(row) * size + column;
         UNROLL
-        for (int i = 0; i < 4; i++)
-            if (column + i < size) y[i] = merged.sum.at[i] * inverse;
+        for (float &sum : merged.sum.at) sum *= inverse;
+        store_quad(op.y + query(row) * size, column / 4, size, merged.sum);
+        static_assert(!HADAMARD || COLUMNS % 128 == 0, "a whole warp must come here");
+        if constexpr (HADAMARD > 0)
+            store_quad(tiling.mixed + query(row) * size, quad, size, mixed(merged.sum, HADAMARD));
     }
 };

@@ -3,7 +3,15 @@
 //
 // The warps take slabs of 16 positions in turn. Of each four runs of a head, lane 4g + t has run t
 // at positions g and g + 8. The queries' values are put in the same order.
+//
+// With MAX_RUNS, the step has one token, and this launch is its cache write too. No block reads
+// what another writes. Each transforms its own queries, and the one whose split has the token's
+// position first stores its head's key and value where it will read them. If that is the recent
+// cache, further blocks after the last split write the quantized one.
 #include "attention.cuh"
+#ifdef MAX_RUNS
+#include "heads.cuh"
+#endif
 
 constexpr int STAGE = WARPS * SLAB;
 constexpr int KEY_STEPS = (KEY_RUNS + 3) / 4, VALUE_STEPS = VALUE_RUNS / 4;
@@ -39,14 +47,13 @@ struct Running {
     // What turns the products into scores in base 2.
     float factors[2];
 
-    INLINE void load_queries(const Tile &tile) {
-        const u64 query = tile.query(min(lane_id() / 4, tile.heads - 1));
+    // `quad(i)` gives this lane's i-th quad of its head.
+    template <class Load> INLINE void load_queries(const Tile &tile, Load quad) {
         auto load = [&](float factor) {
             float largest = 0;
             UNROLL
             for (int i = 0; i < 8 * QUERY_STEPS; i++) {
-                Quad x = tile.query_quad(query, i / 8 * 32 + lane_id() % 4 * 8 + i % 8,
-                                         i < 8 * KEY_STEPS, 32 * KEY_STEPS);
+                const Quad x = quad(i);
                 q[i / 8][i % 8] = scaled_halves(x, factor);
                 largest = max(largest, largest_size(x));
             }
@@ -141,11 +148,60 @@ struct Running {
     }
 };
 
+#ifdef MAX_RUNS
+#define AND_WRITE , IN_PLACE Write write
+static_assert(WARPS == HEADS);
+
+// The i-th quad of each lane. The gap spreads a head's quads over the banks.
+using Queries = Quad[33];
+
+// Waits for the inputs, and does the block's share of the write.
+INLINE void write_own_heads(const Write &write, const Tile &tile, Queries *queries) {
+    const Cache &cache = tile.op.caches[HAS_RECENT];
+    const int position = tile.op.position(0), slot = position % PAGE;
+    const bool is_own = tile.start <= position && position < tile.stop;
+    const int page = is_own ? cache.page(tile.sequence, position) : -1;
+    Angle *angles = dynamic_shared<Angle>();
+    write.prepare(QUERY, position, angles);
+    write.touch_norm(KEY);
+    __syncthreads();
+
+    wait_for_inputs();
+    ROLLED
+    for (int row = uniform_warp_id(); row < tile.heads + 2 * (page >= 0); row += WARPS) {
+        const int which = max(row + KEY - tile.heads, int(QUERY));
+        const int head = which == QUERY ? tile.query_head(row) : tile.head;
+        const Head x = write.transformed(which, 0, head, angles);
+        if (which == QUERY) {
+            UNROLL
+            for (int s = 0; s < KEY_STEPS; s++)
+                queries[8 * s + lane_id() % 8][4 * row + lane_id() / 8] = x.quads[s];
+            if (tile.split == 0) write.store_query(0, head, x);
+        } else if constexpr (HAS_RECENT) {
+            store_head<F16>(cache.halves[which - KEY], page, head, slot, x);
+        } else if (which == KEY) {
+            store_head<KEYS>(cache.halves[0], page, head, slot, x);
+        } else {
+            store_head<VALUES>(cache.halves[1], page, head, slot, x);
+        }
+    }
+    __syncthreads();
+}
+#else
+#define AND_WRITE
+#endif
+
 KERNEL(32 * WARPS, BLOCKS)
-void attention_decode(IN_PLACE Attention op, IN_PLACE Tiling tiling) {
+void attention_decode(IN_PLACE Attention op, IN_PLACE Tiling tiling AND_WRITE) {
     release_next_kernel();
     Tile tile(op, tiling);
-    if (tile.token >= op.rows.live() || !tile.share(1, STAGE, LEAST_STAGES)) return leave();
+    if (tile.token >= op.rows.live()) return leave();
+#if defined(MAX_RUNS) && HAS_RECENT
+    if (const int block = blockIdx.x - tiling.splits * write.sources[KEY].heads; block >= 0)
+        return write.run_block(0, KEY, block,
+                               [](int half, auto use) { half ? use(VALUES{}) : use(KEYS{}); });
+#endif
+    if (!tile.share(1, STAGE, LEAST_STAGES)) return leave();
 
     auto is_recent = [&](int at) { return HAS_RECENT && at / PAGE == tile.last / PAGE; };
     auto find = [&](int at) {
@@ -164,11 +220,23 @@ void attention_decode(IN_PLACE Attention op, IN_PLACE Tiling tiling) {
     // The loop has no registers to spare for what only the end needs.
     __shared__ Work parked;
     if (threadIdx.x == 0) parked = tile;
+    Partial *results = dynamic_shared<Partial>();
+    auto row = [&] { return min(lane_id() / 4, tile.heads - 1); };
+#ifdef MAX_RUNS
+    Queries *queries = reinterpret_cast<Queries *>(results + WARPS * tiling.heads);
+    write_own_heads(write, tile, queries);
+    auto quad = [&](int i) { return queries[i][4 * row() + lane_id() % 4]; };
+#else
     __syncthreads();
-
     wait_for_inputs();
+    const u64 query = tile.query(row());
+    auto quad = [&](int i) {
+        return tile.query_quad(query, i / 8 * 32 + lane_id() % 4 * 8 + i % 8, i < 8 * KEY_STEPS,
+                               32 * KEY_STEPS);
+    };
+#endif
     Running running;
-    running.load_queries(tile);
+    running.load_queries(tile, quad);
     ROLLED
     for (; at < tile.stop && !is_recent(at); at += STAGE) {
         const int later = find(at + 2 * STAGE);
@@ -180,7 +248,6 @@ void attention_decode(IN_PLACE Attention op, IN_PLACE Tiling tiling) {
     static_assert(PAGE <= STAGE);
     if (HAS_RECENT && at < tile.stop) running.add<F16, F16>(tile, op.caches[1], page, at);
 
-    Partial *results = dynamic_shared<Partial>();
     running.store(results + warp * tiling.heads, parked.heads);
     __syncthreads();
     Tile(op, tiling, parked).finish<WARPS>(results, parked.heads, tiling.heads);

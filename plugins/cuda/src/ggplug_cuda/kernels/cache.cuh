@@ -79,6 +79,25 @@ template <class Use> INLINE void with_format(int type, Use use) {
     }
 }
 
+// The Hadamard transform of each `size` of a warp's 128 values, of which each lane has a quad.
+INLINE Quad mixed(Quad x, int size) {
+    if (size == 1) return x;
+    auto butterfly = [&](int i, int j, float factor) {
+        const float a = x.at[i] * factor, b = x.at[j] * factor;
+        x.at[i] = a + b, x.at[j] = a - b;
+    };
+    butterfly(0, 1, rsqrtf(size)), butterfly(2, 3, rsqrtf(size));
+    if (size > 2) butterfly(0, 2, 1), butterfly(1, 3, 1);
+    UNROLL
+    for (int i = 1; i < 32; i *= 2) {
+        if (4 * i >= size) break;
+        const float sign = lane_id() & i ? -1 : 1;
+        UNROLL
+        for (float &value : x.at) value = sign * value + __shfl_xor_sync(ALL_LANES, value, i);
+    }
+    return x;
+}
+
 // The first and the last position that a token reads.
 struct Reach {
     int first, last;

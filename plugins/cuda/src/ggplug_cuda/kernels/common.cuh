@@ -69,6 +69,17 @@ INLINE Quad load_quad(const float *row, int i, int width, bool is_aligned) {
     return quad;
 }
 
+// The same values are stored. The row is aligned if four divides its width.
+INLINE void store_quad(float *row, int i, int width, const Quad &quad) {
+    if (width % 4 == 0) {
+        if (4 * i < width) reinterpret_cast<Quad *>(row)[i] = quad;
+        return;
+    }
+    UNROLL
+    for (int j = 0; j < 4; j++)
+        if (4 * i + j < width) row[4 * i + j] = quad.at[j];
+}
+
 // From Hopper on, a kernel starts while earlier ones still run. Until `wait_for_inputs` it may read
 // only weights, the step and its launch's `early` tensors, and write nothing. No pointer may be
 // `__restrict__`, since the compiler moves such loads above the wait.
