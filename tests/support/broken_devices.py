@@ -7,6 +7,7 @@ import mmap
 import os
 import threading
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 
@@ -171,6 +172,16 @@ class HigherIdFirstAmongEquals(Arena):
     def op_top_k(self, x, k):
         values, ids = ops.TopK.reference(x[:, ::-1], k)
         return values, x.shape[1] - 1 - ids
+
+
+@caught_by("sample")
+class WeighsInFloats(Arena):
+    def op_sample(self, logits, ids, rules):
+        def weights(gaps, rate):
+            return (2 ** (24 - gaps * (rate / 2**36))).astype(np.int64)
+
+        with patch("ggplug.graph.ops._sampling._weights", weights):
+            return ops.Sample.reference(logits, ids, rules)
 
 
 @caught_by("top_k/*nan")

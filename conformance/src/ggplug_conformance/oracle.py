@@ -119,6 +119,7 @@ def _tolerance(expected: Array, samples: Sequence[Array], precision: Precision) 
 
 
 def _largest_error(got: Array, expected: Array, allowed: Array) -> tuple[float, str]:
+    got, expected, allowed = (own.reshape(len(got), -1) for own in (got, expected, allowed))
     finite = np.isfinite(expected)
     with np.errstate(all="ignore"):
         shares = np.abs(got - expected.astype(np.float64)) / np.maximum(allowed, 1e-30)

@@ -184,6 +184,14 @@ typedef struct {
 } Reduction;
 
 typedef struct {
+    const int32_t *rows;
+    const float *logits;
+    const int32_t *ids, *rules;
+    int32_t *y;
+    int32_t width;
+} Sample;
+
+typedef struct {
     Reduction choice;
     const float *scales, *bias;
     int32_t groups, used_groups;
@@ -334,7 +342,7 @@ typedef struct {
     Kernel lookup, linear, norm, add, glu, scale, slice, hadamard, gather, top_k, log_sum_exp;
     Kernel rope, kv_write, attention, copy_pages;
     Kernel route, experts, weighted_sum, causal_conv, gated_delta, selective_scan, mul;
-    Kernel layer_norm, gelu, clamp, axial_rope, span_attention, span_mean;
+    Kernel layer_norm, gelu, clamp, axial_rope, span_attention, span_mean, sample;
 
     // The ceilings. `sweep` reads a buffer, in a power of two of streams for each thread. `spin`
     // returns how many int8 or f32 operations it did.

@@ -4,6 +4,7 @@
 
 #include "kernels/rows.c"
 #include "kernels/logits.c"
+#include "kernels/sample.c"
 #include "kernels/elementwise.c"
 #include "kernels/rope.c"
 #include "kernels/codebooks.c"
@@ -49,6 +50,7 @@ const Kernels SUFFIXED(ISA, _kernels) = {
     .gather = gather,
     .top_k = top_k,
     .log_sum_exp = log_sum_exp,
+    .sample = sample,
     .rope = rope,
     .kv_write = kv_write,
     .attention = attention,

@@ -49,6 +49,7 @@ PUBLISHED = {
         "q_norm k_norm eps magnitude key_hadamard value_hadamard recent recent_table",
     ),
     "route": ("x k", "scales sigmoid bias normalized groups used_groups"),
+    "sample": ("logits ids rules", ""),
     "scale": ("x factor", "cap"),
     "selective_scan": (
         "state xbc dt rate bias skip groups state_size positions sequences slot_table",

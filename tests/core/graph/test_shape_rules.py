@@ -231,6 +231,16 @@ CASES = [
         [(DType.F32, OUTPUTS, 16)],
         [{"x": INT_MATRIX}, {"spans": INT_MATRIX}],
     ),
+    (
+        ops.Sample(X, replace(X, dtype=DType.I32), replace(floats(5), dtype=DType.I32)),
+        [(DType.I32, TOKENS, 1)],
+        [
+            {"ids": X},
+            {"rules": CHOICES},
+            {"logits": floats(8)},
+            {"logits": floats(65), "ids": replace(floats(65), dtype=DType.I32)},
+        ],
+    ),
     (ops.LogSumExp(X), [(DType.F32, TOKENS, 1)], [{"x": indices()}]),
     (
         ops.MatmulAdd(X, weight(5, 16), weight(5)),

@@ -1,10 +1,11 @@
 """Cases of the ops that need neither a matrix nor a cache."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ggplug.graph import Activation, Array, DType, Extent, Weight, ops
+from ggplug.graph import Activation, Array, DType, Extent, SampleRule, Tensor, Weight, ops
 from ggplug_conformance.cases.grid import case
 from ggplug_conformance.draw import Draw, Pattern, floats, indices
 from ggplug_conformance.scenario import Arrays, Scenario, graph_of
@@ -15,6 +16,8 @@ WIDTHS = (1, 7, 15, 16, 17, 211, 576, 1025, 4096, 12_288)
 QUICK_WIDTHS = (1, 211, 4096)
 HEAD_SIZES = (64, 80, 96, 100, 128, 256, 512)
 TOKENS = (1, 0, 7, 37)
+# So many draws of a run fall at the edge between two candidates, where a weight that is off shows.
+EDGE_ROWS = 12
 
 
 def add(draw: Draw, dtype: DType, width: int, addend: str, t: Sequence[int] = TOKENS) -> Scenario:
@@ -153,6 +156,41 @@ def log_sum_exp(
     )
 
 
+def sample(
+    draw: Draw, dtype: DType, width: int, values: str = "normal", t: Sequence[int] = (1, 0, 40)
+) -> Scenario:
+    x, rng = floats("logits", width, Extent.OUTPUTS), draw.rng
+    ids, rules = (
+        Tensor(name, DType.I32, x.rows, (size,)) for name, size in (("ids", width), ("rules", 5))
+    )
+
+    def rule(row: int, ranked: Array) -> SampleRule:
+        own = SampleRule.of(
+            int(rng.choice((0, 2, 40, width, 1000))),
+            rng.choice((0, 0.5, 0.95, 0.95, 1, 1)),
+            rng.choice((0, 0, 0.001, 0.05, 1)),
+            rng.choice((0.001, 0.1, 0.8, 1, 5, 1000)),
+        )
+        if row >= EDGE_ROWS:
+            return own.at(rng.random())
+        numbers = range(2**30)
+
+        def rank(number: int) -> int:
+            return own._replace(number=number).rank(ranked)
+
+        edge = bisect_left(numbers, int(rng.integers(rank(numbers[-1]) + 1)), key=rank)
+        return own._replace(number=max(edge - int(rng.integers(2)), 0))
+
+    def given(rows: int) -> Arrays:
+        best, order = ops.TopK.reference(logits(draw, rows, 2 * width + 1, values), width)
+        table = np.array([rule(*row) for row in enumerate(best)], np.int32).reshape(
+            rows, rules.width
+        )
+        return {x: best, ids: order, rules: table}
+
+    return draw.replays(graph_of(ops.Sample(x, ids, rules)), t, given=given)
+
+
 def cases() -> Iterator[OpCase]:
     yield from _elementwise_cases()
     yield from _head_cases()
@@ -224,3 +262,7 @@ def _reduction_cases() -> Iterator[OpCase]:
     for values in ("equal", "rising", "large", "masked", "nan", "inf"):
         yield case(True, log_sum_exp, F32, width=521, values=values)
         yield case(False, log_sum_exp, F32, width=32_000, values=values)
+    for values in ("ties", "equal", "large", "masked"):
+        yield case(values != "equal", sample, F32, width=64, values=values)
+    for width in (1, 17, 64):
+        yield case(width > 1, sample, F32, width=width)

@@ -110,6 +110,7 @@ def _row_cases() -> Iterator[OpCase]:
     for width, t in ((19, TOKENS), (2**18, (1,))):
         yield case(True, rows.top_k, F32, width=width, k=3, t=t)
         yield case(True, rows.log_sum_exp, F32, width=width, t=t)
+    yield case(True, rows.sample, F32, width=3, t=TOKENS)
     yield case(True, experts.route, F32, experts=512, top=2, t=TOKENS)
     yield case(True, experts.weighted_sum, F32, width=19, top=2, t=TOKENS)
 

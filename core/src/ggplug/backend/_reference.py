@@ -35,6 +35,7 @@ class ReferenceDevice(OpDevice):
     op_rms_norm = staticmethod(ops.RmsNorm.reference)
     op_rope = staticmethod(ops.Rope.reference)
     op_route = staticmethod(ops.Route.reference)
+    op_sample = staticmethod(ops.Sample.reference)
     op_scale = staticmethod(ops.Scale.reference)
     op_selective_scan = staticmethod(ops.SelectiveScan.reference)
     op_slice = staticmethod(ops.Slice.reference)

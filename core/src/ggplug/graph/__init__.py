@@ -18,6 +18,7 @@ from ggplug.graph._operands import (
 )
 from ggplug.graph._rounding import CACHE_TYPES, rounded
 from ggplug.graph.ops._elementwise import Activation
+from ggplug.graph.ops._sampling import SampleRule
 
 __all__ = [
     "CACHE_TYPES",
@@ -37,6 +38,7 @@ __all__ = [
     "Operand",
     "Primitive",
     "RecurrentState",
+    "SampleRule",
     "State",
     "Tensor",
     "Weight",

@@ -101,6 +101,8 @@ class Lowering:
                 return [call("top_k", "Reduction", x.rows, x, *ys, x.width, k)]
             case ops.LogSumExp(x):
                 return [call("log_sum_exp", "Reduction", x.rows, x, ys[0], None, x.width)]
+            case ops.Sample(x, ids, table):
+                return [call("sample", "Sample", x.rows, x, ids, table, ys[0], x.width)]
             case ops.Route(x, k, scales):
                 rules = (op.bias, op.groups, op.used_groups, op.sigmoid, op.normalized)
                 return [call("route", "Route", (x.rows, x, *ys, x.width, k), scales, *rules)]

@@ -50,6 +50,7 @@ OPS = {
         *("q_norm", "k_norm", "eps", "key_hadamard", "value_hadamard"),
     ),
     "route": ("x", "k", "scales", "sigmoid", "bias", "normalized", "groups", "used_groups"),
+    "sample": ("logits", "ids", "rules"),
     "scale": ("x", "factor", "cap"),
     "selective_scan": (*SLOTS, "xbc", "dt", "rate", "bias", "skip", "groups", "state_size"),
     "slice": ("x", "run", "start", "size"),
@@ -184,6 +185,8 @@ def _only_launch(node: Node, scope: Scope, y: Tensor) -> Launch:
         case ops.LayerNorm(x, weight, bias, eps):
             centred = (y.rows, y.width, x, weight, bias, float(eps), y)
             return Launch(module("rows"), "layer_norm", rows, centred, _norm_threads(y.width))
+        case ops.Sample(x, ids, rules):
+            return Launch(module("sample"), "sample", rows, (y.rows, x.width, x, ids, rules, y), 64)
         case ops.SpanMean(x, spans):
             mean = (y.rows, y.width, x, x.rows, spans, y)
             return Launch(module("rows"), "span_mean", rows * ceil_div(y.width, 32), mean)

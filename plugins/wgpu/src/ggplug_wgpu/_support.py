@@ -52,6 +52,7 @@ OPS = {
         *("q_norm", "k_norm", "eps", "key_hadamard", "value_hadamard"),
     ),
     "route": ("x", "k", "scales", "sigmoid", "bias", "normalized", "groups", "used_groups"),
+    "sample": ("logits", "ids", "rules"),
     "scale": ("x", "factor", "cap"),
     "selective_scan": (*SLOTS, "xbc", "dt", "rate", "bias", "skip", "groups", "state_size"),
     "slice": ("x", "run", "start", "size"),

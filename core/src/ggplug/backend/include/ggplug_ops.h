@@ -280,6 +280,14 @@ typedef struct {
     int32_t used_groups;
 } ggplug_route;
 
+/* y = the id that each row draws from its candidates, by top-k, top-p, min-p and temperature */
+typedef struct {
+    uint32_t struct_size;
+    const ggplug_view *logits;
+    const ggplug_view *ids;
+    const ggplug_view *rules;
+} ggplug_sample;
+
 /* y = factor × x, or with a `cap`, cap × tanh(factor × x / cap) */
 typedef struct {
     uint32_t struct_size;

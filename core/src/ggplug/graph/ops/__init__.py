@@ -11,6 +11,7 @@ from ggplug.graph.ops._fused import ExpertGlu, MatmulAdd, NormGlu, NormProject, 
 from ggplug.graph.ops._linear import Gather, Hadamard, LayerNorm, Lookup, Matmul, RmsNorm, Slice
 from ggplug.graph.ops._recurrent import CausalConv, GatedDelta, SelectiveScan
 from ggplug.graph.ops._reductions import LogSumExp, TopK
+from ggplug.graph.ops._sampling import Sample
 from ggplug.graph.ops._spans import SpanAttention, SpanMean
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "Rope",
     "RopeKVWrite",
     "Route",
+    "Sample",
     "Scale",
     "SelectiveScan",
     "Slice",

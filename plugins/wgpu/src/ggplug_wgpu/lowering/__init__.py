@@ -32,6 +32,8 @@ def _launches(op: Op, ys: Sequence[Tensor], site: Site) -> list[Launch]:
             return rows.route(op, ys, site)
         case ops.TopK():
             return rows.top_k(op, ys, site)
+        case ops.Sample():
+            return rows.sample(op, ys[0], site)
         case ops.Hadamard():
             return caches.hadamard(op, ys[0], site)
         case ops.Rope():

@@ -29,6 +29,8 @@ MEAN_COLUMNS = 32
 CHUNK = 2048
 # So that each round of top-k halves a row.
 MAX_K = CHUNK // 2
+# The most that the sample op draws from.
+CANDIDATES = 64
 
 
 def elementwise(op: Elementwise, y: Tensor, site: Site) -> list[Launch]:
@@ -127,6 +129,12 @@ def top_k(op: ops.TopK, ys: Sequence[Tensor], site: Site) -> list[Launch]:
         groups = rows * ceil_div(width, CHUNK)
         launches.append(site.launch(kernel, groups, groups * THREADS * CHUNK, **given))
     return launches
+
+
+def sample(op: ops.Sample, y: Tensor, site: Site) -> list[Launch]:
+    kernel, rows = site.kernel("sample", THREADS=CANDIDATES), site.rows(y)
+    given = {"logits": op.logits, "ids": op.ids, "rules": op.rules, "width": op.logits.width}
+    return [site.launch(kernel, rows, rows * CANDIDATES**2, y=y, **given)]
 
 
 def route(op: ops.Route, ys: Sequence[Tensor], site: Site) -> list[Launch]:
