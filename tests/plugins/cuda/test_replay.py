@@ -12,6 +12,7 @@ import ggplug
 from ggplug.api.load import load_parts
 from ggplug.backend import Scratch
 from ggplug.backend.discovery import Catalog, Plugin
+from ggplug.engine.sampling import Sampler
 from ggplug.engine.scoring import score
 from ggplug.engine.startup import Settings, start_runner
 from ggplug.formats.gguf_reader import read_gguf
@@ -89,8 +90,8 @@ def test_fusion_saves_launches_and_changes_no_logits(start):
                 device_of(runner).counters()["launches"],
             )
     np.testing.assert_allclose(found[True][0], found[False][0], atol=1e-2)
-    # Beside the layers: the lookup, two gathers, the output matrix and two reductions.
-    assert found[True][1] == 5 * SHAPE.layers + 6 < found[False][1] / 2
+    # Beside the layers: the lookup, two gathers, the output matrix, two reductions and the draw.
+    assert found[True][1] == 5 * SHAPE.layers + 7 < found[False][1] / 2
 
 
 @pytest.mark.parametrize(
@@ -105,7 +106,7 @@ def test_a_q4_k_m_layer_decodes_in_five_launches(backend, tmp_path, cache):
     catalog = Catalog([Plugin(backend.name, "", backend)], {})
     with closing(start_runner(file, settings, catalog)) as runner:
         logits(runner, [runner.start([7])])
-        assert device_of(runner).counters()["launches"] == 5 * shape.layers + 6
+        assert device_of(runner).counters()["launches"] == 5 * shape.layers + 7
 
 
 @pytest.mark.parametrize("requests", [40, pytest.param(1000, marks=pytest.mark.slow)])
@@ -185,3 +186,20 @@ def test_a_step_that_verifies_a_draft_is_one_replay(backend, tmp_path):
         assert (found, set(runs)) == (expected, {(), ("head",)})
         assert 0 < accepted < drafted
         assert counters()["replays"] - before == len(runs)
+
+
+def test_a_step_is_on_the_stream_before_the_last_token_is_read(shim, tiny_model, monkeypatch):
+    catalog, settings = Catalog([Plugin(shim.name, "", shim)], {}), Settings(device=shim.name)
+    with ggplug.Model(*load_parts(tiny_model, None, settings, catalog, progress=False)) as model:
+        device, is_busy, choose = device_of(model._runner), [], Sampler.choose
+
+        def choosing(*arguments):
+            # The shim runs its stream only as far as the host waits for it.
+            is_busy.append(bool(device.gpu.live["stream", device.queue.stream]))
+            return choose(*arguments)
+
+        monkeypatch.setattr(Sampler, "choose", choosing)
+        ahead = model.complete("012", max_tokens=5, seed=0).read()
+        assert is_busy == [True] * 4 + [False]
+        assert model.complete("012", max_tokens=5, seed=0, logit_bias={0: 0}).read() == ahead
+        assert not any(is_busy[5:])

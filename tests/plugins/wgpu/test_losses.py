@@ -1,12 +1,14 @@
 """Work that the system drops or cuts short, and does not report, is never taken for done."""
 
+from contextlib import nullcontext
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
 import pytest
 
-from ggplug.backend import DeviceLost
-from ggplug.graph import ops
+from ggplug.backend import DeviceLost, Pending
+from ggplug.graph import Builder, DType, SampleRule, ops
 from ggplug_conformance.rig import Rig
 from ggplug_conformance.scenario import Run, graph_of
 from ggplug_wgpu import Tuning
@@ -38,6 +40,11 @@ def replace_call(monkeypatch, name, index, other):
         return other(method, *arguments) if next(calls) == index else method(*arguments)
 
     monkeypatch.setattr(Gpu, name, calling)
+
+
+def interrupted(method, *arguments):
+    method(*arguments)
+    raise KeyboardInterrupt
 
 
 def dropped(submit, gpu, encoder):
@@ -76,12 +83,36 @@ def test_a_step_with_no_results_is_proved_too(step, monkeypatch, is_followed):
 
 
 def test_an_interrupt_is_no_loss(step, monkeypatch):
-    def interrupted(submit, *arguments):
-        submit(*arguments)
-        raise KeyboardInterrupt
-
     replace_call(monkeypatch, "submit", 1, interrupted)
     with pytest.raises(KeyboardInterrupt):
         step()
     for _ in range(2):
         np.testing.assert_array_equal(*step().result().values(), 2 * X)
+
+
+@pytest.mark.parametrize("fault", ["none", "feed", "mailbox", "interrupt"])
+def test_a_draw_that_feeds_the_next_run(gpu, unified, monkeypatch, fault):
+    table, rules = (replace(floats(width), name=f"{width}", dtype=DType.I32) for width in (2, 5))
+    picks, g = replace(table, name="picks", row_shape=()), Builder()
+    drawn = g(ops.Sample(g(ops.Gather(floats(2), picks)), table, rules))
+    # With these rules, a row gives its second id only if its logits are level.
+    inputs = {
+        floats(2): np.float32([[0, 0], [9, 0]]),
+        picks: np.int32([0, 1]),
+        table: np.int32([[0, 1], [0, 1]]),
+        rules: np.int32([SampleRule.of(2, 1, 0, 1).at(0.9)] * 2),
+    }
+    run = Run(g.finish(drawn), inputs)
+    with Rig(gpu(unified_memory=unified), [run]) as rig:
+        if fault == "interrupt":
+            replace_call(monkeypatch, "start_read", 0, interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                rig.queue(run)
+            rig.queue(run)
+        first = rig.queue(run)
+        if is_lost := fault in ("feed", "mailbox"):
+            replace_call(monkeypatch, "submit", 0 if fault == "feed" else 2, dropped)
+        second = rig.queue(run, inputs | {picks: Pending(first, drawn)})
+        assert first.result()[drawn].tolist() == [1, 0]
+        with pytest.raises(DeviceLost, match="ended a step early") if is_lost else nullcontext():
+            assert second.result()[drawn].tolist() == [0, 1]

@@ -150,3 +150,25 @@ def test_drafts_leave_a_recurrent_models_text_as_it_was(adapter, tmp_path):
         found, drafted, accepted = outcomes(model, **options)
         assert (found, model.devices) == (expected, ("vulkan:0",))
         assert 0 < accepted < drafted
+
+
+@both_runtimes
+def test_a_step_is_submitted_before_the_last_token_is_read(adapter, tiny_model, monkeypatch):
+    with ggplug.load(tiny_model, device="vulkan:0", vulkan_runtime=adapter.runtime.value) as model:
+        gpu, submitted, behind = model._runner.devices["vulkan:0"]._queue.gpu, [], []
+        submit, wait = gpu.submit, gpu.wait
+
+        def waiting(number=None):
+            behind.append(number is not None and number < submitted[-1])
+            wait(number)
+
+        monkeypatch.setattr(
+            gpu, "submit", lambda own: submitted.append(submit(own)) or submitted[-1]
+        )
+        monkeypatch.setattr(gpu, "wait", waiting)
+        ahead = model.complete("012", max_tokens=5, seed=0).read()
+        # The last step draws nothing for another, so it is read in the usual way.
+        assert behind == [True] * 4 + [False]
+        assert model.complete("012", max_tokens=5, seed=0, logit_bias={0: 0}).read() == ahead
+        options = {"max_tokens": 20, "temperature": 2, "logprobs": None}
+        assert outcomes(model, **options)[0] == outcomes(model, **options, logit_bias={0: 0})[0]

@@ -166,6 +166,10 @@ class Device(ABC):
     """Whether a row's results are the same bit for bit, whatever else is in its step. Only then
     may the clock and earlier replies decide how many tokens are drafted."""
 
+    runs_ahead: bool = False
+    """Whether `run` takes a `Pending` of the device's own without waiting for it, and a ticket's
+    `result` waits for no later run. With the `sample` op, each token then feeds the next step."""
+
     limits: Counts = MappingProxyType({})
     """The most rows of each extent that a step may have, where the device has a limit."""
 

@@ -61,7 +61,7 @@ def row_inputs(step: StepGraph, batch: abc.Sequence[Chunk]) -> dict[Tensor, Arra
         tokens += chunk.draft
         positions += range(chunk.start, chunk.end)
         owners += [index] * (chunk.end - chunk.start)
-        rows += range(len(tokens) - chunk.outputs, len(tokens))
+        rows += range(len(positions) - chunk.outputs, len(positions))
         for table, run in zip(inputs.values(), chunk.sequence.runs, strict=True):
             table[index, run.first : run.end] = run.pages
     if step.embeddings:

@@ -39,7 +39,11 @@ def machine_for(settings: Settings, pool: DevicePool) -> Machine:
 
 
 def step_graph(
-    model: Checkpoint, settings: Settings, context: int, limits: Counts = MappingProxyType({})
+    model: Checkpoint,
+    settings: Settings,
+    context: int,
+    limits: Counts = MappingProxyType({}),
+    samples: bool = False,
 ) -> StepGraph:
     def within(extent: Extent, wanted: int) -> int:
         return min(wanted, limits.get(extent, wanted))
@@ -57,6 +61,7 @@ def step_graph(
         draft_slots=min(settings.draft_max, DRAFT_SLOTS) if settings.drafters else 0,
         most_outputs=within(Extent.OUTPUTS, MAX_OUTPUT_ROWS),
         most_sequences=within(Extent.SEQUENCES, MAX_OUTPUT_ROWS),
+        samples=samples,
     )
     return build_step(model, own)
 
@@ -69,7 +74,9 @@ def fit(
 ) -> ModelFit:
     """The best that fits, or else the smallest."""
     demand = Demand(
-        build=partial(step_graph, model, settings, limits=machine.limits()),
+        build=partial(
+            step_graph, model, settings, limits=machine.limits(), samples=machine.runs_ahead()
+        ),
         request=partial(_request, settings, machine),
         context=settings.context and int(settings.context),
         trained_context=min(model.context, ENCODER_CONTEXT) if model.pooling else model.context,

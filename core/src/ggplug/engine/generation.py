@@ -14,7 +14,7 @@ from ggplug.engine.job import Job
 from ggplug.engine.kv_cache import CacheKey, Sequence
 from ggplug.engine.sampling import Sampler
 from ggplug.engine.waking import wake
-from ggplug.graph import Array, Tensor
+from ggplug.graph import Array, SampleRule, Tensor
 from ggplug.models.kit.step import page_start
 
 if TYPE_CHECKING:
@@ -93,6 +93,9 @@ class Generation(Job):
     @property
     def tokens_left(self) -> int:
         return self._limit - len(self.tokens)
+
+    def rule(self, unread: int) -> SampleRule | None:
+        return self.sampler.rule(unread) if self.tokens_left > unread + 1 else None
 
     def add_time(self, seconds: float) -> None:
         if self.tokens:

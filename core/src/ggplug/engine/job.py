@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 from ggplug.engine.batch import Chunk
 from ggplug.engine.kv_cache import Sequence
-from ggplug.graph import Array, Tensor
+from ggplug.graph import Array, SampleRule, Tensor
 
 
 class Job(ABC):
@@ -27,6 +27,10 @@ class Job(ABC):
     @property
     def is_decoding(self) -> bool:
         return False
+
+    def rule(self, unread: int) -> SampleRule | None:
+        """How a device can draw the token after the next `unread`, if a step is to follow that."""
+        return None
 
     def queued(self, chunk: Chunk) -> None:
         self.computed += chunk.stop - chunk.start

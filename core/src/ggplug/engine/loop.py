@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ggplug.backend import Finished, Ticket
+from ggplug.engine import ahead
 from ggplug.engine.batch import Chunk
 from ggplug.engine.job import Job
 from ggplug.engine.kv_cache import Sequence, will_share
@@ -25,6 +26,8 @@ PROMPT_SHARE = 4
 class _PendingStep(NamedTuple):
     ticket: Ticket
     chunks: dict[Job, Chunk]
+    feeds_next: bool
+    """Whether the device draws its tokens, for a step that is queued before they are read."""
 
     @property
     def feeds_back(self) -> bool:
@@ -34,6 +37,7 @@ class _PendingStep(NamedTuple):
 class Loop:
     def __init__(self, runner: Runner, speculator: Speculator | None = None) -> None:
         self._runner, self._speculator = runner, speculator
+        self._runs_ahead = runner.runs_ahead and not (speculator and speculator.needs_every_token)
         self._pending: deque[_PendingStep] = deque()
         self.admitted: dict[Sequence, Job] = {}
         """The jobs whose sequences fit in the cache together."""
@@ -47,9 +51,12 @@ class Loop:
                 break
         if pending:
             step = pending.popleft()
+            is_ahead = step.feeds_next and self._run_ahead(step, queue())
             self._accept(step, started)
+            if is_ahead:
+                self._catch_up(step.ticket)
             # The device works while the text is made, unless it does its work inside `run`.
-            if not isinstance(step.ticket, Finished) and step.feeds_back:
+            elif not isinstance(step.ticket, Finished) and step.feeds_back:
                 accepted = time.perf_counter()
                 self._run(self._schedule(queue()))
                 for job in step.chunks:
@@ -62,10 +69,12 @@ class Loop:
         if self._speculator:
             self._speculator.clear()
 
+    def _candidates(self, queue: Iterable[Job]) -> list[Job]:
+        return [job for job in queue if job.needs_steps][: self._runner.step.sequences]
+
     def _schedule(self, queue: Iterable[Job]) -> list[Chunk]:
         """A token for each job that decodes, and then a share of the prompts, or else drafts."""
-        runner = self._runner
-        candidates = [job for job in queue if job.needs_steps][: runner.step.sequences]
+        runner, candidates = self._runner, self._candidates(queue)
         for job in candidates:
             runner.cache.drop_if_stale(job.sequence)
         budget = runner.program.plan.limits[Extent.TOKENS]
@@ -81,8 +90,8 @@ class Loop:
         batch = runner.micro_batch({job.sequence: job.outputs for job in ordered}, budget)
         return self._speculator.extended(batch, self.admitted) if self._speculator else batch
 
-    def _run(self, batch: list[Chunk]) -> bool:
-        """Queues the batch on the devices, unless it is empty."""
+    def _run(self, batch: list[Chunk], feeder: Ticket | None = None) -> bool:
+        """Queues the batch on the devices, unless it is empty. A `feeder` is drawing its tokens."""
         if not batch:
             return False
         chunks = {self.admitted[chunk.sequence]: chunk for chunk in batch}
@@ -91,10 +100,11 @@ class Loop:
             job.queued(chunk)
         started, speculator = time.perf_counter(), self._speculator
         wanted.update(speculator.wanted if speculator else ())
-        ticket = self._runner.queue(batch, wanted, self.admitted)
+        rules = ahead.rules_for(chunks, unread=int(bool(feeder))) if self._runs_ahead else []
+        ticket = self._runner.queue(batch, wanted, self.admitted, rules, feeder)
         if speculator and isinstance(ticket, Finished):
             speculator.timed(batch, time.perf_counter() - started)
-        self._pending.append(_PendingStep(ticket, chunks))
+        self._pending.append(_PendingStep(ticket, chunks, bool(rules)))
         return True
 
     def _accept(self, step: _PendingStep, started: float) -> None:
@@ -108,6 +118,20 @@ class Loop:
             if self._speculator and chunk.outputs:
                 self._speculator.verified(job, outputs, row + kept)
             row += chunk.outputs
+
+    def _run_ahead(self, step: _PendingStep, queue: Iterable[Job]) -> bool:
+        """Queues the next step on the tokens that this one is drawing, unless the batch changes."""
+        is_steady = {*self._candidates(queue)} == {*self.admitted.values()} == step.chunks.keys()
+        return is_steady and self._run(ahead.following(self._runner, step.chunks), step.ticket)
+
+    def _catch_up(self, feeder: Ticket) -> None:
+        """Does for the step that ran ahead what had to wait for its tokens."""
+        step, speculator = self._pending[-1], self._speculator
+        # Where one step could have had a draft the next often can, so that one waits for its token.
+        if speculator and step.feeds_next and all(job.needs_steps for job in step.chunks):
+            drafts = speculator.would_draft([*step.chunks.values()], self.admitted)
+            self._pending[-1] = step._replace(feeds_next=not drafts)
+        ahead.commit(self._runner, step.chunks, feeder.result()[self._runner.step.sampled])
 
     def _admit(self, candidates: list[Job], prompt_tokens: int) -> None:
         """Takes the oldest that fit, but for those whose next page an older one will compute.

@@ -6,14 +6,16 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, NamedTuple
 
-from ggplug.backend import Device, Ticket
+import numpy as np
+
+from ggplug.backend import Device, Pending, Ticket
 from ggplug.engine.batch import Chunk, row_inputs, slot_inputs
 from ggplug.engine.kv_cache import Cache, CacheKey, Sequence
 from ggplug.engine.loaded import Loaded
 from ggplug.errors import InputError
-from ggplug.graph import Extent, Tensor
+from ggplug.graph import Array, Extent, SampleRule, Tensor
 from ggplug.models import StepGraph
-from ggplug.models.kit.step import LAST_POSITIONS
+from ggplug.models.kit.step import LAST_POSITIONS, SAMPLE_RULES, TOKENS
 from ggplug.scheduler import Program
 from ggplug.scheduler.pipeline import Pipeline
 from ggplug.scheduler.pool import DevicePool
@@ -54,6 +56,9 @@ class Runner(Loaded):
         self.cache = Cache(step)
         self.depth = len(devices) + 1
         """How many micro-batches to have in flight: one on each device, and the next."""
+        first, *others = devices.values()
+        self.runs_ahead = step.settings.samples and first.runs_ahead and not others
+        """Whether a step can take its tokens from the last. Between devices, they would wait."""
         self.tower: Tower | None = None
         self.adapters: tuple[Adapter, ...] = ()
         self._reads_ahead = bool(step.embeddings) and LAST_POSITIONS in step.graph.inputs
@@ -104,19 +109,35 @@ class Runner(Loaded):
         return batch
 
     def queue(
-        self, batch: list[Chunk], wanted: Collection[Tensor], spared: Collection[Sequence]
+        self,
+        batch: list[Chunk],
+        wanted: Collection[Tensor],
+        spared: Collection[Sequence],
+        rules: Collection[SampleRule] = (),
+        feeder: Ticket | None = None,
     ) -> Ticket:
         """Starts a step. Its sequences are among `spared`, which fit in the cache together.
 
-        A chunk with a draft is left for the caller to commit.
+        With `rules`, it draws a token for each output. A `feeder` is a step that draws this one's
+        tokens. The caller commits the chunks that are fed so, and those that have a draft.
         """
         step, cache = self.step, self.cache
         for chunk in batch:
             cache.reserve(chunk.sequence, chunk.ends, spared)
-        inputs = row_inputs(step, batch) | (slot_inputs(batch) if step.slots else {})
+        inputs: dict[Tensor, Array | Pending] = {
+            **row_inputs(step, batch),
+            **(slot_inputs(batch) if step.slots else {}),
+        }
+        if rules:
+            inputs[SAMPLE_RULES], wanted = np.array(rules, np.int32), {*wanted, step.sampled}
+        elif step.settings.samples:
+            rows = sum(chunk.outputs for chunk in batch)
+            inputs[SAMPLE_RULES] = np.zeros((rows, SAMPLE_RULES.width), np.int32)
+        if feeder:
+            inputs[TOKENS] = Pending(feeder, step.sampled)
         ticket = self.program.run(inputs, {*wanted, step.log_sum_exp})
         for chunk in batch:
-            if not chunk.draft:
+            if not (chunk.draft or feeder):
                 cache.commit(chunk.sequence, chunk.stop)
         return ticket
 

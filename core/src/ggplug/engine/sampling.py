@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import random
+from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,8 +17,9 @@ from ggplug.engine.checks import require_integer, require_number
 from ggplug.engine.options import check_options, declarations, option
 from ggplug.errors import InputError
 from ggplug.formats.metadata import Metadata
-from ggplug.graph import Array, Tensor
+from ggplug.graph import Array, SampleRule, Tensor
 from ggplug.models import StepGraph
+from ggplug.models.kit.step import CANDIDATES
 
 if TYPE_CHECKING:
     from ggplug.chat.grammar.matcher import Grammar
@@ -34,6 +36,8 @@ BANNED = -1000
 MAX_BREAKERS, MAX_BREAKER_LENGTH = 64, 40
 _FILE_PREFIX = "general.sampling."
 _COLDEST = 1e-200  # No float32 overflows a float64 when divided by this.
+# A `SampleRule` is right down to this temperature, and for a best logit up to this size.
+_COLDEST_RULE, _LARGEST_FOR_RULE = 0.001, 2**13
 
 
 # In their order, each with its letter in llama.cpp and the fields that turn it off.
@@ -236,6 +240,15 @@ class Sampler:
         is_greedy = settings.temperature == 0 and not drops_best
         self._top_k = 1 if is_greedy else settings.top_k or step.logits.width
         self._sigmas = 0 if is_greedy else max(settings.top_n_sigma, 0)
+        # Whatever the sample op could draw is drawn by its arithmetic, on the host too.
+        self._rule: SampleRule | None = None
+        if self._top_k == 1:
+            self._rule = SampleRule.of(1, 1, 0, 1)
+        elif self._top_k <= CANDIDATES and settings.temperature >= _COLDEST_RULE and not drops_best:
+            self._rule = SampleRule.of(
+                int(self._top_k), settings.top_p, settings.min_p, settings.temperature
+            )
+        self._numbers = deque[float]()  # Those that `rule` has handed out ahead of `choose`.
         self._dry = None
         if settings.dry_multiplier and settings.dry_base >= 1 and settings.dry_penalty_last_n:
             from ggplug.engine.dry import Dry
@@ -258,6 +271,14 @@ class Sampler:
         """The outputs that `choose` and `logprobs` need, beside the log-sum-exp."""
         if device_ranks or settings.logprobs:
             self.wanted += (step.top_ids, step.top_logits)
+
+    def rule(self, unread: int) -> SampleRule | None:
+        """Has a device draw what `choose` will after `unread` more calls, if a device can."""
+        if self._reads_row or self._suppressed or not self._rule:
+            return None
+        while len(self._numbers) <= unread:
+            self._numbers.append(self._random.random())
+        return self._rule.at(self._numbers[unread])
 
     def choose(self, outputs: Mapping[Tensor, Array], history: list[int], row: int = 0) -> int:
         token = self._budget.forced() if self._budget else None
@@ -331,6 +352,11 @@ class Sampler:
     def _draw(self, ranked: Array) -> int:
         """The rank of a token. A step leaves the processor's caches cold, so each call counts."""
         settings = self._settings
+        if self._rule:
+            if self._is_adjusted and abs(ranked[0]) > _LARGEST_FOR_RULE:
+                ranked = ranked - ranked[0]
+            number = self._numbers.popleft() if self._numbers else self._random.random()
+            return self._rule.at(number).rank(ranked)
         gaps = np.subtract(ranked[0], ranked, dtype=np.float64)
         if settings.typical_p == 1:
             return self._draw_by(gaps)

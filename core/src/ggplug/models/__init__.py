@@ -107,6 +107,8 @@ def build_step(model: Checkpoint, settings: StepSettings) -> StepGraph:
         step.outputs["pooled"] = result
     else:
         step.output_logits(result)
+        if settings.samples:
+            step.output_sample()
     model.require_layers_used()
     if step.adapters:
         read = {weight.name for weight in step.finish().operands(Weight)} - step.adapters.applied

@@ -8,7 +8,7 @@ from itertools import chain
 from ggplug.backend import Device, DeviceKind
 from ggplug.backend._reference import ReferenceBackend
 from ggplug.errors import DeviceError
-from ggplug.graph import Extent, Node
+from ggplug.graph import Extent, Node, ops
 from ggplug.scheduler import streaming
 from ggplug.scheduler.pipeline import Pipeline, pipeline_of
 from ggplug.scheduler.place import matrices
@@ -59,6 +59,11 @@ class Machine:
         """The rows that a step keeps to. A plugin's first device speaks for its others."""
         own = [device.limits for device in self.devices(()).values()]
         return {key: min(each[key] for each in own if key in each) for key in chain(*own)}
+
+    def runs_ahead(self) -> bool:
+        """Whether the first device can draw a token and feed it to its next step."""
+        first = next(iter(self.devices(()).values()))
+        return first.runs_ahead and ops.Sample.name in first.ops
 
     def loads(self, *plans: Plan) -> list[Load]:
         needed: Counter[str] = Counter()

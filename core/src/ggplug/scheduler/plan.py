@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import NamedTuple
 
-from ggplug.backend import Device, Part, Scratch, WeightSet
+import numpy as np
+
+from ggplug.backend import Device, Part, Pending, Scratch, WeightSet
 from ggplug.graph import Array, Counts, Graph, Node, State, Tensor, Weight
 from ggplug.scheduler.memory import attention_in, plan_part, scratch_for
 from ggplug.scheduler.place import Placed, Preferences, place
@@ -215,13 +217,15 @@ def shorter_contexts(device: Device, limit: int) -> list[int]:
     return sorted({size for size in device.contexts(limit) if 0 < size < limit}) if limit else []
 
 
-def variant_for(parts: Sequence[Part], live: Counts, inputs: Mapping[Tensor, Array]) -> int:
+def variant_for(
+    parts: Sequence[Part], live: Counts, inputs: Mapping[Tensor, Array | Pending]
+) -> int:
     """The index of the first of a stage's parts that holds the step."""
     longest = parts[-1].context
     if parts[0].context < longest:
         addresses = {op.positions for op in attention_in(parts[0].nodes)}
         if addresses <= inputs.keys():
-            longest = max(int(inputs[tensor].max(initial=0)) for tensor in addresses) + 1
+            longest = max(int(np.max(inputs[tensor], initial=0)) for tensor in addresses) + 1
     return next(
         index
         for index, part in enumerate(parts)

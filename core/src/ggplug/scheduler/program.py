@@ -45,7 +45,7 @@ class Observation(NamedTuple):
 
 class _Call(NamedTuple):
     step: int
-    inputs: Mapping[Tensor, Array]
+    inputs: Mapping[Tensor, Array | Pending]
     live: Counts
     wanted: Collection[Tensor]
 
@@ -112,14 +112,14 @@ class Program:
 
     def run(
         self,
-        inputs: Mapping[Tensor, Array],
+        inputs: Mapping[Tensor, Array | Pending],
         wanted: Collection[Tensor] | None = None,
         branch: str | None = None,
     ) -> Ticket:
         """Queues one step of the main graph, or of a branch. The inputs' rows are the live counts.
 
         Steps flow through several devices as a pipeline, and each state sees them in the order
-        that they were queued.
+        that they were queued. A `Pending` input must have as many rows as some array has.
         """
         self._require_open()
         graph, route = self._graphs[branch].graph, self._routes[branch]
@@ -173,7 +173,7 @@ class Program:
         )
 
     def _dispatch(self, route: Sequence[_Link], call: _Call) -> Ticket:
-        call = call._replace(inputs={tensor: array.copy() for tensor, array in call.inputs.items()})
+        call = call._replace(inputs={tensor: np.array(own) for tensor, own in call.inputs.items()})
 
         def start(link: _Link, load: Job | None, sources: Mapping[Tensor, Job]) -> Ticket:
             self._require_open()
@@ -284,9 +284,11 @@ class Program:
             link.buffer.callback(_settle, ticket)
         return ticket
 
-    def _live_counts(self, inputs: Mapping[Tensor, Array]) -> Counts:
+    def _live_counts(self, inputs: Mapping[Tensor, Array | Pending]) -> Counts:
         given: dict[Extent, int] = {}
         for tensor, array in inputs.items():
+            if isinstance(array, Pending):
+                continue
             given.setdefault(tensor.rows, len(array))
             if array.shape != tensor.shape(given) or array.dtype != tensor.numpy_dtype:
                 raise InputError(

@@ -74,6 +74,7 @@ class _Demands(NamedTuple):
 class CudaDevice(Device):
     ops = OPS
     alignment = ALIGNMENT
+    runs_ahead = True
 
     def __init__(self, gpu: "Gpu", settings: Settings, choices: Mapping[str, str]) -> None:
         """`choices` is the tuning plan."""

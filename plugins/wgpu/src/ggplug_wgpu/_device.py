@@ -53,6 +53,7 @@ class _Held:
 class WgpuDevice(Device):
     ops = OPS
     alignment = ALIGNMENT
+    runs_ahead = True
 
     def __init__(self, adapter: Adapter, settings: Settings) -> None:
         self._adapter = adapter

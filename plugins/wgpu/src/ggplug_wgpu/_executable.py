@@ -14,6 +14,7 @@ import numpy as np
 from ggplug.backend import DeviceError, Executable, InputError, Part, Pending, Slot, Ticket
 from ggplug.graph import Array, Counts, Extent, State, Tensor, Weight, ops
 from ggplug_wgpu._layout import VECTOR_BYTES, Shard, round_up
+from ggplug_wgpu._mailboxes import Posted, fits
 from ggplug_wgpu._mapping import MappedFile
 from ggplug_wgpu._native import Handle, View
 from ggplug_wgpu._queue import ALIGNMENT, BindGroups, Queue, Run, Submission, release_all
@@ -39,13 +40,15 @@ class _Step:
 
 @dataclass(frozen=True)
 class _Recording:
-    """`nodes` has the index of each launch's node, and `results` is where the host reads."""
+    """`nodes` has the index of each launch's node, and `results` is where the host reads, or
+    where a mailbox takes them from if the run `is_posted`."""
 
     submissions: list[Submission]
     nodes: list[int]
     copies: list[tuple[View, View]]
     results: dict[Tensor, View]
     matrix_launches: int
+    is_posted: bool
 
 
 class Compiled(Executable):
@@ -73,6 +76,7 @@ class Compiled(Executable):
         self._workspaces = list(map(view, part.workspaces))
         reading = (node.op for node in part.nodes if isinstance(node.op, ops.Attention))
         self._reaches = {(op.positions, op.last_positions or op.positions) for op in reading}
+        self._drawn = {node.outputs[0] for node in part.nodes if isinstance(node.op, ops.Sample)}
         self._bind_groups = BindGroups()
         self._tallying = queue.tallying(self._bind_groups)
         self._recording = lru_cache(RECORDINGS)(self._record)
@@ -89,10 +93,12 @@ class Compiled(Executable):
     def run(
         self, inputs: Mapping[Tensor, Array | Pending], live: Counts, wanted: Collection[Tensor]
     ) -> Ticket:
+        feeds = self._feeds(inputs, live)
         # Waiting for another device must not hold up the readers of this one's tickets.
         arrays = {
             tensor: np.ascontiguousarray(inputs[tensor], tensor.numpy_dtype)
             for tensor in self._part.inputs
+            if tensor not in feeds
         }
         queue = self._queue
         with queue.lock:
@@ -101,13 +107,17 @@ class Compiled(Executable):
             queue.counts.update(runs=1, runs_encoded_ahead=step in self._ahead)
             queue.counts.update(matrix_launches=recording.matrix_launches)
             self._write(arrays)
-            with queue.tally.counting(len(recording.submissions)):
+            with queue.tally.counting(len(recording.submissions) + bool(feeds)):
+                if feeds:
+                    queue.submit(queue.gpu.encode([self._tallying], [*feeds.values()]))
                 for submission in recording.submissions:
                     commands = self._ahead.pop(step, None) or self._encode(recording, submission)
                     last = queue.submit(commands, submission.dispatches)
-            queue.latest = ticket = Run(
-                queue, last, recording.results, dict(live), self._require_files
-            )
+            results = recording.results, dict(live), self._require_files
+            if recording.is_posted:
+                ticket: Ticket = queue.mailbox().post(*results)
+            else:
+                queue.latest = ticket = Run(queue, last, *results)
             self._drop_ahead()
             self._ahead[step] = self._encode(recording, recording.submissions[0])
         return ticket
@@ -131,6 +141,25 @@ class Compiled(Executable):
                 ):
                     seconds[recording.nodes[origin]] += taken
         return seconds
+
+    def _feeds(
+        self, inputs: Mapping[Tensor, Array | Pending], live: Counts
+    ) -> dict[Tensor, tuple[View, View]]:
+        """A copy for each input that is still in one of this GPU's mailboxes."""
+        feeds = {}
+        for tensor in self._part.inputs:
+            value = inputs[tensor]
+            if not (isinstance(value, Pending) and isinstance(source := value.ticket, Posted)):
+                continue
+            place = (
+                source.places.get(value.tensor) if source.mailbox.gpu is self._queue.gpu else None
+            )
+            given = value.tensor.dtype, value.tensor.shape(source.live)
+            # The host needs the positions, to choose attention's kernels.
+            is_position = any(tensor in pair for pair in self._reaches)
+            if place and given == (tensor.dtype, tensor.shape(live)) and not is_position:
+                feeds[tensor] = place, self._tensors[tensor]
+        return feeds
 
     def _step(
         self, arrays: Mapping[Tensor, Array], live: Counts, wanted: Collection[Tensor]
@@ -189,7 +218,9 @@ class Compiled(Executable):
             tensor: self._tensors[tensor].part(0, tensor.nbytes(live)) for tensor in step.wanted
         }
         copies = []
-        if self._readbacks:
+        # A drawn token is for the next run, which will be queued before this one is read.
+        is_posted = bool(self._drawn & step.wanted) and fits(results)
+        if self._readbacks and not is_posted:
             copies = [
                 (view, self._readbacks[tensor]) for tensor, view in results.items() if view.nbytes
             ]
@@ -199,7 +230,7 @@ class Compiled(Executable):
             }
         submissions = self._queue.prepare(made, self._bind_groups)
         matrix_launches = sum(launch.kernel.uses_matrices for launch in made)
-        return _Recording(submissions, nodes, copies, results, matrix_launches)
+        return _Recording(submissions, nodes, copies, results, matrix_launches, is_posted)
 
 
 def workspace_sizes(parts: Sequence[int]) -> list[int]:

@@ -392,6 +392,25 @@ class Gpu(ABC):
                 data[view.buffer][view.offset : view.offset + view.nbytes].copy() for view in views
             ]
 
+    def start_read(self, view: View, submission: int) -> int:
+        """Maps the start of a buffer once that submission has filled it, whatever is queued later.
+
+        Gives a number for `finish_read`. No submission may use the buffer until `unmap`.
+        """
+        span = view.buffer.pointer, _MAP_READ, 0, view.nbytes
+        self._request_later(self.lib.wgpuBufferMapAsync, *span, callback=self._on_map)
+        return submission
+
+    def finish_read(self, view: View, number: int) -> Array:
+        self.check()  # The buffers of a lost device may have been freed.
+        self.wait(number)
+        self.check()
+        start = self.lib.wgpuBufferGetConstMappedRange(view.buffer.pointer, 0, view.nbytes)
+        return np.frombuffer(self.ffi.buffer(start, view.nbytes), np.uint8).copy()
+
+    def unmap(self, view: View) -> None:
+        self.lib.wgpuBufferUnmap(view.buffer.pointer)
+
     def _mapped(self, status: int, message: Any, *_: Any) -> None:
         if status == self.lib.WGPUMapAsyncStatus_Error:
             self._lost = self._text(message)

@@ -1,7 +1,7 @@
 """Turns launches into dispatches and submissions. It builds each pipeline and bind group once."""
 
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -12,6 +12,7 @@ import numpy as np
 from ggplug.backend import Ticket, codebook
 from ggplug.graph import Array, Counts, DType, Tensor
 from ggplug_wgpu._kernels import Joined, Kernel, Launch, Signature, kernel
+from ggplug_wgpu._mailboxes import Mailbox
 from ggplug_wgpu._native import STORAGE, UNIFORM, Access, Dispatch, Handle, View
 from ggplug_wgpu._settings import Adapter, Feature, Settings, best_shape
 from ggplug_wgpu._tally import Tally
@@ -62,6 +63,7 @@ class Queue:
         self.lock = threading.RLock()
         self.tally = Tally(gpu, settings.unified_memory)
         self.latest: Run | None = None
+        self._mailboxes = deque[Mailbox]()
         self.is_closed = False
         self.counts = Counter(dict.fromkeys(COUNTERS, 0))
         self._pipelines: dict[Kernel, tuple[Signature, Handle, Handle]] = {}
@@ -80,10 +82,19 @@ class Queue:
             self.latest.fetch()
             self.latest = None
 
+    def mailbox(self) -> Mailbox:
+        """Two take turns: the host reads one while the next run fills the other."""
+        while len(self._mailboxes) < 2:
+            self._mailboxes.append(Mailbox(self.gpu, self.tally, self.lock))
+        self._mailboxes.rotate()
+        return self._mailboxes[0]
+
     def close(self) -> None:
         if self.is_closed:
             return
         self.is_closed = True
+        for mailbox in self._mailboxes:
+            mailbox.close()
         pipelines = (pipeline for *_, pipeline in self._pipelines.values())
         for handle in (
             *pipelines,
@@ -241,7 +252,7 @@ class Run(Ticket):
         gpu, tally = self._queue.gpu, self._queue.tally
         gpu.check()  # The buffers of a lost device may have been freed.
         *arrays, proof = gpu.read([*self._views.values(), tally.readable])
-        tally.verify(proof)
+        tally.verify(proof, tally.expected)
         for tensor, data in zip(self._views, arrays, strict=True):
             self._outputs[tensor] = data.view(tensor.numpy_dtype).reshape(tensor.shape(self._live))
         self._views, self._is_over = {}, True

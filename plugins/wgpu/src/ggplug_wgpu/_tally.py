@@ -26,21 +26,21 @@ class Tally:
         self.copies = [] if unified_memory else [(self.view, self.readable)]
         """To follow those of a step's results."""
         self._step = 0
-        self._expected: int | None = None
+        self.expected: int | None = None
 
     @contextmanager
     def counting(self, submissions: int) -> Iterator[None]:
         """Around the submitting of a step. If that is interrupted, the next starts a new sum."""
-        earlier, self._expected = self._expected, None
+        earlier, self.expected = self.expected, None
         self._step = self._step % (WORD - 1) + 1
         words = [self._step, 0] if earlier is None else [self._step]
         self._gpu.write(self.view, np.array(words, np.uint32))
         yield
-        self._expected = ((earlier or 0) + submissions * self._step) % WORD
+        self.expected = ((earlier or 0) + submissions * self._step) % WORD
 
-    def verify(self, data: Array) -> None:
-        """Takes the bytes of `readable`, after all that was submitted."""
-        if self._expected not in (None, int(data.view(np.uint32)[1])):
+    def verify(self, data: Array, expected: int | None) -> None:
+        """Takes its bytes after a step, and what was `expected` once that had been submitted."""
+        if expected not in (None, int(data.view(np.uint32)[1])):
             self._gpu.lose("the system ended a step early, for its length or for lack of memory")
 
     def release(self) -> None:

@@ -57,6 +57,8 @@ class Speculator:
         self._is_timed = all(device.batch_invariant for device in runner.devices.values())
         self.drafters = self._own_drafters() if drafters is None else drafters
         self.wanted = [tensor for drafter in self.drafters for tensor in drafter.wanted]
+        self.needs_every_token = any(drafter.cost or drafter.wanted for drafter in self.drafters)
+        """Whether a drafter runs a graph of its own between steps, so that none can run ahead."""
         knee = GPU_KNEE if self._settings.is_on_gpu else OTHER_KNEE
         self._most_rows = runner.program.plan.limits[Extent.OUTPUTS]
         self._costs = StepCosts(runner.step.graph, self._most_rows, knee)
@@ -85,6 +87,10 @@ class Speculator:
             chunk._replace(outputs=1 + length, draft=draft.tokens[:length]) if length else chunk
             for chunk, draft, length in zip(batch, drafts, lengths, strict=True)
         ]
+
+    def would_draft(self, batch: list[Chunk], jobs: Mapping[kv_cache.Sequence, Job]) -> bool:
+        """For a batch that was queued before its tokens were known. Trust still learns from it."""
+        return any(chunk.draft for chunk in self.extended(batch, jobs))
 
     def verified(self, generation: Job, outputs: Mapping[Tensor, Array], row: int) -> None:
         """The generation has new tokens, the last of which came from that row."""

@@ -7,7 +7,18 @@ from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
 from ggplug.errors import ModelError
-from ggplug.graph import Builder, Counts, DType, Extent, Graph, Op, RecurrentState, Tensor, ops
+from ggplug.graph import (
+    Builder,
+    Counts,
+    DType,
+    Extent,
+    Graph,
+    Op,
+    RecurrentState,
+    SampleRule,
+    Tensor,
+    ops,
+)
 
 if TYPE_CHECKING:
     from ggplug.models.kit.adapters import Adapters
@@ -40,6 +51,7 @@ OUTPUT_ROWS = Tensor("output_rows", DType.I32, Extent.OUTPUTS)
 # POSITIONS and SEQUENCES at OUTPUT_ROWS.
 OUTPUT_POSITIONS = Tensor("output_positions", DType.I32, Extent.OUTPUTS)
 OUTPUT_SEQUENCES = Tensor("output_sequences", DType.I32, Extent.OUTPUTS)
+SAMPLE_RULES = Tensor("sample_rules", DType.I32, Extent.OUTPUTS, (len(SampleRule._fields),))
 SLOT_TABLE = Tensor("slot_table", DType.I32, Extent.SEQUENCES, (2,))
 TOKEN_SLOTS = Tensor("token_slots", DType.I32, Extent.TOKENS)
 # In an encoder: 1 in the second text of a pair and else 0, and the rows of each whole input.
@@ -65,6 +77,8 @@ class StepSettings:
     most_outputs: int = MAX_OUTPUT_ROWS
     most_sequences: int = MAX_OUTPUT_ROWS
     """In one step."""
+    samples: bool = False
+    """Whether the graph also draws a token from each row of logits."""
 
 
 class Pool(NamedTuple):
@@ -176,6 +190,10 @@ class StepGraph(NamedTuple):
     def log_sum_exp(self) -> Tensor:
         return self.main.outputs["log_sum_exp"]
 
+    @property
+    def sampled(self) -> Tensor:
+        return self.main.outputs["sampled"]
+
 
 @dataclass
 class _Shared:
@@ -260,6 +278,10 @@ class Step(Builder):
         top_logits, top_ids = self.add(ops.TopK(logits, min(candidates, logits.width)))
         self.outputs |= {"logits": logits, "top_logits": top_logits, "top_ids": top_ids}
         self.outputs["log_sum_exp"] = self(ops.LogSumExp(logits))
+
+    def output_sample(self) -> None:
+        candidates = self.outputs["top_logits"], self.outputs["top_ids"]
+        self.outputs["sampled"] = self(ops.Sample(*candidates, SAMPLE_RULES))
 
     def graphs(self) -> StepGraph:
         shared = self._shared

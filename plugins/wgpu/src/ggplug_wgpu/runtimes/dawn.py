@@ -184,6 +184,10 @@ class DawnGpu(Gpu):
         in_wait = self._calling(callback, lib.WGPUCallbackMode_WaitAnyOnly)
         self._futures.append(function(*arguments, in_wait).id)
 
+    def start_read(self, view: View, submission: int) -> int:
+        super().start_read(view, submission)
+        return self._futures[-1]
+
     def wait(self, submission: int | None = None) -> None:
         while self._futures and (submission is None or self._futures[0] <= submission):
             awaited = ffi.new("WGPUFutureWaitInfo *", [[self._futures[0]]])
