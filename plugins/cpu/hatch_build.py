@@ -169,7 +169,7 @@ def build(folder: Path) -> None:
         for name in ("kernels", "encode")
         for isa, flags in sets.items()
     }
-    units |= {name: [f"{name}.c"] for name in ("platform", "pool")}
+    units |= {name: [f"{name}.c"] for name in ("platform", "cores", "pool")}
     units["run"] = ["run.c", *(f"-DWITH_{isa}" for isa in sets)]
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -33,6 +33,9 @@ bool read_file(const char *path, int64_t offset, size_t bytes, uint8_t *to);
 // Starts to read the pages of a mapped file that are not in memory, and does not wait for them.
 void request_pages(const uint8_t *mapped, size_t bytes);
 
+// Only on macOS: what sysctl has under this name, or 0.
+int32_t system_number(const char *name);
+
 bool cpu_has_avx2(void);
 bool cpu_has_avx_vnni(void);
 bool cpu_has_avx512_vnni(void);

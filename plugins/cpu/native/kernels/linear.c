@@ -2,7 +2,7 @@
 //
 // Tokens are cut into bands, which are small enough to stay in a core's own caches. First a task
 // is a few tokens: it normalizes and rounds them, once for all the projections.
-// Then a task is one panel of one projection, for one band. Many threads get lower bands.
+// Then a task is one panel of one projection, for one band. With many threads, bands are shorter.
 //
 // Workspace: [each band's batch][a normalized row for each thread].
 #include "formats.h"

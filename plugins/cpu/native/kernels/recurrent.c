@@ -184,7 +184,8 @@ static bool gated_delta(Pool *pool, const void *arguments) {
     const GatedDelta *op = arguments;
     int sequences = find_sequences(&op->at);
     if (sequences < 0) return false;
-    // The strips are also the state's layout, so they must not depend on the batch.
+    // The strips are also the state's layout, so they must not depend on the batch. A state
+    // never leaves its device, whose thread count is fixed.
     bool are_few = op->heads * ceil_div(op->value_size, DELTA_STRIP) < 4 * pool_threads(pool);
     DeltaJob job = {op, are_few ? DELTA_STRIP / 2 : DELTA_STRIP};
     int64_t strips = op->heads * ceil_div(op->value_size, job.strip);
