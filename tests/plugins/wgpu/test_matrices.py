@@ -6,14 +6,14 @@ from itertools import product
 import numpy as np
 import pytest
 
-from ggplug.graph import DType, Extent, KVCache, Tensor, ops
+from ggplug.graph import DType, Extent, KVCache, Tensor, Weight, ops
 from ggplug_conformance.rig import Rig
 from ggplug_conformance.scenario import Run, graph_of
 from ggplug_wgpu import Feature, MatrixShape, Settings, Tuning, open_device
 from ggplug_wgpu._kernels import MATRIX_DIRECTIVE, kernel
 from ggplug_wgpu._settings import best_shape
 from ggplug_wgpu.lowering.matrices import MATRIX_FILES, attention_constants, gemm_constants
-from plugins.wgpu.fixtures import error_share, on_dawn
+from plugins.wgpu.fixtures import error_share, on_dawn, results
 from plugins.wgpu.stand_ins import APPLE_MATRICES, with_emulated_matrices
 
 # The least size of a subgroup is the one that is emulated.
@@ -92,7 +92,7 @@ def test_every_shape_compiles(adapter):
         if Feature.MATRICES not in queue.settings.features:
             pytest.skip("the driver has no matrices")
         for shape in SHAPES.values():
-            made = [(products, gemm_constants(side, shape)) for side in (64, 128)]
+            made = [(products, gemm_constants(side, False, shape)) for side in (64, 128)]
             for head, latent in ((64, 0), (128, 0), (256, 0), (512, 64)):
                 made.append((attends, attention_constants(head, latent, False, shape)))
             for files, constants in filter(all, made):
@@ -103,7 +103,7 @@ def test_every_shape_compiles(adapter):
 
 def test_usual_heads_and_the_smallest_tile_fit_every_shape():
     for shape, head in product(SHAPES.values(), (64, 80, 128, 256)):
-        assert gemm_constants(64, shape)
+        assert gemm_constants(64, False, shape)
         assert attention_constants(head, 0, True, shape), (shape, head)
 
 
@@ -126,6 +126,20 @@ def test_a_cache_outside_f16s_range(emulating, key_scale, value_scale):
         (found,) = rig.play()[0].values()
     shares = np.tril(np.exp(0.125 * q @ k.T))
     np.testing.assert_allclose(found / value_scale, shares @ v / shares.sum(1)[:, None], atol=4e-3)
+    assert device.counters()["matrix_launches"] == 1
+
+
+@on_dawn
+def test_weights_outside_f16s_range(gpu):
+    if not (device := gpu()).settings.matrices:
+        pytest.skip("the driver has no matrices")
+    rng, x = np.random.default_rng(0), Tensor("x", DType.F32, Extent.TOKENS, (64,))
+    # The first tile has one large row among usual ones, the second is all small, and the last fits.
+    sizes = np.float32([1] * 37 + [1e12] + [1] * 26 + [1e-9] * 64 + [1] * 5)
+    rows, values = (rng.standard_normal((count, 64), np.float32) for count in (len(sizes), 9))
+    weight = Weight.from_floats("w", rows * sizes[:, None])
+    (found,) = results(device, ops.Matmul(x, weight), {x: values})
+    np.testing.assert_allclose(found / sizes, values @ rows.T, atol=0.03)
     assert device.counters()["matrix_launches"] == 1
 
 

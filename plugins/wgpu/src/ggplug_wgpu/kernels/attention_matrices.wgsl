@@ -28,8 +28,6 @@ const ROW_SUBGROUPS = PAGE / MATRIX_N / OWN;
 // underflowing. LIFT × e^SLACK fits f16.
 const SLACK = 5.5;
 const LIFT = 128.0;
-// Keys or values whose largest lies between these need no scale.
-const FITTING = vec2(0.001, 65504.0);
 
 alias Strip = array<Sums, OWN>;
 alias Pieces = array<mat4x4f, TILE_PIECES>;
@@ -273,8 +271,7 @@ fn refit_cache() -> bool {
     var largest = group_max(largest_cached.xyxy).xy;
     // A latent's scores add both products, which must then have one scale.
     largest = select(largest, max(largest, largest.yx), SIDES == 2u);
-    let fits = (largest >= vec2(FITTING.x)) & (largest <= vec2(FITTING.y));
-    if all(fits | (largest == vec2f())) {
+    if fits_halves(largest.x) && fits_halves(largest.y) {
         return false;
     }
     let keys = fitting_scales(largest.x);

@@ -11,6 +11,11 @@ fn packed(first: vec4f, second: vec4f) -> vec4u {
     return vec4(low, pack2x16float(second.xy), pack2x16float(second.zw));
 }
 
+// Whether values whose largest is `peak` need no scale.
+fn fits_halves(peak: f32) -> bool {
+    return peak == 0.0 || (peak >= 0.001 && peak <= 65504.0);
+}
+
 // The power of two that brings `peak` to just under 2^15, and its inverse. Activations can be far
 // outside f16's range, and such a factor rounds nothing.
 fn fitting_scales(peak: f32) -> vec2f {

@@ -87,7 +87,7 @@ def _matrix_gemms(weight: Weight, shape: MatrixShape, site: Site) -> Iterator[_G
     formats, own = unpacking(weight.dtype)
     files = f"gemm_matrices tiles {MATRIX_FILES} {formats} results activations"
     for side in site.settings.tuning.matrix_tiles:
-        if constants := gemm_constants(side, shape):
+        if constants := gemm_constants(side, weight.dtype is DType.F16, shape):
             yield _Gemm(stage, site.kernel(files, **constants, **own), side, side, 2 * side)
 
 
