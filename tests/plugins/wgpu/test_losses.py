@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 from ggplug.backend import DeviceLost, Pending
-from ggplug.graph import Builder, DType, SampleRule, ops
+from ggplug.graph import Builder, DType, SampleRule, Weight, ops
 from ggplug_conformance.rig import Rig
 from ggplug_conformance.scenario import Run, graph_of
 from ggplug_wgpu import Tuning
 from ggplug_wgpu._native import Gpu
-from plugins.wgpu.fixtures import both_runtimes
-from support.operands import floats
+from ggplug_wgpu._queue import Queue
+from plugins.wgpu.fixtures import both_runtimes, results
+from support.operands import floats, weight
 
 pytestmark = [both_runtimes, pytest.mark.parametrize("unified", [False, True])]
 
@@ -80,6 +81,29 @@ def test_a_step_with_no_results_is_proved_too(step, monkeypatch, is_followed):
     ticket = step(wanted=())
     with pytest.raises(DeviceLost, match="ended a step early"):
         (step() if is_followed else ticket).result()
+
+
+def apart(weights, binding_bytes):
+    """One buffer for the matrices, and one for each vector."""
+    matrices = [(own, 0, own.row_count) for own in weights if own.row_count > 1]
+    return [matrices, *([(own, 0, 1)] for own in weights if own.row_count == 1)]
+
+
+def test_a_dropped_copy_of_joined_biases(gpu, unified, monkeypatch):
+    copy = Queue._copy
+
+    def losing(*arguments):
+        with monkeypatch.context() as patch:
+            replace_call(patch, "submit", 0, dropped)
+            copy(*arguments)
+
+    monkeypatch.setattr(Queue, "_copy", losing)
+    monkeypatch.setattr("ggplug_wgpu._upload._fill_buffers", apart)
+    norm, *biases = (Weight.from_floats(name, X[0]) for name in ("norm", "first", "second"))
+    matrices = weight(64, 64), weight(64, 64, name="other")
+    op = ops.NormProject(floats(64), norm, 1e-5, matrices, tuple(biases))
+    with pytest.raises(DeviceLost, match="ended a step early"):
+        results(gpu(unified_memory=unified), op, {floats(64): X[:1]})
 
 
 def test_an_interrupt_is_no_loss(step, monkeypatch):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import ggplug
-from ggplug.backend import ModelError, WeightSet
+from ggplug.backend import DeviceError, ModelError, WeightSet
 from ggplug.graph import DType, FileRange, Weight, ops
 from ggplug_conformance.rig import Rig
 from ggplug_conformance.scenario import Run, graph_of
@@ -76,15 +76,28 @@ def test_ops_are_right_on_mapped_weights(mapping, case, binding_bytes):
 
 
 @on_dawn
-def test_a_model_maps_only_on_request(adapter, tiny_model, monkeypatch):
+def test_a_model_is_mapped_by_default_if_it_can_be(adapter, tiny_model, monkeypatch):
+    from ggplug_wgpu.runtimes.dawn import DawnGpu
+
     settings = Settings(2**30, frozenset(), Tuning(busy_groups=8), unified_memory=True)
     monkeypatch.setattr("ggplug_vulkan._adapters.settings_for", lambda *_: settings)
-    logits, options = {}, {"device": "vulkan:0", "vulkan_runtime": "dawn", "context": 64}
-    for mode in ("auto", "mmap"):
+    options = {"device": "vulkan:0", "vulkan_runtime": "dawn", "context": 64}
+
+    def logits(mode, maps):
         with ggplug.load(tiny_model, load_mode=mode, **options) as model:
-            assert is_mapped(tiny_model) == (mode == "mmap")
-            logits[mode] = model.logits([5])
-    np.testing.assert_array_equal(logits["mmap"], logits["auto"])
+            assert is_mapped(tiny_model) == maps
+            return model.logits([5])
+
+    copied = logits("none", False)
+    for mode in ("auto", "mmap"):
+        np.testing.assert_array_equal(logits(mode, True), copied)
+
+    # Dawn refuses bytes that do not start on a page.
+    wrap = DawnGpu.wrap
+    monkeypatch.setattr(DawnGpu, "wrap", lambda gpu, start, *rest: wrap(gpu, start + 1, *rest))
+    np.testing.assert_array_equal(logits("auto", False), copied)
+    with pytest.raises(DeviceError):
+        logits("mmap", True)
 
 
 @both_runtimes

@@ -11,7 +11,6 @@ from ggplug.graph import DType, Extent, Tensor, ops
 from ggplug_vulkan import ggplug_backend
 from ggplug_wgpu import Api, Feature, Runtime, adapters
 from ggplug_wgpu._kernels import Signature
-from ggplug_wgpu._native import Gpu
 from ggplug_wgpu.runtimes.blob_cache import BlobCache
 from plugins.wgpu.fixtures import both_runtimes, error_share, on_dawn, on_the_strictest, results
 from support.operands import floats
@@ -90,15 +89,9 @@ def test_a_tensor_that_is_named_twice_is_bound_once(gpu):
 )
 def test_vectors_in_different_buffers_are_joined(gpu, monkeypatch, case):
     monkeypatch.setattr("ggplug_wgpu._upload.BUFFER_BYTES", 256)
-    copied, encode = [], Gpu.encode
-
-    def watched(gpu, dispatches, copies=()):
-        copied.extend(() if dispatches else copies)
-        return encode(gpu, dispatches, copies)
-
-    monkeypatch.setattr(Gpu, "encode", watched)
-    assert error_share(gpu(), case) <= 1
-    assert copied
+    device = gpu()
+    assert error_share(device, case) <= 1
+    assert any("copy" in kernel.files for kernel in device._queue._pipelines)
 
 
 @on_dawn

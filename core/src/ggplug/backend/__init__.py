@@ -23,6 +23,7 @@ from ggplug.backend._interface import (
     Ticket,
 )
 from ggplug.backend._ledger import Held, Ledger
+from ggplug.backend._mapped_file import MappedFile
 from ggplug.backend._memory import Memory, host_memory
 from ggplug.backend._op_device import OpDevice
 from ggplug.backend._reference import ReferenceDevice
@@ -58,6 +59,7 @@ __all__ = [
     "Held",
     "InputError",
     "Ledger",
+    "MappedFile",
     "Memory",
     "ModelError",
     "OpDevice",

@@ -22,7 +22,7 @@ class WeightSet:
     locked: bool = False
     """A device that lives in RAM should keep the weights from being swapped or paged out."""
     deferred: bool = False
-    """The device may start to run before it has read all the weights."""
+    """The device may start to run before it has read all the weights, from their mapped files."""
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ggplug.backend import (
     Bindings,
     Device,
     DeviceError,
     DeviceLost,
     Executable,
+    MappedFile,
+    ModelError,
     OutOfMemory,
     Part,
     Scratch,
@@ -22,10 +26,18 @@ from ggplug.backend import (
 )
 from ggplug.graph import Counts, Node, State, Weight
 from ggplug_wgpu._executable import Compiled, workspace_sizes
-from ggplug_wgpu._layout import Shard, round_up, row_count, shard_bytes, shard_starts, stored_bytes
-from ggplug_wgpu._mapping import MappedFile, can_map, map_weights
+from ggplug_wgpu._layout import (
+    ALIGNMENT,
+    Shard,
+    round_up,
+    row_count,
+    shard_bytes,
+    shard_starts,
+    stored_bytes,
+)
+from ggplug_wgpu._mapping import can_map, map_weights
 from ggplug_wgpu._native import READBACK, SHARED_RESULTS, STORAGE, View
-from ggplug_wgpu._queue import ALIGNMENT, Queue
+from ggplug_wgpu._queue import Queue
 from ggplug_wgpu._settings import Adapter, Settings
 from ggplug_wgpu._support import OPS, support
 from ggplug_wgpu._tuning import Tuner, plan_for
@@ -93,12 +105,20 @@ class WgpuDevice(Device):
         return [round_up(arena or 1, ALIGNMENT) for arena in thing.arenas]
 
     def load(self, weights: WeightSet) -> Any:
+        """What is deferred stays in its file if it can, since a copy would be no faster to read."""
+        if weights.deferred and (paged := frozenset(filter(self.can_page, weights.uses))):
+            # Nobody asked for a mapping, and a copy meets any fault of the file's again.
+            with suppress(DeviceError, ModelError):
+                return self._load(replace(weights, paged=paged))
+        return self._load(weights)
+
+    def _load(self, weights: WeightSet) -> _Held:
         limit = self.settings.binding_bytes
         copied = [weight for weight in weights.uses if weight not in weights.paged]
         with self._taking(self.footprint(weights), "the weights") as held:
-            held.shards.update(upload(self._queue, copied, partial(self._buffer, held)).items())
             held.shards.update(map_weights(weights.paged, limit, partial(self._wrap, held)).items())
             held.mapped_bytes = sum(stored_bytes(weight, limit) for weight in weights.paged)
+            held.shards.update(upload(self._queue, copied, partial(self._buffer, held)).items())
         return held
 
     def allocate(self, spec: State | Scratch) -> Any:
@@ -215,6 +235,7 @@ class WgpuDevice(Device):
         return held.buffers[-1]
 
     def _wrap(self, held: _Held, file: MappedFile, offset: int, nbytes: int) -> View:
-        view = self._queue.gpu.wrap(file.bytes.ctypes.data + offset, nbytes, file)
+        pages = np.frombuffer(file.pages, np.uint8, offset=offset)
+        view = self._queue.gpu.wrap(pages.ctypes.data, nbytes, pages)
         held.mapped[view] = file
         return view

@@ -11,13 +11,21 @@ from itertools import accumulate
 
 import numpy as np
 
-from ggplug.backend import DeviceError, Executable, InputError, Part, Pending, Slot, Ticket
+from ggplug.backend import (
+    DeviceError,
+    Executable,
+    InputError,
+    MappedFile,
+    Part,
+    Pending,
+    Slot,
+    Ticket,
+)
 from ggplug.graph import Array, Counts, Extent, State, Tensor, Weight, ops
-from ggplug_wgpu._layout import VECTOR_BYTES, Shard, round_up
+from ggplug_wgpu._layout import ALIGNMENT, VECTOR_BYTES, Shard, round_up
 from ggplug_wgpu._mailboxes import Posted, fits
-from ggplug_wgpu._mapping import MappedFile
 from ggplug_wgpu._native import Handle, View
-from ggplug_wgpu._queue import ALIGNMENT, BindGroups, Queue, Run, Submission, release_all
+from ggplug_wgpu._queue import BindGroups, Queue, Run, Submission, release_all
 from ggplug_wgpu.lowering import launches, workspace_parts
 from ggplug_wgpu.lowering.site import Site
 

@@ -9,12 +9,13 @@ import numpy as np
 
 from ggplug.graph import Array, DType, KVCache, RecurrentState, State, Weight
 from ggplug_wgpu._native import View
-from ggplug_wgpu._queue import ALIGNMENT
 
 RUN = 32
 PAGE = 32
 BLOCK_RUNS = 8
 VECTOR_BYTES = 16
+# No adapter requires a larger alignment for a binding's offset.
+ALIGNMENT = 256
 
 # The byte ranges of a GGUF block, in the order in which kernels/formats reads them.
 FIELDS: dict[DType, tuple[tuple[int, int], ...]] = {

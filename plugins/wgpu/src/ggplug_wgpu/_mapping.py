@@ -1,16 +1,11 @@
 """Weights that the GPU reads in their file's own pages, where it shares the host's memory."""
 
 import mmap
-import os
-import weakref
 from collections.abc import Callable, Iterable
 from itertools import groupby
-from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from ggplug.backend import ModelError
+from ggplug.backend import MappedFile
 from ggplug.graph import FileRange, Weight
 from ggplug_wgpu._layout import FIELDS, VECTOR_BYTES, Shard, round_up, row_bytes, shard_starts
 from ggplug_wgpu._native import View
@@ -20,27 +15,6 @@ MARGIN = 2 * mmap.PAGESIZE
 # Weights this close share a buffer, which lets them share a dispatch. The GPU pins all of a
 # buffer, so the gap has room for a norm, but not for a matrix that was copied.
 GAP_BYTES = 2**16
-
-
-class MappedFile:
-    """It follows the open file, not the path. It is unmapped when the last reference goes."""
-
-    def __init__(self, source: FileRange) -> None:
-        self._path = source.path
-        try:
-            with Path(source.path).open("rb") as file:
-                source.require_unchanged(status := os.fstat(file.fileno()))
-                pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                self._descriptor = os.dup(file.fileno())
-        except (OSError, ValueError) as error:
-            raise ModelError(f"cannot map {source.path}: {error}") from error
-        weakref.finalize(self, os.close, self._descriptor)
-        self._stamp = FileRange.stamp_of(status)
-        self.bytes = np.frombuffer(pages, np.uint8)
-
-    def require_unchanged(self) -> None:
-        if FileRange.stamp_of(os.fstat(self._descriptor)) != self._stamp:
-            raise ModelError(f"{self._path} has changed while it was mapped; load it again")
 
 
 class _Piece(NamedTuple):
@@ -74,8 +48,7 @@ def map_weights(
         file = MappedFile(_source(own[0]))
         for pieces in _fill_buffers(own, binding_bytes - MARGIN):
             low = pieces[0].start // mmap.PAGESIZE * mmap.PAGESIZE
-            if (high := max(piece.stop for piece in pieces)) > len(file.bytes):
-                raise ModelError(f"{_source(own[0]).path} was cut short")
+            file.require_bytes(high := max(piece.stop for piece in pieces))
             whole = wrap(file, low, round_up(high - low, mmap.PAGESIZE))
             for start, stop, weight, first in pieces:
                 view = whole.part(start - low, stop - start)

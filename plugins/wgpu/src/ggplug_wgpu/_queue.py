@@ -12,16 +12,16 @@ import numpy as np
 from ggplug.backend import Ticket, codebook
 from ggplug.graph import Array, Counts, DType, Tensor
 from ggplug_wgpu._kernels import Joined, Kernel, Launch, Signature, kernel
+from ggplug_wgpu._layout import ALIGNMENT, VECTOR_BYTES, ceil_div
 from ggplug_wgpu._mailboxes import Mailbox
 from ggplug_wgpu._native import STORAGE, UNIFORM, Access, Dispatch, Handle, View
 from ggplug_wgpu._settings import Adapter, Feature, Settings, best_shape
 from ggplug_wgpu._tally import Tally
 from ggplug_wgpu.runtimes import gpu_class
 
-# No adapter requires a larger alignment for a binding's offset.
-ALIGNMENT = 256
 # A timed dispatch has its own pass, which takes up to three of Metal's 4,096 command buffers.
 SUBMISSION_DISPATCHES = 1024
+COPY_THREADS = 64
 COUNTERS = (
     *("pipelines", "bind_groups", "submissions", "dispatches", "matrix_launches"),
     *("runs", "runs_encoded_ahead"),
@@ -181,12 +181,21 @@ class Queue:
         if joined not in bind_groups:
             whole = self.gpu.buffer(nbytes, STORAGE)
             bind_groups[joined] = whole.buffer
-            copies = [
-                (view, whole.part(start, view.nbytes))
-                for view, start in zip(joined.views, starts, strict=True)
-            ]
-            self.submit(self.gpu.encode([], copies))
+            for view, start in zip(joined.views, starts, strict=True):
+                self._copy(view, whole.part(start, view.nbytes), bind_groups)
         return View(bind_groups[joined], 0, nbytes)
+
+    def _copy(self, source: View, target: View, bind_groups: BindGroups) -> None:
+        """By a kernel, in a step of its own, so that the tally proves it."""
+        vectors = source.nbytes // VECTOR_BYTES
+        copier = kernel("copy", self.settings, THREADS=COPY_THREADS)
+        arguments = {"x": source, "y": target, "vectors": vectors}
+        launch = Launch(copier, ceil_div(vectors, COPY_THREADS), vectors, arguments)
+        dispatches = [dispatch for dispatch, _ in self._dispatches(launch, bind_groups)]
+        dispatches.append(self.tallying(bind_groups))
+        self.fetch_latest()
+        with self.tally.counting(1):
+            self.submit(self.gpu.encode(dispatches))
 
     def _pipeline(self, kernel: Kernel) -> tuple[Signature, Handle, Handle]:
         if kernel not in self._pipelines:

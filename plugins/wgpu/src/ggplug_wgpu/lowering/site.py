@@ -7,9 +7,8 @@ from typing import Any
 
 from ggplug.graph import Counts, State, Tensor, Weight
 from ggplug_wgpu._kernels import Joined, Kernel, Launch, kernel
-from ggplug_wgpu._layout import VECTOR_BYTES, Shard
+from ggplug_wgpu._layout import ALIGNMENT, VECTOR_BYTES, Shard
 from ggplug_wgpu._native import View
-from ggplug_wgpu._queue import ALIGNMENT
 from ggplug_wgpu._settings import Settings
 
 # Moving a value to or from memory takes about as long as this many multiply-adds.

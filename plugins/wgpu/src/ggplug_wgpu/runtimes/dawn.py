@@ -8,7 +8,7 @@ from typing import Any
 
 from wgpudawn._lib import dawn_version, ffi, lib  # type: ignore[import-untyped]
 
-from ggplug.backend import cache_folder
+from ggplug.backend import DeviceError, cache_folder
 from ggplug_wgpu._native import MAPPED_WEIGHTS, Gpu, View
 from ggplug_wgpu._settings import Adapter, Api, Feature, MatrixShape, Runtime, Settings
 from ggplug_wgpu.runtimes.blob_cache import BlobCache
@@ -43,7 +43,7 @@ _owner_numbers = count(1)
 
 @ffi.callback("WGPUCallback")  # type: ignore[untyped-decorator]
 def _disown(key: Any) -> None:
-    del _owners[int(ffi.cast("size_t", key))]
+    _owners.pop(int(ffi.cast("size_t", key)), None)
 
 
 class _Toggles:
@@ -164,7 +164,12 @@ class DawnGpu(Gpu):
         chain = ffi.NULL, lib.WGPUSType_BufferHostMappedPointer
         fields = chain, ffi.cast("void *", address), _disown, ffi.cast("void *", key)
         pages = ffi.new("WGPUBufferHostMappedPointer *", fields)
-        return self._buffer(nbytes, usage=MAPPED_WEIGHTS, nextInChain=ffi.addressof(pages.chain))
+        link = ffi.addressof(pages.chain)
+        try:
+            return self._buffer(nbytes, usage=MAPPED_WEIGHTS, nextInChain=link)
+        except DeviceError:
+            _owners.pop(key, None)  # Dawn does not hand back pages that it refused.
+            raise
 
     def _shader_module(self, source: str) -> Any:
         with self._describing(self._directive + source) as text:
