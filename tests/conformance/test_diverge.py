@@ -9,6 +9,7 @@ from ggplug.cli import main
 from ggplug.formats.gguf_reader import read_gguf
 from ggplug.graph import DType, ops
 from ggplug.models import StepSettings, build_step, open_checkpoint
+from ggplug.models.kit.step import SAMPLE_RULES
 from ggplug.tools.synth import TINY_SHAPES, Shape, synth
 from ggplug_conformance.divergence import first_divergence, steps_of
 from support import unruly_plugin
@@ -102,3 +103,10 @@ def test_the_command(model, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out.startswith("no node diverges; 24 of 24 ran on cpu")
     assert main(["diverge", "-m", str(model), "-dev", "unruly", "--fault", "swap"]) == 1
     assert "/glu.1 (layer 0) diverges on unruly:0" in capsys.readouterr().out
+
+
+def test_a_step_that_samples_is_given_all_its_inputs(model):
+    settings = StepSettings(1, DType.F16, DType.F16, samples=True)
+    step = build_step(open_checkpoint(read_gguf(model)), settings)
+    runs = steps_of(step, range(3), decode=1, micro_batch=2)
+    assert [run.inputs[SAMPLE_RULES].shape for run in runs] == [(2, 5), (1, 5)]

@@ -21,6 +21,7 @@ from ggplug.models.kit.step import (
     OUTPUT_ROWS,
     OUTPUT_SEQUENCES,
     POSITIONS,
+    SAMPLE_RULES,
     SEQUENCES,
     SLOT_TABLE,
     TOKENS,
@@ -64,6 +65,7 @@ def steps_of(
             OUTPUT_ROWS: [position - start for position in wanted],
             OUTPUT_POSITIONS: wanted,
             OUTPUT_SEQUENCES: [0] * len(wanted),
+            SAMPLE_RULES: np.zeros((len(wanted), SAMPLE_RULES.width)),
             SLOT_TABLE: [(0, 0)],
             **tables,
         }
