@@ -195,6 +195,10 @@ KERNEL(32 * WARPS, BLOCKS)
 void attention_decode(IN_PLACE Attention op, IN_PLACE Tiling tiling AND_WRITE) {
     release_next_kernel();
     Tile tile(op, tiling);
+#ifdef MAX_RUNS
+    // They are zero already, and the compiler saves their registers if it knows.
+    tile.token = tile.value_part = tile.first_head = 0;
+#endif
     if (tile.token >= op.rows.live()) return leave();
 #if defined(MAX_RUNS) && HAS_RECENT
     if (const int block = blockIdx.x - tiling.splits * write.sources[KEY].heads; block >= 0)
