@@ -1,5 +1,6 @@
 """On unified memory, Dawn reads weights in their file, if they lie there as the kernels want."""
 
+import gc
 import os
 from dataclasses import replace
 
@@ -76,9 +77,11 @@ def test_ops_are_right_on_mapped_weights(mapping, case, binding_bytes):
 
 
 @on_dawn
-def test_a_model_is_mapped_by_default_if_it_can_be(adapter, tiny_model, monkeypatch):
+def test_a_model_is_mapped_by_default_if_it_can_be(adapter, tiny_model, monkeypatch, request):
     from ggplug_wgpu.runtimes.dawn import DawnGpu
 
+    gc.disable()  # The file must be let go at once, and not when a cycle is next collected.
+    request.addfinalizer(gc.enable)
     settings = Settings(2**30, frozenset(), Tuning(busy_groups=8), unified_memory=True)
     monkeypatch.setattr("ggplug_vulkan._adapters.settings_for", lambda *_: settings)
     options = {"device": "vulkan:0", "vulkan_runtime": "dawn", "context": 64}

@@ -226,7 +226,8 @@ class Gpu(ABC):
         if self._lost is not None:
             raise DeviceLost(f"{self.name} stopped working ({self._lost}); load the model again")
         if errors:
-            raise errors[0]
+            # Left in the list, it would be in a cycle with its frames, and keep a file mapped.
+            raise errors.pop(0)
 
     def lose(self, cause: str) -> None:
         """Raises `DeviceLost`, as all later calls will."""
