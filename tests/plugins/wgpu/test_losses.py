@@ -114,7 +114,7 @@ def test_an_interrupt_is_no_loss(step, monkeypatch):
         np.testing.assert_array_equal(*step().result().values(), 2 * X)
 
 
-@pytest.mark.parametrize("fault", ["none", "feed", "mailbox", "interrupt"])
+@pytest.mark.parametrize("fault", ["none", "feed", "copies", "mailbox", "interrupt"])
 def test_a_draw_that_feeds_the_next_run(gpu, unified, monkeypatch, fault):
     table, rules = (replace(floats(width), name=f"{width}", dtype=DType.I32) for width in (2, 5))
     picks, g = replace(table, name="picks", row_shape=()), Builder()
@@ -134,8 +134,11 @@ def test_a_draw_that_feeds_the_next_run(gpu, unified, monkeypatch, fault):
                 rig.queue(run)
             rig.queue(run)
         first = rig.queue(run)
-        if is_lost := fault in ("feed", "mailbox"):
+        if fault == "copies":
+            replace_call(monkeypatch, "encode", 0, lambda encode, gpu, work, _: encode(gpu, work))
+        elif fault in ("feed", "mailbox"):
             replace_call(monkeypatch, "submit", 0 if fault == "feed" else 2, dropped)
+        is_lost = fault not in ("none", "interrupt")
         second = rig.queue(run, inputs | {picks: Pending(first, drawn)})
         assert first.result()[drawn].tolist() == [1, 0]
         with pytest.raises(DeviceLost, match="ended a step early") if is_lost else nullcontext():

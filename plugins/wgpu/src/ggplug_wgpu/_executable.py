@@ -115,9 +115,7 @@ class Compiled(Executable):
             queue.counts.update(runs=1, runs_encoded_ahead=step in self._ahead)
             queue.counts.update(matrix_launches=recording.matrix_launches)
             self._write(arrays)
-            with queue.tally.counting(len(recording.submissions) + bool(feeds)):
-                if feeds:
-                    queue.submit(queue.gpu.encode([self._tallying], [*feeds.values()]))
+            with queue.tally.counting(len(recording.submissions), feeds.values()):
                 for submission in recording.submissions:
                     commands = self._ahead.pop(step, None) or self._encode(recording, submission)
                     last = queue.submit(commands, submission.dispatches)

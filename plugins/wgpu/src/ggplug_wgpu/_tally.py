@@ -6,13 +6,13 @@ that number to a sum, which is read with the results. Lost inputs, and a submiss
 or cut short, leave the sum wrong for good.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
 from ggplug.graph import Array
-from ggplug_wgpu._native import READBACK, SHARED_RESULTS, STORAGE, Gpu
+from ggplug_wgpu._native import READBACK, SHARED_RESULTS, STORAGE, Gpu, View
 
 NBYTES = 8
 WORD = 2**32
@@ -25,16 +25,25 @@ class Tally:
         self.readable = self.view if unified_memory else gpu.buffer(NBYTES, READBACK)
         self.copies = [] if unified_memory else [(self.view, self.readable)]
         """To follow those of a step's results."""
+        self._relay = gpu.buffer(NBYTES, STORAGE)
         self._step = 0
         self.expected: int | None = None
 
     @contextmanager
-    def counting(self, submissions: int) -> Iterator[None]:
-        """Around the submitting of a step. If that is interrupted, the next starts a new sum."""
+    def counting(
+        self, submissions: int, feeds: Collection[tuple[View, View]] = ()
+    ) -> Iterator[None]:
+        """Around the submitting of a step. If that is interrupted, the next starts a new sum.
+
+        It first makes the copies in `feeds`, which are inputs too, so the number comes after them.
+        """
         earlier, self.expected = self.expected, None
         self._step = self._step % (WORD - 1) + 1
         words = [self._step, 0] if earlier is None else [self._step]
-        self._gpu.write(self.view, np.array(words, np.uint32))
+        self._gpu.write(self._relay if feeds else self.view, np.array(words, np.uint32))
+        if feeds:
+            number = self._relay.part(0, 4 * len(words)), self.view
+            self._gpu.submit(self._gpu.encode([], [*feeds, number]))
         yield
         self.expected = ((earlier or 0) + submissions * self._step) % WORD
 
@@ -44,5 +53,5 @@ class Tally:
             self._gpu.lose("the system ended a step early, for its length or for lack of memory")
 
     def release(self) -> None:
-        for view in {self.view, self.readable}:
+        for view in {self.view, self.readable, self._relay}:
             view.buffer.release()
