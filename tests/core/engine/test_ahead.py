@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from ggplug.backend.discovery import Catalog, Plugin
 from ggplug.engine.startup import Settings
 from ggplug.errors import DeviceError
 from ggplug.graph import SampleRule
+from ggplug.measure import bench
 from ggplug.models.kit.step import TOKENS
 from support.speculating import PROMPTS, eager, outcomes, small
 from support.tiny_model import TURN_END, only, write_tiny_model
@@ -172,6 +174,33 @@ def test_an_end_token_ends_the_reply(both_ways, tmp_path):
 
     path = write_tiny_model(tmp_path / "ends.gguf", tensors=only(*range(97, 103), TURN_END))
     assert both_ways(work, path)[1:] == (TURN_END, "stop")
+
+
+def test_a_repeated_prompt_counts_all_but_its_last_token_as_cached(both_ways):
+    def work(model):
+        for _ in range(2):
+            (reply := model.complete([5] * 40, max_tokens=4, seed=0, ignore_eos=True)).read()
+        return reply.cached_tokens
+
+    assert both_ways(work) == 39
+
+
+def test_the_step_past_an_end_token_takes_no_time_from_the_next_reply(load, monkeypatch, tmp_path):
+    path = write_tiny_model(tmp_path / "ends.gguf", tensors=only(*range(97, 103), TURN_END))
+    model, calls = load(path, speculation="none")
+    # Only queueing a prompt takes time.
+    clock = SimpleNamespace(perf_counter=lambda: calls.count("run"))
+    monkeypatch.setattr("ggplug.engine.loop.time", clock)
+    (first := model.complete("012", seed=2, temperature=1000)).read()
+    (second := model.complete("3456789", max_tokens=1)).read()
+    assert calls.count("fed") == len(first.tokens)
+    assert [(own.prompt_seconds, own.generation_seconds) for own in (first, second)] == [(1, 0)] * 2
+
+
+def test_a_benchmark_warms_up_the_steps_that_run_ahead(load):
+    model, calls = load()
+    with bench.prepared(model._runner, bench.Case(n_prompt=8, n_gen=16)):
+        assert "fed" in calls
 
 
 def test_replies_that_outgrow_the_cache_end_at_the_contexts_end(both_ways):

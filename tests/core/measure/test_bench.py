@@ -47,14 +47,14 @@ def test_every_repetition_computes_its_whole_prompt(runner, steps):
 def test_sequences_decode_together_at_a_depth_that_is_filled_once_and_not_timed(runner, steps):
     result = measure(runner, Case(n_gen=3, n_depth=10, n_parallel=2), 2)
     decoding = [[(position, position + 1)] * 2 for position in (10, 11, 12)]
-    assert steps == [[(0, 10)] * 2, decoding[0], *decoding, *decoding]
+    assert steps == [[(0, 10)] * 2, *decoding * (1 + 2)]
     assert (result.avg_ts, result.ttft_ms) == (2, 1000)
     assert result.gb_s == pytest.approx((4 * (2 * LAYER + OUTPUT) + 2 * 12 * 256) / 1e9)
     assert runner.cache.in_use == 0
 
 
 def test_the_spread_is_over_single_steps(runner, monkeypatch):
-    ticks = iter([0, 1, 1, 2, 4, 7, 10, 11, 12, 22])  # The warm-up, and two runs of three steps.
+    ticks = iter([0, 0, 0, 1, 1, 2, 4, 7, 10, 11, 12, 22])  # The warm-up, and two runs.
     monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 1e3))
     spread = measure(runner, Case(n_gen=3), 2).token_ms
     assert spread == pytest.approx({"min": 1, "p50": 1.5, "p99": 9.65, "max": 10})

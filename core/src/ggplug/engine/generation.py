@@ -97,7 +97,14 @@ class Generation(Job):
     def rule(self, unread: int) -> SampleRule | None:
         return self.sampler.rule(unread) if self.tokens_left > unread + 1 else None
 
+    def queued(self, chunk: Chunk) -> None:
+        super().queued(chunk)
+        if not self.tokens and chunk.stop == self.prompt_tokens:
+            self.cached_tokens = max(self.prompt_tokens - self.computed, 0)
+
     def add_time(self, seconds: float) -> None:
+        if self.is_over:  # A step that ran ahead may end after the reply.
+            return
         if self.tokens:
             self.generation_seconds += seconds
         else:
@@ -121,8 +128,6 @@ class Generation(Job):
         step = self.sampler.step
         require_finite([outputs[step.log_sum_exp].item(row)], step.graph)
         token = self.sampler.choose(outputs, self.sequence.tokens, row)
-        if not self.tokens:
-            self.cached_tokens = max(self.prompt_tokens - self.computed, 0)
         self._undecoded.append((token, self.sampler.logprobs(outputs, token, row)))
         self.sequence.tokens.append(token)
         self.tokens.append(token)

@@ -58,9 +58,9 @@ class Loop:
             # The device works while the text is made, unless it does its work inside `run`.
             elif not isinstance(step.ticket, Finished) and step.feeds_back:
                 accepted = time.perf_counter()
-                self._run(self._schedule(queue()))
-                for job in step.chunks:
-                    job.add_time(time.perf_counter() - accepted)
+                if self._run(self._schedule(queue())):
+                    for job in pending[-1].chunks:
+                        job.add_time(time.perf_counter() - accepted)
         for job in queue():
             _isolated(job, job.report)
 

@@ -26,6 +26,8 @@ from ggplug.graph import Extent, Work, ops
 from ggplug.models.kit.step import PAGE_SIZE, POSITIONS, SEQUENCES, page_start, pages_for
 
 LATENCY_PERCENTILES = {"min": 0, "p50": 50, "p99": 99, "max": 100}
+# The prompt, a step that draws its token on the device, and a last one that does not.
+WARM_UP_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,9 @@ def prepared(runner: Runner, case: Case) -> Iterator[Callable[[], Callable[[], l
         for _ in range(case.n_parallel)
     ]
 
-    def ready(steps: int = case.n_gen + bool(case.n_prompt)) -> Callable[[], list[float]]:
+    all_steps = case.n_gen + bool(case.n_prompt)
+
+    def ready(steps: int = all_steps) -> Callable[[], list[float]]:
         for sequence in sequences:
             del sequence.tokens[case.n_depth :]
             sequence.cached = min(sequence.cached, case.n_depth)
@@ -136,7 +140,7 @@ def prepared(runner: Runner, case: Case) -> Iterator[Callable[[], Callable[[], l
     try:
         for sequence in sequences:
             sequence.snapshots.add(page_start(case.n_depth))
-        ready(1)()
+        ready(min(all_steps, WARM_UP_STEPS))()
         yield ready
     finally:
         for sequence in sequences:

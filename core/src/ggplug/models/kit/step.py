@@ -28,7 +28,8 @@ PAGE_SIZE = 32
 MICRO_BATCH = 512
 # A row of logits is as large as a hundred rows of activations, so a step gives only this many.
 MAX_OUTPUT_ROWS = 128
-# Enough for the usual top-k settings; beyond it the sampler reads the whole row.
+# Enough for the usual top-k settings; beyond it the sampler reads the whole row. The sample op
+# takes no more.
 CANDIDATES = 64
 # Pools for windows have one page to spare for each sequence. It must hold the longest draft, the
 # token before that, and the 8 tokens that a draft model may catch up on in the same step.
