@@ -32,12 +32,13 @@ def replacing(path: Path) -> Iterator[Path]:
             yield partial
             if sys.platform == "win32":
                 file.close()
-            _replace(partial, path)
+            put_in_place(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _replace(partial: Path, path: Path) -> None:
+def put_in_place(partial: Path, path: Path) -> None:
+    """Renames a file that was just written and closed."""
     if sys.platform != "win32":
         partial.replace(path)
         return

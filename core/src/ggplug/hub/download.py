@@ -12,6 +12,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ggplug.errors import HubError
+from ggplug.formats.atomic import put_in_place
 from ggplug.hub.ledger import PARTIAL_SUFFIX, note, read_ledger
 from ggplug.hub.repository import Repository, explained, repository_folder
 
@@ -57,10 +58,10 @@ def _fetch(repository: Repository, file: str, path: Path, bar: Any, afresh: bool
             if is_new := not blob.exists():
                 note(repository.asked_as, used=[partial])
                 _resume(url, file, partial, remote.size, bar)
-                partial.replace(blob)
+                put_in_place(partial, blob)
             _link(path, blob)
             if is_new and not path.exists():  # The disk has no links.
-                blob.replace(path)
+                put_in_place(blob, path)
     if afresh or not path.exists():
         hf_hub_download(
             repository.name, file, revision=repository.commit, tqdm_class=bar, force_download=afresh

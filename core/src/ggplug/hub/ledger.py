@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ggplug.errors import ModelError
+from ggplug.formats.atomic import put_in_place
 from ggplug.hub.cache import cache_folder
 from ggplug.hub.names import HubName
 
@@ -69,7 +70,7 @@ def editing(repository: str) -> Iterator[Ledger]:
             made = {str(own): stamp for own, stamp in ledger.made.items() if ledger.owns(own)}
             partial = path.with_suffix(".partial")
             partial.write_text(json.dumps({"version": _VERSION, "uses": uses, "made": made}))
-            partial.replace(path)
+            put_in_place(partial, path)
 
 
 def note(name: HubName, used: Iterable[Path] = (), made: Iterable[Path] = ()) -> None:
