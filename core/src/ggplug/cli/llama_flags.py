@@ -58,6 +58,7 @@ _TABLE = {
         --embd-normalize= --lora-init-without-apply --no-mmproj --no-mmproj-auto
         --control-vector-layer-range==
         -gaw= --grp-attn-w= --models-max= --models-memory-margin= --sleep-idle-seconds=
+        --ui --webui --no-ui --no-webui
         --spec-default -lcs= -lcd= --lookup-cache-*= --spec-ngram-*= --spec-replace==
         -cmoed --cpu-moe-draft --spec-draft-cpu-moe --spec-draft-backend-sampling
         --no-spec-draft-backend-sampling --spec-draft-*= --draft-*= --*-draft= -td= -tbd= -Cd=

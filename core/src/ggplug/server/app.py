@@ -36,7 +36,7 @@ from ggplug.server.protocols.exchange import Exchange
 from ggplug.server.protocols.openai_chat import ChatCompletion
 from ggplug.server.protocols.openai_completions import Completion
 from ggplug.server.served import Served
-from ggplug.server.webui import add_page, add_plan
+from ggplug.server.webui import add_page
 
 B = TypeVar("B", bound=protocol.Body)
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -85,9 +85,9 @@ def make_app(models: Models, access: Access, max_replies: int, *, page: bool = T
         app.post(f"{prefix}/models/unload")(chooser.unload)
         app.get(f"{prefix}/models/{{name:path}}")(chooser.card)
         app.get(f"{prefix}/props")(chooser.props)
+        app.get(f"{prefix}/plan")(chooser.plan)
         app.api_route(f"{prefix}/health", methods=["GET", "HEAD"])(chooser.health)
         app.get(f"{prefix}/metrics")(chooser.metrics)
-    add_plan(app, chooser, access)
     if page:
         add_page(app)
     for kind in (Error, HTTPException, ClientDisconnect, Exception):

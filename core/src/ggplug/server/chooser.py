@@ -90,6 +90,14 @@ class Chooser:
         async with self.held(request) as hold:
             return json_response(llama_server.props(hold.served))
 
+    async def plan(self, request: Request) -> Response:
+        """It neither loads a model nor keeps one loaded."""
+        self._access.client(request)
+        entry = await self.entry(request)
+        if not (served := entry.served):
+            raise Refusal(f"{entry.offer.name} is not loaded", 400, "model_not_loaded", "model")
+        return json_response(await asyncio.to_thread(served.model.placement))
+
     async def health(self) -> Response:
         for entry in self._models.listed.values():
             if (served := entry.served) and (lost := served.model.status().lost):

@@ -1,6 +1,5 @@
-"""Serves the chat page's files, and the plan that it draws."""
+"""Serves the chat page's files."""
 
-import asyncio
 import os
 from pathlib import Path
 from typing import Any
@@ -8,10 +7,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from starlette.staticfiles import StaticFiles
 
-from ggplug.server.access import PAGE_FILES, Access
-from ggplug.server.body import json_response
-from ggplug.server.chooser import Chooser
-from ggplug.server.errors import Refusal
+from ggplug.server.access import PAGE_FILES
 
 # Python's table follows the registry on Windows, where a script is often text/plain.
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
@@ -56,15 +52,3 @@ def add_page(app: FastAPI) -> None:
     @app.api_route("/", methods=["GET", "HEAD"])
     async def index(request: Request) -> Response:
         return await files.get_response("index.html", request.scope)
-
-
-def add_plan(app: FastAPI, chooser: Chooser, access: Access) -> None:
-    @app.get("/plan")
-    @app.get("/v1/plan")
-    async def plan(request: Request) -> Response:
-        """It neither loads a model nor keeps one loaded."""
-        access.client(request)
-        entry = await chooser.entry(request)
-        if not (served := entry.served):
-            raise Refusal(f"{entry.offer.name} is not loaded", 400, "model_not_loaded", "model")
-        return json_response(await asyncio.to_thread(served.model.placement))
