@@ -19,6 +19,10 @@ typedef struct {
         struct {
             float scale;
             int16_t sums_of_16[STRETCH / 16], sums_of_32[STRETCH / 32];
+#ifdef HAS_HALF_SUMS
+            // Of each 16: −32 Σ q over the first two bytes of its words, and over the last two.
+            int16_t centres[STRETCH / 16][2];
+#endif
         };
     };
 } Stretch;
@@ -63,6 +67,14 @@ static void round_long(const float *x, Stretch *to) {
     to->scale = round_block(x, LONG_BLOCK, to->q, 16, to->sums_of_16);
     for (int g = 0; g < LONG_BLOCK / 32; g++)
         to->sums_of_32[g] = to->sums_of_16[2 * g] + to->sums_of_16[2 * g + 1];
+#ifdef HAS_HALF_SUMS
+    for (int g = 0; g < LONG_BLOCK / 16; g++) {
+        int first = 0;
+        for (int i = 16 * g; i < 16 * g + 16; i += 4) first += to->q[i] + to->q[i + 1];
+        to->centres[g][0] = -32 * first;
+        to->centres[g][1] = -32 * (to->sums_of_16[g] - first);
+    }
+#endif
 }
 
 // Some tokens in each form that is needed, one form after another. Block sizes are powers of two,

@@ -51,18 +51,31 @@ INLINE void expand_multiples(Format f, Weights *w) {
     }
 }
 
+// In 16 bits, a group of Q6_K would take two runs. Less its centre it fits in one, since
+// 8 × 32 × 127 < 2^15, so that run starts from the centre's share.
+#ifdef HAS_HALF_SUMS
+INLINE bool starts_centred(Format f) { return f.type == TYPE_q6_k; }
+INLINE vint run_start(Format f, const Stretch *x, size_t group) {
+    return starts_centred(f) ? (vint)broadcast_word(x->centres[group]) : (vint){0};
+}
+#else
+INLINE bool starts_centred(Format f) { return false; }
+INLINE vint run_start(Format f, const Stretch *x, size_t group) { return (vint){0}; }
+#endif
+
 // Adds the dot products of a part's group g, times its multiple. A run is as many steps as the
 // instruction set can sum at once.
 INLINE void add_group(Format f, int tokens, bool expanded, const Weights *w, const Stretch *x,
                       size_t part, int g, TileDots dots) {
-    int words = f.group / 4, steps = MIN(words, dot_run(f.bits));
+    int words = f.group / 4, steps = starts_centred(f) ? words : MIN(words, dot_run(f.bits));
     size_t group = part * (part_size(f) / f.group) + g;
     if (is_paired(tokens)) return add_paired_group(f, w, x, group, dots);
     // Groups share words. Compilers would keep those for the next group, and spill the sums.
     const uint8_t *stored = opaque(w->stored);
     UNROLL
     for (int first = 0; first < words; first += steps) {
-        TileDots run = {0};
+        TileDots run;
+        EACH_TOKEN { EACH_PANEL_VECTOR run[t][v] = run_start(f, x + t, group); }
         UNROLL
         for (int i = first; i < first + steps; i++) {
             vuint bytes[PANEL_VECTORS];
@@ -150,7 +163,7 @@ INLINE void long_tile(Format f, int tokens, bool expanded, const Weights *w, con
     for (size_t part = 0; part < LONG_BLOCK / SPAN; part++)
         add_part(f, tokens, expanded, w, x, part, ahead, dots);
     if (is_paired(tokens)) unpair(dots);
-    if (f.centre != 0) add_minimums(f, tokens, w, x, minimums);
+    if (f.centre != 0 && !starts_centred(f)) add_minimums(f, tokens, w, x, minimums);
     EACH_PANEL_VECTOR {
         Block b = block_at(f, w->stored, v, 0);
         vfloat scale = is_coded(f) ? w->scales[v] : scale_of(f, b);

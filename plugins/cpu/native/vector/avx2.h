@@ -20,6 +20,8 @@ INLINE vint dot_step(vint sum, vuint w, vuint x, int bits) {
     return sum;
 }
 
+#define HAS_HALF_SUMS
+
 INLINE int dot_run(int bits) { return bits < 8 ? 8 >> MAX(bits - 4, 0) : 8; }
 
 INLINE vint dot_finish(vint sum, vint multiple, int bits) {

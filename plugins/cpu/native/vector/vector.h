@@ -22,7 +22,8 @@
 //   pick_bytes(x, picks)       in each lane, the bytes that those of the constant `picks` number
 //   dot_step(sum, w, x, bits)  adds the four products of each lane's bytes, for signed x and for w
 //                              of that many bits, unsigned if they are under 8
-//   dot_run(bits)              how many steps a sum can take, starting from 0
+//   dot_run(bits)              how many steps a sum can take, starting from 0. With HAS_HALF_SUMS,
+//                              each two bytes of a lane sum in 16 bits of their own, which wrap
 //   dot_finish(sum, m, bits)   that sum as an int32 per lane, times an m of up to 16 bits
 //   add_to_total(p, x)         *p += x, for a total that lives through a whole long block
 //   dot_pairs(sum, a, b)       adds the two products of each lane's signed 16-bit halves
