@@ -62,12 +62,14 @@ def _group_limits() -> Iterator[int]:
                 yield int((file.parent / group / file.name).read_bytes())
 
 
-def _address_rooms(process: Any) -> Iterator[int]:
+def _address_rooms(process: Any) -> list[int]:
     """What `ulimit -v` and `ulimit -d` leave."""
     import psutil
 
+    rooms: list[int] = []
     if sys.platform == "linux":
         used = process.memory_info()
         for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
             if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
-                yield max(limit - taken - THREAD_ADDRESS_BYTES, (limit - taken) // 2)
+                rooms.append(max(limit - taken - THREAD_ADDRESS_BYTES, (limit - taken) // 2))
+    return rooms
