@@ -100,12 +100,12 @@ def tests(args: Namespace) -> Checks:
 
 
 def tests_on_card(args: Namespace) -> str:
-    backend, files = ("shim", "test_replay.py") if args.rehearse else ("gpu", "")
-    marks = "not slow" if args.rehearse else ""
+    backend, marks = ("shim", "not slow") if args.rehearse else ("gpu", "")
+    # A rehearsal runs few tests, but imports all that a card would.
+    chosen = f"{backend} and test_replay" if args.rehearse else backend
     with TemporaryDirectory() as folder:
-        flags = ("-q", "-m", marks, "-k", backend, "-n", args.jobs, f"--junitxml={folder}/report")
-        tests = ROOT / "tests/plugins/cuda" / files
-        text = output(args, sys.executable, "-m", "pytest", tests, *flags)
+        flags = ("-q", "-m", marks, "-k", chosen, "-n", args.jobs, f"--junitxml={folder}/report")
+        text = output(args, sys.executable, "-m", "pytest", ROOT / "tests/plugins/cuda", *flags)
         cases = ElementTree.parse(f"{folder}/report").iter("testcase")
     # -k also takes tests that merely have the word in their names, and those pass anywhere.
     on_card = [case for case in cases if re.search(rf"[\[-]{backend}[]-]", case.attrib["name"])]

@@ -27,7 +27,7 @@ REQUIREMENTS = ("pytest", "pytest-xdist", "cuda-bindings==13.0.*", "cupy-cuda13x
 LEFT_OUT = ("cupy-cuda13x", "huggingface-hub", "hf-xet")
 # A cached kernel serves only the version that compiled it: that of CUDA 13.0.
 COMPILER = ("nvidia-cuda-nvrtc==13.0.88", "nvidia-cublas==13.0.*")
-TESTS = ("conftest.py", "support/tiny_model.py", "plugins/cuda")
+TESTS = ("conftest.py", "support", "plugins/cuda")
 
 PEER = "llama-cpp-python==0.3.38"
 PEER_FILES = ("CMakeLists.txt", "LICENSE", "cmake", "common", "examples", "ggml", "include", "pocs")
