@@ -16,7 +16,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from ggplug.errors import ModelError
-from ggplug.formats.atomic import put_in_place
+from ggplug.formats.atomic import replacing
 from ggplug.formats.shards import shard_names
 from ggplug.hub.names import HubName
 
@@ -47,9 +47,8 @@ def record_of(name: HubName, kind: str) -> Path:
 
 
 def write_record(record: Path, path: Path | str) -> None:
-    partial = record.with_suffix(".partial")
-    partial.write_bytes(os.fsencode(path))
-    put_in_place(partial, record)
+    with replacing(record) as partial:
+        partial.write_bytes(os.fsencode(path))
 
 
 def recorded_files(record: Path) -> list[Path]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ggplug.errors import ModelError
-from ggplug.formats.atomic import put_in_place
+from ggplug.formats.atomic import replacing
 from ggplug.hub.cache import cache_folder
 from ggplug.hub.names import HubName
 
@@ -68,9 +68,8 @@ def editing(repository: str) -> Iterator[Ledger]:
         finally:
             uses = {name: sorted(map(str, paths)) for name, paths in ledger.uses.items() if paths}
             made = {str(own): stamp for own, stamp in ledger.made.items() if ledger.owns(own)}
-            partial = path.with_suffix(".partial")
-            partial.write_text(json.dumps({"version": _VERSION, "uses": uses, "made": made}))
-            put_in_place(partial, path)
+            with replacing(path) as partial:
+                partial.write_text(json.dumps({"version": _VERSION, "uses": uses, "made": made}))
 
 
 def note(name: HubName, used: Iterable[Path] = (), made: Iterable[Path] = ()) -> None:
